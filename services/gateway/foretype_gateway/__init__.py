@@ -1,0 +1,1 @@
+"""The gateway: gRPC and HTTP front ends over one request path."""

@@ -1,0 +1,1 @@
+"""The prefill worker: a prompt's KV and its first token."""

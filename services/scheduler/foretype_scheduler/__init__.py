@@ -1,0 +1,1 @@
+"""The scheduler: order, microbatches and the choice of workers."""

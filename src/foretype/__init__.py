@@ -1,0 +1,1 @@
+"""Foretype: an inference server for autocomplete traffic. The client is in `foretype.client`."""

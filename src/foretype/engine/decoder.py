@@ -1,0 +1,42 @@
+"""The one decoder definition. Every supported family is this function under a different config."""
+
+from typing import Protocol, TypeVar
+
+from foretype.model.config import ModelConfig
+
+Rows = TypeVar("Rows")
+
+
+class Operations(Protocol[Rows]):
+    """What a back end provides. `Rows` holds one vector for each token of the step; weights go by name."""
+
+    def embed(self) -> Rows:
+        """The step's tokens, plus their learned positions where the model has those."""
+
+    def norm(self, x: Rows, weight: str) -> Rows: ...
+
+    def linear(self, x: Rows, weight: str, add_to: Rows | None = None) -> Rows:
+        """May overwrite `add_to`."""
+
+    def activated_linear(self, x: Rows, weight: str) -> Rows:
+        """The MLP's first half, gate included."""
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Norms and rotates queries and keys, stores keys and values in the cache, and attends over it."""
+
+    def wanted(self, x: Rows) -> Rows:
+        """Keeps the rows whose logits the step asked for."""
+
+
+def decode(config: ModelConfig, ops: Operations[Rows]) -> Rows:
+    x = ops.embed()  # [tokens, hidden]
+    for layer in range(config.layers):
+        qkv = ops.linear(ops.norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")  # [tokens, (heads + 2 kv) * dim]
+        attended = ops.attend(qkv, layer)  # [tokens, heads * dim]
+        if layer == config.layers - 1:
+            # The last keys and values are stored, which is all that the other rows were for.
+            x, attended = ops.wanted(x), ops.wanted(attended)
+        x = ops.linear(attended, f"{layer}.out", add_to=x)
+        inner = ops.activated_linear(ops.norm(x, f"{layer}.mlp_norm"), f"{layer}.up")
+        x = ops.linear(inner, f"{layer}.down", add_to=x)
+    return ops.linear(ops.norm(x, "final_norm"), "embed" if config.tied_head else "head")  # [wanted, vocabulary]

@@ -1,0 +1,56 @@
+"""The rotary position table."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretype.model.config import Json, ModelConfig
+
+Floats = NDArray[np.float32]
+
+
+def rotary_table(config: ModelConfig, positions: int) -> Floats:
+    """[positions, head_dim]: cosines, then sines. Angles are rounded to float32, as they were in training."""
+    rope, dim = config.rope, config.head_dim
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
+    speeds = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    gain = 1.0
+    match rope["rope_type"]:  # "dynamic" only differs from the default beyond the context that we serve
+        case "linear":
+            speeds = speeds / rope["factor"]
+        case "llama3":
+            turns = rope["original_max_position_embeddings"] * speeds / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            speeds = _slow_down(speeds, rope["factor"], share=1 - (turns - low) / (high - low))
+        case "yarn":
+            speeds = _slow_down(speeds, rope["factor"], share=_yarn_ramp(rope, dim))
+            gain = _yarn_gain(rope)
+    angles = np.outer(np.arange(positions, dtype=np.float32), speeds.astype(np.float32)).astype(np.float64)
+    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain).astype(np.float32)
+
+
+def _slow_down(speeds: Floats, factor: float, share: Floats) -> Floats:
+    share = np.clip(share, 0, 1)
+    return (speeds / factor * share + speeds * (1 - share)).astype(np.float32)
+
+
+def _yarn_ramp(rope: Json, dim: int) -> Floats:
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return dim / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    first, last = pair_that_turns(rope.get("beta_fast", 32)), pair_that_turns(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
+    return ((np.arange(dim // 2) - first) / max(last - first, 1e-3)).astype(np.float32)
+
+
+def _yarn_gain(rope: Json) -> float:
+    if "attention_factor" in rope:
+        return float(rope["attention_factor"])
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

@@ -1,0 +1,1 @@
+"""The back ends that carry out the decoder's operations."""

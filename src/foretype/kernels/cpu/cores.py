@@ -1,0 +1,68 @@
+"""The board on which a host's workers say how urgently they need its cores. Kernels read it between operations."""
+
+import fcntl
+import math
+import mmap
+import os
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+SLOTS = 32
+SLOT_BYTES = 16  # the claim (0 when idle), then when it was last renewed
+DECODE_BIT = 1
+_STALE_NS = 2_000_000_000
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(_allowed_cores())
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+
+
+def _allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+class CoreBoard:
+    """Without a folder to meet in, or with every slot taken, a worker gets a board of its own."""
+
+    def __init__(self, folder: Path | None = None, decodes: bool = False) -> None:
+        self._role = DECODE_BIT if decodes else 0
+        joined = self._join(folder) if folder else None
+        self._buffer, self.slot = joined or (mmap.mmap(-1, SLOTS * SLOT_BYTES), 0)
+        self.slots = np.frombuffer(self._buffer, np.int64).reshape(SLOTS, 2)
+        self.rest()
+
+    def claim(self, urgency: int) -> None:
+        """Workers with a higher urgency (from 1) take the cores; equals split them."""
+        self.slots[self.slot] = 2 * urgency + self._role, time.monotonic_ns()
+
+    def rest(self) -> None:
+        self.slots[self.slot, 0] = 0
+
+    def renew(self) -> None:
+        """Keeps this worker's claim, and clears those of workers that died or froze while busy."""
+        now = self.slots[self.slot, 1] = time.monotonic_ns()
+        self.slots[(self.slots[:, 0] != 0) & (now - self.slots[:, 1] > _STALE_NS), 0] = 0
+
+    @staticmethod
+    def _join(folder: Path) -> tuple[mmap.mmap, int] | None:
+        # Workers pinned to other cores are no rivals. The descriptor stays open: its lock is the hold on the slot.
+        name = f"cores-{zlib.crc32(str(_allowed_cores()).encode()):08x}"
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+        os.ftruncate(descriptor, SLOTS * SLOT_BYTES)
+        buffer = mmap.mmap(descriptor, SLOTS * SLOT_BYTES)
+        for slot in range(SLOTS):
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+            except OSError:
+                continue
+            return buffer, slot
+        return None

@@ -1,0 +1,75 @@
+"""What Numba lacks for systems code: raw pointers, atomics and giving up the processor.
+
+Kernels take addresses rather than arrays, so that a whole step can be described by one table of integers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""For functions that only other kernels call. No fastmath: the order of every sum is part of the result."""
+
+entry_point = njit(nogil=True, error_model="numpy", _nrt=False)
+
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
+usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turns `emit(builder, *llvm_values)` into a function that kernels can call with the given Numba types."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            values = [builder.extract_value(arguments[0], i) for i in range(len(parameters))]
+            cast = (context.cast(builder, *each) for each in zip(values, signature.args[0], parameters, strict=True))
+            value = emit(builder, *cast)
+            return context.get_dummy_value() if result == types.void else value
+
+        def resolve(_: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return define
+
+
+def pointer(builder: Any, address: Any, to: Any) -> Any:
+    return builder.inttoptr(address, to.as_pointer())
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    function = builder.module.globals.get(name)
+    if function is None:
+        function = ir.Function(builder.module, ir.FunctionType(result, [each.type for each in arguments]), name)
+    return builder.call(function, arguments)
+
+
+@primitive(types.CPointer(types.float32), types.int64)
+def floats(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.FloatType())
+
+
+@primitive(types.CPointer(types.int32), types.int64)
+def ints(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.IntType(32))
+
+
+@primitive(types.int64, types.int64)
+def atomic_read(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(pointer(builder, address, ir.IntType(64)), "seq_cst", 8, typ=ir.IntType(64))
+
+
+@primitive(types.void, types.int64, types.int64)
+def atomic_write(builder: Any, address: Any, value: Any) -> None:
+    builder.atomic_rmw("xchg", pointer(builder, address, ir.IntType(64)), value, "seq_cst")
+
+
+@primitive(types.int64, types.int64, types.int64)
+def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
+    """Returns the value from before."""
+    return builder.atomic_rmw("add", pointer(builder, address, ir.IntType(64)), amount, "seq_cst")

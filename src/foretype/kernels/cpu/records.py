@@ -1,0 +1,43 @@
+"""The tables through which Python describes a step to native code. Strides are in bytes; pointers are addresses."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK = range(6)
+NO_ACTIVATION, SILU, GELU = range(3)
+
+
+def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in reals.split()]
+    return np.dtype(fields, align=True)
+
+
+OPERATION = _record(
+    "code wanted_only source source_stride target target_stride inputs outputs "
+    "weight bias storage add "  # `add` keeps what the target holds
+    "activation gated centered by_position "
+    "layer_offset window query_norm key_norm"
+)
+
+STEP = _record(
+    "rows wanted_rows query_runs "
+    "tokens positions tables wanted runs "  # int32 arrays; `tables` gives each row's place in `blocks`
+    "blocks cache block_bytes page_bytes heads kv_heads head_dim rotary",
+    "norm_eps attention_scale",
+)
+
+Record = Any  # one element of either table, as a kernel sees it
+
+
+def address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
+    """Starts on a cache line, so that no vector straddles two."""
+    size = count * np.dtype(dtype).itemsize
+    spare = np.zeros(size + 64, np.uint8)
+    skip = -address(spare) % 64
+    return spare[skip : skip + size].view(dtype)

@@ -1,0 +1,127 @@
+"""A vector of 16 floats for kernels. LLVM splits it to fit the host, so sums have the same order everywhere."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models, overload, register_model
+
+from foretype.kernels.cpu.native import call_llvm, kernel, pointer, primitive
+
+LANES = 16
+VECTOR_BYTES = 4 * LANES
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+vector = _VectorType()
+
+
+def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def _emit_max(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_fold(builder: Any, value: Any, combine: Any) -> Any:
+    for distance in (8, 4, 2, 1):
+        partners = ir.Constant(_INTS, [lane ^ distance for lane in range(LANES)])
+        value = combine(value, builder.shuffle_vector(value, value, partners))
+    return builder.extract_element(value, ir.IntType(32)(0))
+
+
+@primitive(vector, types.int64)
+def load(builder: Any, address: Any) -> Any:
+    return builder.load(pointer(builder, address, _FLOATS), align=4, typ=_FLOATS)
+
+
+@primitive(types.void, types.int64, vector)
+def store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, pointer(builder, address, _FLOATS), align=4)
+
+
+@primitive(vector, types.float32)
+def splat(builder: Any, scalar: Any) -> Any:
+    return emit_splat(builder, scalar, LANES)
+
+
+@primitive(vector, vector, types.int32, types.int32, types.float32)
+def keep_lanes(builder: Any, value: Any, first: Any, end: Any, fill: Any) -> Any:
+    lane = ir.Constant(_INTS, list(range(LANES)))
+    from_first = builder.icmp_signed(">=", lane, emit_splat(builder, first, LANES))
+    before_end = builder.icmp_signed("<", lane, emit_splat(builder, end, LANES))
+    return builder.select(builder.and_(from_first, before_end), value, emit_splat(builder, fill, LANES))
+
+
+@primitive(types.float32, vector)
+def lane_sum(builder: Any, value: Any) -> Any:
+    return _emit_fold(builder, value, builder.fadd)
+
+
+@primitive(types.float32, vector)
+def lane_max(builder: Any, value: Any) -> Any:
+    return _emit_fold(builder, value, lambda a, b: _emit_max(builder, a, b))
+
+
+fma = primitive(vector, vector, vector, vector)(emit_fma)
+maximum = primitive(vector, vector, vector)(_emit_max)
+
+
+@primitive(vector, vector)
+def exp(builder: Any, x: Any) -> Any:
+    """Within 2 ulp; exactly 1 at 0, and exactly 0 below -60, which keeps slow denormals out of later products."""
+
+    def constant(value: float) -> Any:
+        return ir.Constant(_FLOATS, [float(np.float32(value))] * LANES)
+
+    negligible = builder.fcmp_ordered("<", x, constant(-60))
+    x = builder.select(negligible, constant(0), x)
+    x = builder.select(builder.fcmp_ordered(">", x, constant(60)), constant(60), x)
+    # x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits; ln 2 comes in two parts to keep r exact.
+    shifted = emit_fma(builder, x, constant(1 / np.log(2)), constant(1.5 * 2**23))
+    n = builder.fsub(shifted, constant(1.5 * 2**23))
+    r = emit_fma(builder, n, constant(-355 / 512), x)
+    r = emit_fma(builder, n, constant(355 / 512 - np.log(2)), r)
+    series = constant(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = emit_fma(builder, series, r, constant(1 / factorial))
+    exponent = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
+    result = builder.bitcast(builder.add(builder.bitcast(series, _INTS), exponent), _FLOATS)
+    return builder.select(negligible, constant(0), result)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    apply = primitive(vector, vector, vector)(lambda builder, a, b: getattr(builder, instruction)(a, b))
+    overload(function, jit_options={"_nrt": False})(lambda a, b: (lambda a, b: apply(a, b)) if a == vector else None)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@kernel
+def times_sigmoid(x: Any, of: Any) -> Any:
+    return x / (splat(1) + exp(splat(0) - of))

@@ -1,0 +1,1 @@
+"""A checkpoint's files and configuration, read without loading a weight."""
