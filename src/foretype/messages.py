@@ -1,0 +1,236 @@
+"""Everything that services say to each other. Times are seconds on Redis's clock, which all of them share."""
+
+from enum import IntEnum, StrEnum
+
+import msgspec
+from msgspec import Struct, field
+
+from foretype.errors import Fault
+
+VERSION = 1
+"""Unknown fields are ignored, so adding one with a default needs no new version."""
+
+
+class Priority(IntEnum):
+    INTERACTIVE = 0
+    STANDARD = 1
+    BATCH = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Role(StrEnum):
+    GATEWAY = "gateway"
+    SCHEDULER = "scheduler"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """When an answer is over."""
+
+    max_tokens: int  # of new text; tokens that only spell the healed tail again are free
+    room: int  # of any kind, before the context is full
+    stops: tuple[bytes, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    min_indent: int = 0  # a new line that is indented less ends the answer
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Request(Message, kw_only=True):
+    """One attempt at one choice. Gateway to scheduler, through a priority queue."""
+
+    attempt: str  # "<request id>.<choice>.<attempt number>"
+    gateway: str
+    epoch: str  # the scheduler that it was meant for; no other will take it
+    model: str
+    revision: str
+    tenant: str
+    priority: Priority
+    created: float
+    deadline: float | None = None
+    session: str = ""
+    prompt: list[int]
+    tail: bytes = b""  # text taken back from the prompt, which the answer must spell first
+    generated: list[int] = field(default_factory=list)  # the answer so far, from earlier attempts or type-through
+    draft: list[int] = field(default_factory=list)  # a guess at what follows `generated`
+    sampling: Sampling
+    ending: Ending
+    logprobs: int | None = None  # how many alternatives to report for each token
+    suspect: bool = False  # workers died under its earlier attempts, so it runs alone
+    lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+    @property
+    def tokens_left(self) -> int:
+        return max(self.ending.max_tokens - len(self.generated), 1)
+
+    def draft_after(self, new: list[int]) -> list[int] | None:
+        """What is left of the draft after these further tokens, or None if they depart from it."""
+        return self.draft[len(new) :] if self.draft[: len(new)] == new else None
+
+    def continued(self, generated: list[int]) -> "Request":
+        """A copy that goes on from a longer answer. A draft that was departed from stays whole, to look n-grams up in."""
+        draft = self.draft_after(generated[len(self.generated) :])
+        return msgspec.structs.replace(self, generated=generated, draft=self.draft if draft is None else draft)
+
+
+class Cancel(Message):
+    """Gateway to scheduler, and scheduler to workers. It can overtake its request."""
+
+    attempt: str
+
+
+class Supersede(Message):
+    """Gateway to scheduler: whatever this session asked before `created` is no longer wanted."""
+
+    tenant: str
+    session: str
+    created: float
+
+
+class Job(Struct):
+    request: Request
+    decode_worker: str
+
+
+class Microbatch(Message):
+    """Scheduler to worker. An empty one announces a new scheduler."""
+
+    epoch: str
+    jobs: list[Job] = field(default_factory=list)
+
+
+class Address(Struct, frozen=True):
+    """Where a prefill worker serves its KV."""
+
+    worker: str
+    host: str
+    port: int
+    socket_path: str
+
+
+class Offer(Message):
+    """Prefill to decode worker: go on with this request, whose first `tokens` have their KV at `address`."""
+
+    request: Request
+    address: Address
+    transfer: str
+    tokens: int
+
+
+class Progress(Message):
+    """Worker to scheduler."""
+
+    prefilled: list[str] = field(default_factory=list)  # attempts whose prompt a prefill worker has computed
+    landed: list[str] = field(default_factory=list)  # attempts whose prompt is in a decode worker's cache
+    finished: dict[str, int] = field(default_factory=dict)  # attempt: tokens generated
+
+
+class Placed(Message):
+    """Scheduler to gateway: the attempt is lost if one of these workers is."""
+
+    attempt: str
+    decode_worker: str
+    prefill_worker: str | None = None
+
+
+class Refused(Message):
+    """Scheduler or worker to gateway."""
+
+    attempt: str
+    fault: Fault
+    reason: str
+    retry_after_s: float | None = None
+
+
+class Superseded(Message):
+    """Scheduler to gateway."""
+
+    attempt: str
+
+
+class Isolated(Message):
+    """Worker to gateway: this suspect is about to run alone, so a crash now is its doing."""
+
+    attempt: str
+
+
+class Logprob(Struct, array_like=True):
+    value: float
+    alternatives: list[tuple[int, float]]
+
+
+class Output(Struct, omit_defaults=True):
+    attempt: str
+    index: int  # of tokens[0] in the answer
+    tokens: list[int]
+    logprobs: list[Logprob] | None = None
+    done: bool = False
+    # These two come with a worker's first output for the attempt.
+    cached_tokens: int | None = None
+    handoff_s: float | None = None
+
+
+class Tokens(Message):
+    """Worker to gateway: one step's output."""
+
+    worker: str
+    outputs: list[Output]
+
+
+class Card(Struct, kw_only=True):
+    """What a process says of itself in every heartbeat."""
+
+    role: Role
+    host: str
+    pid: int
+    draining: bool = False
+    needs_prefill: bool = False  # a scheduler that sends everything through prefill
+    # The rest describes a worker.
+    model: str = ""
+    revision: str = ""
+    tokenizer: str = ""
+    backend: str = ""
+    context: int = 0
+    max_running: int = 0
+    step_tokens: int = 0
+    step_s: float = 0.0  # a step of one token
+    token_s: float = 0.0  # each token of a large step
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0
+    kv_blocks_in_use: int = 0
+    kv_blocks_cached: int = 0
+    transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(
+    Request | Cancel | Supersede | Microbatch | Offer | Progress | Placed | Refused | Superseded | Isolated | Tokens
+).decode

@@ -1,0 +1,71 @@
+"""Chat turns to a prompt, through the model's own template."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from foretype.errors import StartupError, invalid
+from foretype.model.checkpoint import Checkpoint
+from foretype.text.prompt import Prompt
+from foretype.text.tokenizer import Tokenizer
+
+_BREAKER = "\ufdd0"  # a noncharacter; put inside a marker that a user typed, it keeps it from being read as one
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._template = _load_template(checkpoint, tokenizer)
+        markers = sorted(tokenizer.vocabulary.control, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+
+    def prompt(self, turns: Sequence[tuple[str, str]]) -> Prompt:
+        """`turns` are (role, content)."""
+        if self._template is None:
+            raise invalid("this model has no chat template; use /v1/completions, or serve an instruct model")
+        messages = [{"role": self._defuse(role), "content": self._defuse(content)} for role, content in turns]
+        names = {f"{name}_token": self._tokenizer.named_token(name) for name in ("bos", "eos", "unk", "pad")}
+        try:
+            text = self._template.render(messages=messages, add_generation_prompt=True, **names)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise invalid(f"the model's chat template refused these messages: {error}") from None
+        if _BREAKER not in text:
+            return Prompt(self._tokenizer.encode(text, markers=True).ids)
+        tokens = []
+        for index, part in enumerate(self._marker.split(text)):
+            if index % 2:
+                tokens.append(self._tokenizer.vocabulary.control[part])
+            else:
+                tokens += self._tokenizer.encode(part.replace(_BREAKER, ""), markers=False).ids
+        return Prompt(tokens)
+
+    def _defuse(self, text: str) -> str:
+        return self._marker.sub(lambda marker: _BREAKER.join(marker[0]), text)
+
+
+def _load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Template | None:
+    file = checkpoint.folder / "chat_template.jinja"
+    source = file.read_text(encoding="utf-8") if file.exists() else tokenizer.settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    if not source:
+        return None
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    try:
+        # {% generation %} only marks text for training.
+        return environment.from_string(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", source))
+    except TemplateError as error:
+        raise StartupError(f"the chat template of {checkpoint.model} does not parse: {error}") from None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)

@@ -1,0 +1,34 @@
+"""The model always sees LF and no BOM, so a file gets the same suggestion however it was saved."""
+
+import re
+from codecs import getincrementaldecoder
+
+_BARE_LF = re.compile(r"(?<!\r)\n")
+
+
+def to_model(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def uses_crlf(before_cursor: str, after_cursor: str = "") -> bool:
+    """Judged by the line ending nearest the cursor."""
+    if (last := before_cursor.rfind("\n")) >= 0:
+        return before_cursor.endswith("\r", 0, last)
+    first = after_cursor.find("\n")
+    return first > 0 and after_cursor[first - 1] == "\r"
+
+
+class Detokenizer:
+    """Bytes to whole characters, in the file's line ending. A character that is never completed is left out."""
+
+    def __init__(self, crlf: bool = False, previous: str = "") -> None:
+        self._decoder = getincrementaldecoder("utf-8")(errors="replace")
+        self._crlf = crlf
+        self._previous = previous[-1:] or " "  # a CR just before needs no second one
+
+    def feed(self, data: bytes) -> str:
+        text = self._decoder.decode(data)
+        if self._crlf and text:
+            text = _BARE_LF.sub("\r\n", self._previous.replace("\n", " ") + text)[1:]
+            self._previous = text[-1]
+        return text

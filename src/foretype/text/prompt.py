@@ -1,0 +1,65 @@
+"""A prompt as the model gets it, and token healing.
+
+A prompt that stops in mid-word ends on tokens that the model has hardly seen together with the rest of that word.
+Healing takes the last word back, and lets the model spell it again with whichever tokens agree with it.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from tokenizers import Encoding
+
+from foretype.text.tokenizer import Tokenizer
+from foretype.text.vocabulary import Vocabulary
+
+MAX_TAIL_TOKENS = 8
+_LAST_WORD = re.compile(rb"(?: ?[A-Za-z\x80-\xff]+| ?[0-9]+| ?[^A-Za-z0-9\x80-\xff\s]+|\s+)\Z")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    taken_back: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        """As the user wrote it."""
+        return len(self.tokens) + len(self.taken_back)
+
+
+def text_prompt(tokenizer: Tokenizer, text: str, heal: bool) -> Prompt:
+    """Control tokens in the text count as such: some plug-ins lay out their own fill-in-the-middle prompts."""
+    encoding = tokenizer.encode(text, markers=True)
+    tokens = encoding.ids
+    if tokens[: len(tokenizer.opening)] != tokenizer.opening:
+        tokens = tokenizer.opening + tokens
+    return finish_prompt(tokenizer, tokens, encoding if heal else None)
+
+
+def finish_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None) -> Prompt:
+    """`heal` is the encoding of the text that `tokens` ends with."""
+    if not tokens and tokenizer.bos is not None:
+        return Prompt([tokenizer.bos])  # an empty file is the start of a document
+    unfinished = _unfinished_tokens(tokenizer.vocabulary, heal) if heal is not None else 0
+    keep = max(len(tokens) - unfinished, 1)  # the model needs something to go on from
+    return Prompt(tokens[:keep], tokens[keep:])
+
+
+def _unfinished_tokens(vocabulary: Vocabulary, encoding: Encoding) -> int:
+    recent = encoding.ids[-MAX_TAIL_TOKENS:]
+    pieces: list[bytes] = []
+    for token in reversed(recent):
+        if token >= len(vocabulary.pieces) or not vocabulary.pieces[token]:
+            break  # a control token is a firm boundary
+        pieces.append(vocabulary.pieces[token])
+    if not pieces:
+        return 0
+    if vocabulary.is_byte_level:  # its pre-tokenizer says which tokens make the last word
+        words = encoding.word_ids[-len(pieces) :]
+        return words.count(words[-1])
+    word = _LAST_WORD.search(b"".join(reversed(pieces)))
+    missing, count = len(word[0]) if word else 0, 0
+    while missing > 0:
+        missing -= len(pieces[count])
+        count += 1
+    return count

@@ -1,0 +1,79 @@
+"""An answer as it grows. The gateway and the workers run the same one, so they agree on where it ends."""
+
+import re
+from enum import StrEnum
+
+from foretype.messages import Ending
+from foretype.text.vocabulary import Vocabulary
+
+_OPEN_INDENT = re.compile(rb"\n[ \t]*\Z")
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"  # by a newer request in the same session
+
+
+class Transcript:
+    def __init__(self, vocabulary: Vocabulary, ending: Ending, tail: bytes = b"") -> None:
+        self._pieces = vocabulary.pieces
+        self._ending = ending
+        self._outdent = re.compile(rb"\n[ \t]{0,%d}\S" % (ending.min_indent - 1)) if ending.min_indent else None
+        self.unspelled = tail  # the part of the healed tail that the next tokens must agree with
+        self.text = bytearray()  # new text only, cut at the stop
+        self.total = 0  # every token
+        self.count = 0  # the tokens that went beyond the tail
+        self.finish = None if ending.max_tokens else Finish.LENGTH
+
+    def push(self, token: int) -> None:
+        self.total += 1
+        piece = self._pieces[token]
+        if self.unspelled and len(piece) <= len(self.unspelled):
+            self.unspelled = self.unspelled[len(piece) :]
+        else:
+            self.count += 1
+            if token in self._ending.stop_tokens:
+                self.finish = Finish.STOP
+            else:
+                self._append(piece[len(self.unspelled) :])
+            self.unspelled = b""
+        if not self.finish and (self.count >= self._ending.max_tokens or self.total >= self._ending.room):
+            self.finish = Finish.LENGTH
+
+    def would_end_on(self, token: int) -> bool:
+        """A cheap guess, for keeping drafts short."""
+        piece = self._pieces[token]
+        return token in self._ending.stop_tokens or (
+            not self.unspelled and any(stop in piece for stop in self._ending.stops)
+        )
+
+    def settled(self) -> int:
+        """How many bytes of the text can no longer turn out to be part of a stop."""
+        text = self.text
+        end = len(text)
+        if self.finish:
+            return end
+        for stop in self._ending.stops:
+            start = text.find(stop[0], max(len(text) - len(stop) + 1, 0), end)
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1, end)
+            end = end if start < 0 else start
+        if self._outdent and (indent := _OPEN_INDENT.search(text, max(len(text) - self._ending.min_indent, 0))):
+            end = min(end, indent.start())
+        return end
+
+    def _append(self, piece: bytes) -> None:
+        before = len(self.text)
+        self.text += piece
+        matches = [
+            (start + len(stop), start)
+            for stop in self._ending.stops
+            if (start := self.text.find(stop, max(before - len(stop) + 1, 0))) >= 0
+        ]
+        if self._outdent and (outdent := self._outdent.search(self.text, max(before - self._ending.min_indent, 0))):
+            matches.append((outdent.end(), outdent.start()))
+        if matches:
+            # The stop that is complete first wins, so the result does not depend on where tokens begin.
+            del self.text[min(matches)[1] :]
+            self.finish = Finish.STOP

@@ -1,0 +1,68 @@
+"""The exact bytes of every token. An answer is those bytes in a row, so no decoder can tidy or lose a space."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+
+from foretype.errors import StartupError
+from foretype.model.checkpoint import Checkpoint
+from foretype.text.families import FAMILIES, families_in
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        spec = checkpoint.read_json("tokenizer.json")
+        stored = spec["model"]["vocab"]
+        ids: dict[str, int] = stored if isinstance(stored, dict) else {piece: i for i, (piece, _) in enumerate(stored)}
+        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        everything = ids | added
+
+        # Some tokenizers do not mark their FIM markers as special, yet those are never text either.
+        self.control: dict[str, int] = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
+        for name in families_in(everything):
+            self.control |= {marker: everything[marker] for marker in FAMILIES[name].markers if marker in everything}
+
+        decoder = json.dumps(spec.get("decoder"), ensure_ascii=False)
+        self.is_byte_level = "ByteLevel" in decoder
+        if not self.is_byte_level and "▁" not in decoder:
+            raise StartupError(f"the tokenizer of {checkpoint.model} is neither byte-level nor SentencePiece")
+        self.pieces = [b""] * checkpoint.config.vocab_size
+        for piece, token in everything.items():
+            if token < len(self.pieces) and piece not in self.control:
+                self.pieces[token] = self._spell(piece, is_added=piece in added)
+
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.pieces[token] for token in tokens)
+
+    def agreeing_with(self, text: bytes) -> list[int]:
+        """The tokens that `text` starts with, and those that start with `text`."""
+        pieces, tokens = self._sorted
+        agreeing: list[int] = []
+        for length in range(1, len(text)):
+            agreeing += tokens[bisect_left(pieces, text[:length]) : bisect_left(pieces, text[:length] + b"\0")]
+        # No token is so long that it would sort after this.
+        return agreeing + tokens[bisect_left(pieces, text) : bisect_left(pieces, text + b"\xff" * 1024)]
+
+    @cached_property
+    def _sorted(self) -> tuple[list[bytes], list[int]]:
+        tokens = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+        return [self.pieces[token] for token in tokens], tokens
+
+    def _spell(self, piece: str, is_added: bool) -> bytes:
+        if not self.is_byte_level:
+            byte = _BYTE_TOKEN.fullmatch(piece)
+            return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+        if is_added:
+            return piece.encode()
+        try:
+            return piece.translate(_STAND_INS).encode("latin-1")
+        except UnicodeEncodeError:
+            return piece.encode()
+
+
+# Byte-level vocabularies write each unprintable byte, in order, as a character from U+0100 up.
+_STAND_INS = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
