@@ -27,7 +27,6 @@ class Capacity:
 
     context: int
     step_tokens: int
-    logit_rows: int
     blocks: int
     shareable: bool = False  # whether peers will map the cache
 

@@ -83,7 +83,9 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
     softmax = sums + rows * stride  # for each row, its highest score and its total weight so far
 
     for r in range(rows):
-        source = floats(op.source + (first_row + r // group) * op.source_stride + 4 * (kv_head * group + r % group) * dim)
+        source = floats(
+            op.source + (first_row + r // group) * op.source_stride + 4 * (kv_head * group + r % group) * dim
+        )
         for i in range(dim):
             floats(queries + r * stride)[i] = source[i] * step.attention_scale
         for i in range(0, stride, 4 * LANES):
@@ -99,7 +101,9 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
         for at in range(begin, stop, BLOCK_TOKENS):
             page = _page(op, step, first_row, at, kv_head)
             # Fetching the page's values meanwhile keeps the memory busy.
-            multiply_float32(rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, keys_bytes)
+            multiply_float32(
+                rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, keys_bytes
+            )
         for r in range(rows):
             seen = position + r // group + 1 - begin
             oldest = seen - op.window if op.window else 0
@@ -114,7 +118,9 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
         begin = stop
 
     for r in range(rows):
-        target = floats(op.target + (first_row + r // group) * op.target_stride + 4 * (kv_head * group + r % group) * dim)
+        target = floats(
+            op.target + (first_row + r // group) * op.target_stride + 4 * (kv_head * group + r % group) * dim
+        )
         share = np.float32(1) / floats(softmax)[2 * r + 1]
         for i in range(dim):
             target[i] = floats(sums + r * stride)[i] * share

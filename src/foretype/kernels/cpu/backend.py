@@ -86,8 +86,8 @@ class CpuBackend:
             row += count
             inputs["wanted"] += range(row - span.wanted, row)
         wanted = len(inputs["wanted"])
-        if row >= len(self._inputs["tokens"]) or wanted > len(self._plan.logits):
-            raise ValueError(f"a step of {row} tokens and {wanted} logit rows exceeds this back end's capacity")
+        if row >= len(self._inputs["tokens"]):
+            raise ValueError(f"a step of {row} tokens exceeds this back end's capacity")
         self._step["rows"], self._step["wanted_rows"], self._step["query_runs"] = row, wanted, len(inputs["runs"])
         inputs["runs"].append(row)
         for name, values in inputs.items():

@@ -68,7 +68,9 @@ def _share(board: int, slot: int, cores: int) -> int:
 
 
 @kernel
-def _take_part(plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int) -> bool:
+def _take_part(
+    plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
+) -> bool:
     for index in range(len(plan)):
         op = plan[index]
         rows = step.wanted_rows if op.wanted_only else step.rows

@@ -83,7 +83,7 @@ class Plan:
         """Every layer reuses the same few buffers, which keeps them in cache."""
         key = (role, width, wanted_only)
         if key not in self._buffers:
-            rows = self._capacity.logit_rows if wanted_only else self._capacity.step_tokens
+            rows = self._capacity.step_tokens
             stride = -(-width // STRIP) * STRIP + LANES  # an odd number of lines, so that rows share no cache set
             array = records.aligned_zeros(rows * stride, np.float32).reshape(rows, stride)
             self._buffers[key] = Buffer(array, width, wanted_only)

@@ -1,0 +1,83 @@
+"""Runs the continuous batch. A request arrives with its KV on offer, or with a short tail to compute here."""
+
+import asyncio
+import logging
+import time
+from weakref import WeakKeyDictionary
+
+from foretype.broker.membership import Cluster
+from foretype.engine.sequence import Sequence, State
+from foretype.handoff.wire import HandoffError
+from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.messages import Card, Job, Message, Offer, Role
+from foretype.service import run_service
+from foretype.settings import WorkerSettings
+from foretype.worker.base import Worker
+from foretype_decode.peers import Peers
+
+log = logging.getLogger("foretype.decode")
+
+
+class DecodeWorker(Worker):
+    role = Role.DECODE
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self._peers = Peers(self.terms)
+        self._offers: WeakKeyDictionary[Sequence, Offer] = WeakKeyDictionary()
+        self._pulls: set[asyncio.Task[None]] = set()
+
+    def take(self, job: Job) -> None:
+        self.start(job.request)
+
+    def on_message(self, message: Message) -> None:
+        if not isinstance(message, Offer):
+            super().on_message(message)
+        elif sequence := self.start(message.request, offered_tokens=min(message.tokens, message.request.length)):
+            self._offers[sequence] = message
+
+    def admit(self) -> None:
+        for sequence in list(self.batcher.sequences.values()):
+            if sequence.transcript.finish and sequence.has_reported and sequence.state is State.RUNNING:
+                self.finish(sequence)  # it ended at prefill, and came only for the cache
+        for sequence in self.batcher.admit():
+            pull = asyncio.create_task(self._pull(sequence, self._offers.pop(sequence)))
+            self._pulls.add(pull)
+            pull.add_done_callback(self._pulls.discard)
+
+    def after_output(self, sequence: Sequence) -> None:
+        if sequence.transcript.finish:
+            self.finish(sequence)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        super().on_cluster(cluster)
+        self._peers.forget_the_gone()
+
+    def card(self) -> Card:
+        card = super().card()
+        card.transports = self._peers.transports()
+        return card
+
+    async def _pull(self, sequence: Sequence, offer: Offer) -> None:
+        table, counters, began = sequence.table, self.engine.counters, time.perf_counter()
+        assert table
+        first_block = table.length // BLOCK_TOKENS
+        targets = table.ids[first_block : blocks_for(sequence.offered_tokens)]
+        try:
+            transport = await self._peers.pull(offer.address, offer.transfer, first_block, targets)
+        except HandoffError as error:
+            if not sequence.cancelled:
+                log.warning("computing %s here, as its hand-off failed: %s", sequence.request.attempt, error)
+                counters["handoffs_failed"] += 1
+        else:
+            self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
+            self.progress.landed.append(sequence.request.attempt)
+            counters.update({"handoffs": 1, f"handoff_bytes_{transport}": len(targets) * self.terms.memory.block_bytes})
+        sequence.handoff_s = time.perf_counter() - began
+        sequence.has_reported = sequence.transcript.finish is not None
+        sequence.state, sequence.offered_tokens = State.RUNNING, 0
+        self.wake.set()
+
+
+def serve(settings: WorkerSettings) -> None:
+    run_service("decode", settings, lambda: DecodeWorker(settings))

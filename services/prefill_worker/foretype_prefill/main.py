@@ -1,0 +1,89 @@
+"""Computes a prompt's KV and first token, then offers the KV to the decode worker that the scheduler chose."""
+
+import asyncio
+from dataclasses import dataclass
+
+from foretype.engine.sequence import Sequence
+from foretype.handoff.sender import Sender
+from foretype.kv import blocks_for
+from foretype.kv.pool import BlockTable
+from foretype.messages import Address, Job, Offer, Role
+from foretype.service import run_service
+from foretype.settings import WorkerSettings
+from foretype.worker.base import Worker
+
+
+@dataclass
+class Transfer:
+    """Holds its blocks itself, since the sequence is gone by the time that they are pulled."""
+
+    attempt: str
+    table: BlockTable
+    expires: float
+
+
+class PrefillWorker(Worker):
+    role = Role.PREFILL
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self._transfers: dict[str, Transfer] = {}
+        self._sender = Sender(
+            self.terms, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
+        )
+
+    async def run(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        try:
+            await super().run()
+        finally:
+            self._sender.close()
+
+    def take(self, job: Job) -> None:
+        if sequence := self.start(job.request):
+            sequence.decode_worker = job.decode_worker
+
+    def after_output(self, sequence: Sequence) -> None:
+        if not (sequence.transcript.count or sequence.transcript.finish):
+            return  # still spelling the healed tail; the first token is the first with new text
+        # Even a finished request is handed off: the next keystroke will then go straight to the decode worker.
+        request = sequence.continuation()
+        table, sequence.table = sequence.table, None
+        assert table
+        self.batcher.remove(sequence)
+        transfer = self._sender.offer(table.ids[: blocks_for(table.length)])
+        self._transfers[transfer] = Transfer(request.attempt, table, self.link.now() + self.settings.handoff_lease_s)
+        address = Address(self.link.id, self.settings.handoff_host, self._sender.port, self._sender.socket_path)
+        self.link.send(sequence.decode_worker, Offer(request, address, transfer, table.length))
+        self.progress.prefilled.append(request.attempt)
+        self.engine.counters["prefilled"] += 1
+
+    def admit(self) -> None:
+        now = self.link.now()
+        self._release([name for name, transfer in self._transfers.items() if transfer.expires < now])
+        super().admit()
+
+    def cancel(self, attempt: str) -> None:
+        super().cancel(attempt)
+        self._release([name for name, transfer in self._transfers.items() if transfer.attempt == attempt])
+
+    def cancel_everything(self) -> None:
+        super().cancel_everything()
+        self._release(list(self._transfers))
+
+    def is_idle(self) -> bool:
+        return super().is_idle() and not self._transfers
+
+    def _on_taken(self, transfer: str) -> None:
+        self._loop.call_soon_threadsafe(self._release, [transfer])
+
+    def _release(self, transfers: list[str]) -> None:
+        for name in transfers:
+            self._sender.withdraw(name)
+            if transfer := self._transfers.pop(name, None):
+                self.engine.pool.release(transfer.table)
+                self.wake.set()
+
+
+def serve(settings: WorkerSettings) -> None:
+    run_service("prefill", settings, lambda: PrefillWorker(settings))

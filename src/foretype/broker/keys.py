@@ -1,0 +1,24 @@
+"""The names of all keys. docs/queues.md describes them."""
+
+from hashlib import sha256
+
+from foretype.messages import Priority
+
+MEMBERS = "foretype:members"
+LEASES = "foretype:leases"
+LEADER = "foretype:leader"
+INBOX_PREFIX = "foretype:inbox:"
+QUEUE_PREFIX = "foretype:queue:"
+
+
+def inbox(member: str) -> str:
+    return INBOX_PREFIX + member
+
+
+def queue(model: str, priority: Priority) -> str:
+    return f"{QUEUE_PREFIX}{model}:{priority.label}"
+
+
+def key_usage(key_digest: bytes) -> str:
+    """Hashed once more, so that Redis holds nothing from the keys file."""
+    return f"foretype:usage:{sha256(key_digest).hexdigest()[:24]}"

@@ -1,0 +1,170 @@
+"""A process's tie to the cluster: its heartbeat, its inbox, and everything it sends.
+
+After any trouble with Redis, a message may have been lost in either direction. So the process forgets its work and
+joins again under a new id. To the others that looks like a death, and the one recovery path takes over.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Protocol
+
+import msgspec
+
+from foretype import messages
+from foretype.broker import keys
+from foretype.broker.connection import BODY_FIELD, BrokerError, Command, StreamReader, connect, explain
+from foretype.broker.membership import Cluster, Lapsed, Membership
+from foretype.messages import Card, Message, Role
+from foretype.settings import ServiceSettings
+
+log = logging.getLogger(__name__)
+
+BEAT_S = 0.2
+_REJOIN_S = 0.1
+_READ_ENTRIES = 512
+_MAX_UNSENT = 200_000  # commands
+
+# Only a member may write, and a scheduler is the leader for as long as it is a member: that is the fence.
+_SEND = """
+if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return 0 end
+local at = 2
+while at <= #ARGV do
+    local last = at + ARGV[at]
+    redis.call(unpack(ARGV, at + 1, last))
+    at = last + 1
+end
+return 1
+"""
+
+
+class Member(Protocol):
+    def card(self) -> Card: ...
+
+    def on_message(self, message: Message) -> None: ...
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        """After every heartbeat."""
+
+    def on_disconnect(self) -> None:
+        """Everything sent or expected under the old id is void."""
+
+
+class Link:
+    def __init__(self, settings: ServiceSettings, role: Role, member: Member) -> None:
+        self._settings, self._role, self._member = settings, role, member
+        self.client = connect(settings)
+        self._membership = Membership(self.client, settings.lease_s)
+        self._send_script = self.client.register_script(_SEND)
+        self._unsent: list[Command] = []
+        self._has_unsent, self._all_sent = asyncio.Event(), asyncio.Event()
+        self._all_sent.set()
+        self.id = ""
+        self.connected = False
+
+    def now(self) -> float:
+        return time.monotonic() + self._membership.clock_offset
+
+    def send(self, to: str, message: Message) -> None:
+        """In order, and without waiting. A dead member has no inbox, and NOMKSTREAM keeps it so."""
+        kind = type(message).__name__.lower()
+        self.execute(("XADD", keys.inbox(to), "NOMKSTREAM", "*", "kind", kind, BODY_FIELD, messages.encode(message)))
+
+    def execute(self, command: Command) -> None:
+        if self.connected:
+            self._unsent.append(command)
+            self._has_unsent.set()
+            self._all_sent.clear()
+
+    async def flush(self) -> None:
+        await self._all_sent.wait()
+
+    async def run(self, *companions: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Stays a member until cancelled. Companions run for as long as each id lasts, and may use Redis too."""
+        complained = False
+        try:
+            while True:
+                try:
+                    await self._live(companions)
+                except* (*BrokerError, Lapsed) as trouble:
+                    if self.connected or not complained:
+                        cause = trouble.exceptions[0]
+                        reason = cause if isinstance(cause, Lapsed) else explain(self._settings, cause)
+                        log.warning("out of the cluster, and trying to join: %s", reason)
+                    complained = True
+                self._disconnect()
+                await asyncio.sleep(_REJOIN_S)
+        finally:
+            with suppress(*BrokerError):
+                await self._send_unsent_and_leave()
+
+    async def _live(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
+        new_id = f"{self._role}-{secrets.token_hex(5)}"
+        cluster = await self._membership.beat(new_id, self._member.card(), replacing=self.id)
+        self.id, self.connected = new_id, True
+        log.info("joined the cluster as %s", self.id)
+        self._member.on_cluster(cluster)
+        async with asyncio.TaskGroup() as tasks:
+            for task in (self._keep_beating, self._keep_reading, self._keep_sending, *companions):
+                tasks.create_task(task())
+
+    def _disconnect(self) -> None:
+        was_connected, self.connected = self.connected, False
+        self._unsent.clear()
+        self._all_sent.set()
+        if was_connected:
+            self._member.on_disconnect()
+
+    async def _keep_beating(self) -> None:
+        while True:
+            await asyncio.sleep(min(BEAT_S, self._settings.lease_s / 4))
+            if len(self._unsent) > _MAX_UNSENT:
+                raise Lapsed("Redis does not keep up with what this process sends")
+            self._member.on_cluster(await self._membership.beat(self.id, self._member.card()))
+
+    async def _keep_reading(self) -> None:
+        inbox = keys.inbox(self.id)
+        async with StreamReader(self.client) as reader:
+            handled: list[bytes] = []
+            while True:
+                # Whatever is left in the inbox is unread, as each read first deletes what the last one brought.
+                delete: list[Command] = [("XDEL", inbox, *handled)] if handled else []
+                entries = await reader.read(
+                    *delete, ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", 1000, "STREAMS", inbox, 0)
+                )
+                handled = [entry_id for _, entry_id, _ in entries]
+                for _, _, body in entries:
+                    if message := parse(body):
+                        self._member.on_message(message)
+
+    async def _keep_sending(self) -> None:
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
+            await self._send_unsent()
+
+    async def _send_unsent(self) -> None:
+        commands, self._unsent = self._unsent, []
+        arguments = [part for command in commands for part in (len(command), *command)]
+        if commands and not await self._send_script([keys.LEASES], [self.id, *arguments]):
+            raise Lapsed("its lease ran out, or Redis restarted")
+        if not self._unsent:
+            self._all_sent.set()
+
+    async def _send_unsent_and_leave(self) -> None:
+        if self.connected:
+            with suppress(Lapsed):
+                await self._send_unsent()
+            await self._membership.leave(self.id)
+        await self.client.aclose()
+
+
+def parse(body: bytes | None) -> Message | None:
+    try:
+        message: Message = messages.decode(body or b"")
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        log.warning("dropped an entry that is not a version %d message", messages.VERSION)
+        return None
+    return message

@@ -1,0 +1,38 @@
+"""A look at the cluster from outside, which changes nothing."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from foretype.broker import keys
+from foretype.broker.connection import BrokerError, connect, explain
+from foretype.broker.membership import Cluster, decode_card
+from foretype.errors import StartupError
+from foretype.messages import Priority
+from foretype.settings import ServiceSettings
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    cluster: Cluster
+    queues: dict[tuple[str, Priority], int]
+
+
+async def take_snapshot(settings: ServiceSettings) -> Snapshot:
+    asked = time.monotonic()
+    try:
+        async with connect(settings) as client:
+            reads: Any = client.pipeline()
+            reads.time().zrange(keys.LEASES, 0, -1, withscores=True).hgetall(keys.MEMBERS).get(keys.LEADER)
+            (seconds, microseconds), leases, cards, leader = await reads.execute()
+            now_ms = seconds * 1000 + microseconds / 1000
+            members = {name.decode(): decode_card(cards[name]) for name, expiry in sorted(leases) if expiry > now_ms}
+            models = sorted({card.model for card in members.values() if card.model})
+            queues = [(model, priority) for model in models for priority in Priority]
+            for model, priority in queues:
+                reads.xlen(keys.queue(model, priority))
+            lengths = await reads.execute()
+    except BrokerError as error:
+        raise StartupError(explain(settings, error)) from None
+    leader = leader.decode() if leader and leader.decode() in members else None
+    return Snapshot(Cluster(leader, members, asked), dict(zip(queues, lengths, strict=True)))

@@ -1,0 +1,134 @@
+"""A step: plan it, run it on the back end, and turn its logits into tokens."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from foretype.engine import sampler
+from foretype.engine.batcher import Batcher
+from foretype.engine.drafts import Drafter, Guess
+from foretype.engine.sequence import Sequence
+from foretype.kernels.backend import Backend, Capacity, Logits, Span
+from foretype.kv import blocks_for
+from foretype.kv.pool import BlockPool
+from foretype.messages import Output, Priority
+from foretype.pace import Pace
+from foretype.text.vocabulary import Vocabulary
+
+
+@dataclass
+class Step:
+    sequences: list[Sequence]
+    spans: list[Span]
+    guesses: dict[Sequence, Guess]  # for the sequences that reach their end in this step
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    @property
+    def priority(self) -> Priority:
+        return min(sequence.priority for sequence in self.sequences)
+
+
+class Engine:
+    """Only `backend.forward` may run on another thread, and no sequence of its step may be removed meanwhile."""
+
+    def __init__(
+        self, backend: Backend, vocabulary: Vocabulary, capacity: Capacity, max_running: int, speculate: bool
+    ) -> None:
+        self.backend = backend
+        self.vocabulary = vocabulary
+        self.capacity = capacity
+        self.counters: Counter[str] = Counter()
+        self.pool = BlockPool(capacity.blocks, backend.memory.copy)
+        self.batcher = Batcher(self.pool, capacity.step_tokens, max_running, self.counters)
+        self.pace = _measure_pace(backend, capacity)
+        self._drafter = Drafter(self.pace, speculate)
+        self._agreeing_with = lru_cache(maxsize=256)(self._find_agreeing)
+        self._agreeing_with(b" ")  # sorts the vocabulary now, not during a request
+
+    def plan(self) -> Step | None:
+        counts = self.batcher.next_step()
+        if not counts:
+            return None
+        guesses = {each: self._drafter.guess(each) for each, count in counts.items() if count == each.pending}
+        used = sum(counts.values())
+        lengths = self._drafter.lengths(list(guesses.values()), used, self.capacity.step_tokens - used)
+        drafts = {each: guesses[each].tokens[:length] for each, length in zip(guesses, lengths, strict=True)}
+        spans = []
+        for sequence, count in counts.items():
+            assert sequence.table
+            draft = drafts.get(sequence, [])
+            if not self.pool.grow(sequence.table, len(sequence.tokens) + len(draft)):
+                draft = []
+            start = sequence.computed
+            wanted = 1 + len(draft) if sequence in guesses and not sequence.transcript.finish else 0
+            spans.append(Span(sequence.tokens[start : start + count] + draft, start, sequence.table.ids, wanted))
+        return Step(list(counts), spans, guesses)
+
+    def commit(self, step: Step, logits: Logits) -> list[tuple[Sequence, Output]]:
+        self.counters["steps"] += 1
+        self.counters["largest_batch"] = max(self.counters["largest_batch"], len(step.sequences))
+        outputs, row = [], 0
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            assert sequence.table
+            drafted = max(span.wanted - 1, 0)
+            known = span.start + len(span.tokens) - drafted
+            self.counters["prompt_tokens_computed"] += max(min(known, len(sequence.request.prompt)) - span.start, 0)
+            if sequence in step.guesses:
+                output = self._extend(sequence, logits[row : row + span.wanted], step.guesses[sequence])
+                outputs.append((sequence, output))
+                accepted = max(len(output.tokens) - 1, 0)
+                known += accepted
+                self.counters.update(
+                    generated_tokens=len(output.tokens), drafted_tokens=drafted, accepted_tokens=accepted
+                )
+            self.pool.commit(sequence.table, sequence.tokens, known)
+            sequence.still_since = None
+            row += span.wanted
+        return outputs
+
+    def _extend(self, sequence: Sequence, rows: Logits, guess: Guess) -> Output:
+        """Samples row after row for as long as the draft turns out to be what was sampled."""
+        request, transcript = sequence.request, sequence.transcript
+        output = Output(request.attempt, transcript.total, [], None if request.logprobs is None else [])
+        for index, logits in enumerate(rows):
+            allowed = self._agreeing_with(transcript.unspelled) if transcript.unspelled else None
+            token = sampler.choose(logits, request.sampling, sequence.tokens, len(request.prompt), allowed)
+            sequence.tokens.append(token)
+            transcript.push(token)
+            output.tokens.append(token)
+            if output.logprobs is not None:
+                output.logprobs.append(sampler.logprob(logits, token, request.logprobs or 0))
+            if transcript.finish or guess.tokens[index : index + 1] != [token]:
+                break
+        self._drafter.learn(guess, output.tokens)
+        output.done = transcript.finish is not None
+        if not sequence.has_reported:
+            output.cached_tokens, output.handoff_s = sequence.cached_tokens, sequence.handoff_s
+        sequence.has_reported, sequence.suspect = True, False
+        return output
+
+    def _find_agreeing(self, text: bytes) -> sampler.TokenIds | None:
+        # In order of id, so that a tie falls the same way under every mask.
+        tokens = np.sort(np.array(self.vocabulary.agreeing_with(text), np.int64))
+        return tokens if len(tokens) else None
+
+
+def _measure_pace(backend: Backend, capacity: Capacity) -> Pace:
+    """Also brings the weights into memory before the first request."""
+
+    def fastest(tokens: int, runs: int) -> float:
+        times = []
+        for _ in range(runs):
+            began = time.perf_counter()
+            backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)])
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    large = min(capacity.step_tokens, capacity.context, 48)
+    return Pace(step_s=fastest(1, 4), token_s=fastest(large, 2) / large)

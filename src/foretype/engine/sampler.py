@@ -1,0 +1,83 @@
+"""Chooses a token from a row of logits.
+
+Sampling is Gumbel-max with noise keyed by seed, position and token, so it has no state that batching, drafts or
+failover could disturb. Filters look at the whole distribution and the healing mask comes last. A row therefore ranks
+tokens the same way under any mask, and a token that won still wins under a narrower one: type-through relies on that.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretype.kernels.backend import Logits
+from foretype.messages import Logprob, Sampling
+
+TokenIds = NDArray[np.int64]
+
+_HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
+
+
+def choose(
+    logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int, allowed: TokenIds | None
+) -> int:
+    """The token to follow `tokens`."""
+    logits = _adjust(logits, sampling, tokens, prompt_length)
+    if sampling.temperature:
+        scores = (logits - logits.max()) / np.float32(sampling.temperature)
+        floor = _floor(scores, sampling)
+        candidates = np.flatnonzero(scores >= floor) if allowed is None else allowed[scores[allowed] >= floor]
+        if len(candidates):
+            return int(candidates[np.argmax(scores[candidates] + _noise(sampling.seed, len(tokens), candidates))])
+    return int(logits.argmax() if allowed is None else allowed[logits[allowed].argmax()])
+
+
+def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
+    """From the model's own distribution, before temperature, penalties and healing."""
+    shifted = logits - logits.max()
+    logs = shifted - math.log(np.exp(shifted).sum(dtype=np.float64))
+    best = np.argpartition(logs, -alternatives)[-alternatives:].tolist() if alternatives else []
+    return Logprob(float(logs[token]), sorted(((each, float(logs[each])) for each in best), key=lambda pair: -pair[1]))
+
+
+def _adjust(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Logits:
+    if not (sampling.penalizes or sampling.logit_bias):
+        return logits
+    logits = logits.copy()
+    if sampling.repetition_penalty != 1:
+        seen = np.array(tokens)
+        values = logits[seen]
+        logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+    for token, count in Counter(tokens[prompt_length:]).items():
+        logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
+    for token, bias in sampling.logit_bias:
+        logits[token] += bias
+    return logits
+
+
+def _floor(scores: Logits, sampling: Sampling) -> float:
+    """The lowest score that top-k, then top-p, and min-p let through."""
+    floor = _HOPELESS
+    if sampling.top_k or sampling.top_p < 1:
+        ranked = np.sort(scores[scores >= floor])[::-1][: sampling.top_k or None]
+        if len(ranked):
+            mass = np.cumsum(np.exp(ranked), dtype=np.float64)
+            floor = float(ranked[min(int(np.searchsorted(mass, sampling.top_p * mass[-1])), len(ranked) - 1)])
+    return max(floor, math.log(sampling.min_p)) if sampling.min_p else floor
+
+
+def _noise(seed: int, position: int, tokens: TokenIds) -> NDArray[np.float64]:
+    stream = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
+    bits = _mix(stream + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(31))

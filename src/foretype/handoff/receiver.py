@@ -1,0 +1,102 @@
+"""The receiving side: one connection to one sender, over the best transport that works between the two."""
+
+import hmac
+import secrets
+import select
+import socket
+import time
+
+from foretype.handoff import wire
+from foretype.handoff.terms import Terms
+from foretype.handoff.transports import TRANSPORTS, Transport
+from foretype.messages import Address
+
+_RETRY_S = 2.0  # after a failure, transfers fail at once for this long, and do not each wait for a time-out
+
+
+class Receiver:
+    """Blocking, and for one thread at a time."""
+
+    def __init__(self, terms: Terms, address: Address) -> None:
+        self._terms, self._address = terms, address
+        self._open: tuple[socket.socket, Transport] | None = None
+        self._failure, self._retry_at = "", 0.0
+        self.transport_name = ""
+
+    def pull(self, transfer: str, first_block: int, targets: list[int]) -> str:
+        """Fills `targets` with the transfer's blocks from `first_block` on, and returns the transport's name.
+
+        If it raises, they hold garbage.
+        """
+        if time.monotonic() < self._retry_at:
+            raise wire.HandoffError(self._failure)
+        try:
+            intact = self._exchange(wire.Pull(transfer, first_block), targets)
+        except wire.FAILURES as error:
+            self.close()
+            self._failure, self._retry_at = str(error), time.monotonic() + _RETRY_S
+            raise wire.HandoffError(self._failure) from None
+        if not intact:
+            raise wire.HandoffError("the offer expired or was withdrawn")
+        return self.transport_name
+
+    def is_gone(self) -> bool:
+        """Between transfers a sender says nothing, so anything to read is the connection's end."""
+        if self._open is None:
+            return time.monotonic() >= self._retry_at
+        readable = select.poll()
+        readable.register(self._open[0], select.POLLIN)
+        return bool(readable.poll(0))
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open, self.transport_name = None, ""
+
+    def _exchange(self, pull: wire.Pull, targets: list[int]) -> bool:
+        connection, transport = self._open = self._open or self._probe()
+        wire.send_frame(connection, pull)
+        sources = wire.receive_frame(connection, wire.Grant).blocks
+        if sources is None:
+            return False
+        if len(sources) != len(targets):
+            raise wire.HandoffError(f"expected {len(targets)} blocks, but was granted {len(sources)}")
+        transport.receive(sources, targets)
+        wire.send_frame(connection, wire.Copied())
+        return wire.receive_frame(connection, wire.Verdict).intact
+
+    def _probe(self) -> tuple[socket.socket, Transport]:
+        failures = []
+        for name in self._terms.transports:
+            try:
+                opened = self._connect(name)
+            except wire.FAILURES as error:
+                failures.append(f"{name}: {error}")
+            else:
+                self.transport_name = name
+                return opened
+        raise wire.HandoffError(f"no transport works ({'; '.join(failures)})")
+
+    def _connect(self, name: str) -> tuple[socket.socket, Transport]:
+        kind, terms, address = TRANSPORTS[name], self._terms, self._address
+        if kind.local:
+            connection = socket.socket(socket.AF_UNIX)
+        else:
+            connection = socket.create_connection((address.host, address.port), wire.TIMEOUT_S)
+        transport = kind(connection, terms.memory)
+        try:
+            wire.prepare(connection)
+            if kind.local:
+                connection.connect(address.socket_path)
+            challenge = wire.receive_frame(connection, wire.Challenge).nonce
+            nonce = secrets.token_bytes(wire.NONCE_BYTES)
+            proof = wire.prove(terms.secret, "receiver", challenge, nonce)
+            wire.send_frame(connection, wire.Hello(nonce, proof, terms.layout, name))
+            welcome = wire.receive_frame(connection, wire.Welcome)
+            if not hmac.compare_digest(welcome.proof, wire.prove(terms.secret, "sender", challenge, nonce)):
+                raise wire.HandoffError("the sender does not know the cluster secret")
+            transport.open(sending=False)
+        except BaseException:
+            transport.close()
+            raise
+        return connection, transport

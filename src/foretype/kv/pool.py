@@ -1,0 +1,185 @@
+"""Which blocks are free, held or cached, and which tokens each one holds.
+
+Cached blocks form a tree for each tenant, in which a block's parent holds the tokens just before it. Invariants:
+- Whoever holds a block holds all its ancestors, and releases from the leaf up. So the least recently used block
+  is always a leaf, and evicting it orphans nothing.
+- Only full blocks are shared. A partly matching one is copied, so nobody writes where somebody else reads.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from foretype.kv import BLOCK_TOKENS, blocks_for
+
+
+@dataclass(eq=False, slots=True)
+class _Block:
+    id: int
+    holders: int = 1
+    tokens: tuple[int, ...] = ()
+    siblings: list["_Block"] | None = None  # the list that it is indexed in, if it is
+    children: list["_Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
+
+
+@dataclass(eq=False)
+class BlockTable:
+    """One holder's blocks, in order. The first `length` tokens have their KV."""
+
+    tenant: str
+    held: list[_Block]
+    length: int
+
+    @property
+    def ids(self) -> list[int]:
+        return [block.id for block in self.held]
+
+
+class BlockPool:
+    def __init__(self, blocks: int, copy_block: Callable[[int, int], None]) -> None:
+        self.size = blocks
+        self._copy_block = copy_block
+        self._free = list(reversed(range(blocks)))  # a stack, so memory that was never needed is never touched
+        self._unheld: OrderedDict[int, _Block] = OrderedDict()  # cached, least recently used first
+        self._roots: dict[str, list[_Block]] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._unheld)
+
+    @property
+    def cached(self) -> int:
+        return len(self._unheld)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.available
+
+    def cached_length(self, tenant: str, tokens: Sequence[int]) -> int:
+        full, _, extra = self._match(tenant, tokens)
+        return len(full) * BLOCK_TOKENS + extra
+
+    def acquire(self, tenant: str, reusable: Sequence[int], capacity: int) -> BlockTable | None:
+        """A table with room for `capacity` tokens, which starts with as much of `reusable` as is cached.
+
+        None, with nothing changed, if the pool lacks the room.
+        """
+        full, partial, extra = self._match(tenant, reusable)
+        spare = self.available - sum(block.holders == 0 for block in full) - (blocks_for(capacity) - len(full))
+        if spare < 0:
+            return None
+        for block in full:
+            self._hold(block)
+        table = BlockTable(tenant, full, len(full) * BLOCK_TOKENS)
+        if partial and (spare or partial.holders):
+            self._hold(partial)
+            table.held.append(self._allocate())
+            self._copy_block(partial.id, table.held[-1].id)
+            self._let_go(partial)
+            self.commit(table, reusable, table.length + extra)
+        self.grow(table, capacity)
+        return table
+
+    def grow(self, table: BlockTable, capacity: int) -> bool:
+        missing = blocks_for(capacity) - len(table.held)
+        if missing > self.available:
+            return False
+        table.held += [self._allocate() for _ in range(missing)]
+        return True
+
+    def commit(self, table: BlockTable, tokens: Sequence[int], length: int) -> None:
+        """The table now has the KV of tokens[:length], which others may reuse at once."""
+        for index in range(table.length // BLOCK_TOKENS, blocks_for(length)):
+            block = table.held[index]
+            self._unindex(block)
+            block.tokens = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
+            siblings = table.held[index - 1].children if index else self._roots.setdefault(table.tenant, [])
+            twin, common = _closest(siblings, block.tokens)
+            if twin and common == BLOCK_TOKENS:  # computed twice; keep the one that others know
+                self._hold(twin)
+                self._let_go(block)
+                table.held[index] = twin
+            else:
+                insort(siblings, block, key=_order)
+                block.siblings = siblings
+        table.length = length
+
+    def release(self, table: BlockTable) -> None:
+        while table.held:
+            block = table.held.pop()
+            if block.holders == 1:
+                self._drop_redundant(block)
+            self._let_go(block)
+        table.length = 0
+
+    def _drop_redundant(self, block: _Block) -> None:
+        """Every keystroke leaves a last block that begins like the one before. Only the longer is worth keeping."""
+        siblings = block.siblings
+        if siblings is None:
+            return
+        index = bisect_left(siblings, _order(block), key=_order)
+        if index + 1 < len(siblings) and _starts_with(siblings[index + 1], block):
+            self._unindex(block)
+        elif index and not siblings[index - 1].holders and _starts_with(block, siblings[index - 1]):
+            self._evict(siblings[index - 1])
+
+    def _match(self, tenant: str, tokens: Sequence[int]) -> tuple[list[_Block], _Block | None, int]:
+        """The whole blocks that match, then the block that matches the most tokens after them, and how many."""
+        full: list[_Block] = []
+        siblings = self._roots.get(tenant, [])
+        while True:
+            start = len(full) * BLOCK_TOKENS
+            block, common = _closest(siblings, tuple(tokens[start : start + BLOCK_TOKENS]))
+            if block is None or common < BLOCK_TOKENS:
+                return full, block, common
+            full.append(block)
+            siblings = block.children
+
+    def _allocate(self) -> _Block:
+        if not self._free:
+            self._evict(next(iter(self._unheld.values())))
+        return _Block(self._free.pop())
+
+    def _evict(self, block: _Block) -> None:
+        del self._unheld[block.id]
+        self._unindex(block)
+        self._free.append(block.id)
+
+    def _hold(self, block: _Block) -> None:
+        self._unheld.pop(block.id, None)
+        block.holders += 1
+
+    def _let_go(self, block: _Block) -> None:
+        block.holders -= 1
+        if block.holders == 0 and block.siblings is None:
+            self._free.append(block.id)
+        elif block.holders == 0:
+            self._unheld[block.id] = block
+
+    @staticmethod
+    def _unindex(block: _Block) -> None:
+        if block.siblings is not None:
+            del block.siblings[bisect_left(block.siblings, _order(block), key=_order)]
+            block.siblings = None
+
+
+def _order(block: _Block) -> tuple[tuple[int, ...], int]:
+    return block.tokens, block.id
+
+
+def _starts_with(block: _Block, start: _Block) -> bool:
+    return block.tokens[: len(start.tokens)] == start.tokens
+
+
+def _closest(siblings: list[_Block], tokens: tuple[int, ...]) -> tuple[_Block | None, int]:
+    index = bisect_left(siblings, (tokens, -1), key=_order)
+    if index < len(siblings) and tokens and siblings[index].tokens == tokens:
+        return siblings[index], len(tokens)
+    best, most = None, 0
+    for block in siblings[max(index - 1, 0) : index + 1]:
+        pairs = zip(block.tokens, tokens, strict=False)
+        common = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(block.tokens), len(tokens)))
+        if common > most:
+            best, most = block, common
+    return best, most

@@ -1,0 +1,60 @@
+"""The life of a service's process: logging, the event loop, and draining on a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import uvloop
+
+from foretype.settings import ServiceSettings
+
+log = logging.getLogger(__name__)
+
+
+class Service(Protocol):
+    async def run(self) -> None:
+        """Serves until cancelled."""
+
+    async def drain(self) -> None:
+        """Takes no new work, and returns when the work in hand is done."""
+
+
+def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}[%(process)d] %(message)s")
+    logging.getLogger("foretype").setLevel(settings.log_level.upper())
+    service = build()
+    gc.freeze()  # what was loaded so far stays for good, and need not be scanned in the middle of a request
+    uvloop.run(_run_until_signalled(service, settings.drain_s))
+
+
+async def _run_until_signalled(service: Service, drain_s: float) -> None:
+    running = asyncio.create_task(service.run())
+    draining: asyncio.Task[None] | None = None
+
+    async def drain() -> None:
+        log.info("draining")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(service.drain(), drain_s)
+        running.cancel()
+
+    def on_signal() -> None:
+        nonlocal draining
+        if draining:
+            running.cancel()  # a second signal does not wait
+        else:
+            draining = asyncio.create_task(drain())
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    with suppress(asyncio.CancelledError):
+        await running
+
+
+async def until(condition: Callable[[], object], interval_s: float = 0.05) -> None:
+    """For rare waits on state that has no event of its own."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(interval_s)

@@ -1,0 +1,121 @@
+"""Every setting. A field `some_name` is the flag --some-name and the variable FORETYPE_SOME_NAME."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from foretype.errors import StartupError
+from foretype.model.spec import DEFAULT_MODEL
+
+DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+
+
+def default_run_dir() -> Path:
+    return Path(tempfile.gettempdir()) / f"foretype-{os.getuid()}"
+
+
+def private_folder(path: Path) -> Path:
+    """Creates the folder, and refuses one that another user could have planted in a shared place such as /tmp."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(
+            f"cannot create {path} ({error.strerror}); give --run-dir a folder that you can write"
+        ) from None
+    if path.stat().st_uid not in (os.getuid(), 0):
+        raise StartupError(f"{path} belongs to another user; give --run-dir a folder of your own")
+    return path
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FORETYPE_", env_ignore_empty=True, allow_inf_nan=False)
+
+
+class ServiceSettings(Settings):
+    redis_url: str = Field(DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS) or unix:// address of Redis.")
+    redis_password: SecretStr | None = Field(None, description="Redis's password, if it is not in the address.")
+    redis_ca: Path | None = Field(None, description="CA certificate that rediss:// trusts.")
+    lease_s: float = Field(2.0, ge=0.5, description="Seconds without a heartbeat before this process counts as dead.")
+    drain_s: float = Field(30.0, ge=0, description="Seconds that SIGTERM waits for running requests.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least severe level logged.")
+
+
+class ModelSettings(ServiceSettings):
+    model: str = Field(
+        DEFAULT_MODEL,
+        description="[NAME=]SOURCE[@REVISION]: a hub name or a folder. A gateway takes several, with commas.",
+    )
+
+
+class AgingSettings(ServiceSettings):
+    aging_s: float = Field(
+        5.0, gt=0, description="Seconds that a priority class may stand still before one is promoted."
+    )
+
+
+class GatewaySettings(ModelSettings):
+    host: str = Field("127.0.0.1", description="Address that gRPC and HTTP listen on.")
+    grpc_port: int = Field(50051, ge=1, le=65535, description="gRPC port.")
+    http_port: int = Field(8000, ge=1, le=65535, description="HTTP port.")
+    api_keys: Path | None = Field(None, description="TOML file of API keys; changes apply without a restart.")
+    allow_anonymous: bool = Field(False, description="Listen beyond loopback without API keys.")
+    tls_cert: Path | None = Field(None, description="PEM certificate chain; turns TLS on for gRPC and HTTP.")
+    tls_key: Path | None = Field(None, description="PEM private key of that certificate.")
+    alias: str = Field("", description="More names for models, with commas: ALIAS, or ALIAS=NAME.")
+    fim: str = Field("auto", description="Fill-in-the-middle format: auto, none, or a family's name.")
+    default_max_tokens: int = Field(64, ge=1, description="max_tokens of a completion that gives none.")
+    default_temperature: float = Field(0.0, ge=0, description="Temperature of a request that gives none.")
+    max_output_tokens: int = Field(2048, ge=1, description="Larger max_tokens are lowered to this.")
+    max_open_requests: int = Field(4096, ge=1, description="Requests that this gateway holds open at once.")
+    type_through_mb: int = Field(64, ge=0, description="Memory for recent suggestions; 0 turns type-through off.")
+    recovery_s: float = Field(20.0, ge=0, description="Seconds that requests wait for a lost service to come back.")
+
+
+class SchedulerSettings(AgingSettings):
+    disaggregation: Literal["auto", "always"] = Field(
+        "auto", description="auto sends a short uncached tail straight to a decode worker; always never does."
+    )
+    direct_tail_tokens: int = Field(96, ge=0, description="The longest uncached tail that counts as short.")
+    max_batch_size: int = Field(16, ge=1, description="Requests in a microbatch.")
+    max_batch_tokens: int = Field(2048, ge=1, description="Uncached prompt tokens in a microbatch.")
+    max_batch_delay_ms: float = Field(10.0, ge=0, description="How long a microbatch waits to fill.")
+    order: Literal["deadline", "fifo", "sjf"] = Field("deadline", description="Order of a tenant's work in a class.")
+    max_queue: int = Field(1024, ge=1, description="Requests that may wait for one model, in all its queues.")
+    max_queue_wait_s: float = Field(120.0, gt=0, description="A request that has waited this long is refused.")
+
+
+class WorkerSettings(ModelSettings, AgingSettings):
+    backend: Literal["auto", "cpu", "reference"] = Field("auto", description="Kernels to run the model with.")
+    threads: int | None = Field(None, ge=1, description="Most threads for a step. Default: the usable cores.")
+    max_context: int | None = Field(None, ge=2, description="Longest prompt plus answer. Default: the model's.")
+    kv_cache_tokens: int | None = Field(
+        None, ge=2, description="Size of the KV pool. Default: 2 GiB (decode) or 256 MiB (prefill), or one context."
+    )
+    max_running: int = Field(32, ge=1, description="Sequences in the running batch.")
+    step_tokens: int = Field(128, ge=1, description="Tokens in one step; longer prompts are chunked.")
+    speculate: bool = Field(True, description="Draft tokens from the prompt, predictions and earlier suggestions.")
+    transport: Literal["auto", "shm", "tcp"] = Field("auto", description="Hand-off transport; auto probes each pair.")
+    handoff_host: str = Field("127.0.0.1", description="Address at which decode workers reach this prefill worker.")
+    handoff_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one.")
+    handoff_lease_s: float = Field(30.0, gt=0, description="Seconds that offered KV is held for its receiver.")
+    cluster_secret: SecretStr | None = Field(
+        None, description="Workers prove that they know it before KV moves. Default: a file in the run folder."
+    )
+    hang_s: float = Field(10.0, gt=0, description="A step this long, and far longer than expected, is a hang.")
+    run_dir: Path = Field(default_factory=default_run_dir, description="Where the workers of one host meet.")
+    cache_dir: Path = Field(
+        default_factory=lambda: Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foretype",
+        description="Where packed weights and compiled kernels are kept.",
+    )
+
+
+class StackSettings(GatewaySettings, SchedulerSettings, WorkerSettings):
+    """`foretype up` hands each setting that was given on to the services."""
+
+    prefill: int = Field(1, ge=0, le=64, description="Prefill workers for each model.")
+    decode: int = Field(1, ge=1, le=64, description="Decode workers for each model.")
+    redis_port: int | None = Field(None, ge=1, le=65535, description="Port of the private Redis. Default: a free one.")

@@ -1,0 +1,243 @@
+"""The loop that both kinds of worker run. All state belongs to the event loop; only the forward pass leaves it."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
+
+from foretype.broker.link import BEAT_S, Link
+from foretype.broker.membership import Cluster
+from foretype.engine.engine import Step
+from foretype.engine.sequence import Sequence, State
+from foretype.errors import Fault
+from foretype.handoff.terms import Terms, cluster_secret, usable_transports
+from foretype.kernels.backend import Logits
+from foretype.messages import (
+    Cancel,
+    Card,
+    Isolated,
+    Job,
+    Message,
+    Microbatch,
+    Output,
+    Priority,
+    Progress,
+    Refused,
+    Request,
+    Role,
+    Tokens,
+)
+from foretype.service import until
+from foretype.settings import WorkerSettings
+from foretype.tombstones import Tombstones
+from foretype.worker.loading import load_model
+
+log = logging.getLogger(__name__)
+
+_HANG_FACTOR = 30  # times a step's expected length
+
+
+class Worker(ABC):
+    role: ClassVar[Role]
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        secret = cluster_secret(settings)
+        self.model = load_model(settings, self.role)
+        self.engine, self.batcher = self.model.engine, self.model.engine.batcher
+        backend = self.engine.backend
+        layout = f"{self.model.revision}/{backend.layout}"
+        self.terms = Terms(secret, layout, backend.memory, usable_transports(settings.transport))
+        self.link = Link(settings, self.role, self)
+        self.epoch = ""  # the scheduler whose work this is
+        self.progress = Progress()  # to be told to it after the step
+        self.wake = asyncio.Event()
+        self._tombstones = Tombstones()
+        self._compute = ThreadPoolExecutor(1, thread_name_prefix="forward")
+        self._step: Step | None = None
+        self._beats_in_step = 0
+        self._may_interrupt = True
+        self._draining = False
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.link.run())
+            tasks.create_task(self._keep_stepping())
+
+    async def _keep_stepping(self) -> None:
+        while True:
+            self.wake.clear()
+            self._drop_unwanted()
+            self.batcher.age(self.link.now(), self.settings.aging_s)
+            self.admit()
+            step = self.engine.plan()
+            self._report_progress()
+            if step is None:
+                self.model.board.rest()
+                await self.wake.wait()
+            elif (logits := await self._forward(step)) is not None:
+                self._publish(self.engine.commit(step, logits))
+
+    @abstractmethod
+    def take(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def after_output(self, sequence: Sequence) -> None:
+        """Its new tokens are on their way to the gateway."""
+
+    def admit(self) -> None:
+        self.batcher.admit()
+
+    def is_idle(self) -> bool:
+        return not self.batcher.sequences
+
+    def urgency(self, step: Step) -> int:
+        """This step's claim on the host's cores. Each priority has two levels, of which this is the upper."""
+        return 2 * (len(Priority) - step.priority)
+
+    def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
+        if (
+            request.attempt in self._tombstones
+            or request.attempt in self.batcher.sequences
+            or request.epoch != self.epoch
+        ):
+            return None
+        if problem := self._problem_with(request):
+            self.link.send(request.gateway, Refused(request.attempt, Fault.INVALID, problem))
+            return None
+        sequence = Sequence(request, self.engine.vocabulary, offered_tokens)
+        self.batcher.add(sequence)
+        # Never two steps in a row, so that less urgent work still moves.
+        if self._step and request.priority < self._step.priority and self._may_interrupt:
+            self.engine.backend.interrupt()
+        self.wake.set()
+        return sequence
+
+    def cancel(self, attempt: str) -> None:
+        if sequence := self.batcher.sequences.get(attempt):
+            sequence.cancelled = True  # it may be in the running step, so it is removed after that
+            self.wake.set()
+
+    def cancel_everything(self) -> None:
+        for attempt in self.batcher.sequences:
+            self.cancel(attempt)
+
+    def finish(self, sequence: Sequence) -> None:
+        self.progress.finished[sequence.request.attempt] = sequence.transcript.count
+        self.batcher.remove(sequence)
+
+    async def drain(self) -> None:
+        self._draining = True
+        await asyncio.sleep(3 * BEAT_S)  # until the scheduler has heard
+        await until(self.is_idle)
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, Cancel):
+            self._tombstones.add(message.attempt, self.link.now())
+            self.cancel(message.attempt)
+        elif isinstance(message, Microbatch):
+            if message.epoch != self.epoch:  # gateways submit everything again to a new scheduler
+                self.cancel_everything()
+                self.epoch = message.epoch
+            for job in message.jobs:
+                self.take(job)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        self.wake.set()  # deadlines, leases and patience run out even when nothing else happens
+
+    def on_disconnect(self) -> None:
+        self.cancel_everything()
+        self.epoch = ""
+
+    def card(self) -> Card:
+        self._exit_if_hung()
+        self.model.board.renew()
+        engine, model = self.engine, self.model
+        waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
+        return Card(
+            role=self.role,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            draining=self._draining,
+            model=model.name,
+            revision=model.revision,
+            tokenizer=model.tokenizer,
+            backend=engine.backend.layout,
+            context=engine.capacity.context,
+            max_running=self.settings.max_running,
+            step_tokens=engine.capacity.step_tokens,
+            step_s=engine.pace.step_s,
+            token_s=engine.pace.token_s,
+            running=len(self.batcher.sequences) - waiting,
+            waiting=waiting,
+            kv_blocks=engine.pool.size,
+            kv_blocks_in_use=engine.pool.in_use,
+            kv_blocks_cached=engine.pool.cached,
+            counters=dict(engine.counters),
+        )
+
+    async def _forward(self, step: Step) -> Logits | None:
+        if step.sequences[0].suspect:
+            request = step.sequences[0].request
+            self.link.send(request.gateway, Isolated(request.attempt))
+            await self.link.flush()
+        self.model.board.claim(self.urgency(step))
+        self._step, self._beats_in_step, began = step, 0, time.perf_counter()
+        logits = await asyncio.get_running_loop().run_in_executor(
+            self._compute, self.engine.backend.forward, step.spans
+        )
+        self._step, self._may_interrupt = None, logits is not None
+        if logits is not None:
+            self.engine.pace.observe(step.tokens, time.perf_counter() - began)
+        return logits
+
+    def _publish(self, outputs: list[tuple[Sequence, Output]]) -> None:
+        outputs = [(sequence, output) for sequence, output in outputs if not sequence.cancelled]
+        by_gateway = defaultdict(list)
+        for sequence, output in outputs:
+            by_gateway[sequence.request.gateway].append(output)
+        for gateway, its_outputs in by_gateway.items():
+            self.link.send(gateway, Tokens(self.link.id, its_outputs))
+        for sequence, _ in outputs:
+            self.after_output(sequence)
+
+    def _report_progress(self) -> None:
+        if self.progress != Progress():
+            self.link.send(self.epoch, self.progress)
+            self.progress = Progress()
+
+    def _drop_unwanted(self) -> None:
+        now = self.link.now()
+        for sequence in list(self.batcher.sequences.values()):
+            deadline = sequence.request.deadline
+            if (sequence.cancelled or (deadline and deadline < now)) and sequence.state is not State.AWAITING_KV:
+                self.engine.counters["cancelled"] += 1
+                self.finish(sequence)
+
+    def _problem_with(self, request: Request) -> str | None:
+        """The gateway has checked all this, but kernels trust what they are given."""
+        context, vocabulary = self.engine.capacity.context, len(self.engine.vocabulary.pieces)
+        if not request.prompt or not request.length <= len(request.prompt) + request.ending.room <= context:
+            return (
+                f"a prompt of {len(request.prompt)} tokens and its answer do not fit this worker's context of {context}"
+            )
+        tokens = (
+            request.prompt + request.generated + request.draft + [token for token, _ in request.sampling.logit_bias]
+        )
+        if min(tokens) < 0 or max(tokens) >= vocabulary:
+            return f"a token id is outside the vocabulary of {vocabulary}"
+        return None
+
+    def _exit_if_hung(self) -> None:
+        """Counts heartbeats, not seconds: a process that was merely paused has not hung."""
+        if self._step:
+            self._beats_in_step += 1
+            patience_s = max(self.settings.hang_s, _HANG_FACTOR * self.engine.pace.seconds(self._step.tokens))
+            if self._beats_in_step * BEAT_S > patience_s:
+                log.critical("a step has run for over %.0f s; exiting, so that its requests move on", patience_s)
+                os._exit(os.EX_SOFTWARE)
