@@ -1,0 +1,91 @@
+"""Connects the dispatcher to Redis. Any number of schedulers may run: one leads, and the others stand by."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+
+from foretype.broker.link import Link
+from foretype.broker.membership import Cluster
+from foretype.broker.queues import QueueConsumer, Ticket
+from foretype.messages import Card, Message, Request, Role
+from foretype.service import run_service, until
+from foretype.settings import SchedulerSettings
+from foretype_scheduler.dispatcher import Dispatcher
+
+log = logging.getLogger("foretype.scheduler")
+
+
+class Scheduler:
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self._settings = settings
+        self._link = Link(settings, Role.SCHEDULER, self)
+        self._queues = QueueConsumer(self._link, self._on_request)
+        self._dispatcher: Dispatcher | None = None  # while leading
+        self._wake = asyncio.Event()
+        self._has_standby = False
+        self._draining = False
+
+    async def run(self) -> None:
+        await self._link.run(self._queues.run, self._keep_dispatching)
+
+    async def _keep_dispatching(self) -> None:
+        while await self._wake.wait():
+            self._wake.clear()
+            now = self._link.now()
+            if self._dispatcher and (due := self._dispatcher.dispatch(now)):
+                # A local timer, as Redis's BLOCK is only as fine as the server's tick.
+                asyncio.get_running_loop().call_later(max(due - now, 0.001), self._wake.set)
+
+    async def drain(self) -> None:
+        """A standby takes over at once. Without one, what is waiting is sent off first, and then runs by itself."""
+        self._draining = True
+        await until(lambda: self._has_standby or not (self._dispatcher and self._dispatcher.waiting))
+
+    def card(self) -> Card:
+        return Card(
+            role=Role.SCHEDULER,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            draining=self._draining,
+            needs_prefill=self._settings.disaggregation == "always",
+            waiting=self._dispatcher.waiting if self._dispatcher else 0,
+        )
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        cards = cluster.members.values()
+        self._has_standby = any(card.role is Role.SCHEDULER and not card.draining for card in cards) and self._draining
+        if cluster.leader != self._link.id:
+            return
+        if self._dispatcher is None:
+            log.info("leading")
+            self._dispatcher = Dispatcher(self._link.id, self._settings, self)
+        now = self._link.now()
+        self._dispatcher.on_members(cluster.members, now - (time.monotonic() - cluster.as_of), now)
+        self._queues.follow(card.model for card in cards if card.model)
+        self._wake.set()
+
+    def on_message(self, message: Message) -> None:
+        if self._dispatcher:
+            self._dispatcher.on_message(message, self._link.now())
+            self._wake.set()
+
+    def on_disconnect(self) -> None:
+        self._dispatcher = None
+        self._queues.unfollow_all()
+
+    def send(self, to: str, message: Message) -> None:
+        self._link.send(to, message)
+
+    def remove_entry(self, ticket: Ticket) -> None:
+        self._queues.remove(ticket)
+
+    def _on_request(self, request: Request, ticket: Ticket) -> None:
+        assert self._dispatcher  # only a leader follows queues
+        self._dispatcher.on_request(request, ticket, self._link.now())
+        self._wake.set()
+
+
+def serve(settings: SchedulerSettings) -> None:
+    run_service("scheduler", settings, lambda: Scheduler(settings))

@@ -1,0 +1,30 @@
+"""Editing sessions: the newest request of each, and the decode worker that it was on."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from foretype_scheduler.task import Task
+
+MAX_SESSIONS = 100_000
+
+
+@dataclass(slots=True)
+class Session:
+    newest: float = 0.0
+    decode_worker: str = ""
+    tasks: set[Task] = field(default_factory=set)
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[tuple[str, str], Session] = OrderedDict()
+
+    def get(self, tenant: str, name: str) -> Session:
+        """A request without a session gets one of its own."""
+        if not name:
+            return Session()
+        session = self._sessions.setdefault((tenant, name), Session())
+        self._sessions.move_to_end((tenant, name))
+        if len(self._sessions) > MAX_SESSIONS:
+            self._sessions.popitem(last=False)
+        return session
