@@ -1,0 +1,87 @@
+"""Who a request is from, and whether it is within that key's limits."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from foretype.broker.limits import KeyLimiter
+from foretype.broker.link import Link
+from foretype.errors import Fault, RequestError, StartupError
+from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
+
+__all__ = ["Access", "ApiKey"]
+
+log = logging.getLogger("foretype.gateway")
+
+_RELOAD_S = 0.5
+_ANONYMOUS = ApiKey("anonymous")
+
+
+class Access:
+    def __init__(self, keys_file: Path | None, link: Link) -> None:
+        self._file = keys_file
+        self._limiter = KeyLimiter(link)
+        self._version = self._file_version()
+        try:
+            self._keys = read_keys(keys_file) if keys_file else None
+        except KeysFileError as error:
+            raise StartupError(str(error)) from None
+
+    def authenticate(self, headers: Mapping[str, Any]) -> ApiKey:
+        """`headers` are HTTP's or gRPC's."""
+        if self._keys is None:
+            return _ANONYMOUS
+        scheme, _, secret = str(headers.get("authorization", "")).strip().partition(" ")
+        secret = (secret if scheme.lower() == "bearer" else str(headers.get("x-api-key", ""))).strip()
+        if not secret:
+            raise RequestError(Fault.UNAUTHENTICATED, "an API key is needed; send it as 'Authorization: Bearer KEY'")
+        # Only digests are looked up and compared, so timing says nothing about any secret.
+        digest = digest_of(secret)
+        key = self._keys.get(digest)
+        if key is None or not hmac.compare_digest(key.digest, digest):
+            raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
+        return key
+
+    @asynccontextmanager
+    async def within_limits(self, key: ApiKey) -> AsyncIterator[None]:
+        if not (key.requests_per_second or key.max_concurrent):
+            yield
+            return
+        entering = asyncio.create_task(
+            self._limiter.enter(key.digest, key.requests_per_second, key.burst, key.max_concurrent)
+        )
+
+        def leave(entered: asyncio.Task[str]) -> None:
+            if not entered.cancelled() and entered.exception() is None and key.max_concurrent:
+                self._limiter.leave(key.digest, entered.result())
+
+        try:
+            await asyncio.shield(entering)  # a client that hangs up now must still be counted out again
+            yield
+        finally:
+            if entering.done():
+                leave(entering)
+            else:
+                entering.add_done_callback(leave)
+
+    async def keep_reloading(self) -> None:
+        while self._file:
+            await asyncio.sleep(_RELOAD_S)
+            if (version := self._file_version()) != self._version:
+                self._version = version
+                try:
+                    self._keys = await asyncio.to_thread(read_keys, self._file)
+                    log.info("reloaded %d API keys", len(self._keys))
+                except KeysFileError as error:
+                    log.error("keeping the previous keys: %s", error)
+
+    def _file_version(self) -> tuple[int, int, int] | None:
+        try:
+            stat = self._file.stat() if self._file else None
+        except OSError:
+            return None
+        return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None

@@ -1,0 +1,58 @@
+"""Which revisions of which models would be served now."""
+
+import time
+import zlib
+from dataclasses import dataclass
+
+from foretype.broker.membership import Cluster
+from foretype.messages import Role
+from foretype_gateway.models import Catalog, ServedModel
+
+
+@dataclass(frozen=True)
+class Revision:
+    id: str
+    model: ServedModel
+    context: int  # the smallest among its workers
+    workers: int
+
+
+class Availability:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._cluster: Cluster | None = None
+        self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
+        self._last_served: dict[str, float] = {}
+
+    def update(self, cluster: Cluster | None) -> None:
+        """None while Redis is out of reach."""
+        self._cluster = cluster
+        for name, models in self._catalog.models.items():
+            by_tokenizer = {model.tokenizer_fingerprint: model for model in models}
+            self.revisions[name] = [
+                Revision(revision, by_tokenizer[cards[0].tokenizer], min(card.context for card in cards), len(cards))
+                for revision, cards in sorted(cluster.revisions(name).items() if cluster else ())
+                if cards[0].tokenizer in by_tokenizer
+            ]
+            if self.revisions[name]:
+                self._last_served[name] = time.monotonic()
+
+    def choose(self, name: str, affinity: str) -> Revision | None:
+        """In proportion to their workers, and the same one for the same `affinity`, which keeps an editor's cache."""
+        weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
+        return weighted[zlib.crc32(affinity.encode()) % len(weighted)] if weighted else None
+
+    def seconds_unserved(self, name: str) -> float:
+        return time.monotonic() - self._last_served.get(name, -float("inf"))
+
+    def why_unserved(self, name: str) -> str:
+        cluster = self._cluster
+        if cluster is None:
+            return "Redis is unreachable"
+        if cluster.leader is None:
+            return "no scheduler is running"
+        if not cluster.workers(Role.DECODE, name):
+            return f"no decode worker serves {name}"
+        if not cluster.revisions(name):
+            return f"no prefill worker serves {name} with the decode workers' weights"
+        return f"the workers of {name} have another tokenizer than this gateway"

@@ -1,0 +1,42 @@
+"""What differs between the HTTP routes: how a body is read and how an answer is written."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from foretype.errors import RequestError
+from foretype_gateway.choice import Chunk
+from foretype_gateway.completion import Completion
+from foretype_gateway.http.bodies import Body
+from foretype_gateway.request import CompletionRequest
+
+Json = dict[str, Any]
+
+
+class Dialect(ABC):
+    """One object serves one request."""
+
+    end_of_stream: ClassVar[bytes] = b""
+    body: Body
+
+    @abstractmethod
+    def __init__(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def request(self) -> CompletionRequest: ...
+
+    @abstractmethod
+    def whole(self, completion: Completion, chunks: list[Chunk]) -> Json | list[Json]: ...
+
+    @abstractmethod
+    def event(self, completion: Completion, chunk: Chunk) -> Json: ...
+
+    @abstractmethod
+    def error_event(self, completion: Completion, error: RequestError) -> Json:
+        """Shaped like any other event as well, since some clients panic on one that they cannot parse."""
+
+    def closing_events(self, completion: Completion) -> list[Json]:
+        return []
+
+
+def describe(error: RequestError) -> Json:
+    return {"message": str(error), "type": error.fault, "code": error.fault, "param": None}

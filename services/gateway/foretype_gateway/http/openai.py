@@ -1,0 +1,185 @@
+"""OpenAI's /v1/completions and /v1/chat/completions."""
+
+from abc import abstractmethod
+from collections import Counter
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from msgspec import Struct, field
+
+from foretype.errors import RequestError, invalid
+from foretype.text.vocabulary import Vocabulary
+from foretype_gateway.choice import Chunk
+from foretype_gateway.completion import Completion
+from foretype_gateway.http.bodies import Body, File, Part, as_infill, inputs_of, parse_body, text_of
+from foretype_gateway.http.dialect import Dialect, Json, describe
+from foretype_gateway.request import Chat, CompletionRequest
+
+
+class _OpenAiBody(Body, kw_only=True):
+    logit_bias: dict[str, float] = field(default_factory=dict)
+
+    def biases(self) -> dict[int, float]:
+        try:
+            return {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise invalid("the keys of logit_bias must be token ids") from None
+
+
+class _CompletionsBody(_OpenAiBody, kw_only=True):
+    prompt: str | list[Any] | None = None
+    suffix: str | None = None
+    context_files: list[File] = field(default_factory=list)
+    path: str = ""
+    logprobs: int | bool | None = None
+    echo: bool = False
+    best_of: int | None = None
+
+
+class _Turn(Struct):
+    role: str
+    content: str | list[Part] | None = None
+
+
+class _ChatBody(_OpenAiBody, kw_only=True):
+    messages: list[_Turn]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class _OpenAi(Dialect):
+    end_of_stream = b"data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @abstractmethod
+    def choice(self, completion: Completion, chunk: Chunk) -> Json: ...
+
+    def whole(self, completion: Completion, chunks: list[Chunk]) -> Json:
+        choices = [self.choice(completion, chunk) for chunk in chunks]
+        return self._envelope(completion, self.whole_object, choices) | _totals(completion)
+
+    def event(self, completion: Completion, chunk: Chunk) -> Json:
+        event = self._envelope(completion, self.chunk_object, [self.choice(completion, chunk)])
+        return event | {"usage": _usage(completion)} if self.body.stream_options.continuous_usage_stats else event
+
+    def closing_events(self, completion: Completion) -> list[Json]:
+        if not self.body.stream_options.include_usage:
+            return []
+        return [self._envelope(completion, self.chunk_object, []) | _totals(completion)]
+
+    def error_event(self, completion: Completion, error: RequestError) -> Json:
+        unfinished = [Chunk(each.index, "", [], None) for each in completion.choices if not each.is_delivered]
+        choices = [self.choice(completion, chunk) | {"finish_reason": "error"} for chunk in unfinished]
+        return self._envelope(completion, self.chunk_object, choices) | {"error": describe(error)}
+
+    def _envelope(self, completion: Completion, kind: str, choices: list[Json]) -> Json:
+        identity = {"id": f"{self.id_prefix}-{completion.id}", "object": kind, "created": completion.created}
+        return identity | {"model": completion.model, "choices": choices}
+
+
+class Completions(_OpenAi):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: _CompletionsBody
+
+    def __init__(self, data: bytes) -> None:
+        self.body = parse_body(data, _CompletionsBody)
+        self._prompts = inputs_of(self.body.prompt)
+        self._logprobs = None if self.body.logprobs is None or self.body.logprobs is False else int(self.body.logprobs)
+        self._offsets: Counter[int] = Counter()
+        self._echoed: set[int] = set()
+
+    def request(self) -> CompletionRequest:
+        body, inputs = self.body, self._prompts
+        if body.best_of not in (None, body.n):
+            raise invalid("best_of is not supported, unless it equals n")
+        if body.echo and (self._logprobs is not None or not all(isinstance(each, str) for each in inputs)):
+            raise invalid("echo needs a prompt of text, and cannot be combined with logprobs")
+        if body.suffix is not None or body.context_files:
+            inputs = [as_infill(prefix, body.suffix or "", body.context_files, body.path) for prefix in inputs]
+        request = body.request_for(inputs)
+        request.logprobs, request.logit_bias = self._logprobs, body.biases()
+        return request
+
+    def choice(self, completion: Completion, chunk: Chunk) -> Json:
+        text = chunk.text
+        if self.body.echo and chunk.index not in self._echoed:
+            self._echoed.add(chunk.index)
+            text = f"{self._prompts[chunk.index // self.body.n]}{text}"
+        logprobs = None if self._logprobs is None else self._describe_logprobs(completion.vocabulary, chunk)
+        return {"index": chunk.index, "text": text, "logprobs": logprobs, "finish_reason": chunk.finish}
+
+    def _describe_logprobs(self, vocabulary: Vocabulary, chunk: Chunk) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token in chunk.tokens:
+            assert token.logprob
+            text = token.text.decode(errors="replace")
+            best = {
+                vocabulary.pieces[other].decode(errors="replace"): value
+                for other, value in reversed(token.logprob.alternatives)
+            }
+            for column, value in zip(
+                columns.values(), (text, token.logprob.value, best, self._offsets[chunk.index]), strict=True
+            ):
+                column.append(value)
+            self._offsets[chunk.index] += len(text)
+        return columns
+
+
+class ChatCompletions(_OpenAi):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body: _ChatBody
+
+    def __init__(self, data: bytes) -> None:
+        self.body = parse_body(data, _ChatBody)
+        self._introduced: set[int] = set()
+
+    def request(self) -> CompletionRequest:
+        body = self.body
+        if not body.messages:
+            raise invalid("messages is empty")
+        turns = [("system" if turn.role == "developer" else turn.role, text_of(turn.content)) for turn in body.messages]
+        request = body.request_for([Chat(turns)])
+        request.logprobs, request.logit_bias = body.top_logprobs if body.logprobs else None, body.biases()
+        if body.max_completion_tokens is not None:
+            request.max_tokens = body.max_completion_tokens
+        return request
+
+    def choice(self, completion: Completion, chunk: Chunk) -> Json:
+        message = (
+            {"content": chunk.text} if chunk.index in self._introduced else {"role": "assistant", "content": chunk.text}
+        )
+        self._introduced.add(chunk.index)
+        pieces = completion.vocabulary.pieces
+        entries = [
+            _chat_logprob(token.text, token.logprob.value)
+            | {"top_logprobs": [_chat_logprob(pieces[other], value) for other, value in token.logprob.alternatives]}
+            for token in chunk.tokens
+            if token.logprob
+        ]
+        return {
+            "index": chunk.index,
+            "delta" if self.body.stream else "message": message,
+            "logprobs": {"content": entries} if self.body.logprobs else None,
+            "finish_reason": chunk.finish,
+        }
+
+
+def _chat_logprob(piece: bytes, value: float) -> Json:
+    return {"token": piece.decode(errors="replace"), "logprob": value, "bytes": list(piece)}
+
+
+def _totals(completion: Completion) -> Json:
+    return {"usage": _usage(completion), "timings": asdict(completion.timings())}
+
+
+def _usage(completion: Completion) -> Json:
+    usage = completion.usage()
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,52 @@
+"""Puts the gateway together."""
+
+import asyncio
+
+from foretype.errors import StartupError
+from foretype.network import is_loopback
+from foretype.service import run_service, until
+from foretype.settings import GatewaySettings
+from foretype_gateway.completer import Completer
+from foretype_gateway.http.server import HttpFrontEnd
+from foretype_gateway.rpc.server import GrpcFrontEnd
+
+_HEALTH_S = 0.05
+_LAST_ARRIVALS_S = 0.25  # for requests that were already on their way
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        if not (is_loopback(settings.host) or settings.api_keys or settings.allow_anonymous):
+            raise StartupError(
+                f"anyone who can reach {settings.host} could use the model; give --api-keys FILE, or --allow-anonymous"
+            )
+        self._settings = settings
+        self._completer = Completer(settings)
+
+    async def run(self) -> None:
+        self._http = HttpFrontEnd(self._settings, self._completer)
+        self._grpc = GrpcFrontEnd(self._settings, self._completer)
+        try:
+            await self._http.start()
+            await self._grpc.start()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._completer.relay.run())
+                tasks.create_task(self._completer.access.keep_reloading())
+                while True:
+                    await self._grpc.update_health()
+                    await asyncio.sleep(_HEALTH_S)
+        finally:
+            await asyncio.gather(self._http.stop(), self._grpc.stop(None))
+
+    async def drain(self) -> None:
+        self._completer.relay.draining = True
+        await self._grpc.update_health()
+        stopping = asyncio.create_task(self._grpc.stop(self._settings.drain_s))
+        await self._http.stop_listening()
+        await asyncio.sleep(_LAST_ARRIVALS_S)
+        await until(lambda: not self._completer.open_requests)
+        await asyncio.wait([stopping], timeout=_LAST_ARRIVALS_S)  # a health watcher's call never ends by itself
+
+
+def serve(settings: GatewaySettings) -> None:
+    run_service("gateway", settings, lambda: Gateway(settings))

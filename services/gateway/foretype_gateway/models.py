@@ -1,0 +1,141 @@
+"""The models behind this gateway: their names, and how each turns a request's input into tokens."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from foretype.errors import Fault, RequestError, StartupError, invalid
+from foretype.messages import Ending
+from foretype.model.checkpoint import Checkpoint
+from foretype.model.spec import ModelSpec, parse_model
+from foretype.settings import GatewaySettings
+from foretype.text.chat import ChatTemplate
+from foretype.text.families import choose_family
+from foretype.text.infill import ContextFile, Infill, InfillLayout
+from foretype.text.line_endings import to_model, uses_crlf
+from foretype.text.prompt import Prompt, text_prompt
+from foretype.text.tokenizer import Tokenizer
+from foretype_gateway.request import Chat, CompletionRequest, Input
+
+log = logging.getLogger("foretype.gateway")
+
+_MAX_PREDICTION_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One input, ready for the model."""
+
+    prompt: Prompt
+    tail: bytes
+    ending: Ending
+    draft: list[int]
+    crlf: bool
+    after_cr: bool  # the cursor is between a CR and its LF
+
+
+class ServedModel:
+    def __init__(self, spec: ModelSpec, fim: str) -> None:
+        checkpoint = Checkpoint(spec.source, spec.revision)
+        self.name = spec.name
+        self.context = checkpoint.config.context
+        self.tokenizer_fingerprint = checkpoint.tokenizer_fingerprint
+        self.tokenizer = Tokenizer(checkpoint)
+        self.vocabulary = self.tokenizer.vocabulary
+        family = choose_family(fim, f"{spec.name} {spec.source}", self.vocabulary.control)
+        self._infill = InfillLayout(self.tokenizer, family)
+        self._chat = ChatTemplate(checkpoint, self.tokenizer)
+        self._owes_fim_warning = family is None
+        self.tokenizer.encode("", markers=False)  # builds the literal tokenizer before a request waits for it
+
+    def prepare(self, given: Input, request: CompletionRequest, max_tokens: int, context: int) -> Prepared:
+        """May run on any thread."""
+        before = given.prefix if isinstance(given, Infill) else given if isinstance(given, str) else ""
+        after_cr = before.endswith("\r") and uses_crlf(before[:-1] if "\n" in before else before + "\n")
+        crlf = after_cr or uses_crlf(before, given.suffix if isinstance(given, Infill) else "")
+        before = to_model(before[:-1] if after_cr else before)
+        if isinstance(given, Infill):
+            budget = context - min(max(max_tokens, 1), max(context // 4, 1))
+            prompt = self._infill_prompt(given, before, budget, request.token_healing)
+        elif isinstance(given, Chat):
+            prompt = self._chat.prompt(given.turns)
+        elif isinstance(given, str):
+            prompt = text_prompt(self.tokenizer, before, request.token_healing)
+        else:
+            prompt = Prompt(given)
+
+        if not prompt.tokens:
+            raise invalid("prompt is empty, and this model has no token to start from")
+        if prompt.length >= context:
+            raise invalid(f"the prompt has {prompt.length} tokens, which leaves no room in the context of {context}")
+        tail = self._spell(prompt)
+        # The tokens that were taken back are likely to come again, all but the last.
+        draft = (
+            self.guess_tokens(tail + to_model(request.prediction).encode())
+            if request.prediction
+            else prompt.taken_back[:-1]
+        )
+        ending = self._ending(request, min(max_tokens, context - prompt.length), context - len(prompt.tokens), crlf)
+        return Prepared(prompt, tail, ending, draft, crlf, after_cr)
+
+    def guess_tokens(self, text: bytes) -> list[int]:
+        tokens = self.tokenizer.encode(text.decode(errors="ignore"), markers=False).ids[:_MAX_PREDICTION_TOKENS]
+        return [token for token in tokens if token < len(self.vocabulary.pieces)]
+
+    def _spell(self, prompt: Prompt) -> bytes:
+        if max(prompt.tokens + prompt.taken_back) >= len(self.vocabulary.pieces):
+            raise invalid("the prompt holds a token that the tokenizer has and the model does not")
+        return self.vocabulary.spell(prompt.taken_back)
+
+    def _infill_prompt(self, given: Infill, prefix: str, budget: int, heal: bool) -> Prompt:
+        if self._owes_fim_warning:
+            self._owes_fim_warning = False
+            log.warning("%s has no fill-in-the-middle tokens, so only the text before the cursor is used", self.name)
+        files = [ContextFile(file.path, to_model(file.text)) for file in given.files]
+        return self._infill.prompt(Infill(prefix, to_model(given.suffix), files, given.path), budget, heal)
+
+    def _ending(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> Ending:
+        # Stops are matched in the model's text, which has LF only.
+        stops = [stop.replace("\r\n", "\n") for stop in request.stop if stop]
+        stops = [stop.replace("\r", "\n") for stop in stops] if crlf else stops
+        control = self.vocabulary.control
+        tokens = [control[stop] for stop in stops if stop in control]
+        if not request.ignore_eos:
+            tokens += self.tokenizer.end_tokens + self._infill.end_tokens
+        encoded = tuple(stop.encode() for stop in dict.fromkeys(stops))
+        return Ending(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent)
+
+
+class Catalog:
+    def __init__(self, settings: GatewaySettings) -> None:
+        specs = [parse_model(text) for text in settings.model.split(",") if text.strip()]
+        # A name has several entries while it moves to weights with another tokenizer.
+        self.models: dict[str, list[ServedModel]] = {}
+        for spec in specs:
+            self.models.setdefault(spec.name, []).append(ServedModel(spec, settings.fim))
+        if not specs:
+            raise StartupError("--model is empty; give a hub name or a folder")
+        self._aliases = {name.lower(): name for name in self.models}
+        for entry in filter(str.strip, settings.alias.split(",")):
+            alias, _, name = (part.strip() for part in entry.partition("="))
+            if name and name not in self.models:
+                raise StartupError(f"--alias {entry} names no served model; those are: {', '.join(self.models)}")
+            self._aliases[alias.lower()] = name or specs[0].name
+
+    def resolve(self, asked: str) -> str:
+        """A name, an alias, or the first words of one name's last part: "qwen2.5-coder" or "qwen2.5-coder:1.5b"."""
+        if not asked or asked in self.models:
+            return asked or next(iter(self.models))
+        if asked.lower() in self._aliases:
+            return self._aliases[asked.lower()]
+        words = _words(asked)
+        matches = [name for name in self.models if _words(name) == words]
+        matches = matches or [name for name in self.models if _words(name)[: len(words)] == words]
+        if len(matches) != 1:
+            served = ", ".join(self.models)
+            raise RequestError(Fault.UNKNOWN_MODEL, f"model {asked[:100]!r} is not served here; choose from: {served}")
+        return matches[0]
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-_:]", name.lower().rpartition("/")[2].removesuffix(":latest"))

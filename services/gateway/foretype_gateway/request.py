@@ -1,0 +1,128 @@
+"""A request in the gateway's own terms, whichever protocol brought it, and the limits on it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foretype.errors import invalid
+from foretype.messages import Priority, Sampling
+from foretype.text.infill import Infill
+
+MAX_BODY_BYTES = 4 << 20
+MAX_PROMPT_CHARACTERS = 1_000_000  # all of a request's text together
+MAX_CHOICES = 16  # prompts times n
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 256
+MAX_CONTEXT_FILES = 256
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 300
+MAX_SESSION_CHARACTERS = 256
+MAX_DEADLINE_MS = 3_600_000
+_GREEDY_BELOW = 1e-4
+
+
+@dataclass(frozen=True)
+class Chat:
+    turns: Sequence[tuple[str, str]]  # (role, content)
+
+
+Input = str | list[int] | Infill | Chat
+
+
+@dataclass
+class CompletionRequest:
+    """None means that the client left it to the server."""
+
+    inputs: list[Input]
+    model: str = ""
+    n: int = 1
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    min_indent: int = 0
+    time_limit_ms: float = 0  # from the first token; it only ends an answer that has a line break
+    temperature: float | None = None
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    seed: int | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    token_healing: bool = True
+    prediction: str = ""
+    priority: Priority | None = None
+    deadline_ms: float | None = None
+    session: str = ""
+
+    def validate(self, vocabulary_size: int) -> None:
+        for name, (low, high) in _RANGES.items():
+            _check_range(name, getattr(self, name), low, high)
+        if not self.inputs or [] in self.inputs:
+            raise invalid("prompt is an empty list; there is nothing to continue")
+        _check_size("the number of prompts times n", len(self.inputs) * self.n, MAX_CHOICES)
+        _check_size("the number of stop strings", len(self.stop), MAX_STOPS)
+        _check_size("the length of a stop string", max(map(len, self.stop), default=0), MAX_STOP_CHARACTERS)
+        _check_size("the length of session", len(self.session), MAX_SESSION_CHARACTERS)
+        _check_size("the number of logit_bias entries", len(self.logit_bias), MAX_LOGIT_BIASES)
+        _check_size("the length of the prompt in characters", self.size, MAX_PROMPT_CHARACTERS)
+        for token, bias in self.logit_bias.items():
+            _check_range("a token id in logit_bias", token, 0, vocabulary_size - 1)
+            _check_range("a bias in logit_bias", bias, -100, 100)
+        for given in self.inputs:
+            if isinstance(given, list):
+                for token in (min(given), max(given)):
+                    _check_range("a token id in the prompt", token, 0, vocabulary_size - 1)
+            elif isinstance(given, Infill):
+                _check_size("the number of context files", len(given.files), MAX_CONTEXT_FILES)
+
+    @property
+    def size(self) -> int:
+        return len(self.prediction) + sum(map(_size_of, self.inputs))
+
+    def sampling(self, default_temperature: float) -> Sampling:
+        """Without the seed. Options that cannot matter are left out, so that equal answers have equal options."""
+        temperature = default_temperature if self.temperature is None else self.temperature
+        filters = (temperature, self.top_p, self.top_k, self.min_p) if temperature >= _GREEDY_BELOW else (0, 1, 0, 0)
+        penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty)
+        return Sampling(*filters, 0, *penalties, tuple(sorted(self.logit_bias.items())))
+
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "n": (1, MAX_CHOICES),
+    "max_tokens": (0, math.inf),
+    "min_indent": (0, 4096),
+    "time_limit_ms": (0, math.inf),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, 2**31 - 1),
+    "min_p": (0, 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "logprobs": (0, MAX_LOGPROBS),
+    "deadline_ms": (1, MAX_DEADLINE_MS),
+}
+
+
+def _check_range(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not (low <= value <= high and value != math.inf):  # NaN fails every comparison
+        allowed = f"{low} or more" if high == math.inf else f"between {low} and {high}"
+        raise invalid(f"{name} must be {allowed}, not {str(value)[:32]}")
+
+
+def _check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(f"{what} is {size}, and the limit is {limit}")
+
+
+def _size_of(given: Input) -> int:
+    if isinstance(given, Infill):
+        files = sum(len(file.path) + len(file.text) for file in given.files)
+        return len(given.prefix) + len(given.suffix) + len(given.path) + files
+    if isinstance(given, Chat):
+        return sum(len(role) + len(content) + 1 for role, content in given.turns)
+    return len(given)

@@ -1,0 +1,132 @@
+"""foretype.v1.Completion, with the standard health and reflection services."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from foretype.errors import Fault, RequestError, StartupError
+from foretype.network import join_address, listen
+from foretype.settings import GatewaySettings
+from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.access import Access
+from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
+from foretype_gateway.outcomes import counted
+from foretype_gateway.request import MAX_BODY_BYTES
+from foretype_gateway.rpc.translate import parse_request, to_response
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
+LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
+
+_CODES = {
+    Fault.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    Fault.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
+    Fault.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Fault.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    Fault.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Fault.RATE_LIMITED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Fault.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Fault.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Fault.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Fault.INTERNAL: grpc.StatusCode.INTERNAL,
+}
+
+
+class GrpcFrontEnd:
+    def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
+        self._settings, self._completer = settings, completer
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(
+            interceptors=[_GuardReflection(completer.access)],
+            # With so_reuseport, a second gateway would silently share the port.
+            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
+        )
+        complete: Any = grpc.unary_stream_rpc_method_handler(
+            self._complete, response_serializer=pb.CompleteResponse.SerializeToString
+        )
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Complete": complete})])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self._serving: bool | None = None
+
+    async def start(self) -> None:
+        settings = self._settings
+        listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why
+        address = join_address(settings.host, settings.grpc_port)
+        try:
+            if settings.tls_cert and settings.tls_key:
+                pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"gRPC cannot listen on {address}; check --grpc-port and the TLS files") from None
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self.update_health()
+        await self._server.start()
+
+    async def update_health(self) -> None:
+        serving = self._completer.problem() is None
+        if serving != self._serving:
+            self._serving = serving
+            statuses = health_pb2.HealthCheckResponse
+            for name in ("", SERVICE):
+                await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def stop(self, grace_s: float | None) -> None:
+        await self._server.stop(grace_s)
+
+    async def _complete(self, data: bytes, context: Any) -> None:
+        # Not a generator: a cancelled call would leave one paused at its yield, with its work still running.
+        completer = self._completer
+        try:
+            with counted("grpc"):
+                key = completer.access.authenticate(dict(context.invocation_metadata() or ()))
+                with completer.slot():
+                    async with completer.complete(parse_request(data, context.time_remaining()), key) as completion:
+                        while chunks := await completion.next_chunks():
+                            for chunk in chunks:
+                                await _write(
+                                    context, to_response(completion, chunk, completion.is_over and chunk is chunks[-1])
+                                )
+        except RequestError as error:
+            await _abort(context, error)
+        except (TimeoutError, ConnectionError):
+            await context.abort(grpc.StatusCode.CANCELLED, "the client stopped reading")
+
+
+async def _write(context: Any, response: pb.CompleteResponse) -> None:
+    try:
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            await context.write(response)
+    except grpc.aio.InternalError:  # what a write gives when it crosses the call's end
+        raise ConnectionResetError from None
+
+
+async def _abort(context: Any, error: RequestError) -> None:
+    hint = () if error.retry_after_s is None else (("retry-after-ms", str(math.ceil(error.retry_after_s * 1000))),)
+    await context.abort(_CODES[error.fault], str(error), hint)
+
+
+class _GuardReflection(grpc.aio.ServerInterceptor):
+    """Complete checks its own key, and health needs none, as probes cannot send one."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        if not details.method.startswith((f"/{SERVICE}/", f"/{health.SERVICE_NAME}/")):
+            try:
+                self._access.authenticate(dict(details.invocation_metadata or ()))
+            except RequestError as error:
+                refusal = error
+
+                async def refuse(_: Any, context: Any) -> None:
+                    await _abort(context, refusal)
+
+                return grpc.stream_stream_rpc_method_handler(refuse)  # type: ignore[arg-type]
+        return await continuation(details)

@@ -1,0 +1,92 @@
+"""Between protobuf messages and the gateway's own terms."""
+
+from dataclasses import asdict
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from foretype.errors import invalid
+from foretype.messages import Priority
+from foretype.text.infill import ContextFile, Infill
+from foretype.text.unicode import decode_leniently
+from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.choice import Chunk
+from foretype_gateway.completion import Completion
+from foretype_gateway.request import MAX_DEADLINE_MS, CompletionRequest, Input
+
+_SAME_NAME = (
+    "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
+    "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "deadline_ms",
+)  # fmt: skip
+
+
+def _with_bytes_for_strings() -> Any:
+    """Protobuf refuses a whole message over half a character. On the wire a string is bytes, so we read it as that."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
+    for message in file.message_type:
+        for field in message.field:
+            if field.type == field.TYPE_STRING:
+                field.type = field.TYPE_BYTES
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(pb.CompleteRequest.DESCRIPTOR.full_name))
+
+
+_RawRequest = _with_bytes_for_strings()
+
+
+def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
+    try:
+        raw = _RawRequest.FromString(data)
+    except DecodeError:
+        raise invalid("the message is not a CompleteRequest") from None
+    if raw.priority not in pb.Priority.values():
+        raise invalid(f"priority {raw.priority} is not one of the Priority values")
+    request = CompletionRequest(
+        [_input(raw)],
+        model=decode_leniently(raw.model),
+        stop=[decode_leniently(stop) for stop in raw.stop],
+        prediction=decode_leniently(raw.prediction),
+        session=decode_leniently(raw.session),
+        priority=Priority(raw.priority - 1) if raw.priority else None,
+        **{field.name: value for field, value in raw.ListFields() if field.name in _SAME_NAME},
+    )
+    if seconds_left is not None:
+        request.deadline_ms = min(request.deadline_ms or MAX_DEADLINE_MS, max(seconds_left * 1000, 1))
+    return request
+
+
+def _input(raw: Any) -> Input:
+    is_infill = raw.HasField("suffix") or len(raw.context_files) > 0
+    if raw.token_ids and (raw.prompt or is_infill):
+        raise invalid("token_ids cannot be combined with prompt, suffix or context_files")
+    if raw.token_ids:
+        return list(raw.token_ids)
+    if not is_infill:
+        return decode_leniently(raw.prompt)
+    files = [ContextFile(decode_leniently(file.path), decode_leniently(file.text)) for file in raw.context_files]
+    return Infill(decode_leniently(raw.prompt), decode_leniently(raw.suffix), files, decode_leniently(raw.path))
+
+
+def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.CompleteResponse:
+    response = pb.CompleteResponse(
+        request_id=completion.id,
+        model=completion.model,
+        index=chunk.index,
+        text=chunk.text,
+        token_ids=[token.id for token in chunk.tokens],
+        finish_reason=f"FINISH_REASON_{chunk.finish.name}" if chunk.finish else None,
+    )
+    for token in chunk.tokens:
+        if token.logprob:
+            entry = response.logprobs.add(
+                token_id=token.id, text=token.text.decode(errors="replace"), logprob=token.logprob.value
+            )
+            for other, value in token.logprob.alternatives:
+                text = completion.vocabulary.pieces[other].decode(errors="replace")
+                entry.alternatives.add(token_id=other, text=text, logprob=value)
+    if is_last:
+        response.usage.CopyFrom(pb.Usage(**asdict(completion.usage())))
+        response.timings.CopyFrom(pb.Timings(**asdict(completion.timings())))
+    return response

@@ -1,0 +1,3 @@
+from foretype.cli.main import main
+
+main()

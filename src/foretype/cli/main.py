@@ -1,0 +1,115 @@
+"""The commands. Each imports what it needs when it runs, so that the others start quickly."""
+
+import os
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from foretype.cli.extras import require_extra
+from foretype.cli.options import with_settings
+from foretype.errors import StartupError
+from foretype.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
+
+app = typer.Typer(
+    help="An inference server for autocomplete. Every flag of a service is also a FORETYPE_* variable.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print locals, and so prompts
+)
+
+
+@app.command()
+@with_settings(StackSettings)
+def up(settings: StackSettings) -> None:
+    """Run a private Redis and every service on this machine."""
+    require_extra("worker")
+    from foretype.cli.up import run_stack
+
+    run_stack(settings)
+
+
+@app.command()
+def complete(
+    text: Annotated[str, typer.Argument(help="The text before the cursor, or - to read it from standard input.")],
+    address: Annotated[
+        str, typer.Option(envvar="FORETYPE_ADDRESS", help="The gateway's gRPC address.")
+    ] = "127.0.0.1:50051",
+    suffix: Annotated[str | None, typer.Option(help="The text after the cursor.")] = None,
+    model: Annotated[str, typer.Option(help="Default: the gateway's first.")] = "",
+    max_tokens: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
+    temperature: float | None = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1)] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="FORETYPE_API_KEY")] = None,
+    tls: Annotated[bool, typer.Option(help="Connect with TLS.")] = False,
+    tls_ca: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Connect with TLS, trusting this CA.")
+    ] = None,
+) -> None:
+    """Stream one suggestion to standard output."""
+    from foretype.cli.complete import print_completion
+    from foretype.client import Client, Options
+
+    options = Options(
+        suffix=suffix, model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop or []
+    )
+    with Client(address, api_key, tls_ca.read_bytes() if tls_ca else tls) as client:
+        print_completion(client, address, text, options)
+
+
+@app.command()
+@with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_ca"))
+def status(
+    settings: ServiceSettings,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show queues and workers. Without --redis-url, those of the running `foretype up`."""
+    from foretype.cli.status import show_status
+
+    show_status(settings, as_json)
+
+
+@app.command(rich_help_panel="Services")
+@with_settings(GatewaySettings)
+def gateway(settings: GatewaySettings) -> None:
+    """Serve gRPC and HTTP."""
+    _serve("gateway", settings)
+
+
+@app.command(rich_help_panel="Services")
+@with_settings(SchedulerSettings)
+def scheduler(settings: SchedulerSettings) -> None:
+    """Order requests and place them on workers, or stand by."""
+    _serve("scheduler", settings)
+
+
+@app.command(rich_help_panel="Services")
+@with_settings(WorkerSettings)
+def prefill_worker(settings: WorkerSettings) -> None:
+    """Compute prompts and hand their KV off."""
+    require_extra("worker")
+    _serve("prefill-worker", settings)
+
+
+@app.command(rich_help_panel="Services")
+@with_settings(WorkerSettings)
+def decode_worker(settings: WorkerSettings) -> None:
+    """Generate tokens in a continuous batch."""
+    require_extra("worker")
+    _serve("decode-worker", settings)
+
+
+def _serve(name: str, settings: ServiceSettings) -> None:
+    entry_points(group="foretype.services")[name].load()(settings)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call encodes one text
+    try:
+        app(prog_name="foretype")
+    except StartupError as error:
+        sys.exit(f"foretype: {error}")

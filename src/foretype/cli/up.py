@@ -1,0 +1,118 @@
+"""`foretype up`."""
+
+import shlex
+import shutil
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from foretype.broker.link import BEAT_S
+from foretype.errors import StartupError
+from foretype.model.checkpoint import Checkpoint
+from foretype.model.spec import parse_model
+from foretype.network import join_address, listen
+from foretype.settings import StackSettings
+from foretype.stack.discovery import advertised
+from foretype.stack.stack import Stack
+
+_RESTART_PAUSE_S = 1.0  # from a child's last start, so that one which cannot start does not spin
+
+console = Console(markup=False, highlight=False, soft_wrap=True)
+
+
+def run_stack(settings: StackSettings) -> None:
+    _check(settings)
+    private_redis = "redis_url" not in settings.model_fields_set
+    if "log_level" not in settings.model_fields_set:
+        settings.log_level = "warning"
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with Stack(settings) as stack, ExitStack() as cleanup, suppress(KeyboardInterrupt):
+        stack.start_redis()
+        if private_redis:
+            cleanup.enter_context(advertised(stack.settings.redis_url))
+        _fetch_models(settings)
+        stack.start_services()
+        _wait_until_ready(stack)
+        try:
+            _say_ready(stack.settings, private_redis)
+            _supervise(stack)
+        except KeyboardInterrupt:
+            console.print("Finishing the running requests. Ctrl-C again stops at once.")
+            stack.drain()
+
+
+def _check(settings: StackSettings) -> None:
+    if {"redis_url", "redis_port"} <= settings.model_fields_set:
+        raise StartupError("give --redis-port for a private Redis, or --redis-url for your own, not both")
+    if settings.disaggregation == "always" and not settings.prefill:
+        raise StartupError("--disaggregation always needs a prefill worker; raise --prefill")
+    with (
+        listen(settings.host, settings.grpc_port, "--grpc-port"),
+        listen(settings.host, settings.http_port, "--http-port"),
+    ):
+        pass
+
+
+def _fetch_models(settings: StackSettings) -> None:
+    """Here, and not in each worker, so that there is one download with one progress bar."""
+    for spec in map(parse_model, filter(str.strip, settings.model.split(","))):
+        files = Checkpoint(spec.source, spec.revision).weight_files
+        console.print(f"Model {spec.name}: {sum(path.stat().st_size for path in files) / 1e6:.0f} MB of weights.")
+
+
+def _wait_until_ready(stack: Stack) -> None:
+    console.print(
+        "Starting the services. The first start packs the weights and compiles the kernels, which takes longer."
+    )
+    began = last_said = time.monotonic()
+    with console.status("") as spinner:
+        while absent := stack.absent():
+            if dead := [child.name for child in absent if not child.is_running]:
+                raise StartupError(f"the {dead[0]} could not start; its reason is above")
+            names = ", ".join(dict.fromkeys(child.name for child in absent))
+            progress = Text(f"Waiting for: {names} ({time.monotonic() - began:.0f} s)")
+            spinner.update(progress)
+            if not console.is_terminal and time.monotonic() - last_said > 5:
+                console.print(progress)
+                last_said = time.monotonic()
+            time.sleep(0.2)
+    time.sleep(2 * BEAT_S)  # until the gateway and the scheduler have seen the last to join
+
+
+def _say_ready(settings: StackSettings, private_redis: bool) -> None:
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    grpc_address = join_address(host, settings.grpc_port)
+    http_address = f"{'https' if settings.tls_cert else 'http'}://{join_address(host, settings.http_port)}"
+    flags = [] if grpc_address == "127.0.0.1:50051" else ["--address", grpc_address]
+    flags += ["--tls"] * bool(settings.tls_cert) + ["--api-key", "KEY"] * bool(settings.api_keys)
+    console.print("\nForetype is ready.", style="bold green")
+    console.print(f"  gRPC        {grpc_address}")
+    console.print(f"  HTTP        {http_address}/v1/completions")
+    console.print(f"  Playground  {http_address}/")
+    if private_redis:
+        console.print(f"  Redis       {settings.redis_url}")
+    console.print("\nTry, in another terminal:")
+    console.print(f"  {shlex.join([_program(), 'complete', 'def fibonacci(n):', *flags])}")
+    console.print(f"  {shlex.quote(_program())} status{'' if private_redis else ' --redis-url URL'}")
+    console.print("\nCtrl-C stops everything.")
+
+
+def _program() -> str:
+    """As the user would have to type it: `make run` does not put its environment on PATH."""
+    script = Path(sys.executable).with_name("foretype")
+    return "foretype" if shutil.which("foretype") or not script.exists() else str(script)
+
+
+def _supervise(stack: Stack) -> None:
+    while True:
+        time.sleep(0.1)
+        for child in stack.group.children:
+            if not child.is_running and time.monotonic() - child.started > _RESTART_PAUSE_S:
+                console.print(f"The {child.name} exited with status {child.process.returncode}; starting it again.")
+                child.start()

@@ -1,0 +1,73 @@
+"""Child processes that cannot outlive their parent, however it dies."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Self
+
+# Leads the children's process group. Its input ends when the parent does, even by SIGKILL.
+_REAPER = 'read -r _; rm -rf "$0"; kill -s KILL 0'
+
+
+class Child:
+    def __init__(self, name: str, command: list[str], variables: dict[str, str], group: "ProcessGroup") -> None:
+        self.name, self.command, self.variables, self._group = name, command, variables, group
+        self.start()
+
+    def start(self) -> None:
+        output = self._group.output
+        self.started = time.monotonic()
+        self.process = subprocess.Popen(
+            self.command,
+            env=os.environ | self.variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=self._group.id,
+        )
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def signal(self, number: signal.Signals) -> None:
+        self.process.send_signal(number)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(max(seconds, 0))
+
+
+class ProcessGroup:
+    """Being a group of their own also keeps a terminal's Ctrl-C from the children, so they can be stopped in order."""
+
+    def __init__(self, output: IO[bytes] | None = None) -> None:
+        self.output = output
+        self.folder = Path(tempfile.mkdtemp(prefix="foretype-"))  # removed with the group
+        self.children: list[Child] = []
+        command = ["/bin/sh", "-c", _REAPER, str(self.folder)]
+        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+        self.id = self._reaper.pid
+
+    def spawn(self, name: str, command: list[str], variables: dict[str, str] | None = None) -> Child:
+        self.children.append(Child(name, command, variables or {}, self))
+        return self.children[-1]
+
+    def close(self) -> None:
+        for child in self.children:
+            child.kill()
+        self._reaper.communicate()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
