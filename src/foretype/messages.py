@@ -94,7 +94,7 @@ class Request(Message, kw_only=True):
         return self.draft[len(new) :] if self.draft[: len(new)] == new else None
 
     def continued(self, generated: list[int]) -> "Request":
-        """A copy that goes on from a longer answer. A draft that was departed from stays whole, to look n-grams up in."""
+        """A copy that goes on from a longer answer. A draft that it departed from stays whole, for its n-grams."""
         draft = self.draft_after(generated[len(self.generated) :])
         return msgspec.structs.replace(self, generated=generated, draft=self.draft if draft is None else draft)
 
@@ -123,6 +123,7 @@ class Microbatch(Message):
 
     epoch: str
     jobs: list[Job] = field(default_factory=list)
+    backlog: int = 0  # this worker's part of the equally urgent requests that are still queued
 
 
 class Address(Struct, frozen=True):

@@ -6,6 +6,7 @@ import time
 from weakref import WeakKeyDictionary
 
 from foretype.broker.membership import Cluster
+from foretype.engine.engine import Step
 from foretype.engine.sequence import Sequence, State
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
@@ -16,6 +17,9 @@ from foretype.worker.base import Worker
 from foretype_decode.peers import Peers
 
 log = logging.getLogger("foretype.decode")
+
+_STEPS_TO_A_STOP = 8
+_MOST_STEPS_FORESEEN = 32
 
 
 class DecodeWorker(Worker):
@@ -44,6 +48,18 @@ class DecodeWorker(Worker):
             pull = asyncio.create_task(self._pull(sequence, self._offers.pop(sequence)))
             self._pulls.add(pull)
             pull.add_done_callback(self._pulls.discard)
+
+    def claim_cores(self, step: Step) -> bool:
+        """In a burst of cold prompts on shared cores, decoding each alone would read the weights for one row at a time.
+
+        So wait for the next hand-off, when that costs those here less than it saves those in line.
+        """
+        if all(each.handoff_s is not None and each.request.deadline is None for each in step.sequences):
+            in_line, seconds_each = self.model.board.lined_up(step.urgency)
+            run_s = min(map(_steps_left, step.sequences)) * self.engine.pace.step_s
+            if len(step.sequences) * seconds_each < (in_line - 1) * run_s:
+                return False
+        return super().claim_cores(step)
 
     def after_output(self, sequence: Sequence) -> None:
         if sequence.transcript.finish:
@@ -77,6 +93,13 @@ class DecodeWorker(Worker):
         sequence.has_reported = sequence.transcript.finish is not None
         sequence.state, sequence.offered_tokens = State.RUNNING, 0
         self.wake.set()
+
+
+def _steps_left(sequence: Sequence) -> int:
+    ending = sequence.request.ending
+    return min(
+        ending.max_tokens - sequence.transcript.count, _STEPS_TO_A_STOP if ending.stops else _MOST_STEPS_FORESEEN
+    )
 
 
 def serve(settings: WorkerSettings) -> None:

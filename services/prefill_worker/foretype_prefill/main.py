@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
+from foretype.engine.engine import Step
 from foretype.engine.sequence import Sequence
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.messages import Address, Job, Offer, Role
+from foretype.messages import Address, Job, Message, Microbatch, Offer, Role
 from foretype.service import run_service
 from foretype.settings import WorkerSettings
 from foretype.worker.base import Worker
@@ -28,6 +29,7 @@ class PrefillWorker(Worker):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self._transfers: dict[str, Transfer] = {}
+        self._backlog = 0
         self._sender = Sender(
             self.terms, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
         )
@@ -42,6 +44,17 @@ class PrefillWorker(Worker):
     def take(self, job: Job) -> None:
         if sequence := self.start(job.request):
             sequence.decode_worker = job.decode_worker
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, Microbatch):
+            self._backlog = message.backlog
+        super().on_message(message)
+
+    def claim_cores(self, step: Step) -> bool:
+        here = [each for each in self.batcher.sequences.values() if each.priority == step.priority]
+        tokens = sum(len(each.tokens) - (each.cached_tokens or 0) for each in here) / len(here)
+        self.model.board.claim(step.urgency, len(here) + self._backlog, tokens * self.engine.pace.token_s)
+        return True
 
     def after_output(self, sequence: Sequence) -> None:
         if not (sequence.transcript.count or sequence.transcript.finish):

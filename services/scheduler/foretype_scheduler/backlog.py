@@ -51,6 +51,9 @@ class Backlog:
     def __len__(self) -> int:
         return sum(len(queue.arrivals) for queue in self._classes)
 
+    def count(self, priority: Priority) -> int:
+        return len(self._classes[priority].arrivals)
+
     def add(self, task: Task) -> None:
         queue, name = self._classes[task.request.priority], task.request.tenant
         tenant = queue.tenants.get(name)

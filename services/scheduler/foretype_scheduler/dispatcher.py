@@ -175,7 +175,9 @@ class Dispatcher:
             self._outbox.send(task.request.gateway, placed)
             self._remove_entry(task)
             jobs.append(Job(task.request, task.decode.id))
-        self._outbox.send(worker.id, Microbatch(self._epoch, jobs))
+        deployment = self._deployment_of(tasks[0])
+        backlog = deployment.backlog.count(tasks[0].request.priority) // max(len(deployment.prefillers.open), 1)
+        self._outbox.send(worker.id, Microbatch(self._epoch, jobs, backlog))
 
     def _on_progress(self, progress: Progress) -> None:
         for attempt in progress.prefilled:

@@ -66,8 +66,9 @@ def _render(report: dict[str, Any]) -> Group:
         )
 
     leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
+    running = sum(gateway["running"] for gateway in report["gateways"])
     summary = (
-        f"Gateways: {len(report['gateways'])}, with {sum(each['running'] for each in report['gateways'])} requests open. "
+        f"Gateways: {len(report['gateways'])}, with {running} requests open. "
         f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by."
     )
     return Group(queues, "", workers, "", Text(summary))

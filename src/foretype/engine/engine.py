@@ -33,6 +33,11 @@ class Step:
     def priority(self) -> Priority:
         return min(sequence.priority for sequence in self.sequences)
 
+    @property
+    def urgency(self) -> int:
+        """From 1, for the least urgent."""
+        return len(Priority) - self.priority
+
 
 class Engine:
     """Only `backend.forward` may run on another thread, and no sequence of its step may be removed meanwhile."""

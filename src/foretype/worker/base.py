@@ -25,7 +25,6 @@ from foretype.messages import (
     Message,
     Microbatch,
     Output,
-    Priority,
     Progress,
     Refused,
     Request,
@@ -77,7 +76,7 @@ class Worker(ABC):
             self.admit()
             step = self.engine.plan()
             self._report_progress()
-            if step is None:
+            if step is None or not self.claim_cores(step):
                 self.model.board.rest()
                 await self.wake.wait()
             elif (logits := await self._forward(step)) is not None:
@@ -96,9 +95,10 @@ class Worker(ABC):
     def is_idle(self) -> bool:
         return not self.batcher.sequences
 
-    def urgency(self, step: Step) -> int:
-        """This step's claim on the host's cores. Each priority has two levels, of which this is the upper."""
-        return 2 * (len(Priority) - step.priority)
+    def claim_cores(self, step: Step) -> bool:
+        """False to leave them to another worker on this host for now."""
+        self.model.board.claim(step.urgency)
+        return True
 
     def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
         if (
@@ -186,7 +186,6 @@ class Worker(ABC):
             request = step.sequences[0].request
             self.link.send(request.gateway, Isolated(request.attempt))
             await self.link.flush()
-        self.model.board.claim(self.urgency(step))
         self._step, self._beats_in_step, began = step, 0, time.perf_counter()
         logits = await asyncio.get_running_loop().run_in_executor(
             self._compute, self.engine.backend.forward, step.spans

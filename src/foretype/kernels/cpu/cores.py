@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 SLOTS = 32
-SLOT_BYTES = 16  # the claim (0 when idle), then when it was last renewed
+SLOT_BYTES = 64
+_CLAIM, _RENEWED_NS, _PROMPTS, _PROMPT_US = range(4)  # a slot's words; the claim is 0 when idle
 DECODE_BIT = 1
 _STALE_NS = 2_000_000_000
 
@@ -37,20 +38,29 @@ class CoreBoard:
         self._role = DECODE_BIT if decodes else 0
         joined = self._join(folder) if folder else None
         self._buffer, self.slot = joined or (mmap.mmap(-1, SLOTS * SLOT_BYTES), 0)
-        self.slots = np.frombuffer(self._buffer, np.int64).reshape(SLOTS, 2)
+        self.slots = np.frombuffer(self._buffer, np.int64).reshape(SLOTS, -1)
         self.rest()
 
-    def claim(self, urgency: int) -> None:
-        """Workers with a higher urgency (from 1) take the cores; equals split them."""
-        self.slots[self.slot] = 2 * urgency + self._role, time.monotonic_ns()
+    def claim(self, urgency: int, prompts: int = 0, seconds_each: float = 0) -> None:
+        """Workers with a higher urgency (from 1) take the cores; equals split them.
+
+        A prefill worker also says how many prompts are lined up for it.
+        """
+        self.slots[self.slot, :4] = 2 * urgency + self._role, time.monotonic_ns(), prompts, int(seconds_each * 1e6)
 
     def rest(self) -> None:
-        self.slots[self.slot, 0] = 0
+        self.slots[self.slot, _CLAIM] = 0
+
+    def lined_up(self, urgency: int) -> tuple[int, float]:
+        """The longest line of prompts, at least this urgent, at a busy worker; and the seconds that each takes."""
+        prompts = self.slots[:, _PROMPTS] * (self.slots[:, _CLAIM] >= 2 * urgency)
+        slot = prompts.argmax()
+        return int(prompts[slot]), self.slots[slot, _PROMPT_US] / 1e6
 
     def renew(self) -> None:
         """Keeps this worker's claim, and clears those of workers that died or froze while busy."""
-        now = self.slots[self.slot, 1] = time.monotonic_ns()
-        self.slots[(self.slots[:, 0] != 0) & (now - self.slots[:, 1] > _STALE_NS), 0] = 0
+        now = self.slots[self.slot, _RENEWED_NS] = time.monotonic_ns()
+        self.slots[(self.slots[:, _CLAIM] != 0) & (now - self.slots[:, _RENEWED_NS] > _STALE_NS), _CLAIM] = 0
 
     @staticmethod
     def _join(folder: Path) -> tuple[mmap.mmap, int] | None:

@@ -1,0 +1,149 @@
+"""The default model through four services, against transformers and against itself."""
+
+import asyncio
+import shutil
+import subprocess
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from support import checkpoints
+from support.cluster import running_cluster
+
+FILES = ["argparse", "dataclasses", "heapq", "shutil"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return checkpoints.load_oracle(checkpoints.SMOL), transformers.AutoTokenizer.from_pretrained(checkpoints.SMOL)
+
+
+@pytest.mark.parametrize("module", FILES)
+def test_greedy_text_equals_transformers(cluster, oracle, module):
+    model, tokenizer = oracle
+    prompt = checkpoints.source(module)[9000:9700]
+    answer = cluster.client.complete(prompt, max_tokens=24, token_healing=False)
+    checkpoints.assert_greedy(model, tokenizer(prompt).input_ids, answer.token_ids)
+    assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(tokenizer(prompt).input_ids), 24)
+    timings = answer.timings
+    assert min(timings.tokenize_ms, timings.queue_ms, timings.prefill_ms, timings.handoff_ms, timings.decode_ms) > 0
+
+
+def test_logprobs_equal_transformers(cluster, oracle):
+    model, tokenizer = oracle
+    prompt = tokenizer("import numpy as").input_ids
+    answer = cluster.client.complete(prompt, max_tokens=4, logprobs=3)
+    expected = torch.from_numpy(checkpoints.oracle_logits(model, prompt + answer.token_ids))[
+        len(prompt) - 1 : -1
+    ].log_softmax(-1)
+    np.testing.assert_allclose([each.logprob for each in answer.logprobs], expected.max(-1).values, atol=1e-3)
+    assert [[other.token_id for other in each.alternatives] for each in answer.logprobs] == expected.topk(
+        3
+    ).indices.tolist()
+
+
+async def test_a_seeded_answer_is_the_same_alone_and_among_seven_others(cluster):
+    options = {
+        "max_tokens": 16,
+        "temperature": 0.9,
+        "seed": 7,
+        "logprobs": 0,
+    }  # logprobs, so the gateway cannot replay it
+    async with cluster.async_client() as client:
+        others = (client.complete(f"class Shape{number}:\n", max_tokens=24, temperature=1.0) for number in range(7))
+        *_, crowded = await asyncio.gather(*others, client.complete("def parse(", **options))
+        alone = await client.complete("def parse(", **options)
+    assert (alone.text, alone.logprobs) == (crowded.text, crowded.logprobs)
+
+
+def test_a_prompt_that_ends_in_mid_word(cluster):
+    assert cluster.client.complete("Five, Four, Thre", max_tokens=4).text.startswith("e, Two")
+    assert cluster.post("Five, Four, Thre", max_tokens=4).text.startswith("e, Two")
+    assert cluster.post("Five, Four, Thre", max_tokens=4, token_healing=False).text.startswith("epenny")
+
+
+def test_line_endings_and_a_bom_change_only_the_line_endings(cluster):
+    file = "import os\nimport sys\n\n\ndef main():\n    pa"
+    options = {"max_tokens": 30, "logprobs": 0}
+    expected = cluster.client.complete(file, **options).text
+    assert "\n" in expected
+    for ask in (cluster.client.complete, cluster.post):
+        assert ask("\ufeff" + file, **options).text == expected
+        assert ask(file.replace("\n", "\r\n"), **options).text == expected.replace("\n", "\r\n")
+        for stop in ("\n", "\r\n"):
+            assert ask(file.replace("\n", "\r\n"), stop=[stop], **options).text == expected.partition("\n")[0]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.2])
+def test_typing_a_suggestion_needs_no_forward_pass_and_does_not_flicker(cluster, temperature):
+    file = f"# {temperature}\nimport argparse\n\nparser = argparse.Arg"
+    options = {"stop": ["\n"], "max_tokens": 24, "temperature": temperature, "top_p": 0.9, "top_k": 40}
+    suggestion = cluster.post(file, **options).text
+    assert suggestion.startswith("umentParser(")
+    steps = cluster.counter("decode", "steps")
+    for typed in range(1, len("umentParser")):
+        assert cluster.post(file + suggestion[:typed], **options).text == suggestion[typed:]
+    assert cluster.counter("decode", "steps") == steps
+
+
+def test_a_model_without_fim_tokens_uses_the_prefix_and_says_so_once(cluster):
+    expected = cluster.post("def add(a, b):\n    ret", max_tokens=5).text
+    for suffix in ("\n", "\nprint(1)"):
+        assert cluster.post("def add(a, b):\n    ret", suffix=suffix, max_tokens=5).text == expected
+    assert cluster.log().count("no fill-in-the-middle tokens") == 1
+
+
+def test_the_openai_package(cluster):
+    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused") as client:
+        assert [model.id for model in client.models.list()] == [checkpoints.SMOL]
+        ask = {"model": "smollm2", "prompt": "for i in ra", "max_tokens": 5, "logprobs": 2}
+        whole = client.completions.create(**ask)
+        *chunks, usage = client.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+        assert (
+            "".join(chunk.choices[0].text for chunk in chunks)
+            == whole.choices[0].text
+            == "".join(whole.choices[0].logprobs.tokens)
+        )
+        assert whole.choices[0].text.startswith("nge(") and usage.usage.completion_tokens == 5
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            client.chat.completions.create(model="smollm2", messages=[{"role": "user", "content": "Hi"}])
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_grpcurl(cluster):
+    command = ["grpcurl", "-plaintext", "-d", '{"prompt": "Five, Four, Thre", "max_tokens": 1}', cluster.address]
+    assert '"text": "e"' in subprocess.check_output([*command, "foretype.v1.Completion/Complete"], text=True)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+def test_the_playground(cluster):
+    from playwright.sync_api import expect, sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        fetched, errors = [], []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(cluster.url)
+        editor, ghost = page.locator("#editor"), page.locator("#ghost")
+        editor.fill("# <img src=x onerror=boom()>\nimport numpy as n")
+        expect(ghost).to_have_text("p", timeout=60_000)
+        expect(page.locator("#history tr").first).to_contain_text(" ms")
+        expect(page.locator("#history tr").first).to_contain_text(" of ")
+        editor.press("Tab")
+        expect(editor).to_have_value("# <img src=x onerror=boom()>\nimport numpy as np")
+        editor.press("Enter")
+        editor.press_sequentially("import matplotlib.pyp")
+        expect(ghost).to_have_text("lot as plt", timeout=60_000)
+        editor.press("Escape")
+        expect(ghost).to_be_empty()
+        assert not errors and not page.locator("img").count() and all(url.startswith(cluster.url) for url in fetched)

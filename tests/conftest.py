@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import checkpoints
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "long", max_examples=20_000, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(request):
+    """Settings from the developer's shell must not reach the tests, nor generated weights their cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("FORETYPE_")]:
+            patch.delenv(name)
+        patch.setenv("FORETYPE_CACHE_DIR", str(request.config.cache.mkdir("foretype")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer():
+    return checkpoints.byte_level_tokenizer(checkpoints.QWEN_MARKERS)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, byte_tokenizer):
+    """A random Qwen2 with FIM markers and a chat template. Each token depends on the whole prompt."""
+    model = checkpoints.build_model("qwen2", byte_tokenizer, max_position_embeddings=4096)
+    return checkpoints.save(tmp_path_factory.mktemp("tiny"), model, byte_tokenizer, torch.bfloat16)

@@ -1,0 +1,153 @@
+"""Every family, on every back end, against transformers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import checkpoints
+from support.engines import make_backend
+
+from foretype.errors import StartupError
+from foretype.kernels.backend import Capacity, Span
+from foretype.model.checkpoint import Checkpoint
+
+CAPACITY = Capacity(context=512, step_tokens=320, blocks=40)
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 128}
+CASES = {
+    "llama": ("llama", torch.bfloat16, {}),
+    "llama-biased-tied": (
+        "llama",
+        torch.float16,
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama-linear-rope": ("llama", torch.float32, rope("linear", factor=4.0)),
+    "llama-dynamic-rope": ("llama", torch.float32, rope("dynamic", factor=4.0)),
+    "llama3-rope": (
+        "llama",
+        torch.float32,
+        rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "qwen2": ("qwen2", torch.bfloat16, {}),
+    "qwen2-yarn": ("qwen2", torch.float32, rope("yarn", factor=4.0, **ORIGINAL)),
+    "qwen2-one-window": (
+        "qwen2",
+        torch.float32,
+        {"use_sliding_window": True, "sliding_window": 45, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 80}),
+    "mistral": ("mistral", torch.bfloat16, {"sliding_window": 37}),
+    "starcoder2": ("starcoder2", torch.float32, {"sliding_window": 70}),
+    "bigcode-multi-query": ("gpt_bigcode", torch.float16, {}),
+    "bigcode-multi-head": ("gpt_bigcode", torch.float32, {"multi_query": False}),
+    "gpt2": ("gpt2", torch.float32, {}),
+}
+
+
+def chunked_logits(backend, tokens, cuts, blocks):
+    bounds = [0, *cuts, len(tokens)]
+    spans = [
+        Span(tokens[start:end], start, blocks, end - start) for start, end in zip(bounds, bounds[1:], strict=False)
+    ]
+    return np.concatenate([backend.forward([span]).copy() for span in spans])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_equal_transformers(case, tmp_path, byte_tokenizer):
+    family, dtype, overrides = CASES[case]
+    model = checkpoints.build_model(family, byte_tokenizer, **overrides)
+    checkpoints.save(tmp_path, model, byte_tokenizer, dtype, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    tokens = byte_tokenizer.encode(checkpoints.source("heapq")).ids[:300]
+    expected = checkpoints.oracle_logits(checkpoints.load_oracle(tmp_path), tokens)
+    scattered = [7, 3, 30, 11, 0, 22, 5, 9, 38, 14]
+    for kind in ("reference", "cpu"):
+        logits = chunked_logits(make_backend(kind, tmp_path, CAPACITY), tokens, [1, 50, 51, 263], scattered)
+        np.testing.assert_allclose(logits, expected, atol=2e-3, err_msg=kind)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", checkpoints.SMOL])
+def test_real_models_equal_transformers(name):
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(checkpoints.source("bisect")[:900]).input_ids[:200]
+    expected = checkpoints.oracle_logits(checkpoints.load_oracle(name), tokens)
+    for kind in ("reference", "cpu"):
+        logits = chunked_logits(make_backend(kind, name, CAPACITY), tokens, [90], list(range(10)))
+        np.testing.assert_allclose(logits, expected, atol=2e-3, err_msg=kind)
+
+
+def test_older_spelling_of_rope_scaling(tmp_path, byte_tokenizer):
+    checkpoints.save(
+        tmp_path, checkpoints.build_model("llama", byte_tokenizer, **rope("linear", factor=4.0)), byte_tokenizer
+    )
+    current = Checkpoint(str(tmp_path)).config.rope
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5000.0, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert current.items() <= Checkpoint(str(tmp_path)).config.rope.items()
+
+
+@pytest.mark.parametrize("window", [None, 37])
+def test_a_row_has_the_same_bits_however_it_is_batched(tmp_path, byte_tokenizer, window):
+    checkpoints.save(
+        tmp_path, checkpoints.build_model("mistral", byte_tokenizer, sliding_window=window), byte_tokenizer
+    )
+    random = np.random.default_rng(0)
+    tokens = random.integers(0, 700, 300).tolist()
+    alone = chunked_logits(make_backend("cpu", tmp_path, CAPACITY, threads=1), tokens, [], list(range(10)))
+    backend = make_backend("cpu", tmp_path, CAPACITY, threads=3)
+    for _ in range(10):
+        blocks, start, rows = random.permutation(40).tolist(), 0, []
+        while start < len(tokens):
+            chunk = tokens[start : start + int(random.choice([1, 2, 5, 13, 40, 150]))]
+            other = Span(random.integers(0, 700, random.integers(1, 60)).tolist(), 0, blocks[10:], 1)
+            rows.append(backend.forward([other, Span(chunk, start, blocks[:10], len(chunk))])[1:].copy())
+            start += len(chunk)
+        assert np.array_equal(np.concatenate(rows), alone)
+
+
+@pytest.mark.skipif(
+    "avx512f" not in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else True, reason="needs AVX-512"
+)
+def test_the_avx2_tiles_give_the_same_bits(tiny, tmp_path):
+    script = f"""
+import numpy as np
+from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.cpu import tile
+from support.engines import make_backend
+assert tile.TILE_ROWS == 5
+np.save({str(tmp_path / "logits")!r}, make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4)).forward([Span(range(43), 0, [0, 1], 2)]))
+"""
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[1], check=True)
+    wide = make_backend("cpu", tiny, CAPACITY).forward([Span(range(43), 0, [0, 1], 2)])
+    assert np.array_equal(np.load(tmp_path / "logits.npy"), wide)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"hidden_act": "relu2"}, "relu2"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"num_hidden_layers": 3}, "layers.2"),
+        ({"vocab_size": 5000}, "embed has shape"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name(tmp_path, byte_tokenizer, change, named):
+    checkpoints.save(tmp_path, checkpoints.build_model("llama", byte_tokenizer), byte_tokenizer)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    with pytest.raises(StartupError, match=named):
+        make_backend("cpu", tmp_path, CAPACITY)

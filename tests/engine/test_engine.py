@@ -1,0 +1,185 @@
+"""Batching, caching, preemption and drafts change no token."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import checkpoints
+from support.engines import add, generate, make_engine, make_request, step
+
+from foretype.messages import Ending, Priority, Sampling
+
+tokens = st.integers(3, 690)
+samplings = st.just(Sampling()) | st.builds(
+    Sampling,
+    temperature=st.sampled_from([0.1, 0.8, 1.5]),
+    top_p=st.sampled_from([1.0, 0.8]),
+    top_k=st.sampled_from([0, 20]),
+    seed=st.integers(0, 2**64 - 1),
+    presence_penalty=st.sampled_from([0.0, 1.0]),
+    repetition_penalty=st.sampled_from([1.0, 1.3]),
+)
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    """Runs one request at a time, each for a tenant of its own: no batch, cache or draft."""
+    engine = make_engine(tiny, step_tokens=512, speculate=False)
+
+    def run(prompt, max_tokens=12, **fields):
+        request = make_request(prompt, max_tokens, **fields)
+        request.tenant = request.attempt
+        return generate(engine, request)[0]
+
+    return run
+
+
+def drafting_engine(tiny, **options):
+    engine = make_engine(tiny, **options)
+    engine.pace.step_s, engine.pace.token_s = 1.0, 1e-6  # rows are free, so every guess is drafted
+    return engine
+
+
+def test_greedy_tokens_equal_transformers(tiny, plain):
+    prompt = list(range(100, 190))
+    checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, plain(prompt, 40))
+
+
+def test_a_crowded_small_pool_changes_no_token(tiny, plain):
+    engine = drafting_engine(tiny, blocks=9, max_running=5)
+
+    @settings(max_examples=40)
+    @given(
+        shared=st.lists(tokens, max_size=90),
+        asks=st.lists(
+            st.tuples(
+                st.lists(tokens, min_size=1, max_size=60), st.integers(1, 70), samplings, st.sampled_from(Priority)
+            ),
+            min_size=2,
+            max_size=8,
+        ),
+    )
+    def check(shared, asks):
+        requests = [
+            make_request(shared + own, count, sampling=sampling, priority=priority)
+            for own, count, sampling, priority in asks
+        ]
+        expected = [plain(shared + own, count, sampling=sampling) for own, count, sampling, _ in asks]
+        assert generate(engine, *requests) == expected
+
+    check()
+    assert engine.counters["preemptions"] and engine.counters["cached_tokens"]
+
+
+def test_drafts_never_change_an_answer(tiny, plain):
+    engine = drafting_engine(tiny)
+
+    @given(
+        st.lists(tokens, min_size=1, max_size=50),
+        samplings,
+        st.dictionaries(st.integers(0, 29), tokens, max_size=4),
+        st.integers(0, 5),
+    )
+    def check(prompt, sampling, mistakes, skipped):
+        expected = plain(prompt, 30, sampling=sampling)
+        draft = [mistakes.get(index, token) for index, token in enumerate(expected)][skipped:]
+        assert generate(engine, make_request(prompt, 30, sampling=sampling, draft=draft)) == [expected]
+
+    check()
+    assert 0 < engine.counters["accepted_tokens"] < engine.counters["drafted_tokens"]
+
+
+def test_a_right_draft_saves_steps(tiny, plain):
+    engine, prompt = drafting_engine(tiny), [5, 6, 7]
+    generate(engine, make_request(prompt, 12, draft=plain(prompt, 12)))
+    assert engine.counters["steps"] == 1
+
+
+def test_drafting_backs_off_when_drafts_miss_and_returns_when_they_hit(tiny, plain):
+    engine = make_engine(tiny)
+    engine.pace.step_s, engine.pace.token_s = 1.0, 0.3
+
+    def drafted(prompts, draft_for):
+        before = engine.counters["drafted_tokens"]
+        for first in prompts:
+            generate(engine, make_request([first], 2, draft=draft_for([first])))
+        return engine.counters["drafted_tokens"] - before
+
+    assert drafted(range(10, 20), lambda _: [699]) == 10
+    drafted(range(20, 200), lambda _: [699])
+    assert drafted(range(200, 210), lambda _: [699]) == 0
+    drafted(range(210, 240), plain)
+    assert drafted(range(240, 250), plain) == 10
+
+
+def test_a_compute_bound_step_takes_no_drafts(tiny):
+    engine = make_engine(tiny)
+    engine.pace.step_s, engine.pace.token_s = 0.01, 1.0
+    generate(engine, *(make_request([first], 2, draft=[699]) for first in range(10, 26)))
+    assert engine.counters["drafted_tokens"] == 0
+
+
+def test_a_prefix_is_reused_down_to_the_token_within_one_tenant(tiny):
+    engine, prompt = make_engine(tiny), list(range(100, 175))
+    generate(engine, make_request(prompt, 1))
+    same, other = (
+        add(engine, make_request([*prompt[:45], 9, 9], 1)),
+        add(engine, make_request(prompt, 1, tenant="other")),
+    )
+    generate(engine)
+    assert (same.cached_tokens, other.cached_tokens) == (45, 0)
+
+
+def test_identical_prompts_share_one_prefill(tiny):
+    engine, prompt = make_engine(tiny), list(range(100, 300))
+    generate(engine, *(make_request(prompt, 4) for _ in range(3)))
+    assert engine.counters["prompt_tokens_computed"] == len(prompt) + 2
+
+
+def test_a_long_prompt_does_not_hold_up_a_short_one(tiny):
+    engine = make_engine(tiny)
+    long = add(engine, make_request(range(100, 500)))
+    step(engine)
+    short = add(engine, make_request(range(20), 1))
+    step(engine)
+    assert short.transcript.finish and 48 < long.computed < 100
+
+
+@pytest.mark.parametrize("limit", [{"max_running": 2}, {"blocks": 6}])
+def test_urgent_work_preempts_and_the_preempted_resume(tiny, plain, limit):
+    engine = make_engine(tiny, step_tokens=256, speculate=False, **limit)
+    prompts = [list(range(start, start + 70)) for start in (100, 200, 300)]
+    bulk = [add(engine, make_request(prompt, 20, priority=Priority.BATCH)) for prompt in prompts[:2]]
+    step(engine)
+    urgent = add(engine, make_request(prompts[2], 3))
+    for _ in range(3):
+        step(engine)
+    assert urgent.transcript.finish and engine.counters["preemptions"] == 1
+    generate(engine)
+    assert [each.tokens[70:] for each in bulk] == [plain(prompt, 20) for prompt in prompts[:2]]
+
+
+def test_preempted_work_ages_back_in(tiny):
+    engine = make_engine(tiny, max_running=1, speculate=False)
+    bulk = add(engine, make_request([5], 3, priority=Priority.BATCH))
+    for now in range(20):
+        add(engine, make_request([6 + now], 1))
+        engine.batcher.age(now, patience_s=5)
+        step(engine)
+        assert now > 5 or not bulk.computed
+    assert bulk.transcript.finish
+
+
+def test_a_suspect_runs_alone_until_its_first_token(tiny):
+    engine = make_engine(tiny, speculate=False)
+    add(engine, make_request([5, 6]))
+    step(engine)
+    suspect = add(engine, make_request(range(100, 160), suspect=True))
+    assert [step(engine).sequences for _ in range(2)] == [[suspect]] * 2
+    assert len(step(engine).sequences) == 2
+
+
+def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny):
+    engine = drafting_engine(tiny, blocks=16)
+    prompts = [[7] * 500, [7] * 490 + [8] * 10]
+    answers = generate(engine, *(make_request(prompt, ending=Ending(99, room=12)) for prompt in prompts))
+    assert [len(answer) for answer in answers] == [12, 12]

@@ -1,0 +1,182 @@
+"""Real clusters for tests: separate processes, Redis, gRPC and HTTP."""
+
+import json
+import socket
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import redis
+
+from foretype.broker.link import BEAT_S
+from foretype.client import AsyncClient, Client
+from foretype.network import free_port
+from foretype.settings import StackSettings
+from foretype.stack.stack import Stack
+
+
+def eventually(condition, seconds=60):
+    """The limit only keeps a broken test from hanging; nothing here measures speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"never came true: {condition}"
+        time.sleep(0.03)
+    return result
+
+
+@cache
+def docker_answers():
+    import docker
+
+    try:
+        return docker.from_env(timeout=5).ping()
+    except Exception:
+        return False
+
+
+@contextmanager
+def redis_container():
+    from testcontainers.redis import RedisContainer
+
+    with RedisContainer("redis:7.0-alpine").with_command('redis-server --save "" --appendonly no') as container:
+        yield f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}"
+
+
+class Reply:
+    def __init__(self, response):
+        with response:
+            self.status, self.headers, self.raw = response.status, response.headers, response.read()
+
+    @property
+    def json(self):
+        return json.loads(self.raw)
+
+    @property
+    def events(self):
+        parts = self.raw.decode().split("\n\n")
+        assert parts.pop() == ""
+        assert all(part.startswith("data: ") and "\n" not in part for part in parts)
+        return [json.loads(part[6:]) for part in parts if part != "data: [DONE]"]
+
+    @property
+    def text(self):
+        bodies = self.events if self.raw.startswith(b"data:") else [self.json]
+        return "".join(choice["text"] for body in bodies for choice in body["choices"])
+
+
+class Cluster:
+    def __init__(self, stack, log):
+        self.stack, self.settings, self._log = stack, stack.settings, log
+        self.address = f"127.0.0.1:{self.settings.grpc_port}"
+        self.url = f"http://127.0.0.1:{self.settings.http_port}"
+        self.client = Client(self.address)
+        self.api_key = None
+
+    def use_key(self, key):
+        self.client.close()
+        self.api_key, self.client = key, Client(self.address, key)
+
+    def async_client(self):
+        return AsyncClient(self.address, self.api_key)
+
+    def redis(self):
+        return redis.Redis.from_url(self.settings.redis_url, protocol=2)
+
+    def log(self):
+        with open(self._log.name, errors="replace") as file:
+            return file.read()
+
+    def request(self, path, body=None, key=None, headers=None):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = headers or ({"Authorization": f"Bearer {key or self.api_key}"} if key or self.api_key else {})
+        try:
+            return Reply(urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=120))
+        except urllib.error.HTTPError as error:
+            return Reply(error)
+
+    def post(self, prompt, key=None, **fields):
+        return self.request("/v1/completions", {"prompt": prompt, **fields}, key)
+
+    def open_socket(self, **fields):
+        """Sends a request, and leaves reading and hanging up to the caller."""
+        body = json.dumps(fields).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.api_key}\r\nContent-Length: {len(body)}"
+        connection = socket.create_connection(("127.0.0.1", self.settings.http_port))
+        connection.sendall(head.encode() + b"\r\n\r\n" + body)
+        return connection
+
+    def metric(self, name):
+        lines = self.request("/metrics").raw.decode().splitlines()
+        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
+
+    def cards(self, *roles):
+        return [card for card in self.stack.snapshot().cluster.members.values() if card.role in roles]
+
+    def counter(self, role, name):
+        """Once the cluster is idle, so that the heartbeats are up to date."""
+        self.assert_clean()
+        return sum(card.counters.get(name, 0) for card in self.cards(role))
+
+    def child(self, card):
+        return next(child for child in self.stack.group.children if child.process.pid == card.pid)
+
+    def stop(self, child):
+        child.kill()
+        self.stack.group.children.remove(child)
+
+    def wait_until_ready(self):
+        def all_joined():
+            absent = self.stack.absent()
+            assert all(child.is_running for child in absent), self.log()
+            return not absent
+
+        eventually(all_joined, 300)
+        time.sleep(2 * BEAT_S)
+        eventually(lambda: self.request("/health").status == 200)
+
+    def assert_clean(self):
+        """No block is in use and no entry is left, by heartbeats sent after this call."""
+        with self.redis() as client:
+            leases = dict(client.zrange("foretype:leases", 0, -1, withscores=True))
+
+            def is_clean():
+                if any(
+                    leases.get(name) == expiry
+                    for name, expiry in client.zrange("foretype:leases", 0, -1, withscores=True)
+                ):
+                    return False
+                snapshot = self.stack.snapshot()
+                busy = [
+                    card
+                    for card in snapshot.cluster.members.values()
+                    if card.kv_blocks_in_use or card.running or card.waiting
+                ]
+                return not busy and not any(client.xlen(key) for key in client.scan_iter(_type="stream"))
+
+            eventually(is_clean)
+        assert "Traceback" not in self.log(), self.log()
+
+
+@contextmanager
+def running_cluster(own_redis=False, start=True, **settings):
+    """`own_redis` is for tests that restart or configure it, and so need it as a local process."""
+    with ExitStack() as cleanup:
+        if not own_redis and docker_answers():
+            settings["redis_url"] = cleanup.enter_context(redis_container())
+        log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
+        # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.
+        defaults = {"grpc_port": free_port(), "http_port": free_port(), "lease_s": 10}
+        stack = cleanup.enter_context(Stack(StackSettings(**defaults | settings), log))
+        stack.start_redis()
+        cluster = Cluster(stack, log)
+        try:
+            if start:
+                stack.start_services()
+                cluster.wait_until_ready()
+            yield cluster
+        finally:
+            cluster.client.close()
+            print(cluster.log())  # pytest shows it on a failure

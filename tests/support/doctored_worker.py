@@ -1,0 +1,34 @@
+"""Runs a service whose forward pass misbehaves. Usage: doctored_worker.py MODE PYTHON -P -m foretype SERVICE
+
+slow    every step takes 20 ms longer, so that tests can act in mid-stream
+poison  as slow, and a step that holds the token POISON kills the process
+hang    as slow, and a step that holds the token POISON never ends
+"""
+
+import os
+import sys
+import threading
+import time
+
+POISON = 701
+
+
+def wrapper(mode):
+    return sys.executable, __file__, mode
+
+
+if __name__ == "__main__":
+    from foretype.cli.main import main
+    from foretype.kernels.cpu.backend import CpuBackend
+
+    mode, forward = sys.argv[1], CpuBackend.forward
+
+    def misbehave(self, spans):
+        time.sleep(0.02)
+        if mode != "slow" and any(POISON in span.tokens for span in spans):
+            os._exit(1) if mode == "poison" else threading.Event().wait()
+        return forward(self, spans)
+
+    CpuBackend.forward = misbehave
+    sys.argv = ["foretype", sys.argv[-1]]
+    main()

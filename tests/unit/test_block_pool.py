@@ -1,0 +1,98 @@
+from os.path import commonprefix
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from foretype.kv import BLOCK_TOKENS
+from foretype.kv.pool import BlockPool
+
+runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 5, 31, 32, 40])), min_size=1, max_size=4)
+texts = runs.map(lambda runs: [token for token, count in runs for _ in range(count)])
+
+
+class PoolMachine(RuleBasedStateMachine):
+    """A slot's "KV" is the tenant and the whole text up to it, so any wrong reuse shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = [[None] * BLOCK_TOKENS for _ in range(10)]
+        self.pool = BlockPool(10, self.copy)
+        self.holders = []
+
+    def copy(self, source, target):
+        self.memory[target] = list(self.memory[source])
+
+    @rule(tenant=st.sampled_from("ab"), tokens=texts)
+    def acquire(self, tenant, tokens):
+        available = self.pool.available
+        table = self.pool.acquire(tenant, tokens[:-1], len(tokens))
+        if table is None:
+            assert self.pool.available == available and self.holders
+            return
+        held = [
+            len(commonprefix([tokens[:-1], theirs[: other.length]]))
+            for other, theirs in self.holders
+            if other.tenant == tenant
+        ]
+        assert table.length >= max(held, default=0) // BLOCK_TOKENS * BLOCK_TOKENS
+        self.holders.append((table, tokens))
+
+    @precondition(lambda self: self.holders)
+    @rule(data=st.data(), count=st.integers(1, 70), more=texts)
+    def compute(self, data, count, more):
+        table, tokens = data.draw(st.sampled_from(self.holders))
+        if table.length == len(tokens):
+            tokens += more
+        end = min(table.length + count, len(tokens))
+        if self.pool.grow(table, end):
+            for position in range(table.length, end):
+                self.memory[table.ids[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = (
+                    table.tenant,
+                    *tokens[: position + 1],
+                )
+            self.pool.commit(table, tokens, end)
+
+    @precondition(lambda self: self.holders)
+    @rule(data=st.data())
+    def release(self, data):
+        table, tokens = self.holders.pop(data.draw(st.integers(0, len(self.holders) - 1)))
+        computed = tokens[: table.length]
+        self.pool.release(table)
+        assert self.pool.cached_length(table.tenant, computed) == len(computed)
+
+    @invariant()
+    def every_holder_reads_its_own_kv(self):
+        for table, tokens in self.holders:
+            ids = table.ids
+            for position in range(table.length):
+                assert self.memory[ids[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] == (
+                    table.tenant,
+                    *tokens[: position + 1],
+                )
+
+    @invariant()
+    def only_held_blocks_are_in_use(self):
+        assert self.pool.in_use == len({block for table, _ in self.holders for block in table.ids})
+
+
+TestPool = PoolMachine.TestCase
+
+
+def cache(pool, tokens):
+    table = pool.acquire("t", tokens, len(tokens))
+    pool.commit(table, tokens, len(tokens))
+    pool.release(table)
+
+
+def test_the_least_recently_used_prompt_loses_its_end_first():
+    pool = BlockPool(4, lambda *_: None)
+    for tokens in ([1] * 64, [2] * 64, [1] * 64, [3] * 32):
+        cache(pool, tokens)
+    assert [pool.cached_length("t", [token] * 64) for token in (1, 2, 3)] == [64, 32, 32]
+
+
+def test_typing_does_not_fill_the_pool_with_near_copies():
+    pool = BlockPool(40, lambda *_: None)
+    for length in range(1, 60):
+        cache(pool, list(range(length)))
+    assert pool.cached == 2

@@ -1,0 +1,157 @@
+"""The one protocol, over every transport, between real sockets."""
+
+import os
+import socket
+import struct
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foretype.handoff import wire
+from foretype.handoff.receiver import Receiver
+from foretype.handoff.sender import Sender
+from foretype.handoff.terms import Terms
+from foretype.handoff.transports import TRANSPORTS
+from foretype.kv.memory import BlockMemory
+from foretype.messages import Address
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+BLOCK_BYTES = 300_000
+
+
+class Pair:
+    def __init__(self, transports, folder):
+        self.source, self.target = BlockMemory(8, BLOCK_BYTES, True), BlockMemory(8, BLOCK_BYTES, False)
+        self.source.buffer[:] = os.urandom(8 * BLOCK_BYTES)
+        self.terms, self.taken = Terms(b"secret", "layout", self.target, transports), []
+        self.sender = Sender(replace(self.terms, memory=self.source), "127.0.0.1", 0, Path(folder), self.taken.append)
+        self.address = Address("prefill", "127.0.0.1", self.sender.port, self.sender.socket_path)
+        self.receiver = Receiver(self.terms, self.address)
+
+    def assert_works(self):
+        self.target.buffer[:] = bytes(8 * BLOCK_BYTES)
+        transfer = self.sender.offer([5, 0, 7])
+        name = self.receiver.pull(transfer, 1, [2, 6])
+        assert [self.target.block(i) for i in (2, 6)] == [self.source.block(i) for i in (0, 7)]
+        assert not any(self.target.block(5)) and self.taken[-1] == transfer
+        return name
+
+
+def paired(transports):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long a path for a socket on some systems
+        pair = Pair(transports, folder)
+        yield pair
+        pair.receiver.close()
+        pair.sender.close()
+        assert not os.listdir(folder)
+
+
+@pytest.fixture(scope="module", params=["shm", "tcp"])
+def pair(request):
+    yield from paired([request.param])
+
+
+@pytest.fixture
+def flexible_pair():
+    yield from paired(["shm", "tcp"])
+
+
+def test_only_the_missing_blocks_move(pair):
+    assert pair.assert_works() == pair.terms.transports[0]
+
+
+def test_an_offer_can_be_taken_once_and_not_after_it_is_withdrawn(pair):
+    taken, withdrawn = pair.sender.offer([1]), pair.sender.offer([1])
+    pair.receiver.pull(taken, 0, [0])
+    pair.sender.withdraw(withdrawn)
+    for transfer in (taken, withdrawn, "never offered"):
+        with pytest.raises(wire.HandoffError, match="expired"):
+            pair.receiver.pull(transfer, 0, [0])
+    pair.assert_works()
+
+
+def test_blocks_that_are_reused_in_mid_copy_are_not_trusted(pair, monkeypatch):
+    transfer, kind = pair.sender.offer([1, 2]), TRANSPORTS[pair.terms.transports[0]]
+    receive = kind.receive
+
+    def receive_during_reuse(self, sources, targets):
+        pair.sender.withdraw(transfer)
+        pair.source.block(2)[:] = os.urandom(BLOCK_BYTES)
+        receive(self, sources, targets)
+
+    with monkeypatch.context() as patch, pytest.raises(wire.HandoffError, match="expired"):
+        patch.setattr(kind, "receive", receive_during_reuse)
+        pair.receiver.pull(transfer, 0, [0, 1])
+    assert transfer not in pair.taken
+    pair.assert_works()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [({"secret": b"guess"}, "secrets"), ({"layout": "other"}, "different weights")]
+)
+def test_a_stranger_gets_no_kv(pair, change, reason):
+    memory, transfer = BlockMemory(1, BLOCK_BYTES, False), pair.sender.offer([1])
+    with pytest.raises(wire.HandoffError, match=reason):
+        Receiver(replace(pair.terms, memory=memory, **change), pair.address).pull(transfer, 0, [0])
+    assert not any(memory.block(0))
+    pair.receiver.pull(transfer, 0, [0])
+
+
+def test_a_pair_takes_the_best_transport_that_works(flexible_pair):
+    assert flexible_pair.assert_works() == "shm"
+    flexible_pair.receiver.close()
+    elsewhere = msgspec.structs.replace(
+        flexible_pair.address, socket_path=flexible_pair.address.socket_path + ".absent"
+    )
+    flexible_pair.receiver = Receiver(flexible_pair.terms, elsewhere)
+    assert flexible_pair.assert_works() == "tcp"
+
+
+def framed(body):
+    return struct.pack(">I", len(body)) + body
+
+
+values = st.recursive(
+    st.none() | st.integers(-(2**63), 2**64 - 1) | st.binary(max_size=40) | st.text(max_size=8), st.lists, max_leaves=5
+)
+fields = st.dictionaries(
+    st.sampled_from(["nonce", "proof", "layout", "transport", "transfer", "first_block", "blocks"]), values
+)
+kinds = st.sampled_from(["Hello", "Pull", "Grant", "Copied", "Denied", "Verdict", "Other"])
+frames = st.builds(lambda kind, fields: framed(msgspec.msgpack.encode({"type": kind, **fields})), kinds, fields)
+noise = st.lists(
+    frames | st.binary(max_size=30) | st.binary(max_size=30).map(framed) | st.just(framed(b"\x91" * 50_000)), max_size=3
+)
+
+
+@given(noise)
+def test_noise_before_the_handshake_gets_no_kv_and_disturbs_nobody(pair, parts):
+    received = b""
+    with socket.create_connection(("127.0.0.1", pair.sender.port)) as connection, suppress(OSError):
+        connection.sendall(b"".join(parts))
+        connection.shutdown(socket.SHUT_WR)
+        while data := connection.recv(1 << 20):
+            received += data
+    assert len(received) < 300
+    pair.receiver.pull(pair.sender.offer([1]), 0, [0])
+
+
+@given(noise, st.sampled_from([wire.Pull, wire.Grant, wire.Hello, wire.Verdict]))
+def test_any_bytes_give_the_expected_frame_or_a_handoff_error(parts, expected):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.setblocking(False)
+        theirs.send(b"".join(parts) or b"\0")
+        theirs.close()
+        try:
+            frame = wire.receive_frame(ours, expected)
+        except wire.HandoffError as error:
+            assert len(str(error)) < 200
+        else:
+            assert type(frame) is expected
