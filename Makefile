@@ -1,0 +1,21 @@
+.PHONY: run test lint protos gpu-check
+
+run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
+	@scripts/setup run
+	@exec .venv/bin/foretype up $(ARGS)
+
+test:
+	@scripts/setup test
+	.venv/bin/pytest $(ARGS)
+
+lint:
+	@scripts/setup test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	scripts/generate-protos --check
+
+protos:
+	@scripts/setup test
+	scripts/generate-protos
