@@ -8,9 +8,9 @@ import numpy as np
 import openai
 import pytest
 import torch
-import transformers
 from support import checkpoints
 from support.cluster import running_cluster
+from support.programs import needs
 
 FILES = ["argparse", "dataclasses", "heapq", "shutil"]
 
@@ -23,7 +23,7 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def oracle():
-    return checkpoints.load_oracle(checkpoints.SMOL), transformers.AutoTokenizer.from_pretrained(checkpoints.SMOL)
+    return checkpoints.load_oracle(checkpoints.SMOL), checkpoints.load_oracle_tokenizer(checkpoints.SMOL)
 
 
 @pytest.mark.parametrize("module", FILES)
@@ -118,13 +118,13 @@ def test_the_openai_package(cluster):
             client.chat.completions.create(model="smollm2", messages=[{"role": "user", "content": "Hi"}])
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+@needs("grpcurl")
 def test_grpcurl(cluster):
     command = ["grpcurl", "-plaintext", "-d", '{"prompt": "Five, Four, Thre", "max_tokens": 1}', cluster.address]
     assert '"text": "e"' in subprocess.check_output([*command, "foretype.v1.Completion/Complete"], text=True)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+@needs("chromium")
 def test_the_playground(cluster):
     from playwright.sync_api import expect, sync_playwright
 

@@ -120,6 +120,11 @@ def load_oracle(name):
     ).eval()
 
 
+def load_oracle_tokenizer(name):
+    """tokenizer.json as it stands. AutoTokenizer rebuilds some from their class, and loses pre-tokenizer stages."""
+    return transformers.PreTrainedTokenizerFast.from_pretrained(name)
+
+
 def oracle_logits(model, tokens):
     with torch.inference_mode():
         return model(torch.tensor([tokens])).logits[0].numpy()

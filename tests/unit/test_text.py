@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import checkpoints
@@ -62,7 +61,7 @@ def test_the_agreeing_tokens_are_exactly_those(tokenizer, tail):
 
 def test_tokens_and_chat_prompts_equal_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    checkpoint, oracle = Checkpoint(name), transformers.AutoTokenizer.from_pretrained(name)
+    checkpoint, oracle = Checkpoint(name), checkpoints.load_oracle_tokenizer(name)
     tokenizer, text = Tokenizer(checkpoint), checkpoints.source("heapq")[:3000]
     assert text_prompt(tokenizer, text, heal=False).tokens == oracle(text).input_ids
     template, turns = (

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from foretype.cli.extras import require_extra
+from foretype.extras import require_extra
 from foretype.cli.options import with_settings
 from foretype.errors import StartupError
 from foretype.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
