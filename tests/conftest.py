@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
 from support import checkpoints
 
 settings.register_profile(

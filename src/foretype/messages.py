@@ -80,6 +80,7 @@ class Request(Message, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report for each token
     suspect: bool = False  # workers died under its earlier attempts, so it runs alone
     lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
+    traceparent: str = ""
 
     @property
     def length(self) -> int:
@@ -127,7 +128,7 @@ class Microbatch(Message):
 
 
 class Address(Struct, frozen=True):
-    """Where a prefill worker serves its KV."""
+    """Where a prefill worker, or one rank of it, serves its KV."""
 
     worker: str
     host: str
@@ -136,10 +137,10 @@ class Address(Struct, frozen=True):
 
 
 class Offer(Message):
-    """Prefill to decode worker: go on with this request, whose first `tokens` have their KV at `address`."""
+    """Prefill to decode worker: go on with this request, whose first `tokens` have their KV at `addresses`."""
 
     request: Request
-    address: Address
+    addresses: list[Address]  # one for each rank
     transfer: str
     tokens: int
 
@@ -204,6 +205,15 @@ class Tokens(Message):
     outputs: list[Output]
 
 
+class Recent(Struct):
+    """A gateway's answers of the last seconds."""
+
+    requests_per_s: float
+    first_token_p50_ms: float
+    total_p50_ms: float
+    total_p95_ms: float
+
+
 class Card(Struct, kw_only=True):
     """What a process says of itself in every heartbeat."""
 
@@ -211,6 +221,8 @@ class Card(Struct, kw_only=True):
     host: str
     pid: int
     draining: bool = False
+    metrics: str = ""  # the address of its /metrics
+    recent: Recent | None = None
     needs_prefill: bool = False  # a scheduler that sends everything through prefill
     # The rest describes a worker.
     model: str = ""

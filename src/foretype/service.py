@@ -11,6 +11,8 @@ from typing import Protocol
 import uvloop
 
 from foretype.settings import ServiceSettings
+from foretype.telemetry.logs import start_logging
+from foretype.telemetry.tracing import start_tracing
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +26,8 @@ class Service(Protocol):
 
 
 def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}[%(process)d] %(message)s")
-    logging.getLogger("foretype").setLevel(settings.log_level.upper())
+    start_logging(name, settings)
+    start_tracing(name, settings)
     service = build()
     gc.freeze()  # what was loaded so far stays for good, and need not be scanned in the middle of a request
     uvloop.run(_run_until_signalled(service, settings.drain_s))

@@ -36,12 +36,17 @@ class Settings(BaseSettings):
 
 
 class ServiceSettings(Settings):
-    redis_url: str = Field(DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS) or unix:// address of Redis.")
+    redis_url: str = Field(
+        DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS), unix://, or redis+sentinel://HOST:PORT,.../NAME."
+    )
     redis_password: SecretStr | None = Field(None, description="Redis's password, if it is not in the address.")
     redis_ca: Path | None = Field(None, description="CA certificate that rediss:// trusts.")
     lease_s: float = Field(2.0, ge=0.5, description="Seconds without a heartbeat before this process counts as dead.")
     drain_s: float = Field(30.0, ge=0, description="Seconds that SIGTERM waits for running requests.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="Least severe level logged.")
+    log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal, else JSON.")
+    otlp_endpoint: str = Field("", description="OTLP/HTTP collector that traces go to. Default: no tracing.")
+    trace_share: float = Field(1.0, ge=0, le=1, description="Share of requests traced, unless the client decides.")
 
 
 class ModelSettings(ServiceSettings):
@@ -51,7 +56,11 @@ class ModelSettings(ServiceSettings):
     )
 
 
-class AgingSettings(ServiceSettings):
+class InnerSettings(ServiceSettings):
+    """For the services behind the gateway."""
+
+    metrics_host: str = Field("127.0.0.1", description="Address of a scheduler's or worker's /metrics and /health.")
+    metrics_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one. `up` counts on from it.")
     aging_s: float = Field(
         5.0, gt=0, description="Seconds that a priority class may stand still before one is promoted."
     )
@@ -75,7 +84,7 @@ class GatewaySettings(ModelSettings):
     recovery_s: float = Field(20.0, ge=0, description="Seconds that requests wait for a lost service to come back.")
 
 
-class SchedulerSettings(AgingSettings):
+class SchedulerSettings(InnerSettings):
     disaggregation: Literal["auto", "always"] = Field(
         "auto", description="auto sends a short uncached tail straight to a decode worker; always never does."
     )
@@ -88,17 +97,43 @@ class SchedulerSettings(AgingSettings):
     max_queue_wait_s: float = Field(120.0, gt=0, description="A request that has waited this long is refused.")
 
 
-class WorkerSettings(ModelSettings, AgingSettings):
-    backend: Literal["auto", "cpu", "reference"] = Field("auto", description="Kernels to run the model with.")
+class WorkerSettings(ModelSettings, InnerSettings):
+    backend: Literal["auto", "cpu", "cuda", "reference"] = Field(
+        "auto", description="Kernels to run the model with. auto is cuda where there is a GPU, else cpu."
+    )
+    quantize: Literal["none", "int8"] = Field("none", description="Round the weights to 8 bits when loading them.")
+    device: int = Field(0, ge=0, description="The worker's GPU, or the first of them.")
+    tensor_parallel: int = Field(
+        1, ge=1, le=16, description="GPUs, and processes, that a worker's model is split over."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="For the cuda and reference back ends. auto is 16 bits on a GPU, else float32."
+    )
+    gpu_memory_fraction: float = Field(
+        0.9, gt=0, le=1, description="The worker's share of its card. `up` divides it among those on one card."
+    )
+    cuda_graphs: bool = Field(True, description="Replay small steps as CUDA graphs.")
     threads: int | None = Field(None, ge=1, description="Most threads for a step. Default: the usable cores.")
     max_context: int | None = Field(None, ge=2, description="Longest prompt plus answer. Default: the model's.")
     kv_cache_tokens: int | None = Field(
-        None, ge=2, description="Size of the KV pool. Default: 2 GiB (decode) or 256 MiB (prefill), or one context."
+        None,
+        ge=2,
+        description="Size of the KV pool. Default: 2 GiB (decode), 256 MiB (prefill), or a GPU's free memory.",
     )
-    max_running: int = Field(32, ge=1, description="Sequences in the running batch.")
-    step_tokens: int = Field(128, ge=1, description="Tokens in one step; longer prompts are chunked.")
+    max_running: int | None = Field(
+        None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU."
+    )
+    step_tokens: int | None = Field(
+        None, ge=1, description="Tokens in one step; longer prompts are chunked. Default: 128; 2048 on a GPU."
+    )
+    batching: Literal["continuous", "static"] = Field(
+        "continuous", description="static lets nobody join a running batch. It is only for comparison."
+    )
+    prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
     speculate: bool = Field(True, description="Draft tokens from the prompt, predictions and earlier suggestions.")
-    transport: Literal["auto", "shm", "tcp"] = Field("auto", description="Hand-off transport; auto probes each pair.")
+    transport: str = Field(
+        "auto", description="Hand-off transports to try in order, with commas: cuda-ipc, nccl, shm, tcp, gloo."
+    )
     handoff_host: str = Field("127.0.0.1", description="Address at which decode workers reach this prefill worker.")
     handoff_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one.")
     handoff_lease_s: float = Field(30.0, gt=0, description="Seconds that offered KV is held for its receiver.")

@@ -12,11 +12,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from support.cluster import eventually, running_cluster
 
 from foretype.client import Client, ForetypeError
 from foretype.network import free_port
 from foretype.stack.redis_server import find_redis_server
+from support.cluster import eventually, running_cluster
 
 KEYS = f"""
 [[key]]

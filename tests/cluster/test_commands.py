@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.cluster import eventually
 
 from foretype.network import free_port
+from support.cluster import eventually
 
 
 def foretype(*arguments, **options):

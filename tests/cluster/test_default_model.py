@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+
 from support import checkpoints
 from support.cluster import running_cluster
 from support.programs import needs

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support import checkpoints
-from support.cluster import eventually, running_cluster
-from support.doctored_worker import POISON, wrapper
-from support.engines import generate, make_engine, make_request
 
 from foretype.client import Client, ForetypeError
 from foretype.messages import Sampling
 from foretype.network import free_port
+from support import checkpoints
+from support.cluster import eventually, running_cluster
+from support.doctored_worker import POISON, wrapper
+from support.engines import generate, make_engine, make_request
 
 _seeds = itertools.count()
 

@@ -5,13 +5,13 @@ import random
 import signal
 
 import pytest
-from support import checkpoints
-from support.cluster import eventually, running_cluster
-from support.engines import generate, make_engine, make_request
 
 from foretype.client import ForetypeError
 from foretype.messages import Sampling
 from foretype.v1.completion_pb2 import FINISH_REASON_CANCELLED
+from support import checkpoints
+from support.cluster import eventually, running_cluster
+from support.engines import generate, make_engine, make_request
 
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "temperature": 1.0}
 _random = random.Random(0)
@@ -193,7 +193,11 @@ async def test_a_thousand_cancellations_leave_nothing_behind(cluster):
 def test_an_expired_hand_off_is_computed_again(tiny):
     prompts = [fresh_prompt(400) for _ in range(2)]
     expected = [generate(make_engine(tiny), make_request(prompt, 10))[0] for prompt in prompts]
-    with running_cluster(model=f"tiny={tiny}", kv_cache_tokens=512, handoff_lease_s=0.3) as cluster:
+    with running_cluster(model=f"tiny={tiny}", handoff_lease_s=0.3, start=False) as cluster:
+        for service in ("gateway", "scheduler", "decode-worker"):
+            cluster.stack.spawn(service)
+        cluster.stack.spawn("prefill-worker", kv_cache_tokens=512)
+        cluster.wait_until_ready()
         cluster.client.complete(fresh_prompt(200), max_tokens=1)
         cluster.assert_clean()
         [decode] = cluster.stack.children("decode-worker")

@@ -2,11 +2,11 @@
 
 import grpc
 import pytest
-from support import checkpoints
-from support.cluster import running_cluster
 
 from foretype.client import ForetypeError
 from foretype.v1 import completion_pb2 as pb
+from support import checkpoints
+from support.cluster import running_cluster
 
 CONTEXT = 512
 
@@ -76,8 +76,8 @@ def test_whitespace_is_byte_exact_with_sentencepiece(ask):
         ("ta gam", " alpha be"),
         ("lph", " a"),
         ("a b", " alph"),
-        ("beta gamma deltX", " alpha beta gamma delta4"),
-        ("4X", " alpha beta gamma delta4"),
+        ("beta gamma deltX", " alpha beta gamma delta"),
+        ("ltaX", " alpha beta gamma delta"),
     ],
 )
 def test_stops_across_tokens(ask, stop, expected):

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import checkpoints
-from support.engines import make_backend
 
 from foretype.errors import StartupError
 from foretype.kernels.backend import Capacity, Span
 from foretype.model.checkpoint import Checkpoint
+from support import checkpoints
+from support.engines import make_backend
 
-CAPACITY = Capacity(context=512, step_tokens=320, blocks=40)
+CAPACITY = Capacity(context=512, step_tokens=320, sequences=8, blocks=40)
 
 
 def rope(kind, **parameters):
@@ -127,7 +127,7 @@ from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import tile
 from support.engines import make_backend
 assert tile.TILE_ROWS == 5
-np.save({str(tmp_path / "logits")!r}, make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4)).forward([Span(range(43), 0, [0, 1], 2)]))
+np.save({str(tmp_path / "logits")!r}, make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4)).forward([Span(range(43), 0, [0, 1], 2)]))
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[1], check=True)

@@ -3,10 +3,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import checkpoints
-from support.engines import add, generate, make_engine, make_request, step
 
 from foretype.messages import Ending, Priority, Sampling
+from support import checkpoints
+from support.engines import add, generate, make_engine, make_request, step
 
 tokens = st.integers(3, 690)
 samplings = st.just(Sampling()) | st.builds(

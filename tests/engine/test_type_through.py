@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import checkpoints
-from support.engines import generate, make_engine, make_request
 
 from foretype.messages import Sampling
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.suggestions import Scope, Suggestions
+from support import checkpoints
+from support.engines import generate, make_engine, make_request
 
 SCOPE = Scope("tenant", "revision", 0)
 samplings = st.just(Sampling()) | st.builds(

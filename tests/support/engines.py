@@ -2,12 +2,18 @@
 
 import itertools
 
+import torch
+
+from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
 from foretype.engine.sequence import Sequence
+from foretype.engine.shards import Shard
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cpu.backend import CpuBackend
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.reference import ReferenceBackend
+from foretype.kernels.torch_model import load_torch_model
+from foretype.kv.device_memory import DeviceMemory
 from foretype.messages import Ending, Priority, Request, Sampling
 from foretype.model.checkpoint import Checkpoint
 from foretype.settings import WorkerSettings
@@ -16,18 +22,26 @@ from foretype.text.vocabulary import Vocabulary
 _attempts = itertools.count()
 
 
-def make_backend(kind, model, capacity, threads=2):
+def make_backend(kind, model, capacity, threads=2, int8=False, dtype=torch.float32, device="cpu", graphs=True):
+    checkpoint = Checkpoint(str(model))
+    if kind == "cpu":
+        board = CoreBoard()
+        board.claim(1)
+        return CpuBackend(checkpoint, capacity, WorkerSettings().cache_dir, board, threads, int8)
+    loaded = load_torch_model(checkpoint, capacity.context, torch.device(device), dtype, int8, Shard())
+    memory = DeviceMemory(capacity.blocks, loaded.block_bytes, loaded.device)
+    memory.tensor.fill_(0xFF)  # NaN in every type, so that reading what was never written shows
     if kind == "reference":
-        return ReferenceBackend(Checkpoint(str(model)), capacity)
-    board = CoreBoard()
-    board.claim(1)
-    return CpuBackend(Checkpoint(str(model)), capacity, WorkerSettings().cache_dir, board, threads)
+        return ReferenceBackend(loaded, memory)
+    from foretype.kernels.cuda.backend import CudaBackend
+
+    return CudaBackend(loaded, memory, capacity, graphs)
 
 
-def make_engine(model, blocks=64, step_tokens=48, max_running=16, speculate=True, kind="cpu"):
-    capacity = Capacity(512, step_tokens, blocks)
-    backend = make_backend(kind, model, capacity, threads=1)
-    return Engine(backend, Vocabulary(Checkpoint(str(model))), capacity, max_running, speculate)
+def make_engine(model, blocks=64, step_tokens=48, max_running=16, speculate=True, kind="cpu", **options):
+    capacity = Capacity(512, step_tokens, max_running, blocks)
+    backend = make_backend(kind, model, capacity, threads=1, **options)
+    return Engine(backend, Vocabulary(Checkpoint(str(model))), capacity, Features(speculate))
 
 
 def make_request(prompt, max_tokens=12, **fields):
@@ -55,7 +69,7 @@ def add(engine, request):
 def step(engine):
     engine.batcher.admit()
     planned = engine.plan()
-    for sequence, output in engine.commit(planned, engine.backend.forward(planned.spans)):
+    for sequence, output in engine.commit(planned, engine.run(planned)):
         if output.done:
             engine.batcher.remove(sequence)
     return planned

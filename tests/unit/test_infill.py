@@ -3,13 +3,13 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import checkpoints
 
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.tokenizer import Tokenizer
+from support import checkpoints
 
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
 BYTES, PIECES = checkpoints.byte_level_tokenizer, checkpoints.sentencepiece_tokenizer

@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.engines import generate, make_engine, make_request
 
 from foretype import messages
 from foretype.errors import RequestError
@@ -16,6 +15,7 @@ from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.models import ServedModel
 from foretype_gateway.rpc.translate import parse_request
+from support.engines import generate, make_engine, make_request
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 many = settings(max_examples=max(settings().max_examples, 400))

@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.engines import make_request
 
 from foretype.broker.queues import Ticket
 from foretype.errors import Fault
 from foretype.messages import Cancel, Card, Microbatch, Placed, Priority, Progress, Refused, Role, Supersede, Superseded
 from foretype.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
+from foretype_scheduler.telemetry import Telemetry
+from support.engines import make_request
 
 _starts = itertools.count(0, 10_000)
 
@@ -25,7 +26,7 @@ def prompt(length):
 class Bench:
     def __init__(self, prefill=1, decode=1, max_running=32, **settings):
         self.sent, self.entries, self.now = defaultdict(list), set(), 0.0
-        self.dispatcher = Dispatcher("epoch", SchedulerSettings(**settings), self)
+        self.dispatcher = Dispatcher("epoch", SchedulerSettings(**settings), self, Telemetry())
         self.members = {"gateway": Card(role=Role.GATEWAY, host="", pid=0)}
         for role, count in ((Role.PREFILL, prefill), (Role.DECODE, decode)):
             for number in range(count):

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import checkpoints
 
 from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
@@ -14,6 +13,7 @@ from foretype.text.line_endings import Detokenizer
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Finish, Transcript
+from support import checkpoints
 
 code = st.lists(
     st.sampled_from(["def", " wrap", "text", " ", "    ", "\n", "\t", "(", "):", "_", "7", "é", "索", "🌶", ","])

@@ -8,13 +8,15 @@ from weakref import WeakKeyDictionary
 from foretype.broker.membership import Cluster
 from foretype.engine.engine import Step
 from foretype.engine.sequence import Sequence, State
+from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.messages import Card, Job, Message, Offer, Role
 from foretype.service import run_service
 from foretype.settings import WorkerSettings
+from foretype.telemetry.logs import about
+from foretype.telemetry.tracing import report_stage
 from foretype.worker.base import Worker
-from foretype_decode.peers import Peers
 
 log = logging.getLogger("foretype.decode")
 
@@ -75,20 +77,30 @@ class DecodeWorker(Worker):
         return card
 
     async def _pull(self, sequence: Sequence, offer: Offer) -> None:
-        table, counters, began = sequence.table, self.engine.counters, time.perf_counter()
+        table, request, began = sequence.table, sequence.request, time.perf_counter()
         assert table
         first_block = table.length // BLOCK_TOKENS
         targets = table.ids[first_block : blocks_for(sequence.offered_tokens)]
+        (first, *others), what = offer.addresses, (offer.transfer, first_block, targets)
         try:
-            transport = await self._peers.pull(offer.address, offer.transfer, first_block, targets)
+            if others:
+                await asyncio.to_thread(self.model.followers.pull, others, *what)
+            transport = await asyncio.wrap_future(self._peers.pull(first, *what))
         except HandoffError as error:
             if not sequence.cancelled:
-                log.warning("computing %s here, as its hand-off failed: %s", sequence.request.attempt, error)
-                counters["handoffs_failed"] += 1
+                log.warning("computing a prompt here, as its hand-off failed: %s", error, extra=about(request.attempt))
+                self.engine.counters["handoffs_failed"] += 1
         else:
             self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
-            self.progress.landed.append(sequence.request.attempt)
-            counters.update({"handoffs": 1, f"handoff_bytes_{transport}": len(targets) * self.terms.memory.block_bytes})
+            self.progress.landed.append(request.attempt)
+            self.engine.counters["handoffs"] += 1
+            size, seconds = (
+                len(offer.addresses) * len(targets) * self.terms.memory.block_bytes,
+                time.perf_counter() - began,
+            )
+            self.engine.counters[f"handoff_bytes_{transport}"] += size
+            self.metrics.on_handoff(transport, size, seconds)
+            report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
         sequence.handoff_s = time.perf_counter() - began
         sequence.has_reported = sequence.transcript.finish is not None
         sequence.state, sequence.offered_tokens = State.RUNNING, 0

@@ -17,6 +17,7 @@ from foretype_gateway.access import Access, ApiKey
 from foretype_gateway.availability import Availability, Revision
 from foretype_gateway.choice import Choice
 from foretype_gateway.completion import Completion
+from foretype_gateway.exchange import Exchange
 from foretype_gateway.models import Catalog, Prepared
 from foretype_gateway.relay import Relay
 from foretype_gateway.request import Chat, CompletionRequest
@@ -35,6 +36,7 @@ class Completer:
         self.access = Access(settings.api_keys, self.relay.link)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
         self.open_requests = 0
+        metrics.OPEN_REQUESTS.set_function(lambda: self.open_requests)
 
     def problem(self) -> str | None:
         """Why no request would be served now, if none would."""
@@ -58,12 +60,14 @@ class Completer:
             self.open_requests -= 1
 
     @asynccontextmanager
-    async def complete(self, request: CompletionRequest, key: ApiKey) -> AsyncIterator[Completion]:
+    async def complete(self, request: CompletionRequest, key: ApiKey, exchange: Exchange) -> AsyncIterator[Completion]:
         """Leaving the block, in whatever way, stops whatever is still running."""
         name = self.catalog.resolve(request.model)
         request.validate(len(self.catalog.models[name][0].vocabulary.pieces))
         request.priority = key.allowed_priority(request.priority)
-        completion, created = Completion(name, request.n, request.deadline_ms), self.relay.link.now()
+        exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
+        completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.deadline_ms)
+        created = self.relay.link.now()
         revision = await self._revision(completion, request)
         async with self.access.within_limits(key):
             prepared = await self._prepare(completion, request, revision)
@@ -80,6 +84,7 @@ class Completer:
                 for choice in completion.choices:
                     self.relay.withdraw(choice)
                 metrics.observe(completion, request.priority)
+                exchange.facts.update(vars(completion.usage()))
 
     async def _revision(self, completion: Completion, request: CompletionRequest) -> Revision:
         """Waits out a failover, but not for a model that has long been gone or was never there."""
@@ -152,6 +157,7 @@ class Completer:
             sampling=recall.sampling,
             ending=prepared.ending,
             logprobs=request.logprobs,
+            traceparent=completion.traceparent,
         )
         choice = Choice(index, template, model, prepared, request.time_limit_ms / 1000, completion.changed.set)
         completion.choices.append(choice)

@@ -1,7 +1,6 @@
 """A request in progress, as a front end reads it."""
 
 import asyncio
-import secrets
 import time
 from dataclasses import dataclass
 
@@ -28,8 +27,8 @@ class Timings:
 
 
 class Completion:
-    def __init__(self, model: str, n: int, deadline_ms: float | None) -> None:
-        self.id = secrets.token_hex(10)
+    def __init__(self, request_id: str, traceparent: str, model: str, n: int, deadline_ms: float | None) -> None:
+        self.id, self.traceparent = request_id, traceparent
         self.model = model
         self.created = int(time.time())
         self.began = time.monotonic()

@@ -15,7 +15,9 @@ from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
 from foretype.errors import Fault, RequestError
 from foretype.messages import Cancel, Card, Isolated, Message, Output, Placed, Refused, Role, Superseded, Tokens
+from foretype.network import join_address
 from foretype.settings import GatewaySettings
+from foretype.telemetry.logs import about
 from foretype_gateway import metrics
 from foretype_gateway.availability import Availability
 from foretype_gateway.choice import Choice
@@ -91,7 +93,9 @@ class Relay:
             host=socket.gethostname(),
             pid=os.getpid(),
             draining=self.draining,
+            metrics=join_address(self._settings.host, self._settings.http_port),
             running=len(self._current),
+            recent=metrics.recent(),
         )
 
     def on_message(self, message: Message) -> None:
@@ -156,7 +160,7 @@ class Relay:
 
     def _lose(self, attempt: Attempt, cause: str, dead_workers: list[str] | None = None) -> None:
         choice, record = attempt.choice, attempt.choice.record
-        log.info("attempt %s was lost (%s)", attempt.id, cause)
+        log.info("an attempt was lost", extra=about(attempt.id, cause=cause))
         metrics.ATTEMPTS_LOST.labels(cause).inc()
         self.withdraw(choice)
         record.fruitless_losses += 1
@@ -166,7 +170,7 @@ class Relay:
             record.solitary_losses += attempt.isolated
         if record.solitary_losses >= MAX_SOLITARY_LOSSES:
             reason = f"{record.solitary_losses} workers died while running this request alone, so it is not tried again"
-            log.error("%s: %s", attempt.id, reason)
+            log.error(reason, extra=about(attempt.id))
             choice.fail(RequestError(Fault.INTERNAL, reason))
         elif record.fruitless_losses >= MAX_FRUITLESS_LOSSES:
             choice.fail(RequestError(Fault.UNAVAILABLE, f"{MAX_FRUITLESS_LOSSES} attempts in a row were lost", 1))

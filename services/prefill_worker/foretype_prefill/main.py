@@ -3,12 +3,14 @@
 import asyncio
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from foretype.engine.engine import Step
 from foretype.engine.sequence import Sequence
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.messages import Address, Job, Message, Microbatch, Offer, Role
+from foretype.messages import Job, Message, Microbatch, Offer, Role
 from foretype.service import run_service
 from foretype.settings import WorkerSettings
 from foretype.worker.base import Worker
@@ -33,6 +35,8 @@ class PrefillWorker(Worker):
         self._sender = Sender(
             self.terms, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
         )
+        self._followers = self.model.followers.each
+        self._addresses = [self._sender.address, *(follower.serve_kv() for follower in self._followers)]
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -63,11 +67,14 @@ class PrefillWorker(Worker):
         request = sequence.continuation()
         table, sequence.table = sequence.table, None
         assert table
-        self.batcher.remove(sequence)
-        transfer = self._sender.offer(table.ids[: blocks_for(table.length)])
+        self.let_go(sequence)
+        blocks = table.ids[: blocks_for(table.length)]
+        transfer = self._sender.offer(blocks)
+        for follower in self._followers:
+            follower.offer(blocks, transfer)
         self._transfers[transfer] = Transfer(request.attempt, table, self.link.now() + self.settings.handoff_lease_s)
-        address = Address(self.link.id, self.settings.handoff_host, self._sender.port, self._sender.socket_path)
-        self.link.send(sequence.decode_worker, Offer(request, address, transfer, table.length))
+        addresses = [replace(address, worker=self.link.id) for address in self._addresses]
+        self.link.send(sequence.decode_worker, Offer(request, addresses, transfer, table.length))
         self.progress.prefilled.append(request.attempt)
         self.engine.counters["prefilled"] += 1
 
@@ -93,6 +100,8 @@ class PrefillWorker(Worker):
     def _release(self, transfers: list[str]) -> None:
         for name in transfers:
             self._sender.withdraw(name)
+            for follower in self._followers:
+                follower.withdraw(name)
             if transfer := self._transfers.pop(name, None):
                 self.engine.pool.release(transfer.table)
                 self.wake.set()

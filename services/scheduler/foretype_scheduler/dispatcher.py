@@ -41,6 +41,12 @@ class Outbox(Protocol):
     def remove_entry(self, ticket: Ticket) -> None: ...
 
 
+class Observer(Protocol):
+    def on_dispatched(self, tasks: list[Task], now: float) -> None: ...
+
+    def on_refused(self, task: Task, reason: str, now: float) -> None: ...
+
+
 @dataclass
 class Deployment:
     """One revision of one model."""
@@ -58,8 +64,8 @@ class Deployment:
 
 
 class Dispatcher:
-    def __init__(self, epoch: str, settings: SchedulerSettings, outbox: Outbox) -> None:
-        self._epoch, self._settings, self._outbox = epoch, settings, outbox
+    def __init__(self, epoch: str, settings: SchedulerSettings, outbox: Outbox, observer: Observer) -> None:
+        self._epoch, self._settings, self._outbox, self._observer = epoch, settings, outbox, observer
         self.tasks: dict[str, Task] = {}
         self.deployments: dict[tuple[str, str], Deployment] = {}
         self._workers: dict[str, WorkerLoad] = {}
@@ -130,12 +136,13 @@ class Dispatcher:
             while len(deployment.backlog) > self._settings.max_queue:
                 task = deployment.backlog.least_important()
                 wait_s = deployment.seconds_to_drain(task.cost)
-                self._refuse(task, f"the queue is full, with {self._settings.max_queue} requests", wait_s)
+                text = f"the queue is full, with {self._settings.max_queue} requests"
+                self._refuse(task, "queue_full", text, wait_s, now)
         for task in self._arrivals:
             self._refuse_if_it_would_wait_too_long(task, now)
         self._arrivals.clear()
         for worker, tasks in self._microbatches.take_closed(now):
-            self._send(worker, tasks)
+            self._send(worker, tasks, now)
         return self._microbatches.next_closing()
 
     def _place_next(self, deployment: Deployment, now: float) -> bool:
@@ -165,9 +172,10 @@ class Dispatcher:
             self._microbatches.add(chosen.prefill, task, now)
         else:
             deployment.decoders.remember(chosen.decode, task)
-            self._send(chosen.decode, [task])
+            self._send(chosen.decode, [task], now)
 
-    def _send(self, worker: WorkerLoad, tasks: list[Task]) -> None:
+    def _send(self, worker: WorkerLoad, tasks: list[Task], now: float) -> None:
+        self._observer.on_dispatched(tasks, now)
         jobs = []
         for task in tasks:
             assert task.decode
@@ -207,22 +215,21 @@ class Dispatcher:
     def _refuse_if_late(self, task: Task, seconds: float, now: float) -> bool:
         left_s = (task.request.deadline or 0) - now
         if seconds > left_s:
-            reason = (
-                f"the answer would take about {seconds * 1000:.0f} ms, and the deadline is in {left_s * 1000:.0f} ms"
-            )
-            self._refuse(task, reason, seconds - left_s)
+            text = f"the answer would take about {seconds * 1000:.0f} ms, and the deadline is in {left_s * 1000:.0f} ms"
+            self._refuse(task, "would_be_late", text, seconds - left_s, now)
         return seconds > left_s
 
     def _expire(self, task: Task, now: float) -> None:
         if task.request.deadline and task.request.deadline <= now:
-            self._refuse(task, "the deadline passed while the request was queued", None, Fault.DEADLINE)
+            self._refuse(task, "deadline", "the deadline passed while the request was queued", None, now)
         else:
-            self._refuse(
-                task, f"no worker had room within {self._settings.max_queue_wait_s:g} s", self._settings.aging_s
-            )
+            text = f"no worker had room within {self._settings.max_queue_wait_s:g} s"
+            self._refuse(task, "queue_timeout", text, self._settings.aging_s, now)
 
-    def _refuse(self, task: Task, reason: str, retry_after_s: float | None, fault: Fault = Fault.OVERLOADED) -> None:
-        self._outbox.send(task.request.gateway, Refused(task.request.attempt, fault, reason, retry_after_s))
+    def _refuse(self, task: Task, reason: str, text: str, retry_after_s: float | None, now: float) -> None:
+        fault = Fault.DEADLINE if reason == "deadline" else Fault.OVERLOADED
+        self._outbox.send(task.request.gateway, Refused(task.request.attempt, fault, text, retry_after_s))
+        self._observer.on_refused(task, reason, now)
         self._forget(task)
 
     def _cancel(self, task: Task) -> None:

@@ -12,7 +12,9 @@ from foretype.broker.queues import QueueConsumer, Ticket
 from foretype.messages import Card, Message, Request, Role
 from foretype.service import run_service, until
 from foretype.settings import SchedulerSettings
+from foretype.telemetry.metrics import Monitor
 from foretype_scheduler.dispatcher import Dispatcher
+from foretype_scheduler.telemetry import Telemetry
 
 log = logging.getLogger("foretype.scheduler")
 
@@ -26,9 +28,12 @@ class Scheduler:
         self._wake = asyncio.Event()
         self._has_standby = False
         self._draining = False
+        self._telemetry = Telemetry()
+        self._monitor = Monitor(settings, lambda: self._link.connected and not self._draining)
 
     async def run(self) -> None:
-        await self._link.run(self._queues.run, self._keep_dispatching)
+        async with self._monitor.serving():
+            await self._link.run(self._queues.run, self._keep_dispatching)
 
     async def _keep_dispatching(self) -> None:
         while await self._wake.wait():
@@ -49,18 +54,20 @@ class Scheduler:
             host=socket.gethostname(),
             pid=os.getpid(),
             draining=self._draining,
+            metrics=self._monitor.address,
             needs_prefill=self._settings.disaggregation == "always",
             waiting=self._dispatcher.waiting if self._dispatcher else 0,
         )
 
     def on_cluster(self, cluster: Cluster) -> None:
+        self._telemetry.on_cluster(cluster, self._dispatcher)
         cards = cluster.members.values()
         self._has_standby = any(card.role is Role.SCHEDULER and not card.draining for card in cards) and self._draining
         if cluster.leader != self._link.id:
             return
         if self._dispatcher is None:
             log.info("leading")
-            self._dispatcher = Dispatcher(self._link.id, self._settings, self)
+            self._dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
         now = self._link.now()
         self._dispatcher.on_members(cluster.members, now - (time.monotonic() - cluster.as_of), now)
         self._queues.follow(card.model for card in cards if card.model)

@@ -2,8 +2,11 @@
 
 import re
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from redis.asyncio import Redis
+from redis.asyncio import Redis, Sentinel
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, RedisError
 
 from foretype.errors import StartupError
@@ -16,6 +19,7 @@ Entry = tuple[str, bytes, bytes | None]  # stream, entry id, and body unless the
 
 BODY_FIELD = b"body.v%d" % VERSION
 _TIMEOUT_S = 3.0
+_SENTINEL_TIMEOUT_S = 0.5  # before the next one is asked
 
 
 def connect(settings: ServiceSettings) -> Redis:
@@ -28,9 +32,29 @@ def connect(settings: ServiceSettings) -> Redis:
             raise StartupError("--redis-ca needs a rediss:// address in --redis-url")
         options["ssl_ca_certs"] = str(settings.redis_ca)
     try:
+        if "+sentinel://" in settings.redis_url:
+            return _through_sentinels(settings.redis_url, options)
         client: Redis = Redis.from_url(settings.redis_url, **options)
     except ValueError as error:
         raise StartupError(f"--redis-url is not valid: {error}") from None
+    return client
+
+
+def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
+    """redis+sentinel://[USER:PASSWORD@]HOST:PORT,HOST:PORT/NAME. Credentials and TLS apply to the sentinels too."""
+    scheme, _, rest = url.partition("://")
+    credentials, _, rest = rest.rpartition("@")
+    hosts, _, name = rest.partition("/")
+    places = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+    if not name.strip("/") or not all(place.hostname for place in places):
+        raise ValueError("Sentinel's form is redis+sentinel://HOST:PORT,HOST:PORT/NAME")
+    if credentials:
+        user, _, password = credentials.partition(":")
+        options |= {"username": unquote(user) or None, "password": unquote(password)}
+    options |= {"retry": Retry(NoBackoff(), 0)} | ({"ssl": True} if scheme.startswith("rediss") else {})
+    quick = {"socket_timeout": _SENTINEL_TIMEOUT_S, "socket_connect_timeout": _SENTINEL_TIMEOUT_S}
+    addresses = [(place.hostname, place.port or 26379) for place in places]
+    client: Redis = Sentinel(addresses, sentinel_kwargs=options | quick, **options).master_for(name.strip("/"))
     return client
 
 

@@ -1,5 +1,7 @@
 """An API key's rate and concurrency limits, counted in Redis so that they hold across gateways."""
 
+import asyncio
+
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError
 from foretype.broker.link import Link
@@ -30,19 +32,22 @@ redis.call('EXPIRE', usage, ARGV[5])
 return 0
 """
 _IDLE_S = 3600
+_CONNECTIONS = 16  # a burst waits for these, and does not drain the pool that heartbeats need
 
 
 class KeyLimiter:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._script = link.client.register_script(_ENTER)
+        self._turns = asyncio.Semaphore(_CONNECTIONS)
 
     async def enter(self, key_digest: bytes, rate: float, burst: int, most_open: int) -> str:
         """Counts one request, or raises. 0 means no limit. Returns what `leave` needs."""
         gateway = self._link.id
         try:
             arguments = [gateway, rate, burst, most_open, _IDLE_S]
-            wait_ms = await self._script([keys.key_usage(key_digest), keys.LEASES], arguments)
+            async with self._turns:
+                wait_ms = await self._script([keys.key_usage(key_digest), keys.LEASES], arguments)
         except BrokerError:
             raise RequestError(
                 Fault.UNAVAILABLE, "Redis is unreachable, so this key's limits cannot be checked", 1

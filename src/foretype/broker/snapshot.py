@@ -16,6 +16,7 @@ from foretype.settings import ServiceSettings
 class Snapshot:
     cluster: Cluster
     queues: dict[tuple[str, Priority], int]
+    unread: int  # entries in all inboxes
 
 
 async def take_snapshot(settings: ServiceSettings) -> Snapshot:
@@ -31,8 +32,12 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
             queues = [(model, priority) for model in models for priority in Priority]
             for model, priority in queues:
                 reads.xlen(keys.queue(model, priority))
+            async for inbox in client.scan_iter(f"{keys.INBOX_PREFIX}*", count=1000):
+                reads.xlen(inbox)
             lengths = await reads.execute()
     except BrokerError as error:
         raise StartupError(explain(settings, error)) from None
     leader = leader.decode() if leader and leader.decode() in members else None
-    return Snapshot(Cluster(leader, members, asked), dict(zip(queues, lengths, strict=True)))
+    return Snapshot(
+        Cluster(leader, members, asked), dict(zip(queues, lengths, strict=False)), sum(lengths[len(queues) :])
+    )

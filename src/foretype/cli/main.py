@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that the others start quickly."""
 
+import json
 import os
 import sys
 from importlib.metadata import entry_points
@@ -8,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from foretype.extras import require_extra
+from foretype.cli import bench
 from foretype.cli.options import with_settings
 from foretype.errors import StartupError
+from foretype.extras import require_extra
 from foretype.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
 
 app = typer.Typer(
@@ -65,11 +67,33 @@ def complete(
 def status(
     settings: ServiceSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it live, until Ctrl-C.")] = False,
 ) -> None:
     """Show queues and workers. Without --redis-url, those of the running `foretype up`."""
     from foretype.cli.status import show_status
 
-    show_status(settings, as_json)
+    show_status(settings, as_json, watch)
+
+
+app.add_typer(bench.app, name="bench")
+
+
+@app.command()
+@with_settings(bench.StudySettings, only=("model", "corpus", "glob", "seed"))
+def chaos(
+    settings: bench.StudySettings,
+    requests: Annotated[int, typer.Option(min=1, help="At least this many.")] = 2000,
+    faults: Annotated[int, typer.Option(min=0)] = 33,
+    namespaces: Annotated[bool, typer.Option(help="Give each worker its own address, and add partitions.")] = False,
+) -> None:
+    """Check every answer of a private cluster while its processes are killed and paused."""
+    require_extra("worker")
+    require_extra("bench", "psutil")
+    from foretype.chaos.run import run_chaos
+
+    report = run_chaos(settings.model, settings.workloads("chaos"), requests, faults, settings.seed, namespaces)
+    print(json.dumps(report, indent=2))
+    raise typer.Exit(0 if report["passed"] else 1)
 
 
 @app.command(rich_help_panel="Services")

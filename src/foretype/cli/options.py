@@ -43,7 +43,8 @@ def load(kind: type[_SomeSettings], **flags: Any) -> _SomeSettings:
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        raise StartupError(f"--{name.replace('_', '-')} (FORETYPE_{name.upper()}): {problem['msg']}") from None
+        variable = kind.model_config["env_prefix"] + name.upper()
+        raise StartupError(f"--{name.replace('_', '-')} ({variable}): {problem['msg']}") from None
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:

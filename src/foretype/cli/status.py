@@ -2,10 +2,16 @@
 
 import asyncio
 import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from rich.console import Console, Group
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -15,15 +21,36 @@ from foretype.messages import Role
 from foretype.settings import ServiceSettings
 from foretype.stack.discovery import running_stack_url
 
+_WATCH_S = 1.0
 
-def show_status(settings: ServiceSettings, as_json: bool) -> None:
+
+def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
     if "redis_url" not in settings.model_fields_set:
         settings.redis_url = running_stack_url() or settings.redis_url
-    report = describe(asyncio.run(take_snapshot(settings)))
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        Console().print(_render(report))
+    report, console = describe(asyncio.run(take_snapshot(settings))), Console()
+    if not watch:
+        print(json.dumps(report, indent=2)) if as_json else console.print(_render(report))
+        return
+    with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
+        for view in _views(settings, report, as_json):
+            if isinstance(view, str):
+                print(view, file=sys.__stdout__, flush=True)
+            elif console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+
+
+def _views(settings: ServiceSettings, report: dict[str, Any], as_json: bool) -> Iterator[str | Group]:
+    """It outlasts a restart of Redis, which is when it is watched most closely."""
+    yield json.dumps(report) if as_json else _render(report)
+    while True:
+        time.sleep(_WATCH_S)
+        try:
+            report = describe(asyncio.run(take_snapshot(settings)))
+            yield json.dumps(report) if as_json else _render(report)
+        except StartupError as error:
+            yield json.dumps({"error": str(error)}) if as_json else Group(Text(str(error), style="red"))
 
 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
@@ -33,7 +60,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         cards = {name: msgspec.to_builtins(card) for name, card in cluster.members.items() if card.role in roles}
         return [{"id": name} | {field: card[field] for field in fields or card} for name, card in cards.items()]
 
-    common = ("host", "pid", "draining")
+    common = ("host", "pid", "draining", "metrics")
     return {
         "queues": [
             {"model": model, "priority": priority.label, "key": keys.queue(model, priority), "length": length}
@@ -43,7 +70,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "schedulers": [
             each | {"leader": each["id"] == cluster.leader} for each in members(Role.SCHEDULER, fields=common)
         ],
-        "gateways": members(Role.GATEWAY, fields=(*common, "running")),
+        "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent")),
     }
 
 
@@ -52,32 +79,40 @@ def _render(report: dict[str, Any]) -> Group:
     for model in dict.fromkeys(queue["model"] for queue in report["queues"]):
         _add_row(queues, model, *(queue["length"] for queue in report["queues"] if queue["model"] == model))
 
-    workers = _table("Worker", "Pid", "Running", "Waiting", "KV in use", "KV cached", "Hand-offs", title="Workers")
+    headings = ("Pid", "Running", "Waiting", "KV in use", "KV cached", "Cache hits", "Hand-offs")
+    workers = _table("Worker", *headings, title="Workers")
     for worker in report["workers"]:
-        counters, blocks = worker["counters"], worker["kv_blocks"]
+        counters, blocks = Counter(worker["counters"]), worker["kv_blocks"]
         transports = "/".join(sorted(set(worker["transports"].values())))
+        prompt_tokens = counters["cached_tokens"] + counters["prompt_tokens_computed"]
         _add_row(
             workers,
             worker["id"] + " (draining)" * worker["draining"],
             *(worker[field] for field in ("pid", "running", "waiting")),
             f"{worker['kv_blocks_in_use']}/{blocks}",
             f"{worker['kv_blocks_cached'] / blocks:.0%}",
-            f"{counters.get('handoffs', counters.get('prefilled', 0))} {transports}".strip(),
+            f"{counters['cached_tokens'] / prompt_tokens:.0%}" if prompt_tokens else "-",
+            f"{counters['handoffs'] + counters['prefilled']} {transports}".strip(),
         )
 
-    leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
-    running = sum(gateway["running"] for gateway in report["gateways"])
-    summary = (
-        f"Gateways: {len(report['gateways'])}, with {running} requests open. "
-        f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by."
+    gateways = _table(
+        "Gateway", "Open", "Answers/s", "First p50", "Total p50", "Total p95", title="Gateways, over the last 10 s"
     )
-    return Group(queues, "", workers, "", Text(summary))
+    for gateway in report["gateways"]:
+        rate, *times = (gateway["recent"] or {"rate": 0}).values()
+        name = gateway["id"] + " (draining)" * gateway["draining"]
+        _add_row(gateways, name, gateway["running"], rate, *([f"{each:.0f} ms" for each in times] or "---"))
+
+    leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
+    schedulers = Text(f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by.")
+    return Group(queues, "", workers, "", gateways, "", schedulers)
 
 
 def _table(first: str, *others: str, title: str) -> Table:
     table = Table(first, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
     for heading in others:
         table.add_column(heading, justify="right")
+    table.columns[0].no_wrap = True
     return table
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from foretype.broker.link import BEAT_S
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.network import join_address, listen
 from foretype.settings import StackSettings
 from foretype.stack.discovery import advertised
+from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
 _RESTART_PAUSE_S = 1.0  # from a child's last start, so that one which cannot start does not spin
@@ -72,17 +72,17 @@ def _wait_until_ready(stack: Stack) -> None:
     )
     began = last_said = time.monotonic()
     with console.status("") as spinner:
-        while absent := stack.absent():
-            if dead := [child.name for child in absent if not child.is_running]:
-                raise StartupError(f"the {dead[0]} could not start; its reason is above")
+
+        def on_waiting(absent: list[Child]) -> None:
+            nonlocal last_said
             names = ", ".join(dict.fromkeys(child.name for child in absent))
             progress = Text(f"Waiting for: {names} ({time.monotonic() - began:.0f} s)")
             spinner.update(progress)
             if not console.is_terminal and time.monotonic() - last_said > 5:
                 console.print(progress)
                 last_said = time.monotonic()
-            time.sleep(0.2)
-    time.sleep(2 * BEAT_S)  # until the gateway and the scheduler have seen the last to join
+
+        stack.wait_until_joined(on_waiting)
 
 
 def _say_ready(settings: StackSettings, private_redis: bool) -> None:

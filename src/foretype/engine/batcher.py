@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
@@ -13,8 +14,19 @@ _BACKGROUND_SHARE = 8  # less urgent work may lengthen a step by an eighth, and 
 _OLDEST_SHARE = 4  # the oldest prompt gets a quarter of each step, however many shorter ones arrive
 
 
+class Features(NamedTuple):
+    """Each changes the speed, and no token."""
+
+    speculate: bool = True
+    prefix_cache: bool = True
+    continuous: bool = True
+
+
 class Batcher:
-    def __init__(self, pool: BlockPool, step_tokens: int, max_running: int, counters: Counter[str]) -> None:
+    def __init__(
+        self, pool: BlockPool, step_tokens: int, max_running: int, features: Features, counters: Counter[str]
+    ) -> None:
+        self._features = features
         self._pool = pool
         self.step_tokens = step_tokens
         self._max_running = max_running
@@ -40,9 +52,11 @@ class Batcher:
 
     def admit(self) -> list[Sequence]:
         """Gives blocks to waiting sequences, most urgent first. Returns those that now await their KV."""
-        admitted = []
+        admitted: list[Sequence] = []
+        if not self._features.continuous and self._ranked(State.RUNNING):
+            return admitted
         for sequence in self._ranked(State.WAITING):
-            if self._can_follow_another(sequence):
+            if self._features.prefix_cache and self._can_follow_another(sequence):
                 continue
             while not self._try_to_admit(sequence):
                 running = self._ranked(State.RUNNING)
@@ -77,7 +91,9 @@ class Batcher:
         if sum(other.state is not State.WAITING for other in self.sequences.values()) >= self._max_running:
             return False
         tenant, reusable = sequence.request.tenant, sequence.tokens[:-1]  # the last is computed, for its logits
-        if sequence.offered_tokens:  # a hand-off brings whole blocks
+        if not self._features.prefix_cache:
+            reusable = []
+        elif sequence.offered_tokens:  # a hand-off brings whole blocks
             reusable = reusable[: self._pool.cached_length(tenant, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
         table = self._pool.acquire(tenant, reusable, len(sequence.tokens))
         if table is None:

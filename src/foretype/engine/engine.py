@@ -2,19 +2,20 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from foretype.engine import sampler
-from foretype.engine.batcher import Batcher
+from foretype.engine.batcher import Batcher, Features
 from foretype.engine.drafts import Drafter, Guess
+from foretype.engine.sampler import Draw, Drawn, TokenIds
 from foretype.engine.sequence import Sequence
-from foretype.kernels.backend import Backend, Capacity, Logits, Span
+from foretype.kernels.backend import Backend, Capacity, Span
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockPool
-from foretype.messages import Output, Priority
+from foretype.messages import Output, Priority, Sampling
 from foretype.pace import Pace
 from foretype.text.vocabulary import Vocabulary
 
@@ -23,6 +24,7 @@ from foretype.text.vocabulary import Vocabulary
 class Step:
     sequences: list[Sequence]
     spans: list[Span]
+    draws: list[Draw]  # one for each wanted row
     guesses: dict[Sequence, Guess]  # for the sequences that reach their end in this step
 
     @property
@@ -40,19 +42,17 @@ class Step:
 
 
 class Engine:
-    """Only `backend.forward` may run on another thread, and no sequence of its step may be removed meanwhile."""
+    """Only `run` may be called on another thread, and no sequence of its step may be removed meanwhile."""
 
-    def __init__(
-        self, backend: Backend, vocabulary: Vocabulary, capacity: Capacity, max_running: int, speculate: bool
-    ) -> None:
+    def __init__(self, backend: Backend, vocabulary: Vocabulary, capacity: Capacity, features: Features) -> None:
         self.backend = backend
         self.vocabulary = vocabulary
         self.capacity = capacity
         self.counters: Counter[str] = Counter()
-        self.pool = BlockPool(capacity.blocks, backend.memory.copy)
-        self.batcher = Batcher(self.pool, capacity.step_tokens, max_running, self.counters)
+        self.pool = BlockPool(capacity.blocks, backend.copy_block)
+        self.batcher = Batcher(self.pool, capacity.step_tokens, capacity.sequences, features, self.counters)
         self.pace = _measure_pace(backend, capacity)
-        self._drafter = Drafter(self.pace, speculate)
+        self._drafter = Drafter(self.pace, features.speculate)
         self._agreeing_with = lru_cache(maxsize=256)(self._find_agreeing)
         self._agreeing_with(b" ")  # sorts the vocabulary now, not during a request
 
@@ -64,7 +64,8 @@ class Engine:
         used = sum(counts.values())
         lengths = self._drafter.lengths(list(guesses.values()), used, self.capacity.step_tokens - used)
         drafts = {each: guesses[each].tokens[:length] for each, length in zip(guesses, lengths, strict=True)}
-        spans = []
+        spans: list[Span] = []
+        draws: list[Draw] = []
         for sequence, count in counts.items():
             assert sequence.table
             draft = drafts.get(sequence, [])
@@ -73,9 +74,16 @@ class Engine:
             start = sequence.computed
             wanted = 1 + len(draft) if sequence in guesses and not sequence.transcript.finish else 0
             spans.append(Span(sequence.tokens[start : start + count] + draft, start, sequence.table.ids, wanted))
-        return Step(list(counts), spans, guesses)
+            if wanted:
+                draws += self._draws(sequence, draft)
+        return Step(list(counts), spans, draws, guesses)
 
-    def commit(self, step: Step, logits: Logits) -> list[tuple[Sequence, Output]]:
+    def run(self, step: Step) -> list[Drawn] | None:
+        """None if it was interrupted, which leaves everything as it was."""
+        logits = self.backend.forward(step.spans)
+        return None if logits is None else self.backend.sample(logits, step.draws)
+
+    def commit(self, step: Step, drawn: list[Drawn]) -> list[tuple[Sequence, Output]]:
         self.counters["steps"] += 1
         self.counters["largest_batch"] = max(self.counters["largest_batch"], len(step.sequences))
         outputs, row = [], 0
@@ -85,7 +93,7 @@ class Engine:
             known = span.start + len(span.tokens) - drafted
             self.counters["prompt_tokens_computed"] += max(min(known, len(sequence.request.prompt)) - span.start, 0)
             if sequence in step.guesses:
-                output = self._extend(sequence, logits[row : row + span.wanted], step.guesses[sequence])
+                output = self._extend(sequence, drawn[row : row + span.wanted], step.guesses[sequence])
                 outputs.append((sequence, output))
                 accepted = max(len(output.tokens) - 1, 0)
                 known += accepted
@@ -97,18 +105,25 @@ class Engine:
             row += span.wanted
         return outputs
 
-    def _extend(self, sequence: Sequence, rows: Logits, guess: Guess) -> Output:
-        """Samples row after row for as long as the draft turns out to be what was sampled."""
+    def _draws(self, sequence: Sequence, draft: list[int]) -> Iterator[Draw]:
+        """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
+        request, unspelled = sequence.request, sequence.transcript.unspelled
+        for index in range(len(draft) + 1):
+            tokens = sequence.tokens + draft[:index] if index else sequence.tokens
+            allowed = self._agreeing_with(unspelled) if unspelled else None
+            yield Draw(request.sampling, tokens, len(request.prompt), allowed, request.logprobs)
+            unspelled = unspelled[len(self.vocabulary.spell(draft[index : index + 1])) :]
+
+    def _extend(self, sequence: Sequence, drawn: list[Drawn], guess: Guess) -> Output:
+        """Takes row after row for as long as the draft turns out to be what was sampled."""
         request, transcript = sequence.request, sequence.transcript
         output = Output(request.attempt, transcript.total, [], None if request.logprobs is None else [])
-        for index, logits in enumerate(rows):
-            allowed = self._agreeing_with(transcript.unspelled) if transcript.unspelled else None
-            token = sampler.choose(logits, request.sampling, sequence.tokens, len(request.prompt), allowed)
+        for index, (token, logprob) in enumerate(drawn):
             sequence.tokens.append(token)
             transcript.push(token)
             output.tokens.append(token)
-            if output.logprobs is not None:
-                output.logprobs.append(sampler.logprob(logits, token, request.logprobs or 0))
+            if output.logprobs is not None and logprob:
+                output.logprobs.append(logprob)
             if transcript.finish or guess.tokens[index : index + 1] != [token]:
                 break
         self._drafter.learn(guess, output.tokens)
@@ -118,7 +133,7 @@ class Engine:
         sequence.has_reported, sequence.suspect = True, False
         return output
 
-    def _find_agreeing(self, text: bytes) -> sampler.TokenIds | None:
+    def _find_agreeing(self, text: bytes) -> TokenIds | None:
         # In order of id, so that a tie falls the same way under every mask.
         tokens = np.sort(np.array(self.vocabulary.agreeing_with(text), np.int64))
         return tokens if len(tokens) else None
@@ -131,9 +146,10 @@ def _measure_pace(backend: Backend, capacity: Capacity) -> Pace:
         times = []
         for _ in range(runs):
             began = time.perf_counter()
-            backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)])
+            logits = backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)])
+            backend.sample(logits, [Draw(Sampling(), [], 0, None, None)])
             times.append(time.perf_counter() - began)
         return min(times)
 
-    large = min(capacity.step_tokens, capacity.context, 48)
+    large = min(max(capacity.step_tokens // 2, 1), capacity.context)
     return Pace(step_s=fastest(1, 4), token_s=fastest(large, 2) / large)

@@ -8,16 +8,40 @@ tokens the same way under any mask, and a token that won still wins under a narr
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretype.kernels.backend import Logits
 from foretype.messages import Logprob, Sampling
 
+Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]
 
-_HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
+HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
+
+
+class Draw(NamedTuple):
+    """How to choose from one row."""
+
+    sampling: Sampling
+    tokens: Sequence[int]  # all that come before the one to choose
+    prompt_length: int
+    allowed: TokenIds | None  # the healing mask
+    alternatives: int | None  # how many to report with its log-probability; None for no log-probability
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: Logprob | None
+
+
+def sample(logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
+    drawn = []
+    for row, draw in zip(logits, draws, strict=True):
+        token = choose(row, draw.sampling, draw.tokens, draw.prompt_length, draw.allowed)
+        drawn.append(Drawn(token, None if draw.alternatives is None else logprob(row, token, draw.alternatives)))
+    return drawn
 
 
 def choose(
@@ -59,7 +83,7 @@ def _adjust(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_le
 
 def _floor(scores: Logits, sampling: Sampling) -> float:
     """The lowest score that top-k, then top-p, and min-p let through."""
-    floor = _HOPELESS
+    floor = HOPELESS
     if sampling.top_k or sampling.top_p < 1:
         ranked = np.sort(scores[scores >= floor])[::-1][: sampling.top_k or None]
         if len(ranked):
@@ -68,8 +92,12 @@ def _floor(scores: Logits, sampling: Sampling) -> float:
     return max(floor, math.log(sampling.min_p)) if sampling.min_p else floor
 
 
+def noise_streams(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.uint64]:
+    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
+
+
 def _noise(seed: int, position: int, tokens: TokenIds) -> NDArray[np.float64]:
-    stream = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
+    stream = noise_streams([seed], [position])
     bits = _mix(stream + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
     noise: NDArray[np.float64] = -np.log(-np.log(uniform))

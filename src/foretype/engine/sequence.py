@@ -1,5 +1,6 @@
 """One attempt, inside a worker."""
 
+import time
 from enum import Enum, auto
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ class Sequence:
         for token in request.generated:
             self.transcript.push(token)
         self.state = State.WAITING
+        self.arrived = time.monotonic()
         self.priority = request.priority  # until it ages
         self.still_since: float | None = None
         self.table: BlockTable | None = None

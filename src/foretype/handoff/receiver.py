@@ -1,6 +1,8 @@
 """The receiving side: one connection to one sender, over the best transport that works between the two."""
 
+import hashlib
 import hmac
+import logging
 import secrets
 import select
 import socket
@@ -10,6 +12,8 @@ from foretype.handoff import wire
 from foretype.handoff.terms import Terms
 from foretype.handoff.transports import TRANSPORTS, Transport
 from foretype.messages import Address
+
+log = logging.getLogger(__name__)
 
 _RETRY_S = 2.0  # after a failure, transfers fail at once for this long, and do not each wait for a time-out
 
@@ -73,17 +77,20 @@ class Receiver:
             except wire.FAILURES as error:
                 failures.append(f"{name}: {error}")
             else:
+                if failures:
+                    log.info("using %s with %s (%s)", name, self._address.worker, "; ".join(failures))
                 self.transport_name = name
                 return opened
         raise wire.HandoffError(f"no transport works ({'; '.join(failures)})")
 
     def _connect(self, name: str) -> tuple[socket.socket, Transport]:
         kind, terms, address = TRANSPORTS[name], self._terms, self._address
+        make_transport = kind.load()  # before the peer is kept waiting for an import
         if kind.local:
             connection = socket.socket(socket.AF_UNIX)
         else:
             connection = socket.create_connection((address.host, address.port), wire.TIMEOUT_S)
-        transport = kind(connection, terms.memory)
+        transport = make_transport(connection, terms.memory)
         try:
             wire.prepare(connection)
             if kind.local:
@@ -96,7 +103,18 @@ class Receiver:
             if not hmac.compare_digest(welcome.proof, wire.prove(terms.secret, "sender", challenge, nonce)):
                 raise wire.HandoffError("the sender does not know the cluster secret")
             transport.open(sending=False)
+            self._try_out(name, transport, welcome)
         except BaseException:
             transport.close()
             raise
         return connection, transport
+
+    def _try_out(self, name: str, transport: Transport, welcome: wire.Welcome) -> None:
+        memory = self._terms.memory
+        with memory.spare_lock:
+            with memory.writing(memory.spare) as block:
+                block[:] = bytes(len(block))
+            transport.receive([welcome.trial_block], [memory.spare])
+            if hashlib.sha256(memory.read(memory.spare)).digest() != welcome.trial_digest:
+                log.critical("SELF-CHECK FAILED for the %s transport, which damaged a block; not using it", name)
+                raise wire.HandoffError("it damaged the trial block")

@@ -1,5 +1,6 @@
 """The sending side: serves offered blocks to receivers, on threads of its own, while the engine goes on."""
 
+import hashlib
 import hmac
 import logging
 import secrets
@@ -14,6 +15,7 @@ from foretype.errors import StartupError
 from foretype.handoff import wire
 from foretype.handoff.terms import Terms
 from foretype.handoff.transports import TRANSPORTS, Transport
+from foretype.messages import Address
 from foretype.network import listen
 
 log = logging.getLogger(__name__)
@@ -29,13 +31,15 @@ class Sender:
         self._offers: dict[str, list[int]] = {}  # single dict operations are atomic, which is all the locking needed
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._listeners = [listen(host, port, "--handoff-port"), _listen_locally(run_dir)]
-        self.port: int = self._listeners[0].getsockname()[1]
-        self.socket_path: str = self._listeners[1].getsockname()
+        self.address = Address("", host, self._listeners[0].getsockname()[1], self._listeners[1].getsockname())
+        with terms.memory.writing(terms.memory.spare) as trial:
+            trial[:] = secrets.token_bytes(len(trial))
+            self._trial_digest = hashlib.sha256(trial).digest()
         for listener in self._listeners:
             threading.Thread(target=self._accept, args=(listener,), name="handoff-accept", daemon=True).start()
 
-    def offer(self, blocks: list[int]) -> str:
-        transfer = secrets.token_hex(12)
+    def offer(self, blocks: list[int], transfer: str = "") -> str:
+        transfer = transfer or secrets.token_hex(12)
         self._offers[transfer] = blocks
         return transfer
 
@@ -44,7 +48,7 @@ class Sender:
         self._offers.pop(transfer, None)
 
     def close(self) -> None:
-        Path(self.socket_path).unlink(missing_ok=True)
+        Path(self.address.socket_path).unlink(missing_ok=True)
         for listener in self._listeners:
             with suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
@@ -68,6 +72,7 @@ class Sender:
             wire.prepare(connection)
             transport = self._greet(connection)
             transport.open(sending=True)
+            transport.send([self._terms.memory.spare])
             while True:
                 connection.settimeout(None)  # a receiver may be idle for any time; keep-alives notice a dead one
                 if not connection.recv(1, socket.MSG_PEEK):
@@ -90,12 +95,13 @@ class Sender:
         if not hmac.compare_digest(hello.proof, wire.prove(terms.secret, "receiver", challenge, hello.nonce)):
             raise wire.HandoffError("the workers have different cluster secrets")
         if hello.layout != terms.layout:
-            raise wire.HandoffError("the workers have different weights or back ends")
+            raise wire.HandoffError("the workers have different weights, back ends or --tensor-parallel")
         kind = TRANSPORTS[hello.transport] if hello.transport in terms.transports else None
         if kind is None or (kind.local and connection.family != socket.AF_UNIX):
             raise wire.HandoffError(f"the sender offers only {', '.join(terms.transports)}")
-        wire.send_frame(connection, wire.Welcome(wire.prove(terms.secret, "sender", challenge, hello.nonce)))
-        return kind(connection, terms.memory)
+        proof = wire.prove(terms.secret, "sender", challenge, hello.nonce)
+        wire.send_frame(connection, wire.Welcome(proof, terms.memory.spare, self._trial_digest))
+        return kind.load()(connection, terms.memory)
 
     def _transfer(self, connection: socket.socket, transport: Transport, pull: wire.Pull) -> None:
         blocks = self._offers.get(pull.transfer)

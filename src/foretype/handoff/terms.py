@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from foretype.errors import StartupError
 from foretype.handoff.transports import TRANSPORTS
+from foretype.kernels.backend import Backend
 from foretype.kv.memory import BlockMemory
 from foretype.network import is_loopback
 from foretype.settings import WorkerSettings, private_folder
@@ -19,8 +20,21 @@ class Terms:
     transports: list[str]  # the best first
 
 
-def usable_transports(setting: str) -> list[str]:
-    return list(TRANSPORTS) if setting == "auto" else [setting]
+def agree_terms(settings: WorkerSettings, revision: str, backend: Backend, rank: int = 0) -> Terms:
+    layout = f"{revision}/{settings.quantize}/{backend.layout}/{rank} of {settings.tensor_parallel}"
+    return Terms(
+        cluster_secret(settings), layout, backend.memory, usable_transports(settings.transport, backend.memory)
+    )
+
+
+def usable_transports(setting: str, memory: BlockMemory) -> list[str]:
+    usable = [name for name, kind in TRANSPORTS.items() if memory.device.partition(":")[0] in kind.devices]
+    if setting == "auto":
+        return usable[: usable.index("tcp") + 1]  # where TCP fails, nothing works
+    names = [name.strip().lower() for name in setting.split(",")]
+    if unusable := [name for name in names if name not in usable]:
+        raise StartupError(f"--transport {unusable[0]} does not suit this back end; choose from: {', '.join(usable)}")
+    return names
 
 
 def cluster_secret(settings: WorkerSettings) -> bytes:

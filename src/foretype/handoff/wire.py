@@ -1,7 +1,7 @@
 """The hand-off protocol's frames, and the handshake in which both sides prove that they know the secret.
 
-    sender    Challenge             Welcome             Grant, then the blocks              Verdict
-    receiver             Hello               Pull                                Copied
+    sender    Challenge         Welcome, then a trial block         Grant, then the blocks           Verdict
+    receiver             Hello                                Pull                           Copied
 
 A frame is a 4-byte length and a msgpack body. A connection carries one transfer at a time.
 """
@@ -23,7 +23,7 @@ class HandoffError(Exception):
     """The transfer failed. The receiver computes the prompt itself."""
 
 
-FAILURES = (HandoffError, OSError)
+FAILURES = (HandoffError, OSError, RuntimeError)  # torch raises the last
 
 
 class Frame(msgspec.Struct, tag=True):
@@ -43,6 +43,22 @@ class Hello(Frame):
 
 class Welcome(Frame):
     proof: bytes
+    trial_block: int  # moved first, to show that the transport delivers what was sent
+    trial_digest: bytes
+
+
+class Export(Frame):
+    """CUDA IPC only."""
+
+    gpu: str
+    handle: tuple[bytes, int, int, bytes, int, bytes | None, bool]
+
+
+class Rendezvous(Frame):
+    """NCCL and gloo only."""
+
+    key: str | None  # None after the last
+    value: bytes
 
 
 class Pull(Frame):
@@ -69,7 +85,9 @@ class Denied(Frame):
 
 
 _Expected = TypeVar("_Expected", bound=Frame)
-_decode = msgspec.msgpack.Decoder(Challenge | Hello | Welcome | Pull | Grant | Copied | Verdict | Denied).decode
+_decode = msgspec.msgpack.Decoder(
+    Challenge | Hello | Welcome | Export | Rendezvous | Pull | Grant | Copied | Verdict | Denied
+).decode
 
 
 def prepare(connection: socket.socket) -> None:

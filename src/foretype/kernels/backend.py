@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from foretype.engine.sampler import Draw, Drawn
 from foretype.kv.memory import BlockMemory
-
-Logits = NDArray[np.float32]
 
 
 class Span(NamedTuple):
@@ -27,17 +23,26 @@ class Capacity:
 
     context: int
     step_tokens: int
+    sequences: int
     blocks: int
     shareable: bool = False  # whether peers will map the cache
 
 
 class Backend(Protocol):
+    """`forward` and `sample` raise MemoryError when the device runs out, and stay usable."""
+
+    name: str
     layout: str
     """Two back ends with the same model and layout can exchange blocks byte for byte."""
     memory: BlockMemory
 
-    def forward(self, spans: Sequence[Span]) -> Logits | None:
-        """The wanted rows' logits, valid until the next call; None if the step was interrupted."""
+    def forward(self, spans: Sequence[Span]) -> Any:
+        """The wanted rows' logits, where they were computed, valid until the next call. None if interrupted."""
+
+    def sample(self, logits: Any, draws: Sequence[Draw]) -> list[Drawn]:
+        """A token for each row. When it returns, the step's KV is in place."""
+
+    def copy_block(self, source: int, target: int) -> None: ...
 
     def interrupt(self) -> None:
         """From another thread: give up the running step, if that is possible."""

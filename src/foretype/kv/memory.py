@@ -1,29 +1,59 @@
-"""The bytes behind a KV pool in host memory."""
+"""The bytes behind a KV pool."""
 
 import mmap
 import os
 import tempfile
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 
-class BlockMemory:
-    """Equal blocks in a file with no name: a peer can map it if given the descriptor, and it dies with its users.
+class BlockMemory(ABC):
+    """Equal blocks. One more than the pool uses is kept for trying transports out."""
+
+    device: str
+    """The name of a torch device, or "host" for mapped memory."""
+
+    def __init__(self, blocks: int, block_bytes: int) -> None:
+        self.blocks, self.block_bytes = blocks, block_bytes
+        self.spare, self.spare_lock = blocks, threading.Lock()
+
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def read(self, block: int) -> memoryview: ...
+
+    @abstractmethod
+    def writing(self, block: int) -> AbstractContextManager[memoryview]:
+        """Bytes to fill, which the block holds afterwards."""
+
+
+class HostMemory(BlockMemory):
+    """A file with no name: a peer can map it if given the descriptor, and it dies with its users.
 
     Pages are only committed when first written, and none counts against /dev/shm.
     """
 
+    device = "host"
+
     def __init__(self, blocks: int, block_bytes: int, shareable: bool) -> None:
-        self.blocks = blocks
-        self.block_bytes = block_bytes
-        self.descriptor = _nameless_file(blocks * block_bytes) if shareable else -1
-        flags = mmap.MAP_SHARED if shareable else mmap.MAP_PRIVATE
-        self.buffer = mmap.mmap(self.descriptor, blocks * block_bytes, flags)
+        super().__init__(blocks, block_bytes)
+        size = (blocks + 1) * block_bytes
+        self.descriptor = _nameless_file(size) if shareable else -1
+        self.buffer = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED if shareable else mmap.MAP_PRIVATE)
         prefer_huge_pages(self.buffer)
 
-    def block(self, block_id: int) -> memoryview:
-        return memoryview(self.buffer)[block_id * self.block_bytes : (block_id + 1) * self.block_bytes]
-
     def copy(self, source: int, target: int) -> None:
-        self.block(target)[:] = self.block(source)
+        self.read(target)[:] = self.read(source)
+
+    def read(self, block: int) -> memoryview:
+        return memoryview(self.buffer)[block * self.block_bytes : (block + 1) * self.block_bytes]
+
+    @contextmanager
+    def writing(self, block: int) -> Iterator[memoryview]:
+        yield self.read(block)
 
 
 def prefer_huge_pages(buffer: mmap.mmap) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Self
 
 # Leads the children's process group. Its input ends when the parent does, even by SIGKILL.
-_REAPER = 'read -r _; rm -rf "$0"; kill -s KILL 0'
+_REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
 
 
 class Child:

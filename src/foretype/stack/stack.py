@@ -5,17 +5,23 @@ import secrets
 import signal
 import sys
 import time
-from typing import IO, Any, Self
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, Self, TypeVar
 
 from pydantic import SecretStr
 
 from foretype.broker.connection import check_reachable
+from foretype.broker.link import BEAT_S
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.errors import StartupError
+from foretype.gpus import count_gpus, spread
 from foretype.network import free_port, listen
 from foretype.settings import StackSettings
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import redis_command
+
+_Result = TypeVar("_Result")
 
 _REDIS_START_S = 10.0
 _STOP_ORDER = (("gateway",), ("prefill-worker", "decode-worker", "scheduler"), ("redis",))
@@ -29,32 +35,44 @@ class Stack:
             self.settings.run_dir = self.group.folder
             self.settings.cluster_secret = settings.cluster_secret or SecretStr(secrets.token_hex(32))
 
-    def start_redis(self) -> None:
+    def start_redis(self, host: str = "127.0.0.1") -> None:
         """A private one, unless the settings name another."""
         settings = self.settings
         if "redis_url" in settings.model_fields_set:
-            asyncio.run(check_reachable(settings))
+            _run(check_reachable(settings))
             return
         port = settings.redis_port or free_port()
-        listen("127.0.0.1", port, "--redis-port").close()
+        listen(host, port, "--redis-port").close()
         password = settings.redis_password.get_secret_value() if settings.redis_password else None
-        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password))
-        settings.redis_url = f"redis://127.0.0.1:{port}"
+        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host))
+        settings.redis_url = f"redis://{host}:{port}"
         while True:
             try:
-                return asyncio.run(check_reachable(settings))
+                return _run(check_reachable(settings))
             except StartupError:
                 if not redis.is_running or time.monotonic() > redis.started + _REDIS_START_S:
                     raise StartupError(f"redis-server did not start; run {redis.command[0]} to see why") from None
                 time.sleep(0.02)
 
     def start_services(self) -> None:
+        settings = self.settings
+        workers = [
+            (service, model)
+            for model in filter(str.strip, settings.model.split(","))
+            for service in ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
+        ]
+        places: list[dict[str, Any]] = [{}] * len(workers)
+        if settings.backend != "cpu" and (gpus := count_gpus()):
+            cards, ranks = range(settings.device, gpus), settings.tensor_parallel
+            places = [each._asdict() for each in spread(len(workers), cards, ranks, settings.gpu_memory_fraction)]
         self.spawn("gateway")
         self.spawn("scheduler")
-        for model in filter(str.strip, self.settings.model.split(",")):
-            for service, count in (("prefill-worker", self.settings.prefill), ("decode-worker", self.settings.decode)):
-                for _ in range(count):
-                    self.spawn(service, model=model)
+        for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):
+            ports = {
+                "metrics_port": settings.metrics_port and settings.metrics_port + 1 + number,
+                "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.tensor_parallel,
+            }
+            self.spawn(service, (), model=model, **ports | place)
 
     def spawn(self, service: str, wrapper: tuple[str, ...] = (), **overrides: Any) -> Child:
         """`wrapper` is a command to run it under."""
@@ -72,12 +90,20 @@ class Stack:
         return [child for child in self.group.children if child.name == service]
 
     def snapshot(self) -> Snapshot:
-        return asyncio.run(take_snapshot(self.settings))
+        return _run(take_snapshot(self.settings))
 
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
         joined = {card.pid for card in self.snapshot().cluster.members.values()}
         return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]
+
+    def wait_until_joined(self, on_waiting: Callable[[list[Child]], None] = lambda _: None) -> None:
+        while absent := self.absent():
+            if dead := [child.name for child in absent if not child.is_running]:
+                raise StartupError(f"the {dead[0]} could not start; its reason is above")
+            on_waiting(absent)
+            time.sleep(0.15)
+        time.sleep(2 * BEAT_S)  # until the gateway and the scheduler have seen the last to join
 
     def drain(self) -> None:
         for services in _STOP_ORDER:
@@ -94,3 +120,9 @@ class Stack:
 
     def __exit__(self, *_: object) -> None:
         self.group.close()
+
+
+def _run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """On a thread of its own, as the caller's may have an event loop already."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()

@@ -13,10 +13,10 @@ from typing import ClassVar
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
 from foretype.engine.engine import Step
+from foretype.engine.sampler import Drawn
 from foretype.engine.sequence import Sequence, State
 from foretype.errors import Fault
-from foretype.handoff.terms import Terms, cluster_secret, usable_transports
-from foretype.kernels.backend import Logits
+from foretype.handoff.terms import agree_terms, cluster_secret
 from foretype.messages import (
     Cancel,
     Card,
@@ -33,8 +33,12 @@ from foretype.messages import (
 )
 from foretype.service import until
 from foretype.settings import WorkerSettings
+from foretype.telemetry.logs import about
+from foretype.telemetry.metrics import Monitor
+from foretype.telemetry.tracing import report_stage
 from foretype.tombstones import Tombstones
 from foretype.worker.loading import load_model
+from foretype.worker.metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +50,12 @@ class Worker(ABC):
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
-        secret = cluster_secret(settings)
-        self.model = load_model(settings, self.role)
-        self.engine, self.batcher = self.model.engine, self.model.engine.batcher
-        backend = self.engine.backend
-        layout = f"{self.model.revision}/{backend.layout}"
-        self.terms = Terms(secret, layout, backend.memory, usable_transports(settings.transport))
+        cluster_secret(settings)  # a mistake here or in a port should not wait for the weights
+        self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)
+        self.model = model = load_model(settings, self.role)
+        self.engine, self.batcher = model.engine, model.engine.batcher
+        self.terms = agree_terms(settings, model.revision, self.engine.backend)
+        self.metrics = WorkerMetrics(self.engine, model.name, self.role, model.gpus, model.is_degraded)
         self.link = Link(settings, self.role, self)
         self.epoch = ""  # the scheduler whose work this is
         self.progress = Progress()  # to be told to it after the step
@@ -64,9 +68,12 @@ class Worker(ABC):
         self._draining = False
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.link.run())
-            tasks.create_task(self._keep_stepping())
+        try:
+            async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.link.run())
+                tasks.create_task(self._keep_stepping())
+        finally:
+            self.model.followers.close()
 
     async def _keep_stepping(self) -> None:
         while True:
@@ -79,8 +86,8 @@ class Worker(ABC):
             if step is None or not self.claim_cores(step):
                 self.model.board.rest()
                 await self.wake.wait()
-            elif (logits := await self._forward(step)) is not None:
-                self._publish(self.engine.commit(step, logits))
+            elif (drawn := await self._run(step)) is not None:
+                self._publish(self.engine.commit(step, drawn))
 
     @abstractmethod
     def take(self, job: Job) -> None: ...
@@ -129,7 +136,14 @@ class Worker(ABC):
 
     def finish(self, sequence: Sequence) -> None:
         self.progress.finished[sequence.request.attempt] = sequence.transcript.count
+        self.let_go(sequence)
+
+    def let_go(self, sequence: Sequence) -> None:
         self.batcher.remove(sequence)
+        request, seconds = sequence.request, time.monotonic() - sequence.arrived
+        facts = {"tokens": len(sequence.tokens) - request.length, "cancelled": sequence.cancelled}
+        report_stage(self.role.value, request.traceparent, seconds, attempt=request.attempt, **facts)
+        log.debug("done", extra=about(request.attempt, **facts))
 
     async def drain(self) -> None:
         self._draining = True
@@ -164,12 +178,13 @@ class Worker(ABC):
             host=socket.gethostname(),
             pid=os.getpid(),
             draining=self._draining,
+            metrics=self._monitor.address,
             model=model.name,
             revision=model.revision,
             tokenizer=model.tokenizer,
-            backend=engine.backend.layout,
+            backend=engine.backend.name,
             context=engine.capacity.context,
-            max_running=self.settings.max_running,
+            max_running=engine.capacity.sequences,
             step_tokens=engine.capacity.step_tokens,
             step_s=engine.pace.step_s,
             token_s=engine.pace.token_s,
@@ -181,19 +196,32 @@ class Worker(ABC):
             counters=dict(engine.counters),
         )
 
-    async def _forward(self, step: Step) -> Logits | None:
+    async def _run(self, step: Step) -> list[Drawn] | None:
         if step.sequences[0].suspect:
             request = step.sequences[0].request
             self.link.send(request.gateway, Isolated(request.attempt))
             await self.link.flush()
         self._step, self._beats_in_step, began = step, 0, time.perf_counter()
-        logits = await asyncio.get_running_loop().run_in_executor(
-            self._compute, self.engine.backend.forward, step.spans
-        )
-        self._step, self._may_interrupt = None, logits is not None
-        if logits is not None:
-            self.engine.pace.observe(step.tokens, time.perf_counter() - began)
-        return logits
+        try:
+            drawn = await asyncio.get_running_loop().run_in_executor(self._compute, self.engine.run, step)
+        except MemoryError:
+            drawn = None
+            self._shed_largest(step)
+        self._step, self._may_interrupt = None, drawn is not None
+        if drawn is not None:
+            seconds = time.perf_counter() - began
+            self.engine.pace.observe(step.tokens, seconds)
+            self.metrics.on_step(step, seconds)
+        return drawn
+
+    def _shed_largest(self, step: Step) -> None:
+        """Nothing of the step was kept, so the others just go again."""
+        sequence, _ = max(zip(step.sequences, step.spans, strict=True), key=lambda pair: len(pair[1].tokens))
+        request = sequence.request
+        log.error("out of memory in a step of %d tokens", step.tokens, extra=about(request.attempt))
+        self.engine.counters["out_of_memory"] += 1
+        self.link.send(request.gateway, Refused(request.attempt, Fault.OVERLOADED, "the worker ran out of memory", 1))
+        self.finish(sequence)
 
     def _publish(self, outputs: list[tuple[Sequence, Output]]) -> None:
         outputs = [(sequence, output) for sequence, output in outputs if not sequence.cancelled]

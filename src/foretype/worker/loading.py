@@ -1,25 +1,24 @@
 """From settings to a ready engine."""
 
 import logging
+from concurrent.futures import wait
 from dataclasses import dataclass
 
+from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
 from foretype.errors import StartupError
+from foretype.extras import require_extra
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cpu.cores import CoreBoard, usable_cores
-from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.messages import Role
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.config import ModelConfig
 from foretype.model.spec import parse_model
 from foretype.settings import WorkerSettings, private_folder
 from foretype.text.vocabulary import Vocabulary
+from foretype.worker.ranks import Followers, ParallelBackend
+from foretype.worker.sizing import choose_backend, plan_capacity
 
 log = logging.getLogger(__name__)
-
-# Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off.
-_DEFAULT_POOL_BYTES = {Role.PREFILL: 256 << 20, Role.DECODE: 2 << 30}
-_MOST_DEFAULT_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,44 +28,59 @@ class LoadedModel:
     tokenizer: str
     engine: Engine
     board: CoreBoard
+    followers: Followers
+    gpus: list[str]
+    is_degraded: bool  # it failed its self-check, and runs something slower than was asked for
 
 
 def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
-    spec = parse_model(settings.model)
+    spec, (kind, on_gpu) = parse_model(settings.model), choose_backend(settings)
     checkpoint = Checkpoint(spec.source, spec.revision)
     vocabulary = Vocabulary(checkpoint)
-    capacity = _capacity(settings, role, checkpoint.config)
-    board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
-    log.info("loading %s", spec.source)
+    capacity = plan_capacity(settings, role, checkpoint.config, on_gpu)
+    run_dir = private_folder(settings.run_dir)
+    board = CoreBoard(None if on_gpu else run_dir, decodes=role is Role.DECODE)
+    followers, gpus = Followers(settings), []
+    log.info("loading %s for the %s back end", spec.source, kind)
+    backend: Backend
     try:
-        backend = _backend(settings, checkpoint, capacity, board)
-        revision = checkpoint.fingerprint(settings.cache_dir)
+        revision = checkpoint.fingerprint(settings.cache_dir) + ("-int8" if settings.quantize == "int8" else "")
+        # Imported on demand: the CPU back end runs without torch in memory, and the others without Numba.
+        if kind == "cpu":
+            from foretype.kernels.cpu.backend import CpuBackend
+
+            threads, int8 = settings.threads or usable_cores(), settings.quantize == "int8"
+            backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, int8)
+        else:
+            backend, capacity, gpus = _load_with_torch(settings, checkpoint, capacity, followers)
     except OSError as error:
         raise StartupError(f"cannot load {spec.source}: {error}; check --cache-dir, the disk and the memory") from None
     board.claim(1)
-    engine = Engine(backend, vocabulary, capacity, settings.max_running, settings.speculate)
+    features = Features(settings.speculate, settings.prefix_cache, settings.batching == "continuous")
+    engine = Engine(backend, vocabulary, capacity, features)
     board.rest()
-    return LoadedModel(spec.name, revision, checkpoint.tokenizer_fingerprint, engine, board)
+    is_degraded = kind == "cuda" and backend.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
+    return LoadedModel(
+        spec.name, revision, checkpoint.tokenizer_fingerprint, engine, board, followers, gpus, is_degraded
+    )
 
 
-def _capacity(settings: WorkerSettings, role: Role, config: ModelConfig) -> Capacity:
-    context = min(settings.max_context or config.context, config.context)
-    if settings.kv_cache_tokens:
-        tokens = settings.kv_cache_tokens
-        context = min(context, tokens)  # any one request must fit
-    else:
-        token_bytes = 2 * 4 * config.layers * config.kv_heads * config.head_dim
-        tokens = max(min(_DEFAULT_POOL_BYTES[role] // token_bytes, _MOST_DEFAULT_TOKENS), context + BLOCK_TOKENS)
-    step_tokens = max(settings.step_tokens, settings.max_running)
-    return Capacity(context, step_tokens, blocks_for(tokens), shareable=role is Role.PREFILL)
+def _load_with_torch(
+    settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capacity, followers: Followers
+) -> tuple[Backend, Capacity, list[str]]:
+    require_extra("worker", "torch")
+    from foretype.engine.shards import shard_config
+    from foretype.worker.torch_loading import load_rank
 
-
-def _backend(settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capacity, board: CoreBoard) -> Backend:
-    # Imported on demand: the CPU back end runs without torch in memory, and the reference without Numba.
-    if settings.backend == "reference":
-        from foretype.kernels.reference import ReferenceBackend
-
-        return ReferenceBackend(checkpoint, capacity)
-    from foretype.kernels.cpu.backend import CpuBackend
-
-    return CpuBackend(checkpoint, capacity, settings.cache_dir, board, settings.threads or usable_cores())
+    meeting = followers.meeting
+    if meeting is None:
+        return load_rank(settings, checkpoint, capacity)
+    try:
+        shard_config(checkpoint.config, settings.tensor_parallel)  # refuses here, once, and not on every rank
+        loading = followers.on_each(lambda follower, rank: follower.load(settings, checkpoint, capacity, rank, meeting))
+        own = load_rank(settings, checkpoint, capacity, 0, meeting)
+    except BaseException:
+        followers.close()
+        raise
+    wait(loading)
+    return ParallelBackend(own.backend, followers), own.capacity, own.gpus

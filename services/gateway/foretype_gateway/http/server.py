@@ -10,17 +10,17 @@ from importlib.resources import files
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from foretype.errors import Fault, RequestError, StartupError, invalid
 from foretype.network import listen
 from foretype.settings import GatewaySettings
+from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
 from foretype_gateway.completion import Completion
+from foretype_gateway.exchange import observed
 from foretype_gateway.http.dialect import Dialect, Json, describe
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.openai import ChatCompletions, Completions
-from foretype_gateway.outcomes import counted
 from foretype_gateway.request import MAX_BODY_BYTES
 
 _READ_TIMEOUT_S = 30.0
@@ -58,7 +58,7 @@ class HttpFrontEnd:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/metrics", serve_metrics)
         app.router.add_get("/", self._playground)
         # A closed socket is the only way in which plug-ins cancel.
         self._runner = web.AppRunner(
@@ -85,11 +85,11 @@ class HttpFrontEnd:
         if completer.relay.draining:
             stream.force_close()
         try:
-            with counted("http"):
+            with observed("http", http.headers) as exchange:
                 key = completer.access.authenticate(http.headers)
                 with completer.slot():
                     dialect = kind(await _read(http))
-                    async with completer.complete(dialect.request(), key) as completion:
+                    async with completer.complete(dialect.request(), key, exchange) as completion:
                         if dialect.body.stream:
                             await _stream(http, stream, dialect, completion)
                             return stream
@@ -127,9 +127,6 @@ class HttpFrontEnd:
     async def _health(self, _: web.Request) -> web.Response:
         problem = self._completer.problem()
         return _json({"status": "unavailable", "reason": problem}, 503) if problem else _json({"status": "ok"})
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _playground(self, _: web.Request) -> web.Response:
         headers = {"Content-Security-Policy": _PAGE_POLICY}

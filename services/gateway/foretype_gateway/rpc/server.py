@@ -15,7 +15,7 @@ from foretype.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.access import Access
 from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
-from foretype_gateway.outcomes import counted
+from foretype_gateway.exchange import observed
 from foretype_gateway.request import MAX_BODY_BYTES
 from foretype_gateway.rpc.translate import parse_request, to_response
 
@@ -82,17 +82,17 @@ class GrpcFrontEnd:
 
     async def _complete(self, data: bytes, context: Any) -> None:
         # Not a generator: a cancelled call would leave one paused at its yield, with its work still running.
-        completer = self._completer
+        completer, headers = self._completer, dict(context.invocation_metadata() or ())
         try:
-            with counted("grpc"):
-                key = completer.access.authenticate(dict(context.invocation_metadata() or ()))
+            with observed("grpc", headers) as exchange:
+                key = completer.access.authenticate(headers)
                 with completer.slot():
-                    async with completer.complete(parse_request(data, context.time_remaining()), key) as completion:
+                    request = parse_request(data, context.time_remaining())
+                    async with completer.complete(request, key, exchange) as completion:
                         while chunks := await completion.next_chunks():
                             for chunk in chunks:
-                                await _write(
-                                    context, to_response(completion, chunk, completion.is_over and chunk is chunks[-1])
-                                )
+                                is_last = completion.is_over and chunk is chunks[-1]
+                                await _write(context, to_response(completion, chunk, is_last))
         except RequestError as error:
             await _abort(context, error)
         except (TimeoutError, ConnectionError):

@@ -9,39 +9,41 @@ import numba
 import numpy as np
 from filelock import FileLock
 
+from foretype.engine import sampler
 from foretype.engine.rope import rotary_table
-from foretype.kernels.backend import Capacity, Logits, Span
+from foretype.engine.sampler import Draw, Drawn, Logits
+from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import attention, dense, execute, records
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.records import address, aligned_zeros
-from foretype.kv import blocks_for
-from foretype.kv.memory import BlockMemory
+from foretype.kernels.flatten import flatten, largest_sizes
+from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.checkpoint import Checkpoint
 
 
 class CpuBackend:
-    layout = "cpu-strips-float32"
+    name = "cpu"
+    layout = "strips-float32"
 
     def __init__(
-        self, checkpoint: Checkpoint, capacity: Capacity, cache_dir: Path, board: CoreBoard, threads: int
+        self, checkpoint: Checkpoint, capacity: Capacity, cache_dir: Path, board: CoreBoard, threads: int, int8: bool
     ) -> None:
         config = checkpoint.config
-        self._weights = PackedWeights(checkpoint, cache_dir)
+        self._weights = PackedWeights(checkpoint, cache_dir, int8)
         self._plan = Plan(config, self._weights, capacity)
         page_bytes = attention.page_bytes(config.head_dim)
-        self.memory = BlockMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
+        memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
+        self.memory: BlockMemory = memory
         self._rotary = rotary_table(config, capacity.context) if config.rope else None
         group = config.heads // config.kv_heads
         self._run_tokens = max(1, attention.QUERY_ROWS // group)
 
-        sizes = dict.fromkeys(("tokens", "positions", "tables", "wanted", "runs"), capacity.step_tokens + 1)
-        sizes["blocks"] = capacity.step_tokens * blocks_for(capacity.context)
-        self._inputs = {name: np.zeros(size, np.int32) for name, size in sizes.items()}
+        self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity).items()}
         self._step = np.zeros(1, records.STEP)
         constants = {name: address(array) for name, array in self._inputs.items()} | {
-            "cache": address(np.frombuffer(self.memory.buffer, np.uint8)),
+            "cache": address(np.frombuffer(memory.buffer, np.uint8)),
             "block_bytes": self.memory.block_bytes,
             "page_bytes": page_bytes,
             "rotary": 0 if self._rotary is None else address(self._rotary),
@@ -70,29 +72,24 @@ class CpuBackend:
             alarm.set()
         return self._plan.logits[:wanted] if execute.work(*self._arguments[0]) else None
 
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
+        return sampler.sample(logits, draws)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.memory.copy(source, target)
+
     def interrupt(self) -> None:
         self._control[execute.INTERRUPTED // 8] = 1
 
     def _describe(self, spans: Sequence[Span]) -> int:
-        inputs: dict[str, list[int]] = {name: [] for name in self._inputs}
-        row = 0
-        for span in spans:
-            count = len(span.tokens)
-            inputs["tokens"] += span.tokens
-            inputs["positions"] += range(span.start, span.start + count)
-            inputs["tables"] += [len(inputs["blocks"])] * count
-            inputs["blocks"] += span.blocks
-            inputs["runs"] += range(row, row + count, self._run_tokens)
-            row += count
-            inputs["wanted"] += range(row - span.wanted, row)
-        wanted = len(inputs["wanted"])
-        if row >= len(self._inputs["tokens"]):
-            raise ValueError(f"a step of {row} tokens exceeds this back end's capacity")
-        self._step["rows"], self._step["wanted_rows"], self._step["query_runs"] = row, wanted, len(inputs["runs"])
-        inputs["runs"].append(row)
-        for name, values in inputs.items():
-            self._inputs[name][: len(values)] = values
-        return wanted
+        step = flatten(spans, self._run_tokens)
+        if len(step.tokens) >= len(self._inputs["tokens"]):
+            raise ValueError(f"a step of {len(step.tokens)} tokens exceeds this back end's capacity")
+        self._step["rows"], self._step["wanted_rows"] = len(step.tokens), len(step.wanted)
+        self._step["query_runs"] = len(step.runs) - 1
+        for array, values in zip(self._inputs.values(), step, strict=True):
+            array[: len(values)] = values
+        return len(step.wanted)
 
     def _help(self, rank: int, alarm: threading.Event) -> None:
         while alarm.wait():

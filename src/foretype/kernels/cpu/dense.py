@@ -15,27 +15,33 @@ from foretype.kernels.cpu.tile import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
+    INT8,
     STRIP,
     TILE_ROWS,
     multiply_bfloat16,
     multiply_float16,
     multiply_float32,
+    multiply_int8,
 )
 from foretype.kernels.cpu.vectors import (
     LANES,
     VECTOR_BYTES,
     fma,
     keep_lanes,
+    lane_max,
     lane_sum,
     load,
+    maximum,
     splat,
     store,
+    store_int16,
     times_sigmoid,
 )
 
 BAND_ROWS = 96  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
 SCRATCH_BYTES = BAND_ROWS * STRIP * 4
 _STREAM_AHEAD = 4096
+_INT16_BUDGET = 16_000_000  # a row's magnitudes may add up to this: times 127, with rounding, it fits an int32
 
 
 @primitive(types.float32, types.int64)
@@ -49,11 +55,22 @@ def _read_bfloat16(builder: Any, address: Any) -> Any:
     return builder.bitcast(builder.shl(bits, ir.IntType(32)(16)), ir.FloatType())
 
 
+@primitive(types.float32, types.int64)
+def _read_int8(builder: Any, address: Any) -> Any:
+    return builder.sitofp(builder.load(pointer(builder, address, ir.IntType(8))), ir.FloatType())
+
+
+@kernel
+def _lines(op: Record) -> int:
+    """Of one strip."""
+    return (op.inputs + 1) // 2 if op.storage == INT8 else op.inputs
+
+
 @kernel
 def embed(op: Record, step: Record, row: int) -> None:
     """Reads one column of a packed matrix, so that a tied output head needs no second copy."""
     index = ints(step.positions if op.by_position else step.tokens)[row]
-    first, column = index // STRIP * op.inputs * STRIP, index % STRIP
+    first, column = index // STRIP * _lines(op) * STRIP, index % STRIP
     target = floats(op.target + row * op.target_stride)
     for i in range(op.inputs):
         line = first + i * STRIP
@@ -61,6 +78,8 @@ def embed(op: Record, step: Record, row: int) -> None:
             value = _read_bfloat16(op.weight + 2 * (line + column % LANES * 2 + column // LANES))
         elif op.storage == FLOAT16:
             value = _read_float16(op.weight + 2 * (line + column))
+        elif op.storage == INT8:
+            value = _read_int8(op.weight + 2 * (first + i // 2 * STRIP + column) + i % 2) * floats(op.scales)[index]
         else:
             value = floats(op.weight)[line + column]
         target[i] = target[i] + value if op.add else value
@@ -92,6 +111,20 @@ def pick(op: Record, step: Record, row: int) -> None:
 
 
 @kernel
+def quantize(op: Record, row: int) -> None:
+    """A row as its step size, and a line later, int16s: as fine as they can be with no sum able to overflow."""
+    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
+    largest, total = splat(1e-20), splat(0)
+    for i in range(0, 4 * op.inputs, VECTOR_BYTES):
+        size = maximum(load(source + i), splat(0) - load(source + i))
+        largest, total = maximum(size, largest), total + size
+    step = np.float32(max(lane_max(largest) / 32_000, lane_sum(total) / _INT16_BUDGET))
+    floats(target)[0] = step
+    for i in range(0, op.inputs, LANES):
+        store_int16(target + VECTOR_BYTES + 2 * i, load(source + 4 * i) * splat(1 / step))
+
+
+@kernel
 def linear_tasks(op: Record, rows: int) -> int:
     return (rows + BAND_ROWS - 1) // BAND_ROWS * (op.outputs // STRIP)
 
@@ -103,7 +136,7 @@ def linear(op: Record, rows: int, task: int, scratch: int) -> None:
     bands = (rows + BAND_ROWS - 1) // BAND_ROWS
     first = band * rows // bands
     count = (band + 1) * rows // bands - first
-    strip_bytes = op.inputs * STRIP * (4 if op.storage == FLOAT32 else 2)
+    strip_bytes = _lines(op) * STRIP * (4 if op.storage == FLOAT32 else 2)
     x, weights = op.source + first * op.source_stride, op.weight + strip * strip_bytes
     # One tile is bound by memory and needs its own next lines. Several have time to fetch the next strip.
     ahead = _STREAM_AHEAD if count <= TILE_ROWS else strip_bytes
@@ -111,11 +144,16 @@ def linear(op: Record, rows: int, task: int, scratch: int) -> None:
         multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
     elif op.storage == FLOAT16:
         multiply_float16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
+    elif op.storage == INT8:
+        multiply_int8(count, x + VECTOR_BYTES, op.source_stride, weights, _lines(op), scratch, 4 * STRIP, False, ahead)
     else:
         multiply_float32(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
 
     for row in range(count):
         low, high = load(scratch + row * 4 * STRIP), load(scratch + row * 4 * STRIP + VECTOR_BYTES)
+        if op.storage == INT8:
+            step, scales = splat(floats(x + row * op.source_stride)[0]), op.scales + strip * 4 * STRIP
+            low, high = low * step * load(scales), high * step * load(scales + VECTOR_BYTES)
         if op.bias:
             bias = op.bias + strip * 4 * STRIP
             low, high = low + load(bias), high + load(bias + VECTOR_BYTES)

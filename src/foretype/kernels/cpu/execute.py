@@ -9,7 +9,7 @@ from typing import Any
 from foretype.kernels.cpu import attention, dense
 from foretype.kernels.cpu.cores import DECODE_BIT, SLOT_BYTES, SLOTS
 from foretype.kernels.cpu.native import atomic_add, atomic_read, atomic_write, entry_point, kernel, sched_yield, usleep
-from foretype.kernels.cpu.records import ATTEND, EMBED, LINEAR, NORM, STORE_KV, Record
+from foretype.kernels.cpu.records import ATTEND, EMBED, LINEAR, NORM, QUANTIZE, STORE_KV, Record
 
 # Byte offsets in the control block. Each word that threads fight over has a cache line to itself.
 OPEN, INSIDE, INTERRUPTED, COUNTERS = 0, 64, 128, 192
@@ -121,6 +121,8 @@ def _perform(op: Record, step: Record, rows: int, task: int, scratch: int) -> No
         dense.norm(op, step, task)
     elif op.code == STORE_KV:
         attention.store_kv(op, step, task)
+    elif op.code == QUANTIZE:
+        dense.quantize(op, task)
     elif op.code == EMBED:
         dense.embed(op, step, task)
     else:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from foretype.engine.quantize import to_int8
 from foretype.engine.weights import Tensor, read_weights
 from foretype.kernels.cpu.records import address
-from foretype.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, STRIP
+from foretype.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STRIP
 from foretype.kernels.cpu.vectors import LANES
 from foretype.kv.memory import prefer_huge_pages
 from foretype.model.checkpoint import Checkpoint
@@ -26,13 +27,13 @@ class Packed(NamedTuple):
 
 
 class PackedWeights:
-    def __init__(self, checkpoint: Checkpoint, cache_dir: Path) -> None:
-        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir)}-v{_FORMAT}.strips"
+    def __init__(self, checkpoint: Checkpoint, cache_dir: Path, int8: bool) -> None:
+        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir)}{'-int8' * int8}-v{_FORMAT}.strips"
         index = path.with_suffix(".json")
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not (index.exists() and path.exists()):
-                _write(checkpoint, path, index)
+                _write(checkpoint, int8, path, index)
         with path.open("rb") as file:
             self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(self._buffer)
@@ -45,12 +46,12 @@ class PackedWeights:
         return self.tensors[name].start if name in self.tensors else 0
 
 
-def _write(checkpoint: Checkpoint, path: Path, index: Path) -> None:
-    entries = {}
+def _write(checkpoint: Checkpoint, int8: bool, path: Path, index: Path) -> None:
+    entries, weights = {}, read_weights(checkpoint)
     draft = path.with_suffix(".partial")
     with draft.open("wb", buffering=1 << 24) as file:
-        for name, tensor in read_weights(checkpoint):
-            if checkpoint.config.gated and name.removesuffix(".bias").endswith(".up"):
+        for name, tensor in to_int8(weights) if int8 else weights:
+            if checkpoint.config.gated and "up" in name.split("."):
                 tensor = _pair_gates(tensor)
             tensor = _pad(tensor, STRIP)
             storage, packed = _strips(tensor) if tensor.ndim == 2 else (FLOAT32, tensor.astype(np.float32))
@@ -74,5 +75,7 @@ def _strips(matrix: Tensor) -> tuple[int, Tensor]:
     inputs = matrix.shape[1]
     if matrix.dtype.name == "bfloat16":
         return BFLOAT16, matrix.view(np.uint16).reshape(-1, 2, LANES, inputs).transpose(0, 3, 2, 1)
+    if matrix.dtype == np.int8:
+        return INT8, np.pad(matrix, ((0, 0), (0, inputs % 2))).reshape(-1, STRIP, (inputs + 1) // 2, 2).swapaxes(1, 2)
     strips = matrix.reshape(-1, STRIP, inputs).transpose(0, 2, 1)
     return (FLOAT16, strips) if matrix.dtype == np.float16 else (FLOAT32, strips.astype(np.float32))

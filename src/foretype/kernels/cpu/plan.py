@@ -11,7 +11,7 @@ from foretype.kernels.backend import Capacity
 from foretype.kernels.cpu import records
 from foretype.kernels.cpu.attention import page_bytes
 from foretype.kernels.cpu.packing import PackedWeights
-from foretype.kernels.cpu.tile import STRIP
+from foretype.kernels.cpu.tile import INT8, STRIP
 from foretype.kernels.cpu.vectors import LANES
 from foretype.model.config import ModelConfig
 
@@ -50,14 +50,14 @@ class Plan:
         if not 0 <= x.width - matrix["inputs"] < STRIP:
             raise StartupError(f"the weight {weight} has {matrix['inputs']} inputs, which does not fit its layer")
         y = add_to or self._buffer("product", matrix["outputs"], x.wanted_only)
-        self._record(records.LINEAR, x, y, **matrix, add=add_to is not None)
+        self._multiply(x, y, **matrix, add=add_to is not None)
         return y
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
         matrix, gated = self._matrix(weight), self._config.gated
         y = self._buffer("activated", matrix["outputs"] // (2 if gated else 1), x.wanted_only)
         activation = records.SILU if self._config.activation == "silu" else records.GELU
-        self._record(records.LINEAR, x, y, **matrix, activation=activation, gated=gated)
+        self._multiply(x, y, **matrix, activation=activation, gated=gated)
         return y
 
     def attend(self, qkv: Buffer, layer: int) -> Buffer:
@@ -74,10 +74,19 @@ class Plan:
         self._record(records.PICK, x, y, inputs=x.width)
         return y
 
+    def _multiply(self, x: Buffer, y: Buffer, **fields: int) -> None:
+        if fields["storage"] == INT8:
+            exact, x = x, self._buffer("quantized", x.width, x.wanted_only)
+            self._record(records.QUANTIZE, exact, x, inputs=exact.width)
+        self._record(records.LINEAR, x, y, **fields)
+
     def _matrix(self, name: str) -> dict[str, int]:
         start, storage, outputs, inputs = self._weights.tensors[name]
-        bias = self._weights.address_of(f"{name}.bias")
-        return {"weight": start, "storage": storage, "outputs": outputs, "inputs": inputs, "bias": bias}
+        vectors = {
+            "bias": self._weights.address_of(f"{name}.bias"),
+            "scales": self._weights.address_of(f"{name}.scale"),
+        }
+        return {"weight": start, "storage": storage, "outputs": outputs, "inputs": inputs, **vectors}
 
     def _buffer(self, role: str, width: int, wanted_only: bool) -> Buffer:
         """Every layer reuses the same few buffers, which keeps them in cache."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK = range(6)
+EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE = range(7)
 NO_ACTIVATION, SILU, GELU = range(3)
 
 
@@ -16,7 +16,7 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 OPERATION = _record(
     "code wanted_only source source_stride target target_stride inputs outputs "
-    "weight bias storage add "  # `add` keeps what the target holds
+    "weight bias scales storage add "  # `add` keeps what the target holds
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"
 )

@@ -3,6 +3,8 @@
 A strip holds 32 values for each input, one input after another. In a bfloat16 strip columns j and j + 16 share a
 32-bit lane, so that a shift and a mask widen them exactly. Each output is one chain of multiply-adds in input order,
 whichever tile its row falls in: that is why an answer does not depend on the batch.
+
+An int8 strip holds two inputs to a line, and meets rows of int16. Its sums are exact integers, in half the instructions.
 """
 
 from typing import Any
@@ -15,22 +17,23 @@ from foretype.kernels.cpu.native import call_llvm, kernel, pointer, primitive
 from foretype.kernels.cpu.vectors import LANES, emit_fma, emit_splat
 
 STRIP = 2 * LANES
-BFLOAT16, FLOAT16, FLOAT32 = range(3)
+BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # The tallest tile whose sums stay in registers: 32 of 16 floats, 16 of 8, or NEON's 32 of 4.
-_WIDE = "+avx512f" in _FEATURES
+_WIDE = "+avx512bw" in _FEATURES
+_REGISTER = LANES if _WIDE else LANES // 2
 TILE_ROWS = 12 if _WIDE else 5 if "+avx" in _FEATURES else 6
 
-_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 def _emit_weights(builder: Any, storage: int, line: Any, lane: int, lanes: int) -> list[Any]:
     """Columns lane..lane+lanes of one input, and the same columns of the strip's second half."""
     floats = ir.VectorType(_F32, lanes)
 
-    def load(element: Any, offset: int) -> Any:
-        kind = ir.VectorType(element, lanes)
+    def load(element: Any, offset: int, count: int = lanes) -> Any:
+        kind = ir.VectorType(element, count)
         return builder.load(pointer(builder, builder.add(line, _I64(offset)), kind), align=2, typ=kind)
 
     if storage == BFLOAT16:
@@ -38,14 +41,33 @@ def _emit_weights(builder: Any, storage: int, line: Any, lane: int, lanes: int) 
         low = builder.shl(pairs, ir.Constant(pairs.type, [16] * lanes))
         high = builder.and_(pairs, ir.Constant(pairs.type, [-(1 << 16)] * lanes))
         return [builder.bitcast(low, floats), builder.bitcast(high, floats)]
+    if storage == INT8:
+        pairs = [load(ir.IntType(8), 2 * column, 2 * lanes) for column in (lane, lane + LANES)]
+        return [builder.sext(each, ir.VectorType(_I16, 2 * lanes)) for each in pairs]
     if storage == FLOAT16:
         return [builder.fpext(load(ir.HalfType(), 2 * column), floats) for column in (lane, lane + LANES)]
     return [load(_F32, 4 * column) for column in (lane, lane + LANES)]
 
 
-def _emit_tile(builder: Any, storage: int, rows: int, lane: int, lanes: int, arguments: tuple[Any, ...]) -> None:
+def _emit_pair_products(builder: Any, pair: Any, weights: Any, total: Any) -> Any:
+    """In each lane, total plus two int16 inputs times their two weights."""
+    inputs, lanes = builder.bitcast(pair, weights.type), total.type.count
+    if "+avx2" in _FEATURES:
+        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == LANES else "llvm.x86.avx2.pmadd.wd"
+        return builder.add(total, call_llvm(builder, name, total.type, inputs, weights))
+    wide = ir.VectorType(_I32, 2 * lanes)
+    products = builder.mul(builder.sext(inputs, wide), builder.sext(weights, wide))
+    for first in (0, 1):
+        every_other = ir.Constant(total.type, list(range(first, 2 * lanes, 2)))
+        total = builder.add(total, builder.shuffle_vector(products, products, every_other))
+    return total
+
+
+def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], arguments: tuple[Any, ...]) -> None:
+    """`parts` are the first lanes of the vectors that this pass over the strip computes."""
     x, x_stride, strip, depth, out, out_stride, accumulate, ahead = arguments
-    floats = ir.VectorType(_F32, lanes)
+    element, multiply_add = (_I32, _emit_pair_products) if storage == INT8 else (_F32, emit_fma)
+    floats, kind = ir.VectorType(_F32, _REGISTER), ir.VectorType(element, _REGISTER)
     line_bytes = STRIP * (4 if storage == FLOAT32 else 2)
 
     def row_start(base: Any, stride: Any, row: int) -> Any:
@@ -54,27 +76,30 @@ def _emit_tile(builder: Any, storage: int, rows: int, lane: int, lanes: int, arg
     targets = [
         pointer(builder, builder.add(row_start(out, out_stride, row), _I64(4 * column)), floats)
         for row in range(rows)
+        for lane in parts
         for column in (lane, lane + LANES)
     ]
-    sums = [cgutils.alloca_once(builder, floats) for _ in targets]
+    sums = [cgutils.alloca_once(builder, kind) for _ in targets]
     for total in sums:
-        builder.store(ir.Constant(floats, None), total)
-    with builder.if_then(accumulate):
-        for total, target in zip(sums, targets, strict=True):
-            builder.store(builder.load(target, align=4, typ=floats), total)
-    inputs = [pointer(builder, row_start(x, x_stride, row), _F32) for row in range(rows)]
+        builder.store(ir.Constant(kind, None), total)
+    if storage == FLOAT32:  # only attention adds to what is there
+        with builder.if_then(accumulate):
+            for total, target in zip(sums, targets, strict=True):
+                builder.store(builder.load(target, align=4, typ=floats), total)
+    inputs = [pointer(builder, row_start(x, x_stride, row), element) for row in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         line = builder.add(strip, builder.mul(loop.index, _I64(line_bytes)))
         for offset in range(0, line_bytes, 64):
             upcoming = pointer(builder, builder.add(builder.add(line, ahead), _I64(offset)), ir.IntType(8))
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _I32(0), _I32(2), _I32(1))
-        weights = _emit_weights(builder, storage, line, lane, lanes)
+        weights = [each for lane in parts for each in _emit_weights(builder, storage, line, lane, _REGISTER)]
         for row in range(rows):
-            value = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])), lanes)
-            for total, weight in zip(sums[2 * row : 2 * row + 2], weights, strict=True):
-                builder.store(emit_fma(builder, value, weight, builder.load(total)), total)
+            value = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])), _REGISTER)
+            for total, weight in zip(sums[len(weights) * row :], weights, strict=False):
+                builder.store(multiply_add(builder, value, weight, builder.load(total)), total)
     for total, target in zip(sums, targets, strict=True):
-        builder.store(builder.load(total), target, align=4)
+        result = builder.load(total)
+        builder.store(builder.sitofp(result, floats) if storage == INT8 else result, target, align=4)
 
 
 def _tile_for(storage: int) -> Any:
@@ -87,9 +112,9 @@ def _tile_for(storage: int) -> Any:
             case = builder.append_basic_block()
             switch.add_case(_I64(height), case)
             builder.position_at_end(case)
-            lanes = LANES if _WIDE or height <= 2 else LANES // 2
-            for lane in range(0, LANES, lanes):
-                _emit_tile(builder, storage, height, lane, lanes, arguments)
+            parts = list(range(0, LANES, _REGISTER))
+            for together in [parts] if height <= 2 else [[part] for part in parts]:
+                _emit_tile(builder, storage, height, together, arguments)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -108,4 +133,6 @@ def _tile_for(storage: int) -> Any:
     return multiply
 
 
-multiply_bfloat16, multiply_float16, multiply_float32 = map(_tile_for, (BFLOAT16, FLOAT16, FLOAT32))
+multiply_bfloat16, multiply_float16, multiply_float32, multiply_int8 = map(
+    _tile_for, (BFLOAT16, FLOAT16, FLOAT32, INT8)
+)

@@ -61,6 +61,14 @@ def store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, pointer(builder, address, _FLOATS), align=4)
 
 
+@primitive(types.void, types.int64, vector)
+def store_int16(builder: Any, address: Any, value: Any) -> None:
+    """Rounds to the nearest: adding 1.5 * 2^23 leaves that in the low bits."""
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    bits = builder.bitcast(builder.fadd(value, ir.Constant(_FLOATS, [1.5 * 2**23] * LANES)), _INTS)
+    builder.store(builder.trunc(bits, shorts), pointer(builder, address, shorts), align=2)
+
+
 @primitive(vector, types.float32)
 def splat(builder: Any, scalar: Any) -> Any:
     return emit_splat(builder, scalar, LANES)

@@ -1,0 +1,62 @@
+"""What the scheduler tells Prometheus, traces and the log."""
+
+import logging
+from collections import Counter as Tally
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from foretype.broker.membership import Cluster
+from foretype.messages import Priority, Role
+from foretype.telemetry.logs import about
+from foretype.telemetry.metrics import COUNTS, SECONDS
+from foretype.telemetry.tracing import report_stage
+from foretype_scheduler.dispatcher import Dispatcher
+from foretype_scheduler.task import Task
+
+log = logging.getLogger("foretype.scheduler")
+
+_LEADER = Gauge("foretype_scheduler_leader", "1 on the scheduler that leads.")
+_DEPTH = Gauge("foretype_queue_depth", "Requests waiting.", ["model", "priority"])
+_WORKERS = Gauge("foretype_workers", "Workers that take new work.", ["model", "role"])
+_WAIT = Histogram(
+    "foretype_queue_wait_seconds",
+    "Arrival at the scheduler to dispatch, by the role of the worker that came first.",
+    ["model", "priority", "role"],
+    buckets=SECONDS,
+)
+_MICROBATCH = Histogram("foretype_microbatch_requests", "Requests in a prefill microbatch.", ["model"], buckets=COUNTS)
+_REFUSALS = Counter("foretype_refusals", "Requests shed or timed out in a queue.", ["model", "priority", "reason"])
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        self._models: set[str] = set()  # one whose workers are all gone still shows, with 0
+
+    def on_dispatched(self, tasks: list[Task], now: float) -> None:
+        role = Role.PREFILL if tasks[0].prefill else Role.DECODE
+        if role is Role.PREFILL:
+            _MICROBATCH.labels(tasks[0].request.model).observe(len(tasks))
+        for task in tasks:
+            request, waited_s = task.request, now - task.arrived
+            _WAIT.labels(request.model, request.priority.label, role).observe(waited_s)
+            report_stage("queue", request.traceparent, waited_s, attempt=request.attempt, to=role.value)
+            log.debug("dispatched", extra=about(request.attempt, to=role, batch=len(tasks)))
+
+    def on_refused(self, task: Task, reason: str, now: float) -> None:
+        request = task.request
+        _REFUSALS.labels(request.model, request.priority.label, reason).inc()
+        report_stage("queue", request.traceparent, now - task.arrived, attempt=request.attempt, refused=reason)
+        log.debug("refused", extra=about(request.attempt, reason=reason))
+
+    def on_cluster(self, cluster: Cluster, dispatcher: Dispatcher | None) -> None:
+        _LEADER.set(dispatcher is not None)
+        workers = Tally((card.model, card.role) for card in cluster.members.values() if not card.draining)
+        self._models.update(model for model, _ in workers if model)
+        depths: Tally[tuple[str, Priority]] = Tally()
+        for (model, _), deployment in dispatcher.deployments.items() if dispatcher else ():
+            depths.update({(model, priority): deployment.backlog.count(priority) for priority in Priority})
+        for model in self._models:
+            for role in (Role.PREFILL, Role.DECODE):
+                _WORKERS.labels(model, role).set(workers[model, role])
+            for priority in Priority:
+                _DEPTH.labels(model, priority.label).set(depths[model, priority])

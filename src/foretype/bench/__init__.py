@@ -1,0 +1,1 @@
+"""`foretype bench`: workloads for any server, and studies of Foretype's own parts."""

@@ -1,0 +1,102 @@
+"""Results as a table and as a plot."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from foretype.bench.results import Point, Results, Series
+from foretype.errors import StartupError
+
+_COLUMNS = {
+    "offered_per_s": "Offered /s",
+    "requests_per_s": "Answered /s",
+    "in_time_share": "In time",
+    "first_p50_ms": "First p50 ms",
+    "total_p50_ms": "Total p50 ms",
+    "total_p95_ms": "Total p95 ms",
+    "line_exact": "Line exact",
+    "cancelled": "Cancelled",
+    "refused": "Refused",
+    "failed": "Failed",
+}
+_PANELS_A_ROW = 3
+
+
+def show(results: Results) -> None:
+    console = Console(markup=False, highlight=False)
+    rows = [(series.target, point) for series in results.series for point in series.points]
+    columns = [name for name in _COLUMNS if any(getattr(point, name) for _, point in rows)]
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Target", overflow="fold")
+    for name in columns:
+        table.add_column(_COLUMNS[name], justify="right")
+    for target, point in rows:
+        table.add_row(
+            Text(target), *("-" if (value := getattr(point, name)) is None else f"{value:g}" for name in columns)
+        )
+    console.print(results.workload, style="bold")
+    if rows:
+        console.print(table)
+    for series in results.series:
+        if series.saturation_per_s is not None:
+            met = f"up to {series.within_slo_per_s:g} a second" if series.within_slo_per_s else "at no rate tried"
+            console.print(
+                f"{series.target} saturates at {series.saturation_per_s:g} a second, and meets the SLO {met}."
+            )
+        if failure := next((point.first_failure for point in series.points if point.first_failure), None):
+            console.print(f"{series.target} failed a request: {failure}")
+    for name, value in results.figures.items():
+        console.print(f"{name}: {value}", soft_wrap=True)
+
+
+def plot(files: list[Results], path: Path) -> None:
+    """A panel for each workload, with its targets side by side: curves for a sweep, or else bars of medians."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    panels: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
+    for results in files:
+        for series in results.series:
+            panels[results.workload][series.target].append(series)
+    if not panels:
+        raise StartupError("these results hold nothing to plot")
+    names = list(dict.fromkeys(name for targets in panels.values() for name in targets))
+    across, down = min(len(panels), _PANELS_A_ROW), -(-len(panels) // _PANELS_A_ROW)
+    curves = {title for title, targets in panels.items() if any(each[0].saturation_per_s for each in targets.values())}
+    height = 4.2 if curves else 1.1 + 0.35 * max(map(len, panels.values()))
+    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
+    with rc_context(style):  # type: ignore[arg-type]
+        figure = Figure((max(4.4 * across, 6.4), height * down), layout="constrained")
+        for number, (title, targets) in enumerate(panels.items(), start=1):
+            axes = figure.add_subplot(down, across, number, title=title)
+            points = {name: [point for series in each for point in series.points] for name, each in targets.items()}
+            (_curves if title in curves else _bars)(axes, points, [f"C{names.index(name)}" for name in points])
+        try:
+            figure.savefig(path, dpi=110)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot write {path}: {error}") from None
+
+
+def _bars(axes: Any, targets: dict[str, list[Point]], colours: list[str]) -> None:
+    rates = [median(point.requests_per_s for point in points) for points in targets.values()]
+    axes.bar_label(axes.barh(list(targets), rates, color=colours), fmt="%.3g", padding=3)
+    axes.set(xlabel="Requests answered a second", xmargin=0.15)
+    axes.invert_yaxis()
+
+
+def _curves(axes: Any, targets: dict[str, list[Point]], colours: list[str]) -> None:
+    for (name, points), colour in zip(targets.items(), colours, strict=True):
+        points = sorted((point for point in points if point.answered), key=lambda point: point.offered_per_s or 0)
+        rates, latencies = [point.requests_per_s for point in points], [point.total_p95_ms for point in points]
+        axes.plot(rates, latencies, "o-", color=colour, label=name)
+    axes.set(xlabel="Requests answered a second", ylabel="95th percentile of latency, ms", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()

@@ -1,0 +1,110 @@
+"""What a benchmark measured, and the JSON file that keeps it."""
+
+import os
+import platform
+import re
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from foretype.bench.runner import Outcome
+from foretype.errors import StartupError
+from foretype.text.unicode import read_text_file
+
+FORMAT = 1
+_MOST_BYTES = 64 << 20
+
+
+class Point(Struct, kw_only=True):
+    """One run. Times are over the answered requests, and None if there were none."""
+
+    offered_per_s: float | None = None
+    answered: int
+    cancelled: int
+    refused: int
+    failed: int
+    requests_per_s: float
+    in_time_per_s: float
+    in_time_share: float  # of all but those that were cancelled before their time was up
+    first_p50_ms: float | None
+    first_p95_ms: float | None
+    total_p50_ms: float | None
+    total_p95_ms: float | None
+    total_p99_ms: float | None
+    line_exact: float | None
+    first_failure: str | None
+
+
+class Series(Struct):
+    target: str
+    points: list[Point]
+    saturation_per_s: float | None = None  # these two from a sweep
+    within_slo_per_s: float | None = None
+
+
+def _machine() -> str:
+    cpus = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
+
+
+class Results(Struct, kw_only=True):
+    format: int = FORMAT
+    workload: str
+    options: dict[str, Any]
+    series: list[Series] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)  # a study's own
+    foretype: str = field(default_factory=lambda: version("foretype"))
+    client_machine: str = field(default_factory=_machine)
+    measured_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+def percentile_ms(seconds: Sequence[float], share: float) -> float | None:
+    return round(1000 * sorted(seconds)[min(int(share * len(seconds)), len(seconds) - 1)], 1) if seconds else None
+
+
+def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None = None) -> Point:
+    counts = Counter(outcome.status for outcome in outcomes)
+    answered = [outcome for outcome in outcomes if outcome.status == "answered"]
+    elapsed = max(outcome.ended for outcome in outcomes)
+    in_time = sum(outcome.seconds <= slo_s for outcome in answered)
+    excused = sum(outcome.status == "cancelled" and outcome.seconds <= slo_s for outcome in outcomes)
+    firsts, totals = [each.first - each.due for each in answered], [each.seconds for each in answered]
+    lines = [each.text == each.ask.rest_of_line for each in answered if each.ask.rest_of_line is not None]
+    return Point(
+        offered_per_s=offered_per_s and round(offered_per_s, 3),
+        **{status: counts[status] for status in ("answered", "cancelled", "refused", "failed")},
+        requests_per_s=round(len(answered) / elapsed, 3),
+        in_time_per_s=round(in_time / elapsed, 3),
+        in_time_share=round(in_time / max(len(outcomes) - excused, 1), 3),
+        first_p50_ms=percentile_ms(firsts, 0.5),
+        first_p95_ms=percentile_ms(firsts, 0.95),
+        total_p50_ms=percentile_ms(totals, 0.5),
+        total_p95_ms=percentile_ms(totals, 0.95),
+        total_p99_ms=percentile_ms(totals, 0.99),
+        line_exact=round(sum(lines) / len(lines), 3) if lines else None,
+        first_failure=next((outcome.text for outcome in outcomes if outcome.status == "failed"), None),
+    )
+
+
+def save(results: Results, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def load(path: Path) -> Results:
+    try:
+        raw = msgspec.json.decode(read_text_file(path, _MOST_BYTES))
+        if isinstance(raw, dict) and raw.get("format") != FORMAT:
+            raise ValueError(f"its format is {raw.get('format')}, and this version reads format {FORMAT}")
+        return msgspec.convert(raw, Results)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read the results {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,0 +1,1 @@
+"""Benchmarks that start what they measure."""

@@ -1,0 +1,107 @@
+"""Studies that call the engine directly: what the services add to it, and what int8 costs in quality."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from foretype.bench.results import Results
+from foretype.bench.runner import progress_bar
+from foretype.bench.targets import Target
+from foretype.bench.workloads import Ask, Workloads
+from foretype.engine.sampler import Draw
+from foretype.engine.sequence import Sequence
+from foretype.errors import StartupError
+from foretype.kernels.backend import Span
+from foretype.kv import blocks_for
+from foretype.messages import Ending, Priority, Request, Role, Sampling
+from foretype.settings import WorkerSettings
+from foretype.stack.private import key_of, serving_stack
+from foretype.text.prompt import text_prompt
+from foretype.text.tokenizer import Tokenizer
+from foretype.worker.loading import LoadedModel, load_model
+
+
+def measure_overhead(model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloads], requests: int) -> Results:
+    """Each prompt goes both ways in turn, so that a machine's drift hits both alike."""
+    [asks] = workloads("overhead").unrelated(1, requests + 1, 256, 32).clients
+    seconds = {"in_process": 0.0, "through_the_services": 0.0}
+
+    async def alternate(target: Target, loaded: LoadedModel) -> None:
+        async with target.connected() as stream:
+            with progress_bar() as progress:
+                for number, ask in enumerate(progress.track(asks)):
+                    for way in sorted(seconds, reverse=number % 2 == 1):
+                        await asyncio.sleep(0.05)  # for the other side's threads to go to sleep
+                        began = time.perf_counter()
+                        if way == "in_process":
+                            _generate(loaded, tokenizer, ask)
+                        else:
+                            [text async for text in stream(ask)]
+                        seconds[way] += (time.perf_counter() - began) * (number > 0)
+
+    with serving_stack(model=model, gpu_memory_fraction=0.6) as stack:
+        loaded = load_model(WorkerSettings(model=model, gpu_memory_fraction=0.3), Role.DECODE)
+        asyncio.run(alternate(Target("", f"grpc://127.0.0.1:{stack.settings.grpc_port}", key_of(0)), loaded))
+        time.sleep(0.5)
+        handoffs = sum(card.counters.get("handoffs", 0) for card in stack.snapshot().cluster.members.values())
+    figures = {f"{way}_ms": round(1000 * total / requests, 1) for way, total in seconds.items()}
+    added = round(seconds["through_the_services"] / seconds["in_process"] - 1, 4)
+    options = {"requests": requests}
+    return Results(workload="Overhead", options=options, figures=figures | {"added": added, "handoffs": handoffs})
+
+
+def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
+    engine, prompt = loaded.engine, text_prompt(tokenizer, ask.prompt, heal=True)
+    request = Request(
+        **dict.fromkeys(("attempt", "gateway", "epoch", "model", "revision", "tenant"), ""),  # type: ignore[arg-type]
+        priority=Priority.INTERACTIVE,
+        created=0,
+        prompt=prompt.tokens,
+        tail=engine.vocabulary.spell(prompt.taken_back),
+        draft=prompt.taken_back[:-1],
+        sampling=Sampling(),
+        ending=Ending(ask.max_tokens, engine.capacity.context - len(prompt.tokens)),
+    )
+    engine.batcher.add(sequence := Sequence(request, engine.vocabulary))
+    engine.batcher.admit()
+    loaded.board.claim(1)
+    while not sequence.transcript.finish and (step := engine.plan()):
+        engine.commit(step, engine.run(step) or [])
+    loaded.board.rest()
+    engine.batcher.remove(sequence)
+
+
+def measure_perplexity(
+    model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloads], passages: int
+) -> Results:
+    source = workloads("perplexity")
+    texts = [text_prompt(tokenizer, source.prompt(512), heal=False).tokens for _ in range(passages)]
+    figures: dict[str, float] = {}
+    for quantize in ("none", "int8"):
+        loaded = load_model(WorkerSettings(model=model, quantize=quantize, kv_cache_tokens=1024), Role.DECODE)
+        loaded.board.claim(1)
+        with progress_bar() as progress:
+            logs = [
+                each for tokens in progress.track(texts, description=quantize) for each in _logprobs(loaded, tokens)
+            ]
+        loaded.board.rest()
+        figures[quantize] = math.exp(-sum(logs) / len(logs))
+    figures["change"] = figures["int8"] / figures["none"] - 1
+    rounded = {name: round(value, 4) for name, value in figures.items()}
+    return Results(workload="Perplexity", options={"tokens": len(logs)}, figures=rounded)
+
+
+def _logprobs(loaded: LoadedModel, tokens: list[int]) -> list[float]:
+    """Of each token after the first. A mask of one token makes the back end's own sampler score it."""
+    backend, capacity, logs = loaded.engine.backend, loaded.engine.capacity, []
+    if len(tokens) > capacity.context:
+        raise StartupError(f"this study needs a context of {len(tokens)} tokens")
+    for start in range(0, len(tokens) - 1, capacity.step_tokens):
+        following = tokens[start + 1 : start + 1 + capacity.step_tokens]
+        span = Span(tokens[start : start + len(following)], start, range(blocks_for(len(tokens))), len(following))
+        draws = [Draw(Sampling(), [], 0, np.array([token]), 0) for token in following]
+        logs += [drawn.logprob.value for drawn in backend.sample(backend.forward([span]), draws) if drawn.logprob]
+    return logs

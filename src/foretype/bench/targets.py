@@ -1,0 +1,114 @@
+"""The servers that can be measured: Foretype over gRPC, and anything that serves OpenAI's /v1/completions."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import grpc
+
+from foretype.bench.workloads import Ask
+from foretype.client import AsyncClient, ForetypeError, Options
+from foretype.errors import StartupError
+
+Stream = Callable[[Ask], AsyncGenerator[str, None]]
+
+_REFUSING_CODES = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED)
+_REFUSING_STATUSES = (429, 503, 504)
+
+
+class Unanswered(Exception):
+    def __init__(self, reason: str, refused: bool = False) -> None:
+        super().__init__(reason)
+        self.refused = refused  # for load or lateness, which is no fault
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    model: str = ""
+    extra: dict[str, Any] = field(default_factory=dict)  # fields for every request
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[Stream]:
+        scheme, _, address = self.url.partition("://")
+        if scheme not in ("grpc", "grpcs", "http", "https"):
+            raise StartupError(f"--target {self.url} must begin with grpc://, grpcs://, http:// or https://")
+        connection = _Grpc(self, address, scheme == "grpcs") if scheme.startswith("grpc") else _OpenAi(self)
+        try:
+            yield connection.stream
+        finally:
+            await connection.close()
+
+    def fields(self, ask: Ask) -> dict[str, Any]:
+        ending = {"ignore_eos": True} if ask.rest_of_line is None else {"stop": ["\n"]}
+        own = {name: value for name in ("priority", "deadline_ms") if (value := getattr(ask, name))}
+        return {"model": self.model, "max_tokens": ask.max_tokens, "temperature": 0, **ending, **own, **self.extra}
+
+
+class _Grpc:
+    def __init__(self, target: Target, address: str, tls: bool) -> None:
+        if unknown := target.extra.keys() - Options.__optional_keys__:
+            raise StartupError(f"--extra has {', '.join(unknown)}, which a gRPC request does not")
+        self._target, self._address, self._tls = target, address, tls
+        self._clients: dict[str | None, AsyncClient] = {}
+
+    async def stream(self, ask: Ask) -> AsyncGenerator[str, None]:
+        key = ask.api_key or self._target.api_key
+        client = self._clients.get(key) or self._clients.setdefault(key, AsyncClient(self._address, key, self._tls))
+        try:
+            async with aclosing(client.stream(ask.prompt, **self._target.fields(ask))) as responses:
+                async for response in responses:
+                    yield response.text
+        except ForetypeError as error:
+            raise Unanswered(str(error), error.code in _REFUSING_CODES) from None
+
+    async def close(self) -> None:
+        for client in self._clients.values():
+            await client.close()
+
+
+class _OpenAi:
+    def __init__(self, target: Target) -> None:
+        self._target, self._model = target, target.model
+        self._base = target.url.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
+        # A connection for each request, as plug-ins have, since closing it is how they cancel.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+    async def stream(self, ask: Ask) -> AsyncGenerator[str, None]:
+        key = ask.api_key or self._target.api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            if not self._model:
+                async with self._http.get(f"{self._base}/models", headers=headers) as reply:
+                    self._model = (await (await _checked(reply)).json())["data"][0]["id"]
+            body = self._target.fields(ask) | {"model": self._model, "prompt": ask.prompt, "stream": True}
+            async with self._http.post(f"{self._base}/completions", json=body, headers=headers) as reply:
+                finished = False
+                async for line in (await _checked(reply)).content:
+                    if line.startswith(b"data:") and b"{" in line:
+                        event = json.loads(line[5:])
+                        if error := event.get("error"):
+                            raise Unanswered(str(error), "deadline" in str(error))
+                        for choice in event["choices"]:
+                            finished = finished or bool(choice.get("finish_reason"))
+                            if choice["text"] or finished:
+                                yield choice["text"]
+                if not finished:
+                    raise Unanswered("the stream ended without a finish reason")
+        except (aiohttp.ClientError, ValueError, LookupError) as error:
+            raise Unanswered(f"{type(error).__name__}: {error}") from None
+
+    async def close(self) -> None:
+        await self._http.close()
+
+
+async def _checked(reply: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+    if reply.status != 200:
+        raise Unanswered(f"HTTP {reply.status}: {(await reply.text())[:200]}", reply.status in _REFUSING_STATUSES)
+    return reply

@@ -1,0 +1,97 @@
+"""What is sent, and when. A plan depends on its seed alone, so every server gets the same one."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from foretype.bench.trace_file import Arrival
+from foretype.errors import StartupError
+from foretype.text.tokenizer import Tokenizer
+
+_KEYS_A_REQUEST = (1, 6)
+_SUGGESTION_TOKENS = 24
+_MOST_CHARACTERS_A_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str
+    max_tokens: int
+    rest_of_line: str | None = None  # what the file really goes on with; without it, exactly max_tokens are asked for
+    at: float | None = None  # when to send it; None for when its client's previous request ends
+    priority: str | None = None
+    deadline_ms: int = 0
+    api_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A client has one request at a time: when its next is due, it cancels the one that is still open."""
+
+    clients: list[list[Ask]]
+    warm_up: list[Ask] = field(default_factory=list)  # answered before the clock starts
+    background: list[list[Ask]] = field(default_factory=list)  # runs beside the clients, and is not counted
+
+
+class Workloads:
+    def __init__(self, texts: list[str], tokenizer: Tokenizer, seed: str) -> None:
+        self._texts, self._tokenizer, self._random = texts, tokenizer, random.Random(seed)
+
+    def prompt(self, tokens: int) -> str:
+        """From the start of some line, and on into other files if need be."""
+        text = self._some_tail(0)
+        while len(text) < _MOST_CHARACTERS_A_TOKEN * tokens:
+            text += self._some_tail(0)
+        offsets = self._tokenizer.encode(text[: _MOST_CHARACTERS_A_TOKEN * tokens], markers=False).offsets
+        return text[: offsets[:tokens][-1][1]]
+
+    def unrelated(self, clients: int, requests: int, prompt_tokens: int, max_tokens: int) -> Plan:
+        asks = [Ask(self.prompt(prompt_tokens), max_tokens) for _ in range(requests)]
+        return Plan([asks[client::clients] for client in range(min(clients, requests))])
+
+    def arriving(self, times: Sequence[float], prompt_tokens: int, max_tokens: int) -> Plan:
+        return Plan([[Ask(self.prompt(prompt_tokens), max_tokens, at=at)] for at in times])
+
+    def poisson(self, rate: float, seconds: float, burst: int = 1) -> list[float]:
+        """Times of requests. With `burst`, that many come at once, at even intervals."""
+        count = max(round(rate * seconds / burst), 1)
+        if burst > 1:
+            return [number * burst / rate for number in range(count) for _ in range(burst)]
+        return sorted(self._random.uniform(0, seconds) for _ in range(count))  # Poisson, given the count
+
+    def replay(self, trace: list[Arrival], speed: float, size: float, seconds: float | None) -> Plan:
+        chosen = [each for each in trace if seconds is None or each.at / speed <= seconds]
+        prompts = (self.prompt(max(round(each.prompt_tokens * size), 1)) for each in chosen)
+        pairs = zip(prompts, chosen, strict=True)
+        return Plan([[Ask(prompt, max(each.output_tokens, 1), at=each.at / speed)] for prompt, each in pairs])
+
+    def typing(self, editors: int, keystrokes: int, context_tokens: int, interval_s: float) -> Plan:
+        """Each editor opens a file, then types on in it. With no interval, it waits for every answer."""
+        clients, openings = [], []
+        for _ in range(editors):
+            opening, *asks = itertools.islice(self._editor(context_tokens, keystrokes), keystrokes + 1)
+            if interval_s:
+                times = itertools.accumulate(interval_s * self._random.gammavariate(4, 1 / 4) for _ in asks)
+                asks = [replace(ask, at=at) for ask, at in zip(asks, times, strict=True)]
+            clients.append(asks)
+            openings.append(opening)
+        return Plan(clients, openings)
+
+    def _editor(self, context_tokens: int, keystrokes: int) -> Iterator[Ask]:
+        needed = 4 * context_tokens + 16 * keystrokes
+        text = self._some_tail(needed)
+        while len(text) < 3 * needed:
+            text += self._some_tail(0)
+        cursor = self._tokenizer.encode(text[:needed], markers=False).offsets[:context_tokens][-1][1]
+        while (cursor := cursor + self._random.randint(*_KEYS_A_REQUEST)) < len(text) - 1:
+            typed, rest = text[text.rfind("\n", 0, cursor) + 1 : cursor], text[cursor : text.index("\n", cursor)]
+            if typed.strip() and rest:  # no plug-in needs help with indentation, or with a finished line
+                yield Ask(text[:cursor], _SUGGESTION_TOKENS, rest)
+        raise StartupError("the files of --corpus have too little text to type")
+
+    def _some_tail(self, wanted_length: int) -> str:
+        """A file from one of its lines on, and that long if any file allows it."""
+        texts = [text for text in self._texts if len(text) > wanted_length] if wanted_length else self._texts
+        [text] = self._random.choices(texts or self._texts, [min(len(each), 50_000) for each in texts or self._texts])
+        return text[text.rfind("\n", 0, self._random.randrange(max(len(text) - wanted_length, 1))) + 1 :]

@@ -1,0 +1,1 @@
+"""`foretype chaos`: steady traffic on a private cluster, while its parts are killed, paused and cut off."""

@@ -1,0 +1,100 @@
+"""What is done to the cluster. Each fault is undone before the next, so that every service has a spare."""
+
+import asyncio
+import itertools
+import random
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+from foretype.chaos.namespaces import Host
+from foretype.chaos.traffic import Gateway, Traffic
+from foretype.errors import StartupError
+from foretype.stack.processes import Child
+from foretype.stack.stack import Stack
+
+SERVICES = ("gateway", "scheduler", "prefill-worker", "decode-worker")
+Fault = tuple[str, Callable[[], Awaitable[None]]]
+
+
+class Faults:
+    """Only the first process of each service is ever killed. The second is paused at most, so its memory can be watched."""
+
+    def __init__(self, stack: Stack, traffic: Traffic, gateway: Gateway, hosts: list[Host], seed: int) -> None:
+        self._stack, self._traffic, self._gateway, self._hosts = stack, traffic, gateway, hosts
+        self._random = random.Random(seed)
+        self._outage_s = 1.5 * stack.settings.lease_s
+
+    def endless(self) -> Iterator[Fault]:
+        """Every kind once, in a seeded order, and then again."""
+        kinds: list[Fault] = [("restart Redis", self._restart_redis)]
+        for service in SERVICES:
+            kinds += [
+                (f"kill a {service}", partial(self._kill, service)),
+                (f"pause a {service}", partial(self._pause, service)),
+            ]
+        kinds += [(f"drain a {service}", partial(self._kill, service, signal.SIGTERM)) for service in SERVICES[2:]]
+        if self._hosts:
+            kinds += [("cut a worker off", self._cut_off), ("part the workers from each other", self._isolate)]
+        return itertools.chain.from_iterable(self._random.sample(kinds, len(kinds)) for _ in itertools.count())
+
+    async def wait_for_recovery(self) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self._stack.wait_until_joined)
+                break
+            except StartupError:  # Redis is still starting, unless something has died
+                if not all(child.is_running for child in self._stack.group.children):
+                    raise
+                await asyncio.sleep(0.1)
+        if not self._gateway.is_up:
+            self._gateway.connect()
+
+    async def _kill(self, service: str, how: signal.Signals = signal.SIGKILL) -> None:
+        victim, spare = self._stack.children(service)
+        if service == "scheduler" and await self._leader() is spare:
+            await self._freeze(spare, self._outage_s)
+            await self.wait_for_recovery()
+        elif service == "gateway":
+            self._gateway.is_up, self._gateway.kills = False, self._gateway.kills + 1
+        elif service.endswith("worker") and how == signal.SIGKILL:
+            self._traffic.worker_killed_at = time.monotonic()
+        victim.signal(how)
+        await asyncio.to_thread(victim.process.wait)
+        await asyncio.sleep(self._outage_s if how == signal.SIGKILL else 0)
+        victim.start()
+
+    async def _pause(self, service: str) -> None:
+        child = await self._leader() if service == "scheduler" else self._random.choice(self._stack.children(service))
+        await self._freeze(child, self._outage_s * self._random.choice([0.3, 1, 1]))  # within its lease, or beyond
+
+    async def _freeze(self, child: Child, seconds: float) -> None:
+        child.signal(signal.SIGSTOP)
+        await asyncio.sleep(seconds)
+        child.signal(signal.SIGCONT)
+
+    async def _restart_redis(self) -> None:
+        [redis] = self._stack.children("redis")
+        redis.kill()
+        await asyncio.sleep(self._random.uniform(0, 1))
+        redis.start()
+
+    async def _cut_off(self) -> None:
+        host = self._random.choice(self._hosts)
+        host.set_connected(False)
+        await asyncio.sleep(2 * self._outage_s)
+        host.set_connected(True)
+
+    async def _isolate(self) -> None:
+        for host in self._hosts:
+            host.set_isolated(True)
+        await asyncio.sleep(2 * self._outage_s)
+        for host in self._hosts:
+            host.set_isolated(False)
+
+    async def _leader(self) -> Child:
+        cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
+        pid = cluster.members[cluster.leader].pid if cluster.leader else 0
+        schedulers = self._stack.children("scheduler")
+        return next((child for child in schedulers if child.process.pid == pid), schedulers[0])

@@ -1,0 +1,104 @@
+"""Sets the cluster up, runs traffic and faults side by side, and gives the verdict."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any
+
+import psutil
+
+from foretype.bench.runner import console
+from foretype.bench.workloads import Workloads
+from foretype.chaos.faults import SERVICES, Faults
+from foretype.chaos.namespaces import Host, private_network
+from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
+from foretype.network import free_port
+from foretype.service import until
+from foretype.stack.private import private_stack
+from foretype.stack.stack import Stack
+
+_CLIENTS = 8
+_CALM_S = 1.0  # between faults
+_SETTLING_S = 45.0  # longer than the lease on offered KV
+_SETTINGS = {  # a small pool, so that blocks are evicted and reused; no type-through, so that the workers answer
+    "kv_cache_tokens": 1024,
+    "type_through_mb": 0,
+    "direct_tail_tokens": 16,
+    "backend": "cpu",
+    "recovery_s": 60,
+}
+
+
+def run_chaos(
+    model: str, workloads: Workloads, requests: int, faults: int, seed: int, namespaces: bool
+) -> dict[str, Any]:
+    with ExitStack() as cleanup:
+        address, hosts = cleanup.enter_context(private_network(4)) if namespaces else ("127.0.0.1", [])
+        apart = {"transport": "tcp", "redis_password": secrets.token_hex(16)} if namespaces else {}
+        stack = cleanup.enter_context(private_stack(TENANTS, address, model=model, **_SETTINGS, **apart))
+        gateways = [Gateway(free_port()), Gateway(free_port())]
+        for gateway in gateways:
+            stack.spawn("gateway", grpc_port=gateway.port, http_port=free_port())
+            stack.spawn("scheduler")
+        for service, host in itertools.zip_longest(2 * SERVICES[2:], hosts):
+            stack.spawn(service, host.wrapper if host else (), handoff_host=host.address if host else None)
+        stack.wait_until_joined()
+        report = asyncio.run(
+            _disturb(stack, Traffic(gateways, workloads, seed), gateways, hosts, requests, faults, seed)
+        )
+        report["left_behind"] = _left_behind(stack)
+    report["passed"] = not (any(report["requests"][outcome] for outcome in BAD) or report["left_behind"])
+    return report
+
+
+async def _disturb(
+    stack: Stack, traffic: Traffic, gateways: list[Gateway], hosts: list[Host], requests: int, count: int, seed: int
+) -> dict[str, Any]:
+    for gateway in gateways:
+        gateway.connect()
+    await traffic.learn_answers()
+    faults, stop, done = Faults(stack, traffic, gateways[0], hosts, seed), asyncio.Event(), Counter[str]()
+    clients = asyncio.gather(*(traffic.keep_asking(stop) for _ in range(_CLIENTS)))
+    memory = []
+    for name, inflict in itertools.islice(faults.endless(), count):
+        await asyncio.sleep(_CALM_S)
+        done[name] += 1
+        console.print(f"Fault {done.total()} of {count}, after {traffic.outcomes.total()} requests: {name}")
+        await inflict()
+        await faults.wait_for_recovery()
+        memory.append(_megabytes(stack))
+    await until(lambda: traffic.outcomes.total() >= requests or clients.done())
+    stop.set()
+    await clients
+    memory.append(_megabytes(stack))
+    thirds = [memory[len(memory) // 3], memory[2 * len(memory) // 3], memory[-1]]
+    return {
+        "requests": {outcome: traffic.outcomes[outcome] for outcome in (*GOOD, *BAD)},
+        "complaints": traffic.complaints,
+        "faults": dict(done),
+        "longest_pause_after_a_workers_kill_s": round(traffic.longest_pause_s, 2),
+        "megabytes_after_each_third": {service: [each[service] for each in thirds] for service in SERVICES},
+    }
+
+
+def _megabytes(stack: Stack) -> dict[str, int]:
+    """Of the processes that are never killed."""
+    return {name: psutil.Process(stack.children(name)[1].process.pid).memory_info().rss >> 20 for name in SERVICES}
+
+
+def _left_behind(stack: Stack) -> dict[str, int]:
+    deadline = time.monotonic() + _SETTLING_S
+    while True:
+        time.sleep(0.5)
+        snapshot = stack.snapshot()
+        cards = snapshot.cluster.members.values()
+        left = {
+            "blocks": sum(card.kv_blocks_in_use for card in cards),
+            "sequences": sum(card.running + card.waiting for card in cards),
+            "entries": sum(snapshot.queues.values()) + snapshot.unread,
+        }
+        if not any(left.values()) or time.monotonic() > deadline:
+            return {name: count for name, count in left.items() if count}

@@ -1,0 +1,163 @@
+"""The small kernels between products. Each reads its rows once, and computes in float32."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foretype.kernels.cuda.inputs import StepView
+from foretype.kv import BLOCK_TOKENS
+from foretype.model.config import ModelConfig
+
+_ACTIVATION_CHUNK = 1024
+_COPY_CHUNK = 4096  # words
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, config: ModelConfig) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[1]
+    padded = triton.next_power_of_2(width)
+    _norm[len(x),](x, out, weight, bias, config.norm_eps, WIDTH=width, PADDED=padded, CENTERED=config.centered_norm)
+    return out
+
+
+@triton.jit
+def _norm(
+    x: Any,
+    out: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    CENTERED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED)
+    inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
+    row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    if CENTERED:
+        row = tl.where(inside, row - tl.sum(row, 0) / WIDTH, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside).to(tl.float32)
+    if bias is not None:
+        row += tl.load(bias + columns, mask=inside).to(tl.float32)
+    tl.store(out + at, row.to(out.dtype.element_ty), mask=inside)
+
+
+def activate(x: Tensor, config: ModelConfig) -> Tensor:
+    width = x.shape[1] // (2 if config.gated else 1)
+    out = x.new_empty(len(x), width)
+    _activate[len(x), triton.cdiv(width, _ACTIVATION_CHUNK)](
+        x, out, WIDTH=width, CHUNK=_ACTIVATION_CHUNK, GATED=config.gated, SILU=config.activation == "silu"
+    )
+    return out
+
+
+@triton.jit
+def _activate(
+    x: Any, out: Any, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    source, inside = x + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
+    gate = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    # GELU's tanh form, as (1 + tanh u) / 2 = sigmoid 2u.
+    value = gate * tl.sigmoid(
+        tl.maximum(gate if SILU else 1.5957691216 * (gate + 0.044715 * gate * gate * gate), -80.0)
+    )
+    if GATED:
+        value *= tl.load(source + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
+
+
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, step: StepView, config: ModelConfig, rotary: Tensor | None, norms: list[Tensor | None]
+) -> None:
+    """Norms and rotates queries in place, and writes finished keys and values to one layer's cache."""
+    half = triton.cdiv(config.head_dim, 2)
+    _rotate_and_store[len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, 16)](
+        *(qkv, cache, rotary, *norms, step.positions, step.tables, step.blocks, cache.stride(0), config.norm_eps),
+        HEADS=config.heads,
+        KV_HEADS=config.kv_heads,
+        DIM=config.head_dim,
+        HALF=half,
+        PADDED_HALF=triton.next_power_of_2(half),
+        PAGE=BLOCK_TOKENS,
+    )
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: Any,
+    cache: Any,
+    rotary: Any,
+    query_norm: Any,
+    key_norm: Any,
+    positions: Any,
+    tables: Any,
+    blocks: Any,
+    block_stride: Any,
+    eps: Any,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    table, position = tl.load(tables + row), tl.load(positions + row)
+    if table < 0:  # padding must not reach the cache
+        return
+    head, dims = (tl.program_id(1) * 16 + tl.arange(0, 16))[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    in_low = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    in_high = in_low & (HALF + dims < DIM)
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
+    plain_low = tl.load(source, mask=in_low, other=0.0).to(tl.float32)
+    plain_high = tl.load(source + HALF, mask=in_high, other=0.0).to(tl.float32)
+
+    low, high = plain_low, plain_high
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low *= scale * _either(is_query, query_norm + dims, key_norm + dims, dims < HALF)
+        high *= scale * _either(is_query, query_norm + HALF + dims, key_norm + HALF + dims, dims < HALF)
+    if rotary is not None:
+        cos = tl.load(rotary + position * DIM + dims, mask=dims < HALF, other=0.0)
+        sin = tl.load(rotary + position * DIM + HALF + dims, mask=dims < HALF, other=0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    low = tl.where(is_value, plain_low, low).to(qkv.dtype.element_ty)
+    high = tl.where(is_value, plain_high, high).to(qkv.dtype.element_ty)
+
+    tl.store(source, low, mask=in_low & is_query)
+    tl.store(source + HALF, high, mask=in_high & is_query)
+    page = cache + tl.load(blocks + table + position // PAGE).to(tl.int64) * block_stride
+    # A page's values follow all its keys, and `head` has counted past one token's keys already.
+    slot = (
+        page + (position % PAGE * KV_HEADS + head - HEADS + tl.where(is_value, (PAGE - 1) * KV_HEADS, 0)) * DIM + dims
+    )
+    tl.store(slot, low, mask=in_low & (head >= HEADS))
+    tl.store(slot + HALF, high, mask=in_high & (head >= HEADS))
+
+
+@triton.jit
+def _either(condition: Any, first: Any, second: Any, mask: Any) -> Any:
+    return tl.where(condition, tl.load(first, mask=mask, other=0.0), tl.load(second, mask=mask, other=0.0)).to(
+        tl.float32
+    )
+
+
+def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
+    """Between two pools of bytes."""
+    words = source.shape[1] // 4
+    _copy_rows[len(source_rows), triton.cdiv(words, _COPY_CHUNK)](
+        source.view(torch.int32), source_rows, target.view(torch.int32), target_rows, WORDS=words, CHUNK=_COPY_CHUNK
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["source_rows", "target_rows"])
+def _copy_rows(
+    source: Any, source_rows: Any, target: Any, target_rows: Any, WORDS: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    index, words = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(source + tl.load(source_rows + index) * WORDS + words, mask=words < WORDS)
+    tl.store(target + tl.load(target_rows + index) * WORDS + words, values, mask=words < WORDS)

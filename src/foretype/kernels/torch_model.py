@@ -1,0 +1,95 @@
+"""A model's weights as torch tensors, and the shape of its KV. The reference and CUDA back ends share both."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foretype.engine import weights as stored
+from foretype.engine.quantize import to_int8
+from foretype.engine.rope import rotary_table
+from foretype.engine.shards import Shard, shard_config, shard_tensor
+from foretype.kv import BLOCK_TOKENS
+from foretype.kv.device_memory import as_tensor
+from foretype.kv.memory import BlockMemory
+from foretype.model.checkpoint import Checkpoint
+from foretype.model.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    config: ModelConfig  # of this rank's shard
+    weights: dict[str, Tensor]
+    rotary: Tensor | None
+    device: torch.device
+    dtype: torch.dtype  # of activations and KV
+    sum_over_ranks: Callable[[Tensor], None] | None = None  # in place
+
+    @property
+    def layout(self) -> str:
+        return f"rows-{str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return self.config.layers, 2, BLOCK_TOKENS, self.config.kv_heads, self.config.head_dim
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self.block_shape) * int(self.dtype.itemsize)
+
+    def cache_in(self, memory: BlockMemory) -> Tensor:
+        return as_tensor(memory).view(self.dtype).view(-1, *self.block_shape)
+
+    def tensor(self, name: str) -> Tensor | None:
+        """In `dtype`, however it is stored. None if the model does not have it."""
+        return self.rows(name, slice(None)) if name in self.weights else None
+
+    def rows(self, name: str, index: Tensor | slice) -> Tensor:
+        rows, scales = self.weights[name][index], self.weights.get(f"{name}.scale")
+        return (rows if scales is None else rows * scales[index, None]).to(self.dtype)
+
+    def add(self, residual: Tensor | None, product: Tensor) -> Tensor:
+        """The products that join the residual are the ones that are split between ranks."""
+        if residual is None:
+            return product
+        if self.sum_over_ranks and len(product):
+            self.sum_over_ranks(product)
+        return residual + product
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """torch keeps the current device for each thread."""
+        try:
+            with (
+                torch.inference_mode(),
+                torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
+            ):
+                yield
+        except torch.OutOfMemoryError:
+            raise MemoryError(f"{self.device} is out of memory") from None
+
+
+def load_torch_model(
+    checkpoint: Checkpoint, context: int, device: torch.device, dtype: torch.dtype, int8: bool, shard: Shard
+) -> TorchModel:
+    whole = checkpoint.config
+    config = shard_config(whole, shard.ranks)
+    tensors = stored.read_weights(checkpoint)
+    weights = {}
+    for name, array in to_int8(tensors) if int8 else tensors:
+        tensor = _from_numpy(shard_tensor(whole, shard, name, array))
+        keeps_type = tensor.dtype == torch.int8 or name.endswith(".scale")
+        weights[name] = tensor.to(device, tensor.dtype if keeps_type else dtype)
+    rotary = torch.from_numpy(rotary_table(config, context)).to(device) if config.rope else None
+    return TorchModel(config, weights, rotary, device, dtype)
+
+
+def _from_numpy(array: stored.Tensor) -> Tensor:
+    array = np.require(array, requirements=("C", "W"))
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

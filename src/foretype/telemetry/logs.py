@@ -1,0 +1,43 @@
+"""Log lines, as JSON or as text. `extra=fields(...)` adds named values to one."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from foretype.settings import ServiceSettings
+
+
+def fields(**values: object) -> dict[str, object]:
+    return {"fields": values}
+
+
+def about(attempt: str, **values: object) -> dict[str, object]:
+    """An attempt's id begins with that of its request, which is the one that clients see."""
+    return fields(request_id=attempt.partition(".")[0], attempt=attempt, **values)
+
+
+def start_logging(service: str, settings: ServiceSettings) -> None:
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(service, as_text))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("foretype").setLevel(settings.log_level.upper())
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, service: str, as_text: bool) -> None:
+        super().__init__()
+        self._service, self._as_text = service, as_text
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        values: dict[str, Any] = getattr(record, "fields", {})
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._as_text:
+            named = "".join(f" {name}={json.dumps(value)}" for name, value in values.items())
+            line = f"{time} {record.levelname} {self._service}[{record.process}] {record.getMessage()}{named}"
+            return f"{line}\n{trace}" if trace else line
+        entry = {"time": time, "level": record.levelname.lower(), "service": self._service, "pid": record.process}
+        return json.dumps(entry | {"message": record.getMessage()} | values | ({"exception": trace} if trace else {}))

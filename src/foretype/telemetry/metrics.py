@@ -1,0 +1,47 @@
+"""What all services' metrics share, and the listener on which schedulers and workers serve theirs."""
+
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import prometheus_client
+from aiohttp import web
+
+from foretype.network import join_address, listen
+from foretype.settings import InnerSettings
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.375, 0.5, 1, 2.5, 5, 10, 30, 120)
+COUNTS = tuple(2**power for power in range(14))
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+async def serve_metrics(_: web.Request) -> web.Response:
+    content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+    return web.Response(body=prometheus_client.generate_latest(), headers=content_type)
+
+
+class Monitor:
+    """/metrics, and /health, which gives 200 while the service takes work."""
+
+    def __init__(self, settings: InnerSettings, is_ready: Callable[[], bool]) -> None:
+        self._is_ready = is_ready
+        self._socket = listen(settings.metrics_host, settings.metrics_port, "--metrics-port")
+        host = socket.gethostname() if settings.metrics_host in ("0.0.0.0", "::") else settings.metrics_host
+        self.address = join_address(host, self._socket.getsockname()[1])
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        app = web.Application(client_max_size=1024)
+        app.add_routes([web.get("/metrics", serve_metrics), web.get("/health", self._health)])
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, keepalive_timeout=75)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self._socket).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        ready = self._is_ready()
+        return web.json_response({"status": "ok" if ready else "unavailable"}, status=200 if ready else 503)

@@ -1,0 +1,88 @@
+"""One OpenTelemetry trace for each request.
+
+The gateway opens the root span, and its W3C `traceparent` travels in the request. Other services report a stage
+once it is over, so they keep no span open. Without an endpoint, OpenTelemetry is not even imported.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from foretype.errors import StartupError
+from foretype.settings import ServiceSettings
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Tracer
+
+Attributes = dict[str, str | int | float]
+
+MAX_QUEUED_SPANS = 4096  # more are dropped, so a slow collector never slows a request
+_EXPORT_MS = 1000
+
+_tracer: "Tracer | None" = None
+
+
+@dataclass
+class Root:
+    traceparent: str = ""  # empty unless the request is traced
+    attributes: Attributes = field(default_factory=dict)  # read when the span ends
+    failed: bool = False
+
+
+def start_tracing(service: str, settings: ServiceSettings) -> None:
+    global _tracer
+    if not settings.otlp_endpoint:
+        return
+    if not settings.otlp_endpoint.startswith(("http://", "https://")):
+        raise StartupError("--otlp-endpoint must be an OTLP/HTTP address, such as http://127.0.0.1:4318")
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+    address = settings.otlp_endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+    provider = TracerProvider(
+        ParentBasedTraceIdRatio(settings.trace_share), Resource.create({"service.name": f"foretype-{service}"})
+    )
+    exporter = OTLPSpanExporter(address, timeout=2)
+    provider.add_span_processor(BatchSpanProcessor(exporter, MAX_QUEUED_SPANS, _EXPORT_MS))
+    _tracer = provider.get_tracer("foretype")
+
+
+@contextmanager
+def root_span(name: str, clients_traceparent: str) -> Iterator[Root]:
+    root = Root()
+    if _tracer is None:
+        yield root
+        return
+    from opentelemetry.trace import SpanKind, StatusCode
+
+    span = _tracer.start_span(name, _context(clients_traceparent), SpanKind.SERVER)
+    if span.is_recording():
+        ids = span.get_span_context()
+        root.traceparent = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-01"
+    try:
+        yield root
+    finally:
+        span.set_attributes(root.attributes)
+        span.set_status(StatusCode.ERROR if root.failed else StatusCode.UNSET)
+        span.end()
+
+
+def report_stage(name: str, traceparent: str, seconds: float, **attributes: str | int | float) -> None:
+    """A stage that took `seconds` and has just ended."""
+    if _tracer and traceparent:
+        now = time.time_ns()
+        _tracer.start_span(
+            name, _context(traceparent), attributes=attributes, start_time=now - int(seconds * 1e9)
+        ).end()
+
+
+def _context(traceparent: str) -> "Context":
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})

@@ -1,0 +1,106 @@
+"""A worker's Prometheus metrics. Every one is labelled with its model and role."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import REGISTRY, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from foretype.engine.engine import Engine, Step
+from foretype.engine.sequence import State
+from foretype.telemetry.metrics import COUNTS, SECONDS
+
+log = logging.getLogger(__name__)
+
+_LABELS = ["model", "role"]
+_STEP_SECONDS = Histogram("foretype_step_seconds", "Length of a step.", _LABELS, buckets=SECONDS)
+_STEP_SEQUENCES = Histogram("foretype_step_sequences", "Sequences in a step.", _LABELS, buckets=COUNTS)
+_STEP_TOKENS = Histogram("foretype_step_tokens", "Tokens in a step.", _LABELS, buckets=COUNTS)
+_HANDOFF_SECONDS = Histogram("foretype_handoff_seconds", "Length of a pull.", [*_LABELS, "transport"], buckets=SECONDS)
+_HANDOFF_BYTES = Counter("foretype_handoff_bytes", "KV pulled.", [*_LABELS, "transport"])
+
+_TOKEN_KINDS = {  # label: the engine's counter
+    "prompt": "prompt_tokens_computed",
+    "cached": "cached_tokens",
+    "generated": "generated_tokens",
+    "drafted": "drafted_tokens",
+    "accepted": "accepted_tokens",
+}
+_EVENTS = {
+    "foretype_preemptions": ("preemptions", "Sequences that gave up their blocks."),
+    "foretype_handoff_failures": ("handoffs_failed", "Prompts computed again because their hand-off failed."),
+    "foretype_out_of_memory": ("out_of_memory", "Steps that ran out of device memory."),
+    "foretype_worker_cancellations": ("cancelled", "Sequences dropped as cancelled or past their deadline."),
+}
+
+
+class WorkerMetrics(Collector):
+    """Reads the engine's own counts at each scrape, so that a step pays for little."""
+
+    def __init__(self, engine: Engine, model: str, role: str, gpus: Sequence[str], is_degraded: bool) -> None:
+        self._engine, self._labels, self._is_degraded = engine, [model, role], is_degraded
+        self._step = [each.labels(model, role) for each in (_STEP_SECONDS, _STEP_SEQUENCES, _STEP_TOKENS)]
+        self._nvml, self._gpus = _open_nvml(gpus)
+        REGISTRY.register(self)
+
+    def on_step(self, step: Step, seconds: float) -> None:
+        for histogram, value in zip(self._step, (seconds, len(step.sequences), step.tokens), strict=True):
+            histogram.observe(value)
+
+    def on_handoff(self, transport: str, size: int, seconds: float) -> None:
+        _HANDOFF_SECONDS.labels(*self._labels, transport).observe(seconds)
+        _HANDOFF_BYTES.labels(*self._labels, transport).inc(size)
+
+    def collect(self) -> Iterator[Metric]:
+        engine, pool, counters = self._engine, self._engine.pool, self._engine.counters
+        tokens = {kind: counters[name] for kind, name in _TOKEN_KINDS.items()}
+        yield self._family(CounterMetricFamily, "foretype_worker_tokens", "Tokens by kind.", "kind", tokens)
+        for name, (counter, text) in _EVENTS.items():
+            yield self._single(CounterMetricFamily, name, text, counters[counter])
+        blocks = {"in_use": pool.in_use, "cached": pool.cached, "free": pool.available - pool.cached}
+        yield self._family(GaugeMetricFamily, "foretype_kv_blocks", "Blocks of the KV pool.", "state", blocks)
+        states = [sequence.state for sequence in engine.batcher.sequences.values()]
+        sequences = {state.name.lower(): states.count(state) for state in State}
+        yield self._family(GaugeMetricFamily, "foretype_sequences", "Sequences held.", "state", sequences)
+        yield self._single(GaugeMetricFamily, "foretype_sequence_slots", "--max-running.", engine.capacity.sequences)
+        yield self._single(GaugeMetricFamily, "foretype_degraded", "1 after a failed self-check.", self._is_degraded)
+        yield from self._collect_gpus()
+
+    def _collect_gpus(self) -> Iterator[Metric]:
+        busy, used, total = {}, {}, {}
+        for uuid, handle in self._gpus.items():
+            try:
+                memory = self._nvml.nvmlDeviceGetMemoryInfo(handle)
+                used[uuid], total[uuid] = memory.used, memory.total
+                busy[uuid] = self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+            except self._nvml.NVMLError as error:  # a MIG slice, for one, reports no utilization
+                log.debug("NVML gave no reading for %s: %s", uuid, error)
+        yield self._family(GaugeMetricFamily, "foretype_gpu_utilization_ratio", "Time with a kernel.", "gpu", busy)
+        yield self._family(GaugeMetricFamily, "foretype_gpu_memory_used_bytes", "By all processes.", "gpu", used)
+        yield self._family(GaugeMetricFamily, "foretype_gpu_memory_total_bytes", "The card's memory.", "gpu", total)
+
+    def _family(self, kind: Any, name: str, text: str, label: str, values: dict[str, int]) -> Metric:
+        family = kind(name, text, labels=[*_LABELS, label])
+        for key, value in values.items():
+            family.add_metric([*self._labels, key], value)
+        return family  # type: ignore[no-any-return]
+
+    def _single(self, kind: Any, name: str, text: str, value: int) -> Metric:
+        family = kind(name, text, labels=_LABELS)
+        family.add_metric(self._labels, value)
+        return family  # type: ignore[no-any-return]
+
+
+def _open_nvml(uuids: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    if not uuids:
+        return None, {}
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return pynvml, {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
+    except pynvml.NVMLError as error:
+        log.warning("no GPU metrics, as NVML is not usable: %s", error)
+        return None, {}

@@ -1,0 +1,109 @@
+"""Loads one rank of the cuda or the reference back end."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from foretype.engine.shards import Shard
+from foretype.errors import StartupError
+from foretype.gpus import pool_bytes
+from foretype.kernels.backend import Backend, Capacity
+from foretype.kernels.cuda.check import checked_backend
+from foretype.kernels.reference import ReferenceBackend
+from foretype.kernels.torch_model import TorchModel, load_torch_model
+from foretype.kv import BLOCK_TOKENS
+from foretype.kv.device_memory import DeviceMemory
+from foretype.kv.memory import HostMemory
+from foretype.model.checkpoint import Checkpoint
+from foretype.process_group import open_group
+from foretype.settings import WorkerSettings
+from foretype.worker.sizing import choose_backend
+
+log = logging.getLogger(__name__)
+
+_FIXED_WORKSPACE = 3 << 29  # the CUDA context, graphs, cuBLAS, sampling and staged transfers
+_RANKS_PATIENCE_S = 1800.0  # ranks wait for each other's weights; a worker notices hangs by itself
+
+
+class Rank(NamedTuple):
+    backend: Backend
+    capacity: Capacity
+    gpus: list[str]  # NVML's names for the whole worker's cards
+
+
+def load_rank(
+    settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capacity, rank: int = 0, meeting: Path | None = None
+) -> Rank:
+    """With tensor parallelism, every rank calls it at once, with the same file to meet in."""
+    name, on_gpu = choose_backend(settings)
+    device, ranks = (
+        torch.device("cuda", settings.device + rank) if on_gpu else torch.device("cpu"),
+        settings.tensor_parallel,
+    )
+    if on_gpu:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(settings.threads or max(torch.get_num_threads() // ranks, 1))
+    group: Any = None
+    if meeting:
+        store = torch.distributed.FileStore(str(meeting), ranks)
+        group = open_group(store, rank, ranks, device, "127.0.0.1", _RANKS_PATIENCE_S)
+
+    def least(value: int) -> int:
+        """Of all ranks."""
+        tensor = torch.tensor([value], device=device)
+        if group is not None:
+            group.allreduce([tensor], torch.distributed.ReduceOp.MIN).wait()
+        return int(tensor)
+
+    try:
+        int8, shard = settings.quantize == "int8", Shard(rank, ranks)
+        model = load_torch_model(checkpoint, capacity.context, device, _dtype(settings, device), int8, shard)
+        if group is not None:
+            model = replace(model, sum_over_ranks=lambda tensor: group.allreduce([tensor]).wait())
+        if on_gpu and not settings.kv_cache_tokens:
+            capacity = _with_blocks(capacity, least(_blocks_that_fit(model, capacity, settings.gpu_memory_fraction)))
+        gpus = [f"GPU-{torch.cuda.get_device_properties(settings.device + i).uuid}" for i in range(ranks * on_gpu)]
+        if name == "reference" and not on_gpu:
+            return Rank(
+                ReferenceBackend(model, HostMemory(capacity.blocks, model.block_bytes, capacity.shareable)),
+                capacity,
+                gpus,
+            )
+        memory = DeviceMemory(capacity.blocks, model.block_bytes, device)
+        if name == "reference":
+            return Rank(ReferenceBackend(model, memory), capacity, gpus)
+        backend = checked_backend(
+            model, memory, capacity, settings.cuda_graphs, lambda failed: not least(int(not failed))
+        )
+        return Rank(backend, capacity, gpus)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise StartupError(
+            f"{device} has too little free memory; try --quantize int8, --tensor-parallel or a smaller --kv-cache-tokens"
+        ) from None
+
+
+def _dtype(settings: WorkerSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def _blocks_that_fit(model: TorchModel, capacity: Capacity, fraction: float) -> int:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(model.device)
+    row_bytes = model.dtype.itemsize * (model.config.vocab_size + 4 * len(model.weights["0.up"]))
+    workspace = _FIXED_WORKSPACE + capacity.step_tokens * row_bytes
+    return pool_bytes(total, free, torch.cuda.memory_reserved(model.device), fraction, workspace) // model.block_bytes
+
+
+def _with_blocks(capacity: Capacity, blocks: int) -> Capacity:
+    if not blocks:
+        raise StartupError("no GPU memory is left for KV; raise --gpu-memory-fraction, or try --quantize int8")
+    if blocks * BLOCK_TOKENS < capacity.context:
+        log.warning("the KV pool holds only %d tokens, so that is this worker's context", blocks * BLOCK_TOKENS)
+    return replace(capacity, blocks=blocks, context=min(capacity.context, blocks * BLOCK_TOKENS))
