@@ -17,6 +17,7 @@ from rich.text import Text
 
 from foretype.broker import keys
 from foretype.broker.snapshot import Snapshot, take_snapshot
+from foretype.errors import StartupError
 from foretype.messages import Role
 from foretype.settings import ServiceSettings
 from foretype.stack.discovery import running_stack_url

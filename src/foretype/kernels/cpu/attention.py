@@ -100,21 +100,21 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
         stop = min((begin // _STRETCH + 1) * _STRETCH, end)
         for at in range(begin, stop, BLOCK_TOKENS):
             page = _page(op, step, first_row, at, kv_head)
-            # Fetching the page's values meanwhile keeps the memory busy.
-            multiply_float32(
-                rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, keys_bytes
-            )
+            last = at + BLOCK_TOKENS >= stop
+            upcoming = _page(op, step, first_row, begin if last else at + BLOCK_TOKENS, kv_head) + keys_bytes * last
+            multiply_float32(rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, upcoming)
         for r in range(rows):
             seen = position + r // group + 1 - begin
             oldest = seen - op.window if op.window else 0
             _weigh(scores + r * _SCORE_STRIDE, stop - begin, oldest, seen, softmax + 8 * r, sums + r * stride, stride)
         for at in range(begin, stop, BLOCK_TOKENS):
             values = _page(op, step, first_row, at, kv_head) + keys_bytes
-            upcoming = _page(op, step, first_row, min(at + _STRETCH, end - 1), kv_head) - values
+            upcoming = _page(op, step, first_row, min(at + BLOCK_TOKENS, end - 1), kv_head)
+            upcoming += keys_bytes * (at + BLOCK_TOKENS < stop)
             weights, depth = scores + 4 * (at - begin), min(BLOCK_TOKENS, stop - at)
             for i in range(0, stride, 4 * STRIP):
-                strip = values + i * BLOCK_TOKENS
-                multiply_float32(rows, weights, _SCORE_STRIDE, strip, depth, sums + i, stride, True, upcoming)
+                strip, ahead = values + i * BLOCK_TOKENS, upcoming + i * BLOCK_TOKENS
+                multiply_float32(rows, weights, _SCORE_STRIDE, strip, depth, sums + i, stride, True, ahead)
         begin = stop
 
     for r in range(rows):

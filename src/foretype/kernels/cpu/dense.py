@@ -17,7 +17,6 @@ from foretype.kernels.cpu.tile import (
     FLOAT32,
     INT8,
     STRIP,
-    TILE_ROWS,
     multiply_bfloat16,
     multiply_float16,
     multiply_float32,
@@ -40,7 +39,6 @@ from foretype.kernels.cpu.vectors import (
 
 BAND_ROWS = 96  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
 SCRATCH_BYTES = BAND_ROWS * STRIP * 4
-_STREAM_AHEAD = 4096
 _INT16_BUDGET = 16_000_000  # a row's magnitudes may add up to this: times 127, with rounding, it fits an int32
 
 
@@ -130,16 +128,22 @@ def linear_tasks(op: Record, rows: int) -> int:
 
 
 @kernel
-def linear(op: Record, rows: int, task: int, scratch: int) -> None:
-    """One band of rows times one strip, with bias, activation and residual applied on the way out."""
+def strip_of(op: Record, task: int) -> int:
+    strip_bytes = _lines(op) * STRIP * (4 if op.storage == FLOAT32 else 2)
+    return op.weight + task % (op.outputs // STRIP) * strip_bytes
+
+
+@kernel
+def linear(op: Record, rows: int, task: int, scratch: int, ahead: int) -> None:
+    """One band of rows times one strip, with bias, activation and residual applied on the way out.
+
+    `ahead` is the strip that this thread will probably take next.
+    """
     band, strip = divmod(task, op.outputs // STRIP)
     bands = (rows + BAND_ROWS - 1) // BAND_ROWS
     first = band * rows // bands
     count = (band + 1) * rows // bands - first
-    strip_bytes = _lines(op) * STRIP * (4 if op.storage == FLOAT32 else 2)
-    x, weights = op.source + first * op.source_stride, op.weight + strip * strip_bytes
-    # One tile is bound by memory and needs its own next lines. Several have time to fetch the next strip.
-    ahead = _STREAM_AHEAD if count <= TILE_ROWS else strip_bytes
+    x, weights = op.source + first * op.source_stride, strip_of(op, task)
     if op.storage == BFLOAT16:
         multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
     elif op.storage == FLOAT16:

@@ -1,19 +1,21 @@
 """Runs a recorded plan on however many threads turn up, without the GIL.
 
-Threads claim an operation's tasks from a counter, and go on when all of them are done. No thread owns a part of the
-work, so helpers can join and leave in mid-step as other workers on the host wake and sleep.
+An operation's tasks are split into a segment for each core. A thread claims them one by one, from its own segment
+and then from the others, and goes on when all are done. So it knows which weights to fetch next, and yet no work
+depends on it: helpers can join and leave in mid-step as other workers on the host wake and sleep.
 """
 
 from typing import Any
 
 from foretype.kernels.cpu import attention, dense
 from foretype.kernels.cpu.cores import DECODE_BIT, SLOT_BYTES, SLOTS
-from foretype.kernels.cpu.native import atomic_add, atomic_read, atomic_write, entry_point, kernel, sched_yield, usleep
+from foretype.kernels.cpu.native import atomic_add, atomic_read, atomic_write, entry_point, ints, kernel, sched_yield, usleep
 from foretype.kernels.cpu.records import ATTEND, EMBED, LINEAR, NORM, QUANTIZE, STORE_KV, Record
 
 # Byte offsets in the control block. Each word that threads fight over has a cache line to itself.
 OPEN, INSIDE, INTERRUPTED, COUNTERS = 0, 64, 128, 192
-COUNTER_BYTES = 128  # for each operation: tasks claimed, and a line later, tasks done
+_MOST_SEGMENTS = 16
+COUNTER_BYTES = 64 * (1 + _MOST_SEGMENTS)  # for each operation: tasks done, then those claimed of each segment
 
 _NAP_US = 200
 _NAPS_WHEN_OUTRANKED = 4  # for each operation; bounded, so that less urgent work crawls and never stops
@@ -25,8 +27,9 @@ _YIELDS_BETWEEN_STEPS = 1_500
 def work(plan: Any, steps: Any, control: int, board: int, slot: int, cores: int, scratch: int, rank: int) -> bool:
     """Rank 0 leads one step, and returns whether it was finished. Other ranks help until steps stop coming."""
     if rank == 0:
-        for i in range(2 * len(plan)):
-            atomic_write(control + COUNTERS + 64 * i, 0)
+        for index in range(len(plan)):
+            for line in range(1 + min(cores, _MOST_SEGMENTS)):
+                ints(control + COUNTERS + index * COUNTER_BYTES + 64 * line)[0] = 0
         atomic_write(control + OPEN, 1)
         finished = _take_part(plan, steps[0], control, board, slot, cores, scratch, rank)
         atomic_write(control + OPEN, 0)
@@ -71,16 +74,10 @@ def _share(board: int, slot: int, cores: int) -> int:
 def _take_part(
     plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> bool:
+    segments = min(cores, _MOST_SEGMENTS)
     for index in range(len(plan)):
         op = plan[index]
-        rows = step.wanted_rows if op.wanted_only else step.rows
-        tasks = rows
-        if op.code == LINEAR:
-            tasks = dense.linear_tasks(op, rows)
-        elif op.code == ATTEND:
-            tasks = step.query_runs * step.kv_heads
-        claimed = control + COUNTERS + index * COUNTER_BYTES
-        done = claimed + 64
+        tasks, done = _tasks(op, step), control + COUNTERS + index * COUNTER_BYTES
         if atomic_read(done) == tasks:
             continue
 
@@ -94,15 +91,20 @@ def _take_part(
         if atomic_read(control + INTERRUPTED):
             return False
 
-        while atomic_read(claimed) < tasks:
-            # Long runs keep the prefetcher going, and short ones at the end let the threads finish together.
-            count = max(1, (tasks - atomic_read(claimed)) // (2 * max(threads, 1)))
-            first = atomic_add(claimed, count)
-            count = min(count, tasks - first)
-            for task in range(first, first + count):
-                _perform(op, step, rows, task, scratch)
-            if count > 0:
-                atomic_add(done, count)
+        next_product = plan[op.next_product]
+        afterwards = dense.strip_of(next_product, rank % segments * _tasks(next_product, step) // segments)
+        count = 0
+        for segment in range(rank, rank + segments):
+            claimed = done + 64 * (1 + segment % segments)
+            first, end = segment % segments * tasks // segments, (segment % segments + 1) * tasks // segments
+            while first + atomic_read(claimed) < end:
+                task = first + atomic_add(claimed, 1)
+                if task >= end:
+                    break
+                goes_on = op.code == LINEAR and (task + 1 < end or (threads == 1 and task + 1 < tasks))
+                _perform(op, step, task, scratch, dense.strip_of(op, task + 1) if goes_on else afterwards)
+                count += 1
+        atomic_add(done, count)
         spins = 0
         while atomic_read(done) < tasks:
             spins += 1
@@ -112,9 +114,17 @@ def _take_part(
 
 
 @kernel
-def _perform(op: Record, step: Record, rows: int, task: int, scratch: int) -> None:
+def _tasks(op: Record, step: Record) -> int:
+    rows = step.wanted_rows if op.wanted_only else step.rows
     if op.code == LINEAR:
-        dense.linear(op, rows, task, scratch)
+        return dense.linear_tasks(op, rows)
+    return step.query_runs * step.kv_heads if op.code == ATTEND else rows
+
+
+@kernel
+def _perform(op: Record, step: Record, task: int, scratch: int, upcoming: int) -> None:
+    if op.code == LINEAR:
+        dense.linear(op, step.wanted_rows if op.wanted_only else step.rows, task, scratch, upcoming)
     elif op.code == ATTEND:
         attention.attend(op, step, task, scratch)
     elif op.code == NORM:

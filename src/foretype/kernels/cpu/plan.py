@@ -1,5 +1,6 @@
 """Records the decoder's operations as a table, once, so that a step costs one call instead of hundreds."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,9 @@ class Plan:
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._recorded: list[dict[str, int]] = []
         self.logits = decode(config, self).array[:, : config.vocab_size]
+        products = [index for index, each in enumerate(self._recorded) if each["code"] == records.LINEAR]
+        for index, operation in enumerate(self._recorded):
+            operation["next_product"] = products[bisect_right(products, index) % len(products)]
         fields = records.OPERATION.names or ()
         rows = [tuple(operation.get(name, 0) for name in fields) for operation in self._recorded]
         self.operations = np.array(rows, records.OPERATION)

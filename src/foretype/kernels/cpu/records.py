@@ -16,6 +16,7 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 OPERATION = _record(
     "code wanted_only source source_stride target target_stride inputs outputs "
+    "next_product "  # an index in the plan
     "weight bias scales storage add "  # `add` keeps what the target holds
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"

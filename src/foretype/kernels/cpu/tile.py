@@ -23,7 +23,7 @@ _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is 
 # The tallest tile whose sums stay in registers: 32 of 16 floats, 16 of 8, or NEON's 32 of 4.
 _WIDE = "+avx512bw" in _FEATURES
 _REGISTER = LANES if _WIDE else LANES // 2
-TILE_ROWS = 12 if _WIDE else 5 if "+avx" in _FEATURES else 6
+TILE_ROWS = 12 if _WIDE else 6
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -65,7 +65,7 @@ def _emit_pair_products(builder: Any, pair: Any, weights: Any, total: Any) -> An
 
 def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], arguments: tuple[Any, ...]) -> None:
     """`parts` are the first lanes of the vectors that this pass over the strip computes."""
-    x, x_stride, strip, depth, out, out_stride, accumulate, ahead = arguments
+    x, x_stride, strip, depth, out, out_stride, accumulate, upcoming, pace = arguments
     element, multiply_add = (_I32, _emit_pair_products) if storage == INT8 else (_F32, emit_fma)
     floats, kind = ir.VectorType(_F32, _REGISTER), ir.VectorType(element, _REGISTER)
     line_bytes = STRIP * (4 if storage == FLOAT32 else 2)
@@ -89,9 +89,10 @@ def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], argument
     inputs = [pointer(builder, row_start(x, x_stride, row), element) for row in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         line = builder.add(strip, builder.mul(loop.index, _I64(line_bytes)))
-        for offset in range(0, line_bytes, 64):
-            upcoming = pointer(builder, builder.add(builder.add(line, ahead), _I64(offset)), ir.IntType(8))
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _I32(0), _I32(2), _I32(1))
+        for offset in range(0, line_bytes * len(parts) * _REGISTER // LANES, 64):
+            ahead = builder.add(builder.add(upcoming, builder.mul(loop.index, pace)), _I64(offset))
+            hint = (_I32(0), _I32(2), _I32(1))
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, ahead, ir.IntType(8)), *hint)
         weights = [each for lane in parts for each in _emit_weights(builder, storage, line, lane, _REGISTER)]
         for row in range(rows):
             value = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])), _REGISTER)
@@ -103,7 +104,7 @@ def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], argument
 
 
 def _tile_for(storage: int) -> Any:
-    @primitive(types.void, *[types.int64] * 7, types.boolean, types.int64)
+    @primitive(types.void, *[types.int64] * 7, types.boolean, types.int64, types.int64)
     def tile(builder: Any, rows: Any, *arguments: Any) -> None:
         builder.function.attributes.add("noinline")  # one copy of each loop is enough, and compiles far sooner
         done = builder.append_basic_block()
@@ -113,21 +114,31 @@ def _tile_for(storage: int) -> Any:
             switch.add_case(_I64(height), case)
             builder.position_at_end(case)
             parts = list(range(0, LANES, _REGISTER))
-            for together in [parts] if height <= 2 else [[part] for part in parts]:
-                _emit_tile(builder, storage, height, together, arguments)
+            *common, upcoming, pace = arguments
+            passes = [parts] if height <= 2 else [[part] for part in parts]
+            pace = builder.udiv(builder.add(pace, _I64(len(passes) - 1)), _I64(len(passes)))
+            for together in passes:
+                _emit_tile(builder, storage, height, together, (*common, upcoming, pace))
+                upcoming = builder.add(upcoming, builder.mul(pace, common[3]))
             builder.branch(done)
         builder.position_at_end(done)
 
+    line_bytes = STRIP * (4 if storage == FLOAT32 else 2)
+
     @kernel
     def multiply(
-        rows: int, x: int, x_stride: int, strip: int, depth: int, out: int, out_stride: int, add: bool, ahead: int
+        rows: int, x: int, x_stride: int, strip: int, depth: int, out: int, out_stride: int, add: bool, upcoming: int
     ) -> None:
-        """out (+)= x @ strip for any number of rows. Prefetches `ahead` bytes past each line that it reads."""
+        """out (+)= x @ strip for any number of rows.
+
+        Meanwhile it fetches a strip's worth of memory from `upcoming`, at an even pace over all its passes. So
+        reading and multiplying overlap, and a step costs the larger of the two and not their sum.
+        """
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        row = 0
-        for left in range(tiles, 0, -1):
-            height = (rows - row) // left
-            tile(height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead)
+        row, pace = 0, (line_bytes + tiles - 1) // tiles
+        for index in range(tiles):
+            height, ahead = (rows - row) // (tiles - index), upcoming + index * line_bytes * depth // tiles
+            tile(height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead, pace)
             row += height
 
     return multiply
