@@ -19,3 +19,7 @@ lint:
 protos:
 	@scripts/setup test
 	scripts/generate-protos
+
+gpu-check:  ## Needs no network once `make test` or `scripts/setup test` has run.
+	@scripts/setup test
+	.venv/bin/python scripts/gpu_check.py $(ARGS)

@@ -13,6 +13,8 @@ settings.register_profile(
     "long", max_examples=20_000, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ import pytest
 import torch
 import transformers
 
+from foretype.engine.sampler import Draw
 from foretype.errors import StartupError
 from foretype.kernels.backend import Capacity, Span
+from foretype.messages import Sampling
 from foretype.model.checkpoint import Checkpoint
 from support import checkpoints
 from support.engines import make_backend
@@ -57,9 +60,7 @@ CASES = {
 
 def chunked_logits(backend, tokens, cuts, blocks):
     bounds = [0, *cuts, len(tokens)]
-    spans = [
-        Span(tokens[start:end], start, blocks, end - start) for start, end in zip(bounds, bounds[1:], strict=False)
-    ]
+    spans = [Span(tokens[start:end], start, blocks, end - start) for start, end in pairwise(bounds)]
     return np.concatenate([backend.forward([span]).copy() for span in spans])
 
 
@@ -84,6 +85,41 @@ def test_real_models_equal_transformers(name):
     for kind in ("reference", "cpu"):
         logits = chunked_logits(make_backend(kind, name, CAPACITY), tokens, [90], list(range(10)))
         np.testing.assert_allclose(logits, expected, atol=2e-3, err_msg=kind)
+
+
+@pytest.mark.parametrize("case", ["llama-biased-tied", "qwen3", "gpt2"])
+def test_int8_equals_the_reference_with_the_same_rounded_weights(case, tmp_path, byte_tokenizer):
+    family, dtype, overrides = CASES[case]
+    odd = {"n_inner": 151} if family == "gpt2" else {"intermediate_size": 151}
+    checkpoints.save(
+        tmp_path, checkpoints.build_model(family, byte_tokenizer, **overrides | odd), byte_tokenizer, dtype
+    )
+
+    def logits(kind, cuts, int8=True):
+        return chunked_logits(make_backend(kind, tmp_path, CAPACITY, int8=int8), list(range(90)), cuts, [2, 0, 1])
+
+    rounded, exact = logits("cpu", [1, 3, 50]), logits("cpu", [], int8=False)
+    assert np.array_equal(rounded, logits("cpu", [17]))
+    np.testing.assert_allclose(rounded, logits("reference", []), atol=0.02)
+    assert 1e-3 < np.std(rounded - exact) / np.std(exact) < 0.15
+
+
+def test_screening_the_head_changes_no_draw():
+    backend, random = make_backend("cpu", checkpoints.SMOL, CAPACITY), np.random.default_rng(0)
+    tokens = checkpoints.load_oracle_tokenizer(checkpoints.SMOL)(checkpoints.source("bisect")).input_ids[:200]
+    masks = [None, None, np.arange(20_000), *(np.sort(random.choice(49_152, size)) for size in (1, 5, 300))]
+    draws = [
+        Draw(Sampling(random.choice([0, 0.01, 0.2]), top_k=row % 3 * 20, seed=row), [], 0, masks[row % 6], None)
+        for row in range(200)
+    ]
+    spans = [Span(tokens, 0, range(7), 200)]
+    exact = backend.forward(spans).copy()
+    screened = backend.forward(spans, draws)
+    assert backend.sample(screened, draws) == backend.sample(exact, draws)
+    for row, draw in enumerate(draws):
+        within_reach = exact[row] >= exact[row].max() - 24 * draw.sampling.temperature
+        assert np.array_equal(screened[row][within_reach], exact[row][within_reach])
+    assert (screened != exact).mean() > 0.8
 
 
 def test_older_spelling_of_rope_scaling(tmp_path, byte_tokenizer):

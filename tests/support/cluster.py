@@ -169,6 +169,7 @@ def running_cluster(own_redis=False, start=True, **settings):
         log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
         # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.
         defaults = {"grpc_port": free_port(), "http_port": free_port(), "lease_s": 10}
+        defaults |= {} if "tensor_parallel" in settings else {"backend": "cpu"}  # also where there is a GPU
         stack = cleanup.enter_context(Stack(StackSettings(**defaults | settings), log))
         stack.start_redis()
         cluster = Cluster(stack, log)

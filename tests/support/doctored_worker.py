@@ -3,6 +3,7 @@
 slow    every step takes 20 ms longer, so that tests can act in mid-stream
 poison  as slow, and a step that holds the token POISON kills the process
 hang    as slow, and a step that holds the token POISON never ends
+greedy  as slow, and a step that holds the token POISON runs out of memory
 """
 
 import os
@@ -23,11 +24,13 @@ if __name__ == "__main__":
 
     mode, forward = sys.argv[1], CpuBackend.forward
 
-    def misbehave(self, spans):
+    def misbehave(self, spans, draws=()):
         time.sleep(0.02)
         if mode != "slow" and any(POISON in span.tokens for span in spans):
+            if mode == "greedy":
+                raise MemoryError
             os._exit(1) if mode == "poison" else threading.Event().wait()
-        return forward(self, spans)
+        return forward(self, spans, draws)
 
     CpuBackend.forward = misbehave
     sys.argv = ["foretype", sys.argv[-1]]

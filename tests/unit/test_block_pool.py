@@ -30,7 +30,7 @@ class PoolMachine(RuleBasedStateMachine):
             assert self.pool.available == available and self.holders
             return
         held = [
-            len(commonprefix([tokens[:-1], theirs[: other.length]]))
+            len(commonprefix([tokens[:-1], theirs[: other.length]]))  # noqa: RUF071
             for other, theirs in self.holders
             if other.tenant == tenant
         ]

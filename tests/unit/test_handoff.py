@@ -3,6 +3,8 @@
 import os
 import socket
 import struct
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -18,52 +20,70 @@ from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
 from foretype.handoff.terms import Terms
 from foretype.handoff.transports import TRANSPORTS
-from foretype.kv.memory import BlockMemory
 from foretype.messages import Address
+from support.devices import needs_gpus
+from support.doomed_sender import BLOCK_BYTES, make_memory
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-BLOCK_BYTES = 300_000
+WAYS = [  # transport, and the devices of the sender's and the receiver's pools
+    ("shm", "host", "host"),
+    ("tcp", "host", "host"),
+    ("gloo", "host", "host"),
+    ("tcp", "cpu", "cpu"),
+    ("gloo", "cpu", "cpu"),
+    pytest.param(("tcp", "cuda:0", "cuda:0"), marks=needs_gpus()),
+    pytest.param(("nccl", "cuda:0", "cuda:1"), marks=needs_gpus(2)),
+]
+BETWEEN_PROCESSES = [*WAYS[:3], WAYS[-1], pytest.param(("cuda-ipc", "cuda:0", "cuda:0"), marks=needs_gpus())]
+
+
+def fill(memory, blocks, make=os.urandom):
+    for index in blocks:
+        with memory.writing(index) as block:
+            block[:] = make(BLOCK_BYTES)
 
 
 class Pair:
-    def __init__(self, transports, folder):
-        self.source, self.target = BlockMemory(8, BLOCK_BYTES, True), BlockMemory(8, BLOCK_BYTES, False)
-        self.source.buffer[:] = os.urandom(8 * BLOCK_BYTES)
+    def __init__(self, transports, devices, folder):
+        self.source, self.target = map(make_memory, devices)
+        fill(self.source, range(8))
         self.terms, self.taken = Terms(b"secret", "layout", self.target, transports), []
         self.sender = Sender(replace(self.terms, memory=self.source), "127.0.0.1", 0, Path(folder), self.taken.append)
-        self.address = Address("prefill", "127.0.0.1", self.sender.port, self.sender.socket_path)
+        self.address = self.sender.address
         self.receiver = Receiver(self.terms, self.address)
 
     def assert_works(self):
-        self.target.buffer[:] = bytes(8 * BLOCK_BYTES)
+        fill(self.target, range(8), bytes)
         transfer = self.sender.offer([5, 0, 7])
         name = self.receiver.pull(transfer, 1, [2, 6])
-        assert [self.target.block(i) for i in (2, 6)] == [self.source.block(i) for i in (0, 7)]
-        assert not any(self.target.block(5)) and self.taken[-1] == transfer
+        assert [self.target.read(i) for i in (2, 6)] == [self.source.read(i) for i in (0, 7)]
+        assert not any(self.target.read(5)) and self.taken[-1] == transfer
         return name
 
 
-def paired(transports):
+def paired(transports, devices):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long a path for a socket on some systems
-        pair = Pair(transports, folder)
+        pair = Pair(transports, devices, folder)
         yield pair
         pair.receiver.close()
         pair.sender.close()
         assert not os.listdir(folder)
 
 
-@pytest.fixture(scope="module", params=["shm", "tcp"])
+@pytest.fixture(scope="module", params=WAYS, ids="-".join)
 def pair(request):
-    yield from paired([request.param])
+    yield from paired([request.param[0]], request.param[1:])
 
 
 @pytest.fixture
 def flexible_pair():
-    yield from paired(["shm", "tcp"])
+    yield from paired(["shm", "gloo", "tcp"], ["host", "host"])
 
 
 def test_only_the_missing_blocks_move(pair):
     assert pair.assert_works() == pair.terms.transports[0]
+    pair.receiver.pull(pair.sender.offer([1]), 1, [])
+    pair.assert_works()
 
 
 def test_an_offer_can_be_taken_once_and_not_after_it_is_withdrawn(pair):
@@ -76,13 +96,14 @@ def test_an_offer_can_be_taken_once_and_not_after_it_is_withdrawn(pair):
     pair.assert_works()
 
 
-def test_blocks_that_are_reused_in_mid_copy_are_not_trusted(pair, monkeypatch):
-    transfer, kind = pair.sender.offer([1, 2]), TRANSPORTS[pair.terms.transports[0]]
+def test_a_transfer_that_is_cancelled_in_mid_copy_is_not_trusted(pair, monkeypatch):
+    pair.assert_works()
+    transfer, kind = pair.sender.offer([1, 2]), TRANSPORTS[pair.terms.transports[0]].load()
     receive = kind.receive
 
     def receive_during_reuse(self, sources, targets):
         pair.sender.withdraw(transfer)
-        pair.source.block(2)[:] = os.urandom(BLOCK_BYTES)
+        fill(pair.source, [2])
         receive(self, sources, targets)
 
     with monkeypatch.context() as patch, pytest.raises(wire.HandoffError, match="expired"):
@@ -96,10 +117,10 @@ def test_blocks_that_are_reused_in_mid_copy_are_not_trusted(pair, monkeypatch):
     ("change", "reason"), [({"secret": b"guess"}, "secrets"), ({"layout": "other"}, "different weights")]
 )
 def test_a_stranger_gets_no_kv(pair, change, reason):
-    memory, transfer = BlockMemory(1, BLOCK_BYTES, False), pair.sender.offer([1])
+    memory, transfer = make_memory("host"), pair.sender.offer([1])
     with pytest.raises(wire.HandoffError, match=reason):
         Receiver(replace(pair.terms, memory=memory, **change), pair.address).pull(transfer, 0, [0])
-    assert not any(memory.block(0))
+    assert not any(memory.read(0))
     pair.receiver.pull(transfer, 0, [0])
 
 
@@ -110,7 +131,45 @@ def test_a_pair_takes_the_best_transport_that_works(flexible_pair):
         flexible_pair.address, socket_path=flexible_pair.address.socket_path + ".absent"
     )
     flexible_pair.receiver = Receiver(flexible_pair.terms, elsewhere)
-    assert flexible_pair.assert_works() == "tcp"
+    assert flexible_pair.assert_works() == "gloo"
+
+
+def test_a_transport_that_damages_blocks_is_passed_over(flexible_pair, monkeypatch, caplog):
+    monkeypatch.setattr(TRANSPORTS["shm"].load(), "receive", lambda *_: None)
+    assert flexible_pair.assert_works() == "gloo" and "SELF-CHECK FAILED for the shm" in caplog.text
+
+
+@pytest.mark.parametrize("way", BETWEEN_PROCESSES, ids="-".join)
+def test_a_sender_is_killed_in_mid_transfer(way):
+    transport, theirs, ours = way
+    script = Path(__file__).parents[1] / "support/doomed_sender.py"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([sys.executable, script, transport, theirs, folder], stdout=subprocess.PIPE) as sender,
+    ):
+        try:
+            terms = Terms(b"secret", "layout", make_memory(ours), [transport])
+            receiver = Receiver(terms, msgspec.json.decode(sender.stdout.readline(), type=Address))
+            assert receiver.pull("safe", 0, [0]) == transport
+            with pytest.raises(wire.HandoffError):
+                receiver.pull("fatal", 0, [1, 2, 3])
+            assert sender.wait(60) == -9 and terms.memory.read(0) == b"\7" * BLOCK_BYTES
+        finally:
+            sender.kill()
+
+
+def test_a_receiver_that_vanishes_in_mid_transfer_disturbs_no_other(pair, monkeypatch):
+    quitter, transfer = Receiver(pair.terms, pair.address), pair.sender.offer([1, 2])
+    quitter.pull(pair.sender.offer([1]), 0, [0])
+
+    def vanish(*_):
+        raise ConnectionResetError
+
+    with monkeypatch.context() as patch, pytest.raises(wire.HandoffError):
+        patch.setattr(TRANSPORTS[pair.terms.transports[0]].load(), "receive", vanish)
+        quitter.pull(transfer, 0, [0, 1])
+    assert transfer not in pair.taken
+    pair.assert_works()
 
 
 def framed(body):
@@ -123,7 +182,7 @@ values = st.recursive(
 fields = st.dictionaries(
     st.sampled_from(["nonce", "proof", "layout", "transport", "transfer", "first_block", "blocks"]), values
 )
-kinds = st.sampled_from(["Hello", "Pull", "Grant", "Copied", "Denied", "Verdict", "Other"])
+kinds = st.sampled_from(["Hello", "Pull", "Grant", "Copied", "Denied", "Verdict", "Export", "Rendezvous", "Other"])
 frames = st.builds(lambda kind, fields: framed(msgspec.msgpack.encode({"type": kind, **fields})), kinds, fields)
 noise = st.lists(
     frames | st.binary(max_size=30) | st.binary(max_size=30).map(framed) | st.just(framed(b"\x91" * 50_000)), max_size=3
@@ -133,7 +192,7 @@ noise = st.lists(
 @given(noise)
 def test_noise_before_the_handshake_gets_no_kv_and_disturbs_nobody(pair, parts):
     received = b""
-    with socket.create_connection(("127.0.0.1", pair.sender.port)) as connection, suppress(OSError):
+    with socket.create_connection(("127.0.0.1", pair.address.port)) as connection, suppress(OSError):
         connection.sendall(b"".join(parts))
         connection.shutdown(socket.SHUT_WR)
         while data := connection.recv(1 << 20):

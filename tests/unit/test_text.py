@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.chat import ChatTemplate
+from foretype.text.chunks import ChunkedEncoder
 from foretype.text.line_endings import Detokenizer
-from foretype.text.prompt import text_prompt
+from foretype.text.prompt import encoded_prompt, text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Finish, Transcript
 from support import checkpoints
@@ -123,3 +124,21 @@ def test_chunks_are_whole_characters_in_the_files_line_ending(text, size, crlf):
     detokenizer, data = Detokenizer(crlf), text.encode()
     chunks = [detokenizer.feed(data[start : start + size]) for start in range(0, len(data), size)]
     assert "".join(chunks) == (text.replace("\n", "\r\n") if crlf else text)
+
+
+@pytest.mark.parametrize("name", [checkpoints.SMOL, "distilbert/distilgpt2", "sentencepiece"])
+def test_encoding_in_remembered_chunks_changes_no_token(name, tmp_path):
+    if name == "sentencepiece":
+        name = str(checkpoints.save_tokenizer_only(tmp_path, checkpoints.sentencepiece_tokenizer()))
+    tokenizer = Tokenizer(Checkpoint(name))
+    encoder, file = ChunkedEncoder(tokenizer), checkpoints.source("argparse")
+    parts = st.sampled_from(
+        ["a", "it's", " ", "\n", "\t", "12", "é", "🌶", "<|endoftext|>", "):", "x" * 130, "-" * 1100]
+    )
+
+    @given(st.integers(0, 50_000), st.integers(0, 1500), st.lists(parts, max_size=40))
+    def check(start, length, typed):
+        text = file[start : start + length] + "".join(typed)
+        assert encoded_prompt(tokenizer, *encoder.encode(text, "tenant")) == text_prompt(tokenizer, text, heal=True)
+
+    check()

@@ -64,7 +64,7 @@ class Completer:
         """Leaving the block, in whatever way, stops whatever is still running."""
         name = self.catalog.resolve(request.model)
         request.validate(len(self.catalog.models[name][0].vocabulary.pieces))
-        request.priority = key.allowed_priority(request.priority)
+        request.tenant, request.priority = key.tenant, key.allowed_priority(request.priority)
         exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
         completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.deadline_ms)
         created = self.relay.link.now()

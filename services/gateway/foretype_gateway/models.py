@@ -10,10 +10,11 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec, parse_model
 from foretype.settings import GatewaySettings
 from foretype.text.chat import ChatTemplate
+from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.line_endings import to_model, uses_crlf
-from foretype.text.prompt import Prompt, text_prompt
+from foretype.text.prompt import Prompt, encoded_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.request import Chat, CompletionRequest, Input
 
@@ -44,6 +45,7 @@ class ServedModel:
         self.vocabulary = self.tokenizer.vocabulary
         family = choose_family(fim, f"{spec.name} {spec.source}", self.vocabulary.control)
         self._infill = InfillLayout(self.tokenizer, family)
+        self._chunks = ChunkedEncoder(self.tokenizer)
         self._chat = ChatTemplate(checkpoint, self.tokenizer)
         self._owes_fim_warning = family is None
         self.tokenizer.encode("", markers=False)  # builds the literal tokenizer before a request waits for it
@@ -60,7 +62,8 @@ class ServedModel:
         elif isinstance(given, Chat):
             prompt = self._chat.prompt(given.turns)
         elif isinstance(given, str):
-            prompt = text_prompt(self.tokenizer, before, request.token_healing)
+            tokens, last = self._chunks.encode(before, request.tenant)
+            prompt = encoded_prompt(self.tokenizer, tokens, last if request.token_healing else None)
         else:
             prompt = Prompt(given)
 

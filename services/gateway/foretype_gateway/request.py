@@ -56,6 +56,7 @@ class CompletionRequest:
     priority: Priority | None = None
     deadline_ms: float | None = None
     session: str = ""
+    tenant: str = ""  # from its key, never from the client
 
     def validate(self, vocabulary_size: int) -> None:
         for name, (low, high) in _RANGES.items():

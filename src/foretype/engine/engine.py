@@ -80,7 +80,7 @@ class Engine:
 
     def run(self, step: Step) -> list[Drawn] | None:
         """None if it was interrupted, which leaves everything as it was."""
-        logits = self.backend.forward(step.spans)
+        logits = self.backend.forward(step.spans, step.draws)
         return None if logits is None else self.backend.sample(logits, step.draws)
 
     def commit(self, step: Step, drawn: list[Drawn]) -> list[tuple[Sequence, Output]]:
@@ -146,8 +146,8 @@ def _measure_pace(backend: Backend, capacity: Capacity) -> Pace:
         times = []
         for _ in range(runs):
             began = time.perf_counter()
-            logits = backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)])
-            backend.sample(logits, [Draw(Sampling(), [], 0, None, None)])
+            draws = [Draw(Sampling(), [], 0, None, None)]
+            backend.sample(backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)], draws), draws)
             times.append(time.perf_counter() - began)
         return min(times)
 

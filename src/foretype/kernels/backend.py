@@ -36,8 +36,11 @@ class Backend(Protocol):
     """Two back ends with the same model and layout can exchange blocks byte for byte."""
     memory: BlockMemory
 
-    def forward(self, spans: Sequence[Span]) -> Any:
-        """The wanted rows' logits, where they were computed, valid until the next call. None if interrupted."""
+    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Any:
+        """The wanted rows' logits, where they were computed, valid until the next call. None if interrupted.
+
+        Given the draws that they are for, logits that cannot affect those may be approximate.
+        """
 
     def sample(self, logits: Any, draws: Sequence[Draw]) -> list[Drawn]:
         """A token for each row. When it returns, the step's KV is in place."""

@@ -22,7 +22,7 @@ class ReferenceBackend:
         self.model, self.memory, self.layout = model, memory, model.layout
         self._cache = model.cache_in(memory)
 
-    def forward(self, spans: Sequence[Span]) -> Logits:
+    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Logits:
         with self.model.computing(), self.model.device:
             logits: Logits = decode(self.model.config, _Step(self.model, self._cache, spans)).float().cpu().numpy()
         return logits

@@ -45,6 +45,11 @@ class HostMemory(BlockMemory):
         self.buffer = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED if shareable else mmap.MAP_PRIVATE)
         prefer_huge_pages(self.buffer)
 
+    def touch(self, blocks: int) -> None:
+        """Commits the pages of the first blocks."""
+        pages = memoryview(self.buffer)[: blocks * self.block_bytes : mmap.PAGESIZE]
+        pages[:] = bytes(len(pages))
+
     def copy(self, source: int, target: int) -> None:
         self.read(target)[:] = self.read(source)
 

@@ -30,10 +30,13 @@ class Prompt:
 def text_prompt(tokenizer: Tokenizer, text: str, heal: bool) -> Prompt:
     """Control tokens in the text count as such: some plug-ins lay out their own fill-in-the-middle prompts."""
     encoding = tokenizer.encode(text, markers=True)
-    tokens = encoding.ids
+    return encoded_prompt(tokenizer, encoding.ids, encoding if heal else None)
+
+
+def encoded_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None) -> Prompt:
     if tokens[: len(tokenizer.opening)] != tokenizer.opening:
         tokens = tokenizer.opening + tokens
-    return finish_prompt(tokenizer, tokens, encoding if heal else None)
+    return finish_prompt(tokenizer, tokens, heal)
 
 
 def finish_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None) -> Prompt:

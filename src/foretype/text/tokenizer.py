@@ -14,7 +14,9 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.vocabulary = Vocabulary(checkpoint)
         self._checkpoint = checkpoint
-        self._with_markers = _load(checkpoint.read_json("tokenizer.json"))
+        spec = checkpoint.read_json("tokenizer.json")
+        self._with_markers = _load(spec)
+        self.strips_spaces = "Strip" in str(spec.get("normalizer")) or any(t["rstrip"] for t in spec["added_tokens"])
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]

@@ -4,6 +4,8 @@ import logging
 from concurrent.futures import wait
 from dataclasses import dataclass
 
+from filelock import FileLock
+
 from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
 from foretype.errors import StartupError
@@ -55,10 +57,11 @@ def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
             backend, capacity, gpus = _load_with_torch(settings, checkpoint, capacity, followers)
     except OSError as error:
         raise StartupError(f"cannot load {spec.source}: {error}; check --cache-dir, the disk and the memory") from None
-    board.claim(1)
     features = Features(settings.speculate, settings.prefix_cache, settings.batching == "continuous")
-    engine = Engine(backend, vocabulary, capacity, features)
-    board.rest()
+    with FileLock(run_dir / "timing.lock"):  # the engine times a few steps, which a neighbour's would slow
+        board.claim(1)
+        engine = Engine(backend, vocabulary, capacity, features)
+        board.rest()
     is_degraded = kind == "cuda" and backend.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
     return LoadedModel(
         spec.name, revision, checkpoint.tokenizer_fingerprint, engine, board, followers, gpus, is_degraded

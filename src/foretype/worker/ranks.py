@@ -152,7 +152,7 @@ class ParallelBackend:
         self._own, self._followers = own, followers
         self.name, self.layout, self.memory = own.name, own.layout, own.memory
 
-    def forward(self, spans: Sequence[Span]) -> Any:
+    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Any:
         steps = self._followers.on_each(lambda follower, _: follower.step(spans))
         try:
             logits = self._own.forward(spans)

@@ -102,7 +102,9 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
             page = _page(op, step, first_row, at, kv_head)
             last = at + BLOCK_TOKENS >= stop
             upcoming = _page(op, step, first_row, begin if last else at + BLOCK_TOKENS, kv_head) + keys_bytes * last
-            multiply_float32(rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, upcoming)
+            multiply_float32(
+                rows, queries, stride, page, dim, scores + 4 * (at - begin), _SCORE_STRIDE, False, upcoming
+            )
         for r in range(rows):
             seen = position + r // group + 1 - begin
             oldest = seen - op.window if op.window else 0

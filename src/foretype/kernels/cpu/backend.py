@@ -13,14 +13,18 @@ from foretype.engine import sampler
 from foretype.engine.rope import rotary_table
 from foretype.engine.sampler import Draw, Drawn, Logits
 from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cpu import attention, dense, execute, records
+from foretype.kernels.cpu import attention, dense, execute, records, screen
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.flatten import flatten, largest_sizes
+from foretype.kv import blocks_for
 from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.checkpoint import Checkpoint
+
+# This much of the pool is paged in at the start, so that the first burst does not wait for it.
+_READY_TOKENS, _MOST_READY_BYTES = 8192, 512 << 20
 
 
 class CpuBackend:
@@ -35,17 +39,22 @@ class CpuBackend:
         self._plan = Plan(config, self._weights, capacity)
         page_bytes = attention.page_bytes(config.head_dim)
         memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
+        memory.touch(min(blocks_for(_READY_TOKENS), _MOST_READY_BYTES // memory.block_bytes))
         self.memory: BlockMemory = memory
         self._rotary = rotary_table(config, capacity.context) if config.rope else None
         group = config.heads // config.kv_heads
         self._run_tokens = max(1, attention.QUERY_ROWS // group)
 
         self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity).items()}
+        self._reaches = np.zeros(capacity.step_tokens, np.float32)
+        self._masks = np.zeros((capacity.step_tokens, 2), np.int64)
         self._step = np.zeros(1, records.STEP)
         constants = {name: address(array) for name, array in self._inputs.items()} | {
             "cache": address(np.frombuffer(memory.buffer, np.uint8)),
             "block_bytes": self.memory.block_bytes,
             "page_bytes": page_bytes,
+            "reaches": address(self._reaches),
+            "masks": address(self._masks),
             "rotary": 0 if self._rotary is None else address(self._rotary),
         }
         for name in ("heads", "kv_heads", "head_dim", "norm_eps", "attention_scale"):
@@ -55,7 +64,7 @@ class CpuBackend:
 
         control_bytes = execute.COUNTERS + execute.COUNTER_BYTES * len(self._plan.operations)
         self._control = aligned_zeros(control_bytes // 8, np.int64)
-        scratch_bytes = max(dense.SCRATCH_BYTES, attention.scratch_bytes(config.head_dim, group))
+        scratch_bytes = max(dense.SCRATCH_BYTES + config.vocab_size, attention.scratch_bytes(config.head_dim, group))
         self._scratch = [aligned_zeros(scratch_bytes, np.uint8) for _ in range(threads)]
         self._board = board
         team = (self._plan.operations, self._step, address(self._control), address(board.slots), board.slot, threads)
@@ -65,9 +74,10 @@ class CpuBackend:
         for rank, alarm in enumerate(self._alarms, start=1):
             threading.Thread(target=self._help, args=(rank, alarm), name=f"kernel-{rank}", daemon=True).start()
 
-    def forward(self, spans: Sequence[Span]) -> Logits | None:
+    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Logits | None:
         self._control[execute.INTERRUPTED // 8] = 0
         wanted = self._describe(spans)
+        self._step["head"] = records.SCREENED if self._describe_draws(draws) else records.UNSCREENED
         for alarm in self._alarms:
             alarm.set()
         return self._plan.logits[:wanted] if execute.work(*self._arguments[0]) else None
@@ -90,6 +100,15 @@ class CpuBackend:
         for array, values in zip(self._inputs.values(), step, strict=True):
             array[: len(values)] = values
         return len(step.wanted)
+
+    def _describe_draws(self, draws: Sequence[Draw]) -> bool:
+        """Whether all of them read only the top of their rows."""
+        for row, draw in enumerate(draws):
+            if (reach := screen.reach(draw)) is None:
+                return False
+            self._reaches[row] = reach
+            self._masks[row] = (0, 0) if draw.allowed is None else (address(draw.allowed), len(draw.allowed))
+        return bool(draws)
 
     def _help(self, rank: int, alarm: threading.Event) -> None:
         while alarm.wait():

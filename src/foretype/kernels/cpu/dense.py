@@ -39,7 +39,8 @@ from foretype.kernels.cpu.vectors import (
 
 BAND_ROWS = 96  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
 SCRATCH_BYTES = BAND_ROWS * STRIP * 4
-_INT16_BUDGET = 16_000_000  # a row's magnitudes may add up to this: times 127, with rounding, it fits an int32
+INT16_PEAK = 32_000
+INT16_BUDGET = 16_000_000  # a row's magnitudes may add up to this: times 127, with rounding, it fits an int32
 
 
 @primitive(types.float32, types.int64)
@@ -116,7 +117,7 @@ def quantize(op: Record, row: int) -> None:
     for i in range(0, 4 * op.inputs, VECTOR_BYTES):
         size = maximum(load(source + i), splat(0) - load(source + i))
         largest, total = maximum(size, largest), total + size
-    step = np.float32(max(lane_max(largest) / 32_000, lane_sum(total) / _INT16_BUDGET))
+    step = np.float32(max(lane_max(largest) / INT16_PEAK, lane_sum(total) / INT16_BUDGET))
     floats(target)[0] = step
     for i in range(0, op.inputs, LANES):
         store_int16(target + VECTOR_BYTES + 2 * i, load(source + 4 * i) * splat(1 / step))
@@ -135,15 +136,17 @@ def strip_of(op: Record, task: int) -> int:
 
 @kernel
 def linear(op: Record, rows: int, task: int, scratch: int, ahead: int) -> None:
-    """One band of rows times one strip, with bias, activation and residual applied on the way out.
-
-    `ahead` is the strip that this thread will probably take next.
-    """
+    """One band of rows times one strip. `ahead` is the strip that this thread will probably take next."""
     band, strip = divmod(task, op.outputs // STRIP)
     bands = (rows + BAND_ROWS - 1) // BAND_ROWS
     first = band * rows // bands
-    count = (band + 1) * rows // bands - first
-    x, weights = op.source + first * op.source_stride, strip_of(op, task)
+    multiply_strip(op, first, (band + 1) * rows // bands - first, strip, scratch, ahead)
+
+
+@kernel
+def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int, ahead: int) -> None:
+    """Bias, activation and residual are applied on the way out."""
+    x, weights = op.source + first * op.source_stride, strip_of(op, strip)
     if op.storage == BFLOAT16:
         multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
     elif op.storage == FLOAT16:

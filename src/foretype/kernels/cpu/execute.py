@@ -7,10 +7,19 @@ depends on it: helpers can join and leave in mid-step as other workers on the ho
 
 from typing import Any
 
-from foretype.kernels.cpu import attention, dense
+from foretype.kernels.cpu import attention, dense, screen
 from foretype.kernels.cpu.cores import DECODE_BIT, SLOT_BYTES, SLOTS
-from foretype.kernels.cpu.native import atomic_add, atomic_read, atomic_write, entry_point, ints, kernel, sched_yield, usleep
-from foretype.kernels.cpu.records import ATTEND, EMBED, LINEAR, NORM, QUANTIZE, STORE_KV, Record
+from foretype.kernels.cpu.native import (
+    atomic_add,
+    atomic_read,
+    atomic_write,
+    entry_point,
+    ints,
+    kernel,
+    sched_yield,
+    usleep,
+)
+from foretype.kernels.cpu.records import ALWAYS, ATTEND, EMBED, LINEAR, NORM, QUANTIZE, REFINE, STORE_KV, Record
 
 # Byte offsets in the control block. Each word that threads fight over has a cache line to itself.
 OPEN, INSIDE, INTERRUPTED, COUNTERS = 0, 64, 128, 192
@@ -115,6 +124,8 @@ def _take_part(
 
 @kernel
 def _tasks(op: Record, step: Record) -> int:
+    if op.when != ALWAYS and op.when != step.head:
+        return 0
     rows = step.wanted_rows if op.wanted_only else step.rows
     if op.code == LINEAR:
         return dense.linear_tasks(op, rows)
@@ -133,6 +144,8 @@ def _perform(op: Record, step: Record, task: int, scratch: int, upcoming: int) -
         attention.store_kv(op, step, task)
     elif op.code == QUANTIZE:
         dense.quantize(op, task)
+    elif op.code == REFINE:
+        screen.refine(op, step, task, scratch)
     elif op.code == EMBED:
         dense.embed(op, step, task)
     else:

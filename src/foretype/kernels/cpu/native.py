@@ -59,6 +59,11 @@ def ints(builder: Any, address: Any) -> Any:
     return pointer(builder, address, ir.IntType(32))
 
 
+@primitive(types.CPointer(types.int64), types.int64)
+def longs(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.IntType(64))
+
+
 @primitive(types.int64, types.int64)
 def atomic_read(builder: Any, address: Any) -> Any:
     return builder.load_atomic(pointer(builder, address, ir.IntType(64)), "seq_cst", 8, typ=ir.IntType(64))

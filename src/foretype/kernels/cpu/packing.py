@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from filelock import FileLock
 from foretype.engine.quantize import to_int8
 from foretype.engine.weights import Tensor, read_weights
 from foretype.kernels.cpu.records import address
+from foretype.kernels.cpu.screen import screen_tensors
 from foretype.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STRIP
 from foretype.kernels.cpu.vectors import LANES
 from foretype.kv.memory import prefer_huge_pages
 from foretype.model.checkpoint import Checkpoint
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Packed(NamedTuple):
@@ -50,7 +52,7 @@ def _write(checkpoint: Checkpoint, int8: bool, path: Path, index: Path) -> None:
     entries, weights = {}, read_weights(checkpoint)
     draft = path.with_suffix(".partial")
     with draft.open("wb", buffering=1 << 24) as file:
-        for name, tensor in to_int8(weights) if int8 else weights:
+        for name, tensor in to_int8(weights) if int8 else _with_screen(weights, checkpoint.config.tied_head):
             if checkpoint.config.gated and "up" in name.split("."):
                 tensor = _pair_gates(tensor)
             tensor = _pad(tensor, STRIP)
@@ -59,6 +61,13 @@ def _write(checkpoint: Checkpoint, int8: bool, path: Path, index: Path) -> None:
             file.write(packed.tobytes())
     index.write_text(json.dumps(entries))
     draft.replace(path)
+
+
+def _with_screen(weights: Iterator[tuple[str, Tensor]], tied_head: bool) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in weights:
+        yield name, tensor
+        if name == ("embed" if tied_head else "head"):
+            yield from screen_tensors(tensor)
 
 
 def _pad(tensor: Tensor, multiple: int) -> Tensor:

@@ -54,7 +54,13 @@ class Plan:
         if not 0 <= x.width - matrix["inputs"] < STRIP:
             raise StartupError(f"the weight {weight} has {matrix['inputs']} inputs, which does not fit its layer")
         y = add_to or self._buffer("product", matrix["outputs"], x.wanted_only)
-        self._multiply(x, y, **matrix, add=add_to is not None)
+        if weight in ("embed", "head") and self._weights.address_of("screen") and not matrix["bias"]:
+            self._multiply(x, y, **self._matrix("screen"), when=records.SCREENED)
+            margins = self._weights.address_of("screen.margin")
+            self._record(records.REFINE, x, y, **matrix, margins=margins, when=records.SCREENED)
+            self._multiply(x, y, **matrix, when=records.UNSCREENED)
+        else:
+            self._multiply(x, y, **matrix, add=add_to is not None)
         return y
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
@@ -81,7 +87,7 @@ class Plan:
     def _multiply(self, x: Buffer, y: Buffer, **fields: int) -> None:
         if fields["storage"] == INT8:
             exact, x = x, self._buffer("quantized", x.width, x.wanted_only)
-            self._record(records.QUANTIZE, exact, x, inputs=exact.width)
+            self._record(records.QUANTIZE, exact, x, inputs=exact.width, when=fields.get("when", records.ALWAYS))
         self._record(records.LINEAR, x, y, **fields)
 
     def _matrix(self, name: str) -> dict[str, int]:

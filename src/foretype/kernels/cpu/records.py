@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE = range(7)
+EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE, REFINE = range(8)
+ALWAYS, SCREENED, UNSCREENED = range(3)
 NO_ACTIVATION, SILU, GELU = range(3)
 
 
@@ -15,15 +16,16 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 
 OPERATION = _record(
-    "code wanted_only source source_stride target target_stride inputs outputs "
+    "code when wanted_only source source_stride target target_stride inputs outputs "
     "next_product "  # an index in the plan
-    "weight bias scales storage add "  # `add` keeps what the target holds
+    "weight bias scales margins storage add "  # `add` keeps what the target holds
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"
 )
 
 STEP = _record(
     "rows wanted_rows query_runs "
+    "head reaches masks "  # SCREENED or UNSCREENED; for each wanted row a float32, and two int64s: address and length
     "tokens positions tables wanted runs "  # int32 arrays; `tables` gives each row's place in `blocks`
     "blocks cache block_bytes page_bytes heads kv_heads head_dim rotary",
     "norm_eps attention_scale",

@@ -138,7 +138,9 @@ def _tile_for(storage: int) -> Any:
         row, pace = 0, (line_bytes + tiles - 1) // tiles
         for index in range(tiles):
             height, ahead = (rows - row) // (tiles - index), upcoming + index * line_bytes * depth // tiles
-            tile(height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead, pace)
+            tile(
+                height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead, pace
+            )
             row += height
 
     return multiply

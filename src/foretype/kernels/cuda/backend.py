@@ -34,7 +34,7 @@ class CudaBackend:
                 nothing = self._inputs.fill([], attention.run_tokens(model.config, is_large=False), bucket)
                 self._graphs[bucket] = recorder.record(partial(self._run, nothing))
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Tensor:
         rows = sum(len(span.tokens) for span in spans)
         bucket = min((bucket for bucket in self._graphs if bucket >= rows), default=0)
         with self.model.computing():

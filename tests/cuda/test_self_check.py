@@ -1,0 +1,52 @@
+"""A back end that computes something else than the reference never serves."""
+
+import logging
+
+import pytest
+import torch
+
+from foretype.engine.shards import Shard
+from foretype.kernels.backend import Capacity
+from foretype.kernels.cuda.check import checked_backend
+from foretype.kernels.torch_model import load_torch_model
+from foretype.kv.device_memory import DeviceMemory
+from foretype.model.checkpoint import Checkpoint
+from support.devices import DEVICE, TRITON, needs_gpus
+
+pytestmark = TRITON
+
+
+def chosen(tiny, dtype=torch.float32):
+    model = load_torch_model(Checkpoint(str(tiny)), 512, torch.device(DEVICE), dtype, False, Shard())
+    memory = DeviceMemory(16, model.block_bytes, model.device)
+    return checked_backend(model, memory, Capacity(512, 6, 4, 16), True, bool).name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=needs_gpus())], ids=str)
+def test_sound_kernels_pass(tiny, dtype, caplog):
+    assert chosen(tiny, dtype) == "cuda" and not caplog.records
+
+
+def stale_graph(recorder, run):
+    result = run()
+    return lambda: result
+
+
+def failing_compiler(*_):
+    raise RuntimeError("ptxas failed")
+
+
+@pytest.mark.parametrize(
+    ("broken", "replacement", "fallback"),
+    [
+        ("graphs.Recorder.record", stale_graph, "cuda-without-graphs"),
+        ("fused.rotate_and_store", lambda *_: None, "reference"),
+        ("fused.norm", failing_compiler, "reference"),
+        ("sampling._forbidden", lambda *_: None, "reference"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_mismatch_is_loud_and_falls_back(tiny, monkeypatch, caplog, broken, replacement, fallback):
+    monkeypatch.setattr(f"foretype.kernels.cuda.{broken}", replacement)
+    assert chosen(tiny) == fallback
+    assert caplog.records[-1].levelno == logging.CRITICAL and "SELF-CHECK FAILED" in caplog.text
