@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from urllib.parse import urlsplit
 
 from foretype.errors import StartupError
 
@@ -35,3 +36,17 @@ def is_loopback(host: str) -> bool:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def address_towards(url: str) -> str:
+    """This host's address on its route to the first host of a URL. Nothing is sent."""
+    host = urlsplit("//" + url.partition("://")[2].rpartition("@")[2].split(",")[0]).hostname or "127.0.0.1"
+    try:
+        family, _, _, _, peer = socket.getaddrinfo(host, 6379, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(peer)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise StartupError(
+            f"--handoff-host auto finds no route to {host} ({error.strerror}); give an address"
+        ) from None

@@ -134,7 +134,9 @@ class WorkerSettings(ModelSettings, InnerSettings):
     transport: str = Field(
         "auto", description="Hand-off transports to try in order, with commas: cuda-ipc, nccl, shm, tcp, gloo."
     )
-    handoff_host: str = Field("127.0.0.1", description="Address at which decode workers reach this prefill worker.")
+    handoff_host: str = Field(
+        "127.0.0.1", description="Address at which others reach this worker; auto is the one towards Redis."
+    )
     handoff_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one.")
     handoff_lease_s: float = Field(30.0, gt=0, description="Seconds that offered KV is held for its receiver.")
     cluster_secret: SecretStr | None = Field(
@@ -153,4 +155,5 @@ class StackSettings(GatewaySettings, SchedulerSettings, WorkerSettings):
 
     prefill: int = Field(1, ge=0, le=64, description="Prefill workers for each model.")
     decode: int = Field(1, ge=1, le=64, description="Decode workers for each model.")
+    workers_only: bool = Field(False, description="Start no gateway and no scheduler; join those at --redis-url.")
     redis_port: int | None = Field(None, ge=1, le=65535, description="Port of the private Redis. Default: a free one.")

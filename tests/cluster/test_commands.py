@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from foretype.network import free_port
-from support.cluster import eventually
+from support.cluster import eventually, running_cluster
 
 
 def foretype(*arguments, **options):
@@ -83,6 +83,16 @@ def test_the_children_exit_when_up_is_killed(tiny, folder):
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) >= 5
     assert_all_gone(children, folder, shared_memory)
+
+
+def test_up_can_add_only_workers_to_a_cluster(tiny):
+    with running_cluster(model=str(tiny), start=False) as cluster:
+        cluster.stack.spawn("gateway"), cluster.stack.spawn("scheduler")
+        workers = cluster.stack.spawn("up", workers_only=True)
+        eventually(lambda: len(cluster.cards("prefill", "decode")) == 2 and "have joined" in cluster.log(), 300)
+        assert cluster.post("x", max_tokens=2).status == 200 and len(cluster.cards("gateway", "scheduler")) == 2
+        workers.signal(signal.SIGTERM)
+        assert workers.process.wait(60) == 0 and not cluster.cards("prefill", "decode")
 
 
 def assert_one_line(result, *words):

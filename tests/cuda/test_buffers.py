@@ -1,5 +1,7 @@
 """The parts of the GPU path that are plain arithmetic."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
@@ -34,10 +36,7 @@ def test_a_graphs_views_see_each_new_step_and_nothing_of_the_last(step, run_toke
         token for span in step for token in span.tokens[len(span.tokens) - span.wanted :]
     ]
     assert max(wanted) < rows and (runs[0], runs[-1]) == (0, rows)
-    assert all(
-        0 <= end - first <= run_tokens and len(set(tables[first:end])) <= 1
-        for first, end in zip(runs, runs[1:], strict=False)
-    )  # noqa: RUF007
+    assert all(0 <= end - first <= run_tokens and len(set(tables[first:end])) <= 1 for first, end in pairwise(runs))
     assert all(view.data_ptr() % 16 == 0 for view in recorded[:6])
 
 

@@ -96,7 +96,7 @@ def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
     def requests(expected=None):
         return [
             make_request(tokens(9), 5, draft=expected[0][:3] if expected else []),
-            make_request(tokens(9) + [4], 4, sampling=Sampling(1.0, top_p=0.9, seed=3), tail=b" "),
+            make_request([*tokens(9), 4], 4, sampling=Sampling(1.0, top_p=0.9, seed=3), tail=b" "),
         ]
 
     expected = generate(make_engine(tiny), *requests())

@@ -163,7 +163,8 @@ from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import tile
 from support.engines import make_backend
 assert tile.TILE_ROWS == 6
-np.save({str(tmp_path / "logits")!r}, make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4)).forward([Span(range(43), 0, [0, 1], 2)]))
+backend = make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4))
+np.save({str(tmp_path / "logits")!r}, backend.forward([Span(range(43), 0, [0, 1], 2)]))
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[1], check=True)

@@ -103,7 +103,8 @@ class Cluster:
     def open_socket(self, **fields):
         """Sends a request, and leaves reading and hanging up to the caller."""
         body = json.dumps(fields).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.api_key}\r\nContent-Length: {len(body)}"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.api_key}\r\n"
+        head += f"Content-Length: {len(body)}"
         connection = socket.create_connection(("127.0.0.1", self.settings.http_port))
         connection.sendall(head.encode() + b"\r\n\r\n" + body)
         return connection

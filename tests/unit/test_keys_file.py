@@ -3,7 +3,10 @@ import pytest
 from foretype.messages import Priority
 from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 
-CLEAN = '[[key]]\ntenant = "team"\nsecret = "s3cret"\nrequests_per_second = 2.5\nmax_concurrent = 4\nmax_priority = "standard"\n'
+CLEAN = (
+    '[[key]]\ntenant = "team"\nsecret = "s3cret"\nrequests_per_second = 2.5\n'
+    'max_concurrent = 4\nmax_priority = "standard"\n'
+)
 
 
 def read(tmp_path, data):

@@ -48,10 +48,10 @@ values = st.recursive(
     lambda each: st.lists(each, max_size=3) | st.dictionaries(nested, each, max_size=3),
     max_leaves=5,
 )
-FIELDS = """prompt suffix stop seed n max_tokens temperature top_p top_k min_p logprobs top_logprobs logit_bias echo best_of
-presence_penalty frequency_penalty repetition_penalty repeat_penalty prediction priority deadline_ms session stream_options
-token_healing context_files path messages max_completion_tokens input_prefix input_suffix input_extra n_predict n_cmpl
-n_indent t_max_predict_ms response_fields""".split()  # noqa: SIM905
+FIELDS = """prompt suffix stop seed n max_tokens temperature top_p top_k min_p logprobs top_logprobs logit_bias echo
+best_of presence_penalty frequency_penalty repetition_penalty repeat_penalty prediction priority deadline_ms session
+stream_options token_healing context_files path messages max_completion_tokens input_prefix input_suffix input_extra
+n_predict n_cmpl n_indent t_max_predict_ms response_fields""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from foretype.errors import invalid
 from foretype.messages import Priority, Sampling
 from foretype.text.infill import Infill
@@ -86,9 +88,14 @@ class CompletionRequest:
     def sampling(self, default_temperature: float) -> Sampling:
         """Without the seed. Options that cannot matter are left out, so that equal answers have equal options."""
         temperature = default_temperature if self.temperature is None else self.temperature
-        filters = (temperature, self.top_p, self.top_k, self.min_p) if temperature >= _GREEDY_BELOW else (0, 1, 0, 0)
-        penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty)
-        return Sampling(*filters, 0, *penalties, tuple(sorted(self.logit_bias.items())))
+        filters = Sampling(temperature, self.top_p, self.top_k, self.min_p)
+        return replace(
+            filters if temperature >= _GREEDY_BELOW else Sampling(),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=tuple(sorted(self.logit_bias.items())),
+        )
 
 
 _RANGES: dict[str, tuple[float, float]] = {

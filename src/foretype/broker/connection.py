@@ -53,7 +53,7 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
         options |= {"username": unquote(user) or None, "password": unquote(password)}
     options |= {"retry": Retry(NoBackoff(), 0)} | ({"ssl": True} if scheme.startswith("rediss") else {})
     quick = {"socket_timeout": _SENTINEL_TIMEOUT_S, "socket_connect_timeout": _SENTINEL_TIMEOUT_S}
-    addresses = [(place.hostname, place.port or 26379) for place in places]
+    addresses = [(place.hostname or "", place.port or 26379) for place in places]
     client: Redis = Sentinel(addresses, sentinel_kwargs=options | quick, **options).master_for(name.strip("/"))
     return client
 

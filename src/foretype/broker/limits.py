@@ -45,7 +45,7 @@ class KeyLimiter:
         """Counts one request, or raises. 0 means no limit. Returns what `leave` needs."""
         gateway = self._link.id
         try:
-            arguments = [gateway, rate, burst, most_open, _IDLE_S]
+            arguments: list[str | float] = [gateway, rate, burst, most_open, _IDLE_S]
             async with self._turns:
                 wait_ms = await self._script([keys.key_usage(key_digest), keys.LEASES], arguments)
         except BrokerError:

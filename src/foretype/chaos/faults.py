@@ -19,7 +19,7 @@ Fault = tuple[str, Callable[[], Awaitable[None]]]
 
 
 class Faults:
-    """Only the first process of each service is ever killed. The second is paused at most, so its memory can be watched."""
+    """Only the first process of each service is ever killed. The second lives on, to show a leak."""
 
     def __init__(self, stack: Stack, traffic: Traffic, gateway: Gateway, hosts: list[Host], seed: int) -> None:
         self._stack, self._traffic, self._gateway, self._hosts = stack, traffic, gateway, hosts

@@ -52,6 +52,10 @@ def _check(settings: StackSettings) -> None:
         raise StartupError("give --redis-port for a private Redis, or --redis-url for your own, not both")
     if settings.disaggregation == "always" and not settings.prefill:
         raise StartupError("--disaggregation always needs a prefill worker; raise --prefill")
+    if settings.workers_only:
+        if "redis_url" not in settings.model_fields_set:
+            raise StartupError("--workers-only needs the cluster's --redis-url")
+        return
     with (
         listen(settings.host, settings.grpc_port, "--grpc-port"),
         listen(settings.host, settings.http_port, "--http-port"),
@@ -86,6 +90,9 @@ def _wait_until_ready(stack: Stack) -> None:
 
 
 def _say_ready(settings: StackSettings, private_redis: bool) -> None:
+    if settings.workers_only:
+        console.print("The workers have joined the cluster. Ctrl-C stops them.")
+        return
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
     grpc_address = join_address(host, settings.grpc_port)
     http_address = f"{'https' if settings.tls_cert else 'http'}://{join_address(host, settings.http_port)}"

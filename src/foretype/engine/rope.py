@@ -1,6 +1,7 @@
 """The rotary position table."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ def rotary_table(config: ModelConfig, positions: int) -> Floats:
     """[positions, head_dim]: cosines, then sines. Angles are rounded to float32, as they were in training."""
     rope, dim = config.rope, config.head_dim
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
-    speeds = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    speeds: NDArray[Any] = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
     gain = 1.0
     match rope["rope_type"]:  # "dynamic" only differs from the default beyond the context that we serve
         case "linear":
@@ -27,12 +28,12 @@ def rotary_table(config: ModelConfig, positions: int) -> Floats:
             speeds = _slow_down(speeds, rope["factor"], share=_yarn_ramp(rope, dim))
             gain = _yarn_gain(rope)
     angles = np.outer(np.arange(positions, dtype=np.float32), speeds.astype(np.float32)).astype(np.float64)
-    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain).astype(np.float32)
+    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain, np.float32)
 
 
 def _slow_down(speeds: Floats, factor: float, share: Floats) -> Floats:
     share = np.clip(share, 0, 1)
-    return (speeds / factor * share + speeds * (1 - share)).astype(np.float32)
+    return np.asarray(speeds / factor * share + speeds * (1 - share), np.float32)
 
 
 def _yarn_ramp(rope: Json, dim: int) -> Floats:

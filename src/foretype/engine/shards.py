@@ -23,7 +23,7 @@ def shard_config(config: ModelConfig, ranks: int) -> ModelConfig:
     """With more ranks than KV heads, several ranks keep a copy of one."""
     if config.heads % ranks or (config.kv_heads % ranks and ranks % config.kv_heads):
         raise StartupError(
-            f"--tensor-parallel {ranks} does not divide this model's {config.heads} heads and {config.kv_heads} KV heads"
+            f"--tensor-parallel {ranks} does not divide the model's {config.heads} heads and {config.kv_heads} KV heads"
         )
     return replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1))
 

@@ -40,7 +40,8 @@ def usable_transports(setting: str, memory: BlockMemory) -> list[str]:
 def cluster_secret(settings: WorkerSettings) -> bytes:
     if settings.cluster_secret:
         return settings.cluster_secret.get_secret_value().encode()
-    if not is_loopback(settings.handoff_host):
+    # A run folder that was chosen may be a volume that the workers share. The default one is this host's alone.
+    if not is_loopback(settings.handoff_host) and "run_dir" not in settings.model_fields_set:
         raise StartupError("a hand-off beyond loopback needs a secret; set FORETYPE_CLUSTER_SECRET on every worker")
     path = private_folder(settings.run_dir) / "cluster-secret"
     if not path.exists():

@@ -12,8 +12,13 @@ from foretype.stack.stack import Stack
 @contextmanager
 def private_stack(tenants: int = 1, redis_host: str = "127.0.0.1", **given: Any) -> Iterator[Stack]:
     """With Redis running and no service yet. Tenant N, from 0, has the API key `key_of(N)`."""
-    ports = {"grpc_port": free_port(), "http_port": free_port()}
-    settings = StackSettings(**{"log_level": "error", "host": "127.0.0.1"} | ports | given)
+    own: dict[str, Any] = {
+        "log_level": "error",
+        "host": "127.0.0.1",
+        "grpc_port": free_port(),
+        "http_port": free_port(),
+    }
+    settings = StackSettings(**own | given)
     settings.model_fields_set.discard("redis_url")  # never one from the environment: it may be a real cluster's
     with Stack(settings) as stack:
         stack.settings.api_keys = stack.group.folder / "keys.toml"

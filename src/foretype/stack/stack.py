@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -65,11 +66,10 @@ class Stack:
         if settings.backend != "cpu" and (gpus := count_gpus()):
             cards, ranks = range(settings.device, gpus), settings.tensor_parallel
             places = [each._asdict() for each in spread(len(workers), cards, ranks, settings.gpu_memory_fraction)]
-        self.spawn("gateway")
-        self.spawn("scheduler")
+        fronts = [] if settings.workers_only else [self.spawn("gateway"), self.spawn("scheduler")]
         for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):
             ports = {
-                "metrics_port": settings.metrics_port and settings.metrics_port + 1 + number,
+                "metrics_port": settings.metrics_port and settings.metrics_port + bool(fronts) + number,
                 "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.tensor_parallel,
             }
             self.spawn(service, (), model=model, **ports | place)
@@ -94,7 +94,7 @@ class Stack:
 
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
-        joined = {card.pid for card in self.snapshot().cluster.members.values()}
+        joined = {card.pid for card in self.snapshot().cluster.members.values() if card.host == socket.gethostname()}
         return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]
 
     def wait_until_joined(self, on_waiting: Callable[[list[Child]], None] = lambda _: None) -> None:

@@ -69,7 +69,7 @@ def _load(spec: dict[str, Any]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _imply_no_space(stage: dict[str, Any] | None) -> None:
+def _imply_no_space(stage: Any) -> None:
     match stage:
         case {"type": "Sequence"}:
             for part in stage.get("normalizers") or stage.get("pretokenizers") or []:

@@ -31,6 +31,7 @@ from foretype.messages import (
     Role,
     Tokens,
 )
+from foretype.network import address_towards
 from foretype.service import until
 from foretype.settings import WorkerSettings
 from foretype.telemetry.logs import about
@@ -49,6 +50,8 @@ class Worker(ABC):
     role: ClassVar[Role]
 
     def __init__(self, settings: WorkerSettings) -> None:
+        if settings.handoff_host == "auto":
+            settings.handoff_host = address_towards(settings.redis_url)
         self.settings = settings
         cluster_secret(settings)  # a mistake here or in a port should not wait for the weights
         self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)

@@ -42,7 +42,7 @@ def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
     capacity = plan_capacity(settings, role, checkpoint.config, on_gpu)
     run_dir = private_folder(settings.run_dir)
     board = CoreBoard(None if on_gpu else run_dir, decodes=role is Role.DECODE)
-    followers, gpus = Followers(settings), []
+    followers, gpus = Followers(settings), list[str]()
     log.info("loading %s for the %s back end", spec.source, kind)
     backend: Backend
     try:

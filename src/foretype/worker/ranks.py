@@ -108,7 +108,7 @@ class Followers:
             threading.Thread(target=self._watch, name="rank-watch", daemon=True).start()
 
     def on_each(self, call: Callable[[Follower, int], None]) -> list[Future[None]]:
-        """Starts what rank 0 is about to take part in. It would wait for a failed follower for ever, so that is fatal."""
+        """Starts what rank 0 is about to take part in. A failure is fatal, as it would wait for ever."""
 
         def check(done: Future[None]) -> None:
             if error := done.exception():

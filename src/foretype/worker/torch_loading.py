@@ -81,7 +81,7 @@ def load_rank(
         return Rank(backend, capacity, gpus)
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
-            f"{device} has too little free memory; try --quantize int8, --tensor-parallel or a smaller --kv-cache-tokens"
+            f"{device} lacks free memory; try --quantize int8, --tensor-parallel or a smaller --kv-cache-tokens"
         ) from None
 
 

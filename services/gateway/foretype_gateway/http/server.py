@@ -176,10 +176,10 @@ async def _write_whole(http: web.Request, response: web.Response, last_on_connec
 
 @web.middleware
 async def _errors_as_json(
-    http: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
         message = f"no such route; POST to one of {', '.join(_DIALECTS)}"
         return _json({"error": describe(invalid(message))}, error.status)

@@ -128,5 +128,5 @@ class _GuardReflection(grpc.aio.ServerInterceptor):
                 async def refuse(_: Any, context: Any) -> None:
                     await _abort(context, refusal)
 
-                return grpc.stream_stream_rpc_method_handler(refuse)  # type: ignore[arg-type]
+                return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(details)

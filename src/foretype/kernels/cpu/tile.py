@@ -4,7 +4,7 @@ A strip holds 32 values for each input, one input after another. In a bfloat16 s
 32-bit lane, so that a shift and a mask widen them exactly. Each output is one chain of multiply-adds in input order,
 whichever tile its row falls in: that is why an answer does not depend on the batch.
 
-An int8 strip holds two inputs to a line, and meets rows of int16. Its sums are exact integers, in half the instructions.
+An int8 strip holds two inputs to a line, and meets rows of int16. Its sums are exact, and take fewer cycles.
 """
 
 from typing import Any

@@ -5,7 +5,6 @@ programs to fill the card, the context is split between several, and a second ke
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -54,17 +53,17 @@ def attend(
 
 @triton.jit
 def _attend(
-    qkv: Any,
-    cache: Any,
-    out: Any,
-    log_sums: Any,
-    positions: Any,
-    tables: Any,
-    runs: Any,
-    blocks: Any,
-    block_stride: Any,
-    scale: Any,
-    window: Any,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    runs: tl.tensor,
+    blocks: tl.tensor,
+    block_stride: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -122,11 +121,11 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _combine(
-    parts: Any,
-    log_sums: Any,
-    out: Any,
-    tables: Any,
-    splits: Any,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    tables: tl.tensor,
+    splits: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,

@@ -1,7 +1,5 @@
 """The small kernels between products. Each reads its rows once, and computes in float32."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -24,11 +22,11 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, config: ModelConfig) ->
 
 @triton.jit
 def _norm(
-    x: Any,
-    out: Any,
-    weight: Any,
-    bias: Any,
-    eps: Any,
+    x: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -55,7 +53,7 @@ def activate(x: Tensor, config: ModelConfig) -> Tensor:
 
 @triton.jit
 def _activate(
-    x: Any, out: Any, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     source, inside = x + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
@@ -87,16 +85,16 @@ def rotate_and_store(
 
 @triton.jit
 def _rotate_and_store(
-    qkv: Any,
-    cache: Any,
-    rotary: Any,
-    query_norm: Any,
-    key_norm: Any,
-    positions: Any,
-    tables: Any,
-    blocks: Any,
-    block_stride: Any,
-    eps: Any,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    rotary: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    blocks: tl.tensor,
+    block_stride: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -140,7 +138,7 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _either(condition: Any, first: Any, second: Any, mask: Any) -> Any:
+def _either(condition: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.where(condition, tl.load(first, mask=mask, other=0.0), tl.load(second, mask=mask, other=0.0)).to(
         tl.float32
     )
@@ -156,7 +154,12 @@ def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: 
 
 @triton.jit(do_not_specialize_on_alignment=["source_rows", "target_rows"])
 def _copy_rows(
-    source: Any, source_rows: Any, target: Any, target_rows: Any, WORDS: tl.constexpr, CHUNK: tl.constexpr
+    source: tl.tensor,
+    source_rows: tl.tensor,
+    target: tl.tensor,
+    target_rows: tl.tensor,
+    WORDS: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     index, words = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     values = tl.load(source + tl.load(source_rows + index) * WORDS + words, mask=words < WORDS)

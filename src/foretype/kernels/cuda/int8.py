@@ -1,7 +1,5 @@
 """Products with 8-bit weights, which are widened in registers: half the memory and half the reading."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,12 +18,12 @@ def linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Te
 
 @triton.jit(do_not_specialize=["count"])
 def _linear(
-    x: Any,
-    weight: Any,
-    scales: Any,
-    bias: Any,
-    out: Any,
-    count: Any,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -113,7 +112,7 @@ def _floors(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 @triton.jit
-def _perturb(scores: Any, floors: Any, streams: Any, SIZE: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def _perturb(scores: tl.tensor, floors: tl.tensor, streams: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr) -> None:
     """Adds the host sampler's Gumbel noise, to float32's precision, and drops what is below the floor."""
     row, tokens = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     bits = tl.load(streams + row).to(tl.uint64, bitcast=True) + tokens.to(tl.uint64) * 0x9E3779B97F4A7C15

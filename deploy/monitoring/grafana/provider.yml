@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: foretype, type: file, options: {path: /etc/grafana/dashboards}}

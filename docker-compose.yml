@@ -1,0 +1,96 @@
+# docs/deployment.md explains scaling, keys, GPUs and monitoring.
+name: foretype
+
+x-environment: &environment
+  FORETYPE_REDIS_URL: redis://redis:6379
+  FORETYPE_MODEL: ${FORETYPE_MODEL:-HuggingFaceTB/SmolLM2-135M}
+  FORETYPE_METRICS_HOST: 0.0.0.0
+  FORETYPE_METRICS_PORT: "9100"
+  FORETYPE_OTLP_ENDPOINT: ${FORETYPE_OTLP_ENDPOINT:-}
+  HF_TOKEN: ${HF_TOKEN:-}
+
+x-health: &health
+  test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9100/health', timeout=2)"]
+  interval: 10s
+  start_period: 15m  # the first start downloads the model
+
+x-service: &service
+  build: {context: ., target: slim}
+  environment: *environment
+  healthcheck: *health
+  depends_on: {redis: {condition: service_healthy}}
+  restart: unless-stopped
+  stop_grace_period: 35s  # longer than --drain-s
+  cap_drop: [ALL]
+
+x-worker: &worker
+  <<: *service
+  build: {context: ., target: worker, args: {EXTRA: cpu}}
+  environment:
+    <<: *environment
+    FORETYPE_HANDOFF_HOST: auto
+    FORETYPE_RUN_DIR: /run/foretype
+  # In the run folder, workers find the cluster's secret and each other's memory, and share out the cores.
+  volumes: [models:/cache, run:/run/foretype]
+
+services:
+  redis:
+    image: redis:7.4-alpine
+    # Entries hold source code, and nothing in Redis has to survive, so nothing goes to disk.
+    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --save, "", --appendonly, "no", --maxmemory, 1gb]
+    healthcheck: {test: [CMD, redis-cli, ping], interval: 2s}
+    restart: unless-stopped
+
+  gateway:
+    <<: *service
+    command: [gateway]
+    environment:
+      <<: *environment
+      FORETYPE_HOST: 0.0.0.0
+      FORETYPE_GRPC_PORT: "50051"
+      FORETYPE_HTTP_PORT: "8000"
+      FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
+      FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
+    volumes: [models:/cache, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health', timeout=2)"]
+
+  scheduler:
+    <<: *service
+    command: [scheduler]
+
+  prefill-worker:
+    <<: *worker
+    command: [prefill-worker]
+
+  decode-worker:
+    <<: *worker
+    command: [decode-worker]
+
+  proxy:
+    image: nginxinc/nginx-unprivileged:1.28-alpine
+    volumes: [./deploy/compose/nginx.conf:/etc/nginx/nginx.conf:ro]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
+    healthcheck: {test: [CMD, wget, -qO-, "http://127.0.0.1:8000/health"], interval: 10s, start_period: 15m}
+    restart: unless-stopped
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: [./deploy/monitoring:/etc/prometheus:ro]
+    ports: ["127.0.0.1:9090:9090"]
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment: {GF_AUTH_ANONYMOUS_ENABLED: "true", GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"}
+    volumes:
+      - ./deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/foretype.yml:ro
+      - ./deploy/monitoring/grafana/provider.yml:/etc/grafana/provisioning/dashboards/foretype.yml:ro
+      - ./deploy/monitoring/grafana/dashboard.json:/etc/grafana/dashboards/foretype.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+
+volumes:
+  models:
+  run:

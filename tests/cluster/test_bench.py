@@ -1,0 +1,99 @@
+"""`foretype bench` and `foretype chaos` run, and count what happened. No test judges a speed."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from foretype.bench.results import load
+from foretype.bench.runner import run_plan
+from foretype.bench.targets import Target
+from foretype.bench.workloads import Ask, Plan
+from foretype.network import free_port
+from support.cluster import running_cluster
+
+
+def foretype(*arguments):
+    return subprocess.run([sys.executable, "-m", "foretype", *map(str, arguments)], capture_output=True, text=True)
+
+
+@pytest.fixture
+def bench(tiny, tmp_path):
+    def bench(*arguments):
+        result = foretype("bench", *arguments, "--model", tiny, "--output", tmp_path / "results.json")
+        assert result.returncode == 0, result.stderr
+        return load(tmp_path / "results.json")
+
+    return bench
+
+
+def test_every_workload_over_both_protocols(tiny, bench, tmp_path):
+    (tmp_path / "trace.csv").write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n0,300,4\n1,20,0\n900,5,5\n")
+    with running_cluster(model=str(tiny)) as cluster:
+        targets = "--target", f"one=grpc://{cluster.address},two={cluster.url}/v1"
+        for arguments, count in (
+            (["typing", "--editors", 2, "--keystrokes", 3, "--interval-ms", 0, "--beside-tokens", 2000], 6),
+            (["unrelated", "--requests", 6, "--rate", 50, "--burst", 3], 6),
+            (["trace", tmp_path / "trace.csv", "--speed", 10, "--seconds", 1], 2),
+        ):
+            results = bench(*arguments, *targets)
+            assert [(series.target, series.points[0].answered) for series in results.series] == [
+                ("one", count),
+                ("two", count),
+            ]
+        sweep = bench(
+            "sweep",
+            "--first-rate",
+            300,
+            "--seconds",
+            0.2,
+            "--slo-ms",
+            0.001,
+            "--plot",
+            tmp_path / "sweep.svg",
+            *targets,
+        )
+        assert all(series.saturation_per_s and series.within_slo_per_s == 0 for series in sweep.series)
+        assert all(word in (tmp_path / "sweep.svg").read_text() for word in ("one", "two", "latency"))
+        assert foretype("bench", "plot", tmp_path / "results.json", "--output", tmp_path / "again.png").returncode == 0
+
+        # An editor's next request cancels its last, at the server too, and latency counts from the planned time.
+        plan = Plan([[Ask("x", 2000, at=0), Ask("y", 2, at=0.1)], [Ask("z", 2, at=-5)], [Ask("z" * 9000, 2)]])
+        for url in (f"grpc://{cluster.address}", cluster.url):
+            cancelled = cluster.metric('foretype_requests_total{outcome="cancelled"')
+            outcomes = {
+                each.ask.prompt[:2]: each
+                for each in asyncio.run(run_plan(Target("", url, extra={"temperature": 1}), plan))
+            }
+            assert {name: each.status for name, each in outcomes.items()} == {
+                "x": "cancelled",
+                "y": "answered",
+                "z": "answered",
+                "zz": "failed",
+            }
+            assert outcomes["z"].seconds > 5
+            cluster.assert_clean()
+            assert cluster.metric('foretype_requests_total{outcome="cancelled"') == cancelled + 1
+
+
+def test_a_server_that_is_not_there_gets_one_line(tiny):
+    result = foretype("bench", "unrelated", "--model", tiny, "--target", f"http://127.0.0.1:{free_port()}")
+    assert result.returncode == 1 and "did not answer" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_studies_run(bench):
+    assert bench("overhead", "--requests", 2).figures["handoffs"] == 3
+    assert abs(bench("perplexity", "--passages", 1).figures["change"]) < 0.2
+    capacity = bench("capacity", "--seconds", 0.5)
+    assert "SIMULATED" in capacity.workload and len(capacity.figures["scheduler_microseconds_a_request"]) == 4
+    assert capacity.figures["requests_per_core_second_over_grpc"].keys() == {"redis", "gateway", "scheduler"}
+
+
+def test_a_short_chaos_run(tiny):
+    result = foretype("chaos", "--model", tiny, "--requests", 300, "--faults", 11, "--seed", 1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert len(report["faults"]) == 11 and report["requests"]["exact"] > 200 and report["requests"]["cancelled"]
+    assert "Traceback" not in result.stderr
