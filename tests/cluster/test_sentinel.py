@@ -36,7 +36,8 @@ def test_a_stream_outlasts_the_death_of_the_master(tiny):
             eventually(lambda: replica.info("replication")["master_link_status"] == "up")
         (group.folder / "sentinel.conf").write_text(
             f"bind 127.0.0.1\nport {watcher}\nrequirepass p\nsentinel monitor main 127.0.0.1 {first} 1\n"
-            "sentinel auth-pass main p\nsentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 5000\n"
+            "sentinel auth-pass main p\nsentinel down-after-milliseconds main 1500\n"
+            "sentinel failover-timeout main 5000\n"
         )
         group.spawn("sentinel", [find_redis_server(), str(group.folder / "sentinel.conf"), "--sentinel"])
         eventually(lambda: "b'ok'" in sentinel("REPLICAS", "main"))

@@ -1,7 +1,6 @@
 """Traces, logs, metrics and the live view."""
 
 import json
-import signal
 import subprocess
 import sys
 import threading
@@ -102,7 +101,7 @@ def test_status_watch_shows_latency_as_it_changes(cluster):
         while views.count("Schedulers: 1 leading") < 2:
             assert watch.poll() is None
             views += watch.stdout.readline()
-        watch.send_signal(signal.SIGINT)
+        watch.terminate()
         assert watch.wait() == 0 and all(word in views for word in ("Queued", "decode-", "KV cached", "Total p95"))
 
 

@@ -1,4 +1,4 @@
-"""The Compose services, from their own commands and variables, behind the real proxy and watched by a real Prometheus."""
+"""The Compose services, from their own commands and variables, behind the real proxy and a real Prometheus."""
 
 import asyncio
 import json

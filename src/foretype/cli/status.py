@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 import time
 from collections import Counter
@@ -32,6 +33,7 @@ def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
     if not watch:
         print(json.dumps(report, indent=2)) if as_json else console.print(_render(report))
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cursor comes back
     with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         for view in _views(settings, report, as_json):
             if isinstance(view, str):
