@@ -102,7 +102,7 @@ def test_status_watch_shows_latency_as_it_changes(cluster):
             assert watch.poll() is None
             views += watch.stdout.readline()
         watch.terminate()
-        assert watch.wait() == 0 and all(word in views for word in ("Queued", "decode-", "KV cached", "Total p95"))
+        assert watch.wait() == 0 and all(word in views for word in ("Queued", "decode-", "KV in use", "Total p95"))
 
 
 def test_gpu_metrics_from_a_stand_in_for_nvml(tiny, monkeypatch):

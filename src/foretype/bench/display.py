@@ -1,5 +1,6 @@
 """Results as a table and as a plot."""
 
+import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -28,11 +29,11 @@ _PANELS_A_ROW = 3
 
 
 def show(results: Results) -> None:
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     rows = [(series.target, point) for series in results.series for point in series.points]
     columns = [name for name in _COLUMNS if any(getattr(point, name) for _, point in rows)]
-    table = Table(box=None, pad_edge=False)
-    table.add_column("Target", overflow="fold")
+    table = Table(box=None, padding=(0, 1, 0, 0))
+    table.add_column("Target", no_wrap=True)
     for name in columns:
         table.add_column(_COLUMNS[name], justify="right")
     for target, point in rows:

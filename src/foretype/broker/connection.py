@@ -1,6 +1,9 @@
 """Connections to Redis."""
 
+import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -22,9 +25,26 @@ _TIMEOUT_S = 3.0
 _SENTINEL_TIMEOUT_S = 0.5  # before the next one is asked
 
 
+@asynccontextmanager
+async def in_time() -> AsyncIterator[None]:
+    """Goes around every use of Redis.
+
+    redis-py's own time-out costs a task for each command, and on Python 3.11 it can swallow a cancellation. That would
+    leave a service unable to stop or to join again, so one that is swallowed all the same is raised here.
+    """
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    async with asyncio.timeout(_TIMEOUT_S):
+        yield
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
+
+
 def connect(settings: ServiceSettings) -> Redis:
+    """Use it under `in_time`."""
     # from_url never retries, so nothing is sent twice. RESP2 gives stream replies one shape.
-    options: dict[str, Any] = {"protocol": 2, "socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S}
+    options: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_connect_timeout": _TIMEOUT_S}
     if settings.redis_password:
         options["password"] = settings.redis_password.get_secret_value()
     if settings.redis_ca:
@@ -62,13 +82,14 @@ def explain(settings: ServiceSettings, error: BaseException) -> str:
     address = re.sub(r"(?<=//).*@|\?.*", "", settings.redis_url)  # without the password
     if isinstance(error, AuthenticationError):
         return f"Redis at {address} refused the password; set --redis-password"
-    return f"cannot use Redis at {address} ({error}); start it, or set --redis-url"
+    return f"cannot use Redis at {address} ({str(error) or 'it does not answer'}); start it, or set --redis-url"
 
 
 async def check_reachable(settings: ServiceSettings) -> None:
     async with connect(settings) as client:
         try:
-            await client.ping()
+            async with in_time():
+                await client.ping()
         except BrokerError as error:
             raise StartupError(explain(settings, error)) from None
 
@@ -80,7 +101,8 @@ class StreamReader:
         self._pool = client.connection_pool
 
     async def __aenter__(self) -> "StreamReader":
-        self._connection = await self._pool.get_connection()
+        async with in_time():
+            self._connection = await self._pool.get_connection()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -89,8 +111,9 @@ class StreamReader:
 
     async def read(self, *commands: Command) -> list[Entry]:
         """Sends the commands in one go. The last is the read."""
-        await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
-        replies: list[Any] = [await self._connection.read_response() for _ in commands]
+        async with in_time():
+            await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+            replies: list[Any] = [await self._connection.read_response() for _ in commands]
         return [
             (stream.decode(), entry_id, fields[-1] if fields and fields[-2] == BODY_FIELD else None)
             for stream, entries in replies[-1] or ()

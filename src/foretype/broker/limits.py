@@ -3,7 +3,7 @@
 import asyncio
 
 from foretype.broker import keys
-from foretype.broker.connection import BrokerError
+from foretype.broker.connection import BrokerError, in_time
 from foretype.broker.link import Link
 from foretype.errors import Fault, RequestError
 
@@ -46,7 +46,7 @@ class KeyLimiter:
         gateway = self._link.id
         try:
             arguments: list[str | float] = [gateway, rate, burst, most_open, _IDLE_S]
-            async with self._turns:
+            async with in_time(), self._turns:
                 wait_ms = await self._script([keys.key_usage(key_digest), keys.LEASES], arguments)
         except BrokerError:
             raise RequestError(

@@ -16,7 +16,7 @@ import msgspec
 
 from foretype import messages
 from foretype.broker import keys
-from foretype.broker.connection import BODY_FIELD, BrokerError, Command, StreamReader, connect, explain
+from foretype.broker.connection import BODY_FIELD, BrokerError, Command, StreamReader, connect, explain, in_time
 from foretype.broker.membership import Cluster, Lapsed, Membership
 from foretype.messages import Card, Message, Role
 from foretype.settings import ServiceSettings
@@ -148,8 +148,9 @@ class Link:
     async def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
         arguments = [part for command in commands for part in (len(command), *command)]
-        if commands and not await self._send_script([keys.LEASES], [self.id, *arguments]):
-            raise Lapsed("its lease ran out, or Redis restarted")
+        async with in_time():
+            if commands and not await self._send_script([keys.LEASES], [self.id, *arguments]):
+                raise Lapsed("its lease ran out, or Redis restarted")
         if not self._unsent:
             self._all_sent.set()
 

@@ -7,6 +7,7 @@ import msgspec
 from redis.asyncio import Redis
 
 from foretype.broker import keys
+from foretype.broker.connection import in_time
 from foretype.messages import Card, Role
 
 _BEAT = """
@@ -107,5 +108,6 @@ class Membership:
 
     async def _call(self, *arguments: str | bytes | int) -> tuple[int, bytes, list[bytes]] | None:
         reply: tuple[int, bytes, list[bytes]] | None
-        reply = await self._script([keys.MEMBERS, keys.LEASES, keys.LEADER], [keys.INBOX_PREFIX, *arguments])
+        async with in_time():
+            reply = await self._script([keys.MEMBERS, keys.LEASES, keys.LEADER], [keys.INBOX_PREFIX, *arguments])
         return reply

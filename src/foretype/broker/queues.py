@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from foretype import messages
 from foretype.broker import keys
-from foretype.broker.connection import BODY_FIELD, StreamReader
+from foretype.broker.connection import BODY_FIELD, StreamReader, in_time
 from foretype.broker.link import Link, parse
 from foretype.messages import Priority, Request
 
@@ -77,7 +77,8 @@ class QueueConsumer:
         self._link.execute(("XGROUP", "CREATE", queue, self._link.id, 0, "MKSTREAM"))
         self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
         await self._link.flush()
-        groups: Any = await self._link.client.xinfo_groups(queue)
+        async with in_time():
+            groups: Any = await self._link.client.xinfo_groups(queue)
         for group in groups:
             if group["name"] != self._link.id.encode():
                 self._link.execute(("XGROUP", "DESTROY", queue, group["name"]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foretype.broker import keys
-from foretype.broker.connection import BrokerError, connect, explain
+from foretype.broker.connection import BrokerError, connect, explain, in_time
 from foretype.broker.membership import Cluster, decode_card
 from foretype.errors import StartupError
 from foretype.messages import Priority
@@ -22,7 +22,7 @@ class Snapshot:
 async def take_snapshot(settings: ServiceSettings) -> Snapshot:
     asked = time.monotonic()
     try:
-        async with connect(settings) as client:
+        async with connect(settings) as client, in_time():
             reads: Any = client.pipeline()
             reads.time().zrange(keys.LEASES, 0, -1, withscores=True).hgetall(keys.MEMBERS).get(keys.LEADER)
             (seconds, microseconds), leases, cards, leader = await reads.execute()

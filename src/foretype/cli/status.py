@@ -82,7 +82,7 @@ def _render(report: dict[str, Any]) -> Group:
     for model in dict.fromkeys(queue["model"] for queue in report["queues"]):
         _add_row(queues, model, *(queue["length"] for queue in report["queues"] if queue["model"] == model))
 
-    headings = ("Pid", "Running", "Waiting", "KV in use", "KV cached", "Cache hits", "Hand-offs")
+    headings = ("Pid", "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs")
     workers = _table("Worker", *headings, title="Workers")
     for worker in report["workers"]:
         counters, blocks = Counter(worker["counters"]), worker["kv_blocks"]
@@ -112,7 +112,7 @@ def _render(report: dict[str, Any]) -> Group:
 
 
 def _table(first: str, *others: str, title: str) -> Table:
-    table = Table(first, title=title, title_justify="left", title_style="bold", box=None, pad_edge=False)
+    table = Table(first, title=title, title_justify="left", title_style="bold", box=None, padding=(0, 1, 0, 0))
     for heading in others:
         table.add_column(heading, justify="right")
     table.columns[0].no_wrap = True

@@ -62,7 +62,7 @@ class ProcessGroup:
         return self.children[-1]
 
     def close(self) -> None:
-        for child in self.children:
+        for child in reversed(self.children):  # Redis last, or the others would complain
             child.kill()
         self._reaper.communicate()
 

@@ -35,7 +35,7 @@ def measure(model: str, workloads: Callable[[str], Workloads], seconds: float) -
     plan = Plan([[Ask(ask.prompt, STEPS * TOKENS_A_STEP) for ask in asks] for asks in typing.clients])
     figures: dict[str, object] = {}
     for protocol in ("grpc", "http"):
-        with private_stack(model=model, type_through_mb=0, log_level="warning", lease_s=10) as stack:
+        with private_stack(model=model, type_through_mb=0, lease_s=10) as stack:
             stack.spawn("gateway")
             stack.spawn("scheduler")
             stack.wait_until_joined()

@@ -27,7 +27,8 @@ _MOST_SEGMENTS = 16
 COUNTER_BYTES = 64 * (1 + _MOST_SEGMENTS)  # for each operation: tasks done, then those claimed of each segment
 
 _NAP_US = 200
-_NAPS_WHEN_OUTRANKED = 4  # for each operation; bounded, so that less urgent work crawls and never stops
+# A step that is outranked stands still for about 2 s, and then crawls, so that less urgent work never stops for good.
+_NAPS_A_STEP, _NAPS_AN_OPERATION = 8_000, 4
 _SPINS_BEFORE_YIELDING = 2_000
 _YIELDS_BETWEEN_STEPS = 1_500
 
@@ -83,7 +84,7 @@ def _share(board: int, slot: int, cores: int) -> int:
 def _take_part(
     plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> bool:
-    segments = min(cores, _MOST_SEGMENTS)
+    segments, naps = min(cores, _MOST_SEGMENTS), _NAPS_A_STEP
     for index in range(len(plan)):
         op = plan[index]
         tasks, done = _tasks(op, step), control + COUNTERS + index * COUNTER_BYTES
@@ -93,10 +94,10 @@ def _take_part(
         threads = _share(board, slot, cores)
         if rank > 0 and threads <= rank:
             return False
-        for _ in range(_NAPS_WHEN_OUTRANKED):
-            if threads == 0 and not atomic_read(control + INTERRUPTED):
-                usleep(_NAP_US)
-                threads = _share(board, slot, cores)
+        naps = max(naps, _NAPS_AN_OPERATION)
+        while threads == 0 and naps > 0 and not atomic_read(control + INTERRUPTED):
+            usleep(_NAP_US)
+            threads, naps = _share(board, slot, cores), naps - 1
         if atomic_read(control + INTERRUPTED):
             return False
 
