@@ -30,6 +30,7 @@ _NAP_US = 200
 # A step that is outranked stands still for about 2 s, and then crawls, so that less urgent work never stops for good.
 _NAPS_A_STEP, _NAPS_AN_OPERATION = 8_000, 4
 _SPINS_BEFORE_YIELDING = 2_000
+_YIELDS_BEFORE_SLEEPING = 200
 _YIELDS_BETWEEN_STEPS = 1_500
 
 
@@ -118,7 +119,9 @@ def _take_part(
         spins = 0
         while atomic_read(done) < tasks:
             spins += 1
-            if spins > _SPINS_BEFORE_YIELDING:
+            if spins > _SPINS_BEFORE_YIELDING + _YIELDS_BEFORE_SLEEPING:
+                usleep(1)  # another process has taken the straggler's core, and it only moves to one that is idle
+            elif spins > _SPINS_BEFORE_YIELDING:
                 sched_yield()
     return True
 
