@@ -22,6 +22,7 @@ SAVED = {
     "CRLF and a BOM": ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode(),
     "UTF-16 and tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "letter case": CLEAN.replace(HEAD, " Timestamp , context_tokens , GENERATED TOKENS\n"),
+    "a title": "Requests; November\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
     "quotes and thousands": CLEAN.replace("4808", '"4,808"').replace(",30,", ",30.0,"),
     "other columns, other order": "id,output_tokens,time,prompt_tokens\n2,8,11.5,30\n1,10,10,4808\n",

@@ -11,6 +11,7 @@ from foretype.errors import StartupError
 from foretype.text.unicode import read_text_file
 
 MOST_BYTES = 256 << 20
+_MOST_TITLE_LINES = 20
 _COLUMNS = {  # by their letters alone, in lower case
     "TIMESTAMP": ("timestamp", "time", "arrival", "arrivaltime", "arrivedat", "datetime"),
     "ContextTokens": ("contexttokens", "prompttokens", "inputtokens", "requesttokens", "inputlength"),
@@ -49,12 +50,16 @@ def read_trace(path: Path) -> list[Arrival]:
 def _rows(text: str) -> list[tuple[int, list[str]]]:
     """Each row's line number and its three cells."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"')]
-    lines = [(number, line) for number, line in lines if not line.lower().startswith(("#", "sep="))]
+    lines = [(number, line) for number, line in lines if not line.startswith("#")]
+    # A title may stand above the heading, which is the early line that names the most columns.
+    early = [(index, mark) for index in range(min(len(lines), _MOST_TITLE_LINES)) for mark in ",;\t|"]
+    known = {spelling for spellings in _COLUMNS.values() for spelling in spellings}
+    start, separator = max(early, key=lambda each: len(known & {*_names(lines[each[0]][1], each[1])}), default=(0, ","))
+    lines = lines[start:]
     if len(lines) < 2:
         raise ValueError("it needs a heading row and at least one request")
-    separator = max(",;\t|", key=lines[0][1].count)
-    heading, *body = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
-    names = [re.sub("[^a-z]", "", name.lower()) for name in heading]
+    names = _names(lines[0][1], separator)
+    body = csv.reader((line for _, line in lines[1:]), delimiter=separator, skipinitialspace=True)
     places = []
     for column, spellings in _COLUMNS.items():
         found = [index for index, name in enumerate(names) if name in spellings]
@@ -63,10 +68,14 @@ def _rows(text: str) -> list[tuple[int, list[str]]]:
         places += found
     rows = []
     for (number, _), cells in zip(lines[1:], body, strict=False):
-        if len(cells) <= max(places) or any(cell.strip() for cell in cells[len(heading) :]):
-            raise ValueError(f"line {number} has {len(cells)} cells, and the heading has {len(heading)}")
+        if len(cells) <= max(places) or any(cell.strip() for cell in cells[len(names) :]):
+            raise ValueError(f"line {number} has {len(cells)} cells, and the heading has {len(names)}")
         rows.append((number, [cells[place].strip() for place in places]))
     return rows
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [re.sub("[^a-z]", "", name.lower()) for name in next(csv.reader([line], delimiter=separator))]
 
 
 def _arrival(number: int, cells: list[str], day_first: bool) -> Arrival:
