@@ -6,7 +6,7 @@ run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode
 
 test:
 	@scripts/setup test
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint:
 	@scripts/setup test

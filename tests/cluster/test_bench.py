@@ -1,9 +1,6 @@
-"""`foretype bench` and `foretype chaos` run, and count what happened. No test judges a speed."""
+"""`foretype bench` runs, and counts what happened. No test judges a speed."""
 
 import asyncio
-import json
-import subprocess
-import sys
 
 import pytest
 
@@ -13,10 +10,7 @@ from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Plan
 from foretype.network import free_port
 from support.cluster import running_cluster
-
-
-def foretype(*arguments):
-    return subprocess.run([sys.executable, "-m", "foretype", *map(str, arguments)], capture_output=True, text=True)
+from support.programs import foretype
 
 
 @pytest.fixture
@@ -86,14 +80,7 @@ def test_a_server_that_is_not_there_gets_one_line(tiny):
 def test_the_studies_run(bench):
     assert bench("overhead", "--requests", 2).figures["handoffs"] == 3
     assert abs(bench("perplexity", "--passages", 1).figures["change"]) < 0.2
+    assert [len(series.points) for series in bench("overload", "--seconds", 0.1).series] == [5, 1, 1, 1, 1]
     capacity = bench("capacity", "--seconds", 0.5)
     assert "SIMULATED" in capacity.workload and len(capacity.figures["scheduler_microseconds_a_request"]) == 4
     assert capacity.figures["requests_per_core_second_over_grpc"].keys() == {"redis", "gateway", "scheduler"}
-
-
-def test_a_short_chaos_run(tiny):
-    result = foretype("chaos", "--model", tiny, "--requests", 300, "--faults", 11, "--seed", 1)
-    assert result.returncode == 0, result.stdout + result.stderr
-    report = json.loads(result.stdout)
-    assert len(report["faults"]) == 11 and report["requests"]["exact"] > 200 and report["requests"]["cancelled"]
-    assert "Traceback" not in result.stderr

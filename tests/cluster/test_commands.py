@@ -15,12 +15,7 @@ import pytest
 
 from foretype.network import free_port
 from support.cluster import eventually, running_cluster
-
-
-def foretype(*arguments, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "foretype", *map(str, arguments)], capture_output=True, text=True, **options
-    )
+from support.programs import foretype
 
 
 @contextmanager

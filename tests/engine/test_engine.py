@@ -169,6 +169,24 @@ def test_preempted_work_ages_back_in(tiny):
     assert bulk.transcript.finish
 
 
+@pytest.mark.parametrize("off", ["prefix_cache", "continuous"])
+def test_the_ablations_switch_their_idea_off_and_change_no_token(tiny, off):
+    def run(**features):
+        engine, prompt = make_engine(tiny, **features), list(range(40))
+        first = add(engine, make_request(prompt))
+        step(engine)
+        second = add(engine, make_request(prompt))
+        generate(engine)
+        assert first.tokens == second.tokens
+        return first.tokens, {
+            "prefix_cache": second.cached_tokens > 0,
+            "continuous": engine.counters["largest_batch"] > 1,
+        }
+
+    (expected, seen), (tokens, seen_without) = run(), run(**{off: False})
+    assert tokens == expected and all(seen.values()) and seen_without == seen | {off: False}
+
+
 def test_a_suspect_runs_alone_until_its_first_token(tiny):
     engine = make_engine(tiny, speculate=False)
     add(engine, make_request([5, 6]))

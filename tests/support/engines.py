@@ -38,10 +38,10 @@ def make_backend(kind, model, capacity, threads=2, int8=False, dtype=torch.float
     return CudaBackend(loaded, memory, capacity, graphs)
 
 
-def make_engine(model, blocks=64, step_tokens=48, max_running=16, speculate=True, kind="cpu", **options):
+def make_engine(model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", **features):
     capacity = Capacity(512, step_tokens, max_running, blocks)
-    backend = make_backend(kind, model, capacity, threads=1, **options)
-    return Engine(backend, Vocabulary(Checkpoint(str(model))), capacity, Features(speculate))
+    backend = make_backend(kind, model, capacity, threads=1, device=device)
+    return Engine(backend, Vocabulary(Checkpoint(str(model))), capacity, Features(**features))
 
 
 def make_request(prompt, max_tokens=12, **fields):

@@ -25,6 +25,7 @@ SAVED = {
     "a title": "Requests; November\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
     "quotes and thousands": CLEAN.replace("4808", '"4,808"').replace(",30,", ",30.0,"),
+    "an exponent": CLEAN.replace("4808", "4.808E+03"),
     "other columns, other order": "id,output_tokens,time,prompt_tokens\n2,8,11.5,30\n1,10,10,4808\n",
     "ISO with zones": dated("2023-11-01T23:59:59.25Z", "2023-11-02T01:00:00.75+01:00"),
     "American": dated("11/1/2023 11:59:59.25 PM", "11/2/2023 12:00:00.75 AM"),

@@ -19,6 +19,7 @@ _COLUMNS = {  # by their letters alone, in lower case
 }
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})[T ,]+(\d{1,2})(:\d\d.*?) ?([AP]M)? ?(UTC|GMT)?")
 _COUNT = re.compile(r"(\d{1,3}(?:[,. '\xa0\u202f]\d{3})+|\d+)(?:[.,]00?)?")
+_EXPONENT = re.compile(r"\d(?:[.,]\d+)?[eE]\+?0?\d")
 
 
 class Arrival(NamedTuple):
@@ -87,7 +88,8 @@ def _arrival(number: int, cells: list[str], day_first: bool) -> Arrival:
         ) from None
     counts = []
     for cell in cells[1:]:
-        if not (count := _COUNT.fullmatch(cell)):
+        spelled = f"{float(cell.replace(',', '.')):.0f}" if _EXPONENT.fullmatch(cell) else cell
+        if not (count := _COUNT.fullmatch(spelled)):
             raise ValueError(f"line {number}: {cell[:40]!r} is not a number of tokens")
         counts.append(int(re.sub(r"\D", "", count[1])))
     return Arrival(at, *counts)
