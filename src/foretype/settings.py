@@ -118,7 +118,8 @@ class WorkerSettings(ModelSettings, InnerSettings):
     kv_cache_tokens: int | None = Field(
         None,
         ge=2,
-        description="Size of the KV pool. Default: 2 GiB (decode), 256 MiB (prefill), or a GPU's free memory.",
+        description="Size of the KV pool. Default: on a GPU, what is free; else a fifth of the memory, up to 4 GiB "
+        "(decode), or 256 MiB (prefill), and at least one context.",
     )
     max_running: int | None = Field(
         None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU."

@@ -133,6 +133,8 @@ def _serve(name: str, settings: ServiceSettings) -> None:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call encodes one text
+    if sys.argv[1:2] != ["up"]:  # they would break up logs and tables
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="foretype")
     except StartupError as error:

@@ -1,6 +1,8 @@
 """Which back end a worker runs, and how large its steps and its pool are."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from foretype.errors import StartupError
 from foretype.gpus import count_gpus
@@ -10,8 +12,6 @@ from foretype.messages import Role
 from foretype.model.config import ModelConfig
 from foretype.settings import WorkerSettings
 
-# Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off.
-_HOST_POOL_BYTES = {Role.PREFILL: 256 << 20, Role.DECODE: 2 << 30}
 _MOST_DEFAULT_TOKENS = 1 << 20
 
 
@@ -38,7 +38,17 @@ def plan_capacity(settings: WorkerSettings, role: Role, config: ModelConfig, on_
         context = min(context, tokens)  # any one request must fit
     else:
         token_bytes = 2 * 4 * config.layers * config.kv_heads * config.head_dim
-        tokens = max(min(_HOST_POOL_BYTES[role] // token_bytes, _MOST_DEFAULT_TOKENS), context + BLOCK_TOKENS)
+        tokens = max(min(_host_pool_bytes(role) // token_bytes, _MOST_DEFAULT_TOKENS), context + BLOCK_TOKENS)
     sequences = settings.max_running or (256 if on_gpu else 32)
     step_tokens = max(settings.step_tokens or (2048 if on_gpu else 128), sequences)
     return Capacity(context, step_tokens, sequences, blocks_for(tokens), shareable=role is Role.PREFILL)
+
+
+def _host_pool_bytes(role: Role) -> int:
+    """Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off."""
+    if role is Role.PREFILL:
+        return 256 << 20
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(memory // 5, 4 << 30)
