@@ -194,10 +194,16 @@ def sweep(
     first_rate: Annotated[float, typer.Option(min=0.01, help="Requests a second to begin with.")] = 1,
     seconds: Seconds = 20,
 ) -> None:
-    """Find the saturation point, and the highest rate at which 95% of answers are in time."""
+    """Find the saturation point, and the highest rate at which 95% of answers are in time.
+
+    Without --output and --plot, it writes sweep.json and sweep.png.
+    """
     from foretype.bench.results import Point, Results, Series, summarize
     from foretype.bench.runner import run_plan
     from foretype.bench.sweep import sweep as run_sweep
+
+    if not (settings.output or settings.plot):
+        settings.output, settings.plot = Path("sweep.json"), Path("sweep.png")
 
     def sweep_one(target: "Target") -> Series:
         async def measure(rate: float) -> Point:
