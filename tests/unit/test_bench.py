@@ -7,8 +7,10 @@ from foretype.bench.results import load, summarize
 from foretype.bench.runner import Outcome
 from foretype.bench.sweep import sweep
 from foretype.bench.trace_file import Arrival, read_trace
-from foretype.bench.workloads import Ask
+from foretype.bench.workloads import Ask, Workloads
 from foretype.errors import StartupError
+from foretype.model.checkpoint import Checkpoint
+from foretype.text.tokenizer import Tokenizer
 
 HEAD = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CLEAN = HEAD + "2023-11-01 23:59:59.2500000,4808,10\n2023-11-02 00:00:00.7500000,30,8\n"
@@ -97,3 +99,13 @@ async def test_a_sweep_finds_the_limit_of_a_server_that_takes_50_ms_a_request():
 
     series = await sweep("queue", measure, 1)
     assert series.saturation_per_s == pytest.approx(20, rel=0.01) and 17 < series.within_slo_per_s < 20.5
+
+
+def test_a_sweeps_editors_take_turns_and_cancel_nothing(tiny):
+    workloads = Workloads(read_corpus(None, "*"), Tokenizer(Checkpoint(str(tiny))), "seed")
+    plan = workloads.typing_at([0.1, 0.2, 0.3, 0.4, 0.5], editors=2, context_tokens=50)
+    assert [[ask.at for ask in asks] for asks in plan.clients] == [[0.1], [0.2], [0.3], [0.4], [0.5]]
+    prompts = [ask.prompt for ask in plan.warm_up] + [ask.prompt for [ask] in plan.clients]
+    assert all(
+        later.startswith(earlier) and later != earlier for earlier, later in zip(prompts, prompts[2:], strict=False)
+    )

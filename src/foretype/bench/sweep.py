@@ -8,6 +8,7 @@ from foretype.bench.results import Point, Series
 SLO_SHARE = 0.95  # of requests that must be answered in time
 _GROWTH = 1.6
 _KEEPS_UP = 0.85  # of the offered rate
+_HOPELESS_SHARE = 0.5  # in time; a short run can miss the objective by chance, and must not end the sweep
 _MOST_STEPS = 24
 _REFINEMENTS = 2
 
@@ -17,7 +18,7 @@ async def sweep(name: str, measure: Callable[[float], Awaitable[Point]], first_r
     for step in range(_MOST_STEPS):
         rate = first_rate * _GROWTH**step
         point = points[rate] = await measure(rate)
-        if point.requests_per_s < _KEEPS_UP * rate and point.in_time_share < SLO_SHARE:
+        if point.requests_per_s < _KEEPS_UP * rate and point.in_time_share < _HOPELESS_SHARE:
             break
     for _ in range(_REFINEMENTS):
         met, missed = _boundary(points)

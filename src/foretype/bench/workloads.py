@@ -78,6 +78,12 @@ class Workloads:
             openings.append(opening)
         return Plan(clients, openings)
 
+    def typing_at(self, times: Sequence[float], editors: int, context_tokens: int) -> Plan:
+        """The editors take turns, and cancel nothing, or a server could seem to keep up without answering."""
+        plan = self.typing(editors, -(-len(times) // editors), context_tokens, 0)
+        asks = itertools.chain.from_iterable(zip(*plan.clients, strict=True))
+        return Plan([[replace(ask, at=at)] for ask, at in zip(asks, times, strict=False)], plan.warm_up)
+
     def _editor(self, context_tokens: int, keystrokes: int) -> Iterator[Ask]:
         needed = 4 * context_tokens + 16 * keystrokes
         text = self._some_tail(needed)

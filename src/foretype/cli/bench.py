@@ -208,10 +208,11 @@ def sweep(
     def sweep_one(target: "Target") -> Series:
         async def measure(rate: float) -> Point:
             workloads = settings.workloads(f"sweep/{rate}")
+            times = workloads.poisson(rate, seconds)
             if editors:
-                plan = workloads.typing(editors, max(round(rate * seconds / editors), 1), prompt_tokens, editors / rate)
+                plan = workloads.typing_at(times, editors, prompt_tokens)
             else:
-                plan = workloads.arriving(workloads.poisson(rate, seconds), prompt_tokens, max_tokens)
+                plan = workloads.arriving(times, prompt_tokens, max_tokens)
             return summarize(await run_plan(target, plan), settings.slo_ms / 1000, rate)
 
         return asyncio.run(run_sweep(target.name, measure, first_rate))
