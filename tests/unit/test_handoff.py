@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.handoff import wire
+from foretype.handoff.peers import Peers
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
 from foretype.handoff.terms import Terms
@@ -132,6 +133,14 @@ def test_a_pair_takes_the_best_transport_that_works(flexible_pair):
     )
     flexible_pair.receiver = Receiver(flexible_pair.terms, elsewhere)
     assert flexible_pair.assert_works() == "gloo"
+
+
+def test_a_sender_that_joins_again_under_a_new_id_is_not_mapped_twice(flexible_pair):
+    peers = Peers(flexible_pair.terms)
+    for worker in ("before", "after"):
+        address = msgspec.structs.replace(flexible_pair.address, worker=worker)
+        peers.pull(address, flexible_pair.sender.offer([1]), 0, [0]).result()
+    assert peers.transports() == {"after": "shm"}
 
 
 def test_a_transport_that_damages_blocks_is_passed_over(flexible_pair, monkeypatch, caplog):

@@ -4,6 +4,8 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.terms import Terms
 from foretype.messages import Address
@@ -12,6 +14,7 @@ from foretype.messages import Address
 @dataclass
 class _Peer:
     receiver: Receiver
+    worker: str = ""  # its latest id
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, thread_name_prefix="handoff-pull"))
     last_pull: Future[str] | None = None
 
@@ -26,13 +29,15 @@ class Peers:
 
     def transports(self) -> dict[str, str]:
         with self._lock:
-            names = {address.worker: peer.receiver.transport_name for address, peer in self._peers.items()}
+            names = {peer.worker: peer.receiver.transport_name for peer in self._peers.values()}
         return {worker: name for worker, name in names.items() if name}
 
     def pull(self, address: Address, transfer: str, first_block: int, targets: list[int]) -> Future[str]:
         """Gives the transport's name, or raises HandoffError."""
         with self._lock:
-            peer = self._peers.get(address) or self._peers.setdefault(address, _Peer(Receiver(self._terms, address)))
+            place = replace(address, worker="")  # a worker that joins again has a new id, and the same connection
+            peer = self._peers.get(place) or self._peers.setdefault(place, _Peer(Receiver(self._terms, address)))
+            peer.worker = address.worker
             peer.last_pull = peer.thread.submit(peer.receiver.pull, transfer, first_block, targets)
             return peer.last_pull
 
