@@ -66,10 +66,13 @@ class Stack:
         if settings.backend != "cpu" and (gpus := count_gpus()):
             cards, ranks = range(settings.device, gpus), settings.tensor_parallel
             places = [each._asdict() for each in spread(len(workers), cards, ranks, settings.gpu_memory_fraction)]
-        fronts = [] if settings.workers_only else [self.spawn("gateway"), self.spawn("scheduler")]
+        if not settings.workers_only:
+            self.spawn("gateway")
+            self.spawn("scheduler")
+        schedulers = 0 if settings.workers_only else 1  # it has the first metrics port
         for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):
             ports = {
-                "metrics_port": settings.metrics_port and settings.metrics_port + bool(fronts) + number,
+                "metrics_port": settings.metrics_port and settings.metrics_port + schedulers + number,
                 "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.tensor_parallel,
             }
             self.spawn(service, (), model=model, **ports | place)
@@ -84,7 +87,7 @@ class Stack:
         }
         # -P keeps the working directory out of the import path.
         command = [*wrapper, sys.executable, "-P", "-m", "foretype", service]
-        return self.group.spawn(service, command, variables | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+        return self.group.spawn(service, command, variables)
 
     def children(self, service: str) -> list[Child]:
         return [child for child in self.group.children if child.name == service]
