@@ -48,7 +48,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """When an answer is over."""
 
     max_tokens: int  # of new text; tokens that only spell the healed tail again are free
-    room: int  # of any kind, before the context is full
+    room: int  # the most tokens of any kind
     stops: tuple[bytes, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     min_indent: int = 0  # a new line that is indented less ends the answer
@@ -85,6 +85,11 @@ class Request(Message, kw_only=True):
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.generated)
+
+    @property
+    def context(self) -> int:
+        """The least that a worker must have to take it."""
+        return len(self.prompt) + self.ending.room
 
     @property
     def tokens_left(self) -> int:

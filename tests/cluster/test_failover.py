@@ -304,3 +304,29 @@ def test_other_weights_under_the_same_name_drop_no_request_and_share_no_kv(tiny,
         assert load.result() > 10
         answer = ask(prompts[3])
         assert (answer.token_ids, answer.usage.cached_tokens) == (answers[tmp_path][3], 0)
+
+
+def test_queued_requests_move_to_weights_with_a_smaller_context_if_they_fit(tiny, byte_tokenizer, tmp_path):
+    model = checkpoints.build_model("qwen2", byte_tokenizer, seed=1, max_position_embeddings=256)
+    checkpoints.save(tmp_path, model, byte_tokenizer)
+    fitting, too_long = list(range(100, 250)), list(range(100, 400))
+    [expected] = generate(make_engine(tmp_path), make_request(fitting, 10))
+    settings = {"model": f"tiny={tiny}", "prefill": 0, "lease_s": 60, "recovery_s": 2}
+    with running_cluster(**settings) as cluster, ThreadPoolExecutor() as pool:
+        [scheduler], [old] = cluster.stack.children("scheduler"), cluster.stack.children("decode-worker")
+        scheduler.signal(signal.SIGSTOP)  # so that both stay in the queue of the old weights
+        try:
+            moved, stranded = (
+                pool.submit(cluster.client.complete, prompt, max_tokens=10, ignore_eos=True)
+                for prompt in (fitting, too_long)
+            )
+            eventually(lambda: cluster.cards("gateway")[0].running == 2)
+            cluster.stack.spawn("decode-worker", model=f"tiny={tmp_path}")
+            cluster.wait_until_ready()
+            old.signal(signal.SIGTERM)
+            old.wait(60)
+        finally:
+            scheduler.signal(signal.SIGCONT)
+        assert moved.result().token_ids == expected
+        with pytest.raises(ForetypeError, match="context of 256, and this request needs 310"):
+            stranded.result()

@@ -45,6 +45,18 @@ class Availability:
     def seconds_unserved(self, name: str) -> float:
         return time.monotonic() - self._last_served.get(name, -float("inf"))
 
+    def able_to_take(self, model: ServedModel, context: int) -> list[str]:
+        """The revisions that can run a request that was tokenized for `model` and needs `context` tokens."""
+        return [each.id for each in self.revisions[model.name] if each.model is model and each.context >= context]
+
+    def why_unable(self, model: ServedModel, context: int) -> str:
+        name = model.name
+        if contexts := [each.context for each in self.revisions[name] if each.model is model]:
+            return f"the workers of {name} now have a context of {max(contexts)}, and this request needs {context}"
+        if self.revisions[name]:
+            return f"{name} moved to another tokenizer during this request; send it again"
+        return self.why_unserved(name)
+
     def why_unserved(self, name: str) -> str:
         cluster = self._cluster
         if cluster is None:

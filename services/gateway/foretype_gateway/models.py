@@ -78,8 +78,10 @@ class ServedModel:
             if request.prediction
             else prompt.taken_back[:-1]
         )
-        ending = self._ending(request, min(max_tokens, context - prompt.length), context - len(prompt.tokens), crlf)
-        return Prepared(prompt, tail, ending, draft, crlf, after_cr)
+        max_tokens = min(max_tokens, context - prompt.length)
+        # No more than the answer can use, so that the request may move to weights with a smaller context.
+        room = min(len(tail) + max_tokens, context - len(prompt.tokens))
+        return Prepared(prompt, tail, self._ending(request, max_tokens, room, crlf), draft, crlf, after_cr)
 
     def guess_tokens(self, text: bytes) -> list[int]:
         tokens = self.tokenizer.encode(text.decode(errors="ignore"), markers=False).ids[:_MAX_PREDICTION_TOKENS]

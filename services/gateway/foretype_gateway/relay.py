@@ -58,11 +58,7 @@ class Relay:
 
     def submit(self, choice: Choice) -> None:
         request = choice.request
-        usable = [
-            revision.id
-            for revision in self._availability.revisions[request.model]
-            if revision.model is choice.model and revision.context >= len(request.prompt) + request.ending.room
-        ]
+        usable = self._availability.able_to_take(choice.model, request.context)
         if not usable or self._leader is None:
             self._parked.setdefault(choice, time.monotonic())
             return
@@ -181,7 +177,8 @@ class Relay:
         for choice, since in list(self._parked.items()):
             if time.monotonic() - since > self._settings.recovery_s:
                 del self._parked[choice]
-                choice.fail(RequestError(Fault.UNAVAILABLE, self._availability.why_unserved(choice.request.model), 1))
+                reason = self._availability.why_unable(choice.model, choice.request.context)
+                choice.fail(RequestError(Fault.UNAVAILABLE, reason, 1))
 
     def _forget(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id], self._current[attempt.choice]

@@ -252,7 +252,7 @@ class Worker(ABC):
     def _problem_with(self, request: Request) -> str | None:
         """The gateway has checked all this, but kernels trust what they are given."""
         context, vocabulary = self.engine.capacity.context, len(self.engine.vocabulary.pieces)
-        if not request.prompt or not request.length <= len(request.prompt) + request.ending.room <= context:
+        if not request.prompt or not request.length <= request.context <= context:
             return (
                 f"a prompt of {len(request.prompt)} tokens and its answer do not fit this worker's context of {context}"
             )
