@@ -1,5 +1,7 @@
 """Everything that services say to each other. Times are seconds on Redis's clock, which all of them share."""
 
+import os
+import socket
 from enum import IntEnum, StrEnum
 
 import msgspec
@@ -223,8 +225,8 @@ class Card(Struct, kw_only=True):
     """What a process says of itself in every heartbeat."""
 
     role: Role
-    host: str
-    pid: int
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
     draining: bool = False
     metrics: str = ""  # the address of its /metrics
     recent: Recent | None = None

@@ -27,14 +27,14 @@ class Bench:
     def __init__(self, prefill=1, decode=1, max_running=32, **settings):
         self.sent, self.entries, self.now = defaultdict(list), set(), 0.0
         self.dispatcher = Dispatcher("epoch", SchedulerSettings(**settings), self, Telemetry())
-        self.members = {"gateway": Card(role=Role.GATEWAY, host="", pid=0)}
+        self.members = {"gateway": Card(role=Role.GATEWAY)}
         for role, count in ((Role.PREFILL, prefill), (Role.DECODE, decode)):
             for number in range(count):
                 self.join(f"{role}{number}", role, max_running if role is Role.DECODE else 32)
 
     def join(self, name, role, max_running=32, revision="revision"):
         sizes = {"max_running": max_running, "step_tokens": 1024, "kv_blocks": 10_000, "step_s": 0.01, "token_s": 0.001}
-        self.members[name] = Card(role=role, host="", pid=0, model="model", revision=revision, **sizes)
+        self.members[name] = Card(role=role, model="model", revision=revision, **sizes)
         self.beat()
 
     def beat(self):

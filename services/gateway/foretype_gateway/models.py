@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from foretype.errors import Fault, RequestError, StartupError, invalid
 from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.spec import ModelSpec, parse_model
+from foretype.model.spec import ModelSpec, parse_model, split_models
 from foretype.settings import GatewaySettings
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
@@ -113,7 +113,7 @@ class ServedModel:
 
 class Catalog:
     def __init__(self, settings: GatewaySettings) -> None:
-        specs = [parse_model(text) for text in settings.model.split(",") if text.strip()]
+        specs = [parse_model(text) for text in split_models(settings.model)]
         # A name has several entries while it moves to weights with another tokenizer.
         self.models: dict[str, list[ServedModel]] = {}
         for spec in specs:

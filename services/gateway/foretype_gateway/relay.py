@@ -5,8 +5,6 @@ When an attempt is lost, the relay cancels it and submits the next, which goes o
 
 import asyncio
 import logging
-import os
-import socket
 import time
 from dataclasses import dataclass
 
@@ -86,8 +84,6 @@ class Relay:
     def card(self) -> Card:
         return Card(
             role=Role.GATEWAY,
-            host=socket.gethostname(),
-            pid=os.getpid(),
             draining=self.draining,
             metrics=join_address(self._settings.host, self._settings.http_port),
             running=len(self._current),

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import socket
 import time
 
 from foretype.broker.link import Link
@@ -51,8 +49,6 @@ class Scheduler:
     def card(self) -> Card:
         return Card(
             role=Role.SCHEDULER,
-            host=socket.gethostname(),
-            pid=os.getpid(),
             draining=self._draining,
             metrics=self._monitor.address,
             needs_prefill=self._settings.disaggregation == "always",

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.spec import parse_model
+from foretype.model.spec import parse_model, split_models
 from foretype.network import join_address, listen
 from foretype.settings import StackSettings
 from foretype.stack.discovery import advertised
@@ -65,7 +65,7 @@ def _check(settings: StackSettings) -> None:
 
 def _fetch_models(settings: StackSettings) -> None:
     """Here, and not in each worker, so that there is one download with one progress bar."""
-    for spec in map(parse_model, filter(str.strip, settings.model.split(","))):
+    for spec in map(parse_model, split_models(settings.model)):
         files = Checkpoint(spec.source, spec.revision).weight_files
         console.print(f"Model {spec.name}: {sum(path.stat().st_size for path in files) / 1e6:.0f} MB of weights.")
 

@@ -21,7 +21,7 @@ class Terms:
 
 
 def agree_terms(settings: WorkerSettings, revision: str, backend: Backend, rank: int = 0) -> Terms:
-    layout = f"{revision}/{settings.quantize}/{backend.layout}/{rank} of {settings.tensor_parallel}"
+    layout = f"{revision}/{backend.layout}/{rank} of {settings.tensor_parallel}"
     return Terms(
         cluster_secret(settings), layout, backend.memory, usable_transports(settings.transport, backend.memory)
     )

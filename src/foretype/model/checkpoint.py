@@ -62,11 +62,11 @@ class Checkpoint:
         self.read_json("tokenizer.json")
         return _digest(self.folder / "tokenizer.json")[:16]
 
-    def fingerprint(self, cache_dir: Path) -> str:
+    def fingerprint(self, cache_dir: Path, int8: bool) -> str:
         """Names the config, tokenizer and weights by content. KV is only ever shared under an equal fingerprint."""
         parts = [_digest(self.folder / "config.json"), self.tokenizer_fingerprint]
         parts += [_remembered_digest(path, cache_dir / "digests") for path in self.weight_files]
-        return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+        return hashlib.sha256("".join(parts).encode()).hexdigest()[:16] + ("-int8" if int8 else "")
 
     def _download(self, names: list[str]) -> Path:
         from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it

@@ -11,6 +11,11 @@ class ModelSpec(NamedTuple):
     revision: str | None
 
 
+def split_models(text: str) -> list[str]:
+    """A gateway, and `foretype up`, take several with commas."""
+    return [each for each in text.split(",") if each.strip()]
+
+
 def parse_model(text: str) -> ModelSpec:
     """[NAME=]SOURCE[@REVISION]. A path is taken as it is, whatever characters it holds."""
     name, source = "", text.strip()

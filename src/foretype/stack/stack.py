@@ -17,6 +17,7 @@ from foretype.broker.link import BEAT_S
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.errors import StartupError
 from foretype.gpus import count_gpus, spread
+from foretype.model.spec import split_models
 from foretype.network import free_port, listen
 from foretype.settings import StackSettings
 from foretype.stack.processes import Child, ProcessGroup
@@ -59,7 +60,7 @@ class Stack:
         settings = self.settings
         workers = [
             (service, model)
-            for model in filter(str.strip, settings.model.split(","))
+            for model in split_models(settings.model)
             for service in ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
         ]
         places: list[dict[str, Any]] = [{}] * len(workers)

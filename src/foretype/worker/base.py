@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import socket
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -178,8 +177,6 @@ class Worker(ABC):
         waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
         return Card(
             role=self.role,
-            host=socket.gethostname(),
-            pid=os.getpid(),
             draining=self._draining,
             metrics=self._monitor.address,
             model=model.name,

@@ -46,12 +46,13 @@ def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
     log.info("loading %s for the %s back end", spec.source, kind)
     backend: Backend
     try:
-        revision = checkpoint.fingerprint(settings.cache_dir) + ("-int8" if settings.quantize == "int8" else "")
+        int8 = settings.quantize == "int8"
+        revision = checkpoint.fingerprint(settings.cache_dir, int8)
         # Imported on demand: the CPU back end runs without torch in memory, and the others without Numba.
         if kind == "cpu":
             from foretype.kernels.cpu.backend import CpuBackend
 
-            threads, int8 = settings.threads or usable_cores(), settings.quantize == "int8"
+            threads = settings.threads or usable_cores()
             backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, int8)
         else:
             backend, capacity, gpus = _load_with_torch(settings, checkpoint, capacity, followers)

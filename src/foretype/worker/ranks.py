@@ -45,7 +45,8 @@ class Follower:
         start_logging(f"rank-{rank}", settings)
         self._settings, self._rank = settings, rank
         self._backend = load_rank(settings, checkpoint, capacity, rank, meeting).backend
-        self._terms = agree_terms(settings, checkpoint.fingerprint(settings.cache_dir), self._backend, rank)
+        revision = checkpoint.fingerprint(settings.cache_dir, settings.quantize == "int8")
+        self._terms = agree_terms(settings, revision, self._backend, rank)
         self._peers = Peers(self._terms)
         _tidying.append(self._peers.forget_the_gone)
 

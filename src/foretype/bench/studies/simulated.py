@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import random
 from collections.abc import Iterator
 
@@ -41,7 +40,6 @@ class SimulatedWorker:
         self._card = Card(
             role=role,
             host="simulated",
-            pid=os.getpid(),
             model=model,
             revision=REVISION,
             tokenizer=tokenizer,
@@ -142,7 +140,7 @@ class SimulatedGateway:
             self.submit()
 
     def card(self) -> Card:
-        return Card(role=Role.GATEWAY, host="simulated", pid=os.getpid())
+        return Card(role=Role.GATEWAY, host="simulated")
 
     def on_cluster(self, cluster: Cluster) -> None:
         self.leader = cluster.leader or ""

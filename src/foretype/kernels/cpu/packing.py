@@ -30,7 +30,7 @@ class Packed(NamedTuple):
 
 class PackedWeights:
     def __init__(self, checkpoint: Checkpoint, cache_dir: Path, int8: bool) -> None:
-        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir)}{'-int8' * int8}-v{_FORMAT}.strips"
+        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir, int8)}-v{_FORMAT}.strips"
         index = path.with_suffix(".json")
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
