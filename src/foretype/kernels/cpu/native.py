@@ -3,11 +3,13 @@
 Kernels take addresses rather than arrays, so that a whole step can be described by one table of integers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -47,6 +49,23 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result, [each.type for each in arguments]), name)
     return builder.call(function, arguments)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    read, into_l2, data = (ir.IntType(32)(value) for value in (0, 2, 1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, ir.IntType(8)), read, into_l2, data)
+
+
+@contextmanager
+def rolled_loop(builder: Any, start: Any, stop: Any) -> Iterator[Any]:
+    """Gives the index of a loop that LLVM will not unroll."""
+    with cgutils.for_range(builder, stop, start) as loop:
+        body = builder.block
+        yield loop.index
+    module = builder.module
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))  # a loop's node must name itself first
+    body.terminator.set_metadata("llvm.loop", hints)
 
 
 @primitive(types.CPointer(types.float32), types.int64)

@@ -13,7 +13,7 @@ from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
 
-from foretype.kernels.cpu.native import call_llvm, kernel, pointer, primitive
+from foretype.kernels.cpu.native import call_llvm, emit_prefetch, kernel, pointer, primitive, rolled_loop
 from foretype.kernels.cpu.vectors import LANES, emit_fma, emit_splat
 
 STRIP = 2 * LANES
@@ -24,6 +24,9 @@ _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is 
 _WIDE = "+avx512bw" in _FEATURES
 _REGISTER = LANES if _WIDE else LANES // 2
 TILE_ROWS = 12 if _WIDE else 6
+# Memory serves four places in a strip side by side faster than one run of addresses. That needs an unrolled loop, which
+# makes LLVM spill the int8 tile's sums; and attention's pages are too small to gain.
+_STREAMS = {BFLOAT16: 4, FLOAT16: 4, FLOAT32: 1, INT8: 1}
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -63,18 +66,30 @@ def _emit_pair_products(builder: Any, pair: Any, weights: Any, total: Any) -> An
     return total
 
 
+def _line_bytes(storage: int) -> int:
+    return STRIP * (4 if storage == FLOAT32 else 2)
+
+
 def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], arguments: tuple[Any, ...]) -> None:
     """`parts` are the first lanes of the vectors that this pass over the strip computes."""
     x, x_stride, strip, depth, out, out_stride, accumulate, upcoming, pace = arguments
     element, multiply_add = (_I32, _emit_pair_products) if storage == INT8 else (_F32, emit_fma)
     floats, kind = ir.VectorType(_F32, _REGISTER), ir.VectorType(element, _REGISTER)
-    line_bytes = STRIP * (4 if storage == FLOAT32 else 2)
+    line_bytes = _line_bytes(storage)
 
-    def row_start(base: Any, stride: Any, row: int) -> Any:
-        return builder.add(base, builder.mul(stride, _I64(row)))
+    def advance(base: Any, stride: Any, times: int) -> Any:
+        return builder.add(base, builder.mul(stride, _I64(times)))
+
+    def add_line(index: Any) -> None:
+        line = builder.add(strip, builder.mul(index, _I64(line_bytes)))
+        weights = [each for lane in parts for each in _emit_weights(builder, storage, line, lane, _REGISTER)]
+        for row in range(rows):
+            value = emit_splat(builder, builder.load(builder.gep(inputs[row], [index])), _REGISTER)
+            for total, weight in zip(sums[len(weights) * row :], weights, strict=False):
+                builder.store(multiply_add(builder, value, weight, builder.load(total)), total)
 
     targets = [
-        pointer(builder, builder.add(row_start(out, out_stride, row), _I64(4 * column)), floats)
+        pointer(builder, builder.add(advance(out, out_stride, row), _I64(4 * column)), floats)
         for row in range(rows)
         for lane in parts
         for column in (lane, lane + LANES)
@@ -86,24 +101,29 @@ def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], argument
         with builder.if_then(accumulate):
             for total, target in zip(sums, targets, strict=True):
                 builder.store(builder.load(target, align=4, typ=floats), total)
-    inputs = [pointer(builder, row_start(x, x_stride, row), element) for row in range(rows)]
-    with cgutils.for_range(builder, depth) as loop:
-        line = builder.add(strip, builder.mul(loop.index, _I64(line_bytes)))
-        for offset in range(0, line_bytes * len(parts) * _REGISTER // LANES, 64):
-            ahead = builder.add(builder.add(upcoming, builder.mul(loop.index, pace)), _I64(offset))
-            hint = (_I32(0), _I32(2), _I32(1))
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, ahead, ir.IntType(8)), *hint)
-        weights = [each for lane in parts for each in _emit_weights(builder, storage, line, lane, _REGISTER)]
-        for row in range(rows):
-            value = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])), _REGISTER)
-            for total, weight in zip(sums[len(weights) * row :], weights, strict=False):
-                builder.store(multiply_add(builder, value, weight, builder.load(total)), total)
+    inputs = [pointer(builder, advance(x, x_stride, row), element) for row in range(rows)]
+
+    # A turn of the loop fetches as much as it reads, and at least one cache line of each stream.
+    streams, read_bytes = _STREAMS[storage], line_bytes * len(parts) * _REGISTER // LANES
+    lines = max(streams * 64 // read_bytes, 2)
+    fetches = lines * read_bytes // 64
+    turns, gap = builder.udiv(depth, _I64(lines)), builder.mul(depth, _I64(line_bytes // streams))
+    with rolled_loop(builder, _I64(0), turns) as turn:
+        ahead = advance(upcoming, builder.mul(turn, pace), fetches // streams)
+        for line in range(lines):
+            for fetch in range(line * fetches // lines, (line + 1) * fetches // lines):
+                emit_prefetch(builder, advance(advance(ahead, gap, fetch % streams), pace, fetch // streams))
+            add_line(builder.add(builder.mul(turn, _I64(lines)), _I64(line)))
+    with rolled_loop(builder, builder.mul(turns, _I64(lines)), depth) as index:
+        add_line(index)
     for total, target in zip(sums, targets, strict=True):
         result = builder.load(total)
         builder.store(builder.sitofp(result, floats) if storage == INT8 else result, target, align=4)
 
 
 def _tile_for(storage: int) -> Any:
+    stream_bytes = _line_bytes(storage) // _STREAMS[storage]  # for each line of the strip
+
     @primitive(types.void, *[types.int64] * 7, types.boolean, types.int64, types.int64)
     def tile(builder: Any, rows: Any, *arguments: Any) -> None:
         builder.function.attributes.add("noinline")  # one copy of each loop is enough, and compiles far sooner
@@ -116,14 +136,13 @@ def _tile_for(storage: int) -> Any:
             parts = list(range(0, LANES, _REGISTER))
             *common, upcoming, pace = arguments
             passes = [parts] if height <= 2 else [[part] for part in parts]
-            pace = builder.udiv(builder.add(pace, _I64(len(passes) - 1)), _I64(len(passes)))
+            tile_bytes = builder.mul(builder.mul(pace, common[3]), _I64(stream_bytes))
+            pass_bytes = builder.udiv(tile_bytes, _I64(64 * len(passes)))
             for together in passes:
                 _emit_tile(builder, storage, height, together, (*common, upcoming, pace))
-                upcoming = builder.add(upcoming, builder.mul(pace, common[3]))
+                upcoming = builder.add(upcoming, pass_bytes)
             builder.branch(done)
         builder.position_at_end(done)
-
-    line_bytes = STRIP * (4 if storage == FLOAT32 else 2)
 
     @kernel
     def multiply(
@@ -135,9 +154,9 @@ def _tile_for(storage: int) -> Any:
         reading and multiplying overlap, and a step costs the larger of the two and not their sum.
         """
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        row, pace = 0, (line_bytes + tiles - 1) // tiles
+        row, pace = 0, (64 + tiles - 1) // tiles  # bytes from one fetch to the next
         for index in range(tiles):
-            height, ahead = (rows - row) // (tiles - index), upcoming + index * line_bytes * depth // tiles
+            height, ahead = (rows - row) // (tiles - index), upcoming + index * stream_bytes * depth // tiles
             tile(
                 height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead, pace
             )
