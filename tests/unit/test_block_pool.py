@@ -53,11 +53,11 @@ class PoolMachine(RuleBasedStateMachine):
             self.pool.commit(table, tokens, end)
 
     @precondition(lambda self: self.holders)
-    @rule(data=st.data())
-    def release(self, data):
+    @rule(data=st.data(), answered=st.sampled_from([0, 3, 40]))
+    def release(self, data, answered):
         table, tokens = self.holders.pop(data.draw(st.integers(0, len(self.holders) - 1)))
         computed = tokens[: table.length]
-        self.pool.release(table)
+        self.pool.release(table, max(table.length - answered, 0))
         assert self.pool.cached_length(table.tenant, computed) == len(computed)
 
     @invariant()
@@ -78,10 +78,10 @@ class PoolMachine(RuleBasedStateMachine):
 TestPool = PoolMachine.TestCase
 
 
-def cache(pool, tokens):
+def cache(pool, tokens, prompt_length=None):
     table = pool.acquire("t", tokens, len(tokens))
     pool.commit(table, tokens, len(tokens))
-    pool.release(table)
+    pool.release(table, prompt_length)
 
 
 def test_the_least_recently_used_prompt_loses_its_end_first():
@@ -96,3 +96,13 @@ def test_typing_does_not_fill_the_pool_with_near_copies():
     for length in range(1, 60):
         cache(pool, list(range(length)))
     assert pool.cached == 2
+
+
+def test_a_keystroke_overwrites_the_rest_of_an_answer_but_not_of_a_prompt():
+    copies = []
+    pool = BlockPool(40, lambda *blocks: copies.append(blocks))
+    cache(pool, [1] * 40 + [2] * 8, prompt_length=40)
+    cache(pool, [1] * 40 + [2, 3] + [4] * 8, prompt_length=42)
+    assert (copies, pool.cached) == ([], 2)
+    cache(pool, [1] * 36 + [5] * 4)
+    assert len(copies) == 1 and pool.cached_length("t", [1] * 40 + [2, 3, 4]) == 43

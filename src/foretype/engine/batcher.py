@@ -135,7 +135,7 @@ class Batcher:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.table:
-            self._pool.release(sequence.table)
+            self._pool.release(sequence.table, len(sequence.request.prompt))
             sequence.table = None
 
 

@@ -3,7 +3,8 @@
 Cached blocks form a tree for each tenant, in which a block's parent holds the tokens just before it. Invariants:
 - Whoever holds a block holds all its ancestors, and releases from the leaf up. So the least recently used block
   is always a leaf, and evicting it orphans nothing.
-- Only full blocks are shared. A partly matching one is copied, so nobody writes where somebody else reads.
+- Only full blocks are shared, so nobody writes where somebody else reads. A partly matching one is copied, or
+  taken over if nobody holds it and all that would be lost is the rest of an answer.
 """
 
 from bisect import bisect_left, insort
@@ -19,6 +20,7 @@ class _Block:
     id: int
     holders: int = 1
     tokens: tuple[int, ...] = ()
+    asked: int = 0  # how many of those have been part of a prompt
     siblings: list["_Block"] | None = None  # the list that it is indexed in, if it is
     children: list["_Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
 
@@ -72,7 +74,13 @@ class BlockPool:
         for block in full:
             self._hold(block)
         table = BlockTable(tenant, full, len(full) * BLOCK_TOKENS)
-        if partial and (spare or partial.holders):
+        # A prompt that is sent again computes its last token again, so that one need not match.
+        if partial and not (partial.holders or partial.children) and extra >= partial.asked - 1:
+            self._hold(partial)
+            table.held.append(partial)
+            partial.asked = extra
+            self.commit(table, reusable, table.length + extra)
+        elif partial and (spare or partial.holders):
             self._hold(partial)
             table.held.append(self._allocate())
             self._copy_block(partial.id, table.held[-1].id)
@@ -105,9 +113,12 @@ class BlockPool:
                 block.siblings = siblings
         table.length = length
 
-    def release(self, table: BlockTable) -> None:
+    def release(self, table: BlockTable, prompt_length: int | None = None) -> None:
+        """What lies beyond `prompt_length` is an answer, which the next keystroke may overwrite."""
+        asked = table.length if prompt_length is None else prompt_length
         while table.held:
             block = table.held.pop()
+            block.asked = max(block.asked, min(asked - len(table.held) * BLOCK_TOKENS, len(block.tokens)))
             if block.holders == 1:
                 self._drop_redundant(block)
             self._let_go(block)
