@@ -1,5 +1,6 @@
 """Batching, caching, preemption and drafts change no token."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,6 +93,49 @@ def test_a_right_draft_saves_steps(tiny, plain):
     engine, prompt = drafting_engine(tiny), [5, 6, 7]
     generate(engine, make_request(prompt, 12, draft=plain(prompt, 12)))
     assert engine.counters["steps"] == 1
+
+
+def healing(engine, prompt, tail, tenant="tenant"):
+    """An answer of two new tokens, and the steps that it took."""
+    before = engine.counters["steps"]
+    [answer] = generate(engine, make_request(prompt, 2, tail=tail, tenant=tenant))
+    return answer, engine.counters["steps"] - before
+
+
+def test_a_word_that_departs_from_a_suggestion_is_guessed_from_the_models_ranking(tiny, plain):
+    engine, prompt = drafting_engine(tiny), [5, 6, 7]
+    pieces = engine.vocabulary.pieces
+    logits = checkpoints.oracle_logits(checkpoints.load_oracle(tiny), prompt)[-1]
+    rival = next(int(token) for token in np.argsort(-logits)[1:] if len(pieces[token]) > 2)
+    tail = pieces[rival][:-1]
+    expected = plain(prompt, 2, tail=tail)
+    assert expected[0] == rival
+    suggestion, _ = healing(engine, prompt, b"#")
+    assert rival not in suggestion
+    assert healing(engine, prompt, tail, tenant="another") == (expected, 2)
+    assert healing(engine, prompt, tail) == (expected, 1)
+
+
+def test_a_half_typed_word_is_guessed_from_the_prompt(tiny, byte_tokenizer, plain):
+    [word] = byte_tokenizer.encode(" gamma").ids
+    prompt = [5, word, 6, 7]
+    expected = plain(prompt, 4, tail=b" gamm")
+    engine = drafting_engine(tiny)
+    sequence = add(engine, make_request(prompt, 4, tail=b" gamm"))
+    assert step(engine).spans[0].tokens[:7] == [*prompt, word, 6, 7]
+    assert generate(engine) == [] and sequence.tokens[4:] == expected
+
+
+def test_earlier_answers_are_drafts_for_their_tenant_only(tiny):
+    engine = drafting_engine(tiny)
+
+    def steps(tenant):
+        before = engine.counters["steps"]
+        generate(engine, make_request([5, 6, 7], 12, tenant=tenant))
+        return engine.counters["steps"] - before
+
+    first = steps("a")
+    assert (steps("b"), steps("a")) == (first, 1) and first > 6
 
 
 def test_drafting_backs_off_when_drafts_miss_and_returns_when_they_hit(tiny, plain):

@@ -9,8 +9,9 @@ from functools import lru_cache
 import numpy as np
 
 from foretype.engine.batcher import Batcher, Features
-from foretype.engine.drafts import Drafter, Guess
-from foretype.engine.sampler import Draw, Drawn, TokenIds
+from foretype.engine.drafts import Drafter
+from foretype.engine.guesses import Guess, Guesser
+from foretype.engine.sampler import Draw, Drawn, Logits, TokenIds
 from foretype.engine.sequence import Sequence
 from foretype.kernels.backend import Backend, Capacity, Span
 from foretype.kv import blocks_for
@@ -26,6 +27,7 @@ class Step:
     spans: list[Span]
     draws: list[Draw]  # one for each wanted row
     guesses: dict[Sequence, Guess]  # for the sequences that reach their end in this step
+    logits: Logits | None = None  # once it has run, unless they are on a device
 
     @property
     def tokens(self) -> int:
@@ -52,7 +54,8 @@ class Engine:
         self.pool = BlockPool(capacity.blocks, backend.copy_block)
         self.batcher = Batcher(self.pool, capacity.step_tokens, capacity.sequences, features, self.counters)
         self.pace = _measure_pace(backend, capacity)
-        self._drafter = Drafter(self.pace, features.speculate)
+        self._speculate = features.speculate
+        self._guesser, self._drafter = Guesser(vocabulary), Drafter(self.pace)
         self._agreeing_with = lru_cache(maxsize=256)(self._find_agreeing)
         self._agreeing_with(b" ")  # sorts the vocabulary now, not during a request
 
@@ -60,7 +63,7 @@ class Engine:
         counts = self.batcher.next_step()
         if not counts:
             return None
-        guesses = {each: self._drafter.guess(each) for each, count in counts.items() if count == each.pending}
+        guesses = {each: self._guess(each) for each, count in counts.items() if count == each.pending}
         used = sum(counts.values())
         lengths = self._drafter.lengths(list(guesses.values()), used, self.capacity.step_tokens - used)
         drafts = {each: guesses[each].tokens[:length] for each, length in zip(guesses, lengths, strict=True)}
@@ -81,6 +84,7 @@ class Engine:
     def run(self, step: Step) -> list[Drawn] | None:
         """None if it was interrupted, which leaves everything as it was."""
         logits = self.backend.forward(step.spans, step.draws)
+        step.logits = logits if isinstance(logits, np.ndarray) else None
         return None if logits is None else self.backend.sample(logits, step.draws)
 
     def commit(self, step: Step, drawn: list[Drawn]) -> list[tuple[Sequence, Output]]:
@@ -93,7 +97,9 @@ class Engine:
             known = span.start + len(span.tokens) - drafted
             self.counters["prompt_tokens_computed"] += max(min(known, len(sequence.request.prompt)) - span.start, 0)
             if sequence in step.guesses:
-                output = self._extend(sequence, drawn[row : row + span.wanted], step.guesses[sequence])
+                rows = slice(row, row + span.wanted)
+                logits = None if step.logits is None else step.logits[rows]
+                output = self._extend(sequence, drawn[rows], logits, step.guesses[sequence])
                 outputs.append((sequence, output))
                 accepted = max(len(output.tokens) - 1, 0)
                 known += accepted
@@ -105,6 +111,10 @@ class Engine:
             row += span.wanted
         return outputs
 
+    def _guess(self, sequence: Sequence) -> Guess:
+        may_draft = self._speculate and not sequence.transcript.finish and not sequence.suspect
+        return self._guesser.guess(sequence) if may_draft else Guess([], [])
+
     def _draws(self, sequence: Sequence, draft: list[int]) -> Iterator[Draw]:
         """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
         request, unspelled = sequence.request, sequence.transcript.unspelled
@@ -114,11 +124,13 @@ class Engine:
             yield Draw(request.sampling, tokens, len(request.prompt), allowed, request.logprobs)
             unspelled = unspelled[len(self.vocabulary.spell(draft[index : index + 1])) :]
 
-    def _extend(self, sequence: Sequence, drawn: list[Drawn], guess: Guess) -> Output:
+    def _extend(self, sequence: Sequence, drawn: list[Drawn], logits: Logits | None, guess: Guess) -> Output:
         """Takes row after row for as long as the draft turns out to be what was sampled."""
         request, transcript = sequence.request, sequence.transcript
         output = Output(request.attempt, transcript.total, [], None if request.logprobs is None else [])
         for index, (token, logprob) in enumerate(drawn):
+            if self._speculate and request.tail and logits is not None:
+                self._guesser.remember_ranking(sequence, logits[index])
             sequence.tokens.append(token)
             transcript.push(token)
             output.tokens.append(token)
@@ -128,6 +140,8 @@ class Engine:
                 break
         self._drafter.learn(guess, output.tokens)
         output.done = transcript.finish is not None
+        if self._speculate and output.done:
+            self._guesser.remember_answer(sequence)
         if not sequence.has_reported:
             output.cached_tokens, output.handoff_s = sequence.cached_tokens, sequence.handoff_s
         sequence.has_reported, sequence.suspect = True, False
