@@ -2,10 +2,16 @@
 
 import errno
 import ipaddress
+import itertools
+import secrets
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from foretype.errors import StartupError
+
+_UNASSIGNED_PORTS = range(20_000, 30_000)  # below those that the kernel may give to any socket in the meantime
+_turns = itertools.count(secrets.randbelow(len(_UNASSIGNED_PORTS)))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -22,9 +28,12 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def free_port() -> int:
-    with listen("127.0.0.1", 0, "") as probe:
-        port: int = probe.getsockname()[1]
-    return port
+    """For a process that will listen on it later, and again after a restart. The next call gives another."""
+    for turn in itertools.islice(_turns, len(_UNASSIGNED_PORTS)):
+        port = _UNASSIGNED_PORTS[turn % len(_UNASSIGNED_PORTS)]
+        with suppress(StartupError), listen("127.0.0.1", port, ""):
+            return port
+    raise StartupError(f"cannot listen on any port of 127.0.0.1 from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}")
 
 
 def is_loopback(host: str) -> bool:

@@ -155,6 +155,7 @@ def test_a_deadline_stops_the_work(cluster):
         with pytest.raises(ForetypeError, match="deadline") as failure:
             cluster.client.complete([5], deadline_ms=30, **ENDLESS)
         assert failure.value.code.name == "DEADLINE_EXCEEDED"
+        cluster.assert_clean()  # a worker that is still busy would have the next one refused early
         assert cluster.post([5], deadline_ms=30, **ENDLESS).status == 504
 
     assert changes(cluster, ask, "decode generated_tokens")[0] < 2000

@@ -91,7 +91,7 @@ async def test_two_ranks_answer_as_one_does_and_a_dead_rank_takes_its_worker_out
 
         [prefill], [decode] = cluster.stack.children("prefill-worker"), cluster.stack.children("decode-worker")
         ranks = {child: psutil.Process(child.process.pid).children() for child in (prefill, decode)}
-        whole = cluster.client.complete(prompts[3], max_tokens=400, ignore_eos=True).token_ids
+        [whole] = generate(make_engine(tiny), make_request(prompts[3], 400))
         stream = cluster.client.stream(prompts[3], max_tokens=400, ignore_eos=True)
         tokens = list(next(stream).token_ids)
         next(each for each in ranks[decode] if "spawn_main" in " ".join(each.cmdline())).kill()
