@@ -86,7 +86,7 @@ class Choice:
         stages.handoff_s = output.handoff_s or stages.handoff_s
         stages.first_token, stages.last_token = stages.first_token or now, now
         for offset, token in enumerate(output.tokens):
-            if transcript.finish:
+            if transcript.finish or self._is_out_of_time():
                 break
             counted, hidden = transcript.count, len(transcript.unspelled)
             transcript.push(token)
@@ -94,10 +94,12 @@ class Choice:
             if transcript.count > counted:
                 logprob = output.logprobs[offset] if output.logprobs else None
                 self._unsent.append(Token(token, self.model.vocabulary.pieces[token][hidden:], logprob))
-        self.finish = transcript.finish
-        if not self.finish and 0 < self._time_limit_s < now - stages.first_token and b"\n" in transcript.text:
-            self.finish = Finish.LENGTH
+        self.finish = transcript.finish or (Finish.LENGTH if self._is_out_of_time() else None)
         self._notify()
+
+    def _is_out_of_time(self) -> bool:
+        """Asked for each token, so that an answer ends in the same place whether they come singly or from a draft."""
+        return 0 < self._time_limit_s < time.monotonic() - self.stages.first_token and b"\n" in self.transcript.text
 
     def cancel(self) -> None:
         self.finish = Finish.CANCELLED
