@@ -250,8 +250,8 @@ async def test_urgent_work_preempts_bulk_and_bulk_does_not_starve(tiny):
             queued = [asyncio.create_task(client.complete([9], priority="batch")) for _ in range(4)]
             [shed], _ = await asyncio.wait(queued, return_when=asyncio.FIRST_COMPLETED)
             assert shed.exception().code.name == "RESOURCE_EXHAUSTED" and shed.exception().retry_after_s > 0
-            await client.complete([7], max_tokens=3)
-            assert sum(card.running + card.waiting for card in await asyncio.to_thread(cluster.cards, "decode")) >= 2
+            await client.complete([7], max_tokens=3)  # and afterwards both of the bulk are still going
+            await asyncio.to_thread(eventually, lambda: any(card.running == 2 for card in cluster.cards("decode")))
             for task in queued:
                 task.cancel()
             for stream in bulk:
