@@ -163,12 +163,13 @@ from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import tile
 from support.engines import make_backend
 assert tile.TILE_ROWS == 6
-backend = make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4))
-np.save({str(tmp_path / "logits")!r}, backend.forward([Span(range(43), 0, [0, 1], 2)]))
+backends = [make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4), int8=int8) for int8 in (False, True)]
+np.save({str(tmp_path / "logits")!r}, [each.forward([Span(range(43), 0, [0, 1], 2)]) for each in backends])
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[1], check=True)
-    wide = make_backend("cpu", tiny, CAPACITY).forward([Span(range(43), 0, [0, 1], 2)])
+    backends = [make_backend("cpu", tiny, CAPACITY, int8=int8) for int8 in (False, True)]
+    wide = [each.forward([Span(range(43), 0, [0, 1], 2)]) for each in backends]
     assert np.array_equal(np.load(tmp_path / "logits.npy"), wide)
 
 

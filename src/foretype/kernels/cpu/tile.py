@@ -55,6 +55,11 @@ def _emit_weights(builder: Any, storage: int, line: Any, lane: int, lanes: int) 
 def _emit_pair_products(builder: Any, pair: Any, weights: Any, total: Any) -> Any:
     """In each lane, total plus two int16 inputs times their two weights."""
     inputs, lanes = builder.bitcast(pair, weights.type), total.type.count
+    if _WIDE and "+avx512vnni" in _FEATURES:  # as assembly, since LLVM splits its own form into two instructions
+        binding.initialize_native_asmparser()
+        signature = ir.FunctionType(total.type, [total.type] * 3)
+        operands = [total, pair, builder.bitcast(weights, total.type)]
+        return builder.asm(signature, "vpdpwssd $3, $2, $0", "=v,0,v,v", operands, side_effect=False)
     if "+avx2" in _FEATURES:
         name = "llvm.x86.avx512.pmaddw.d.512" if lanes == LANES else "llvm.x86.avx2.pmadd.wd"
         return builder.add(total, call_llvm(builder, name, total.type, inputs, weights))
