@@ -28,7 +28,7 @@ def page_bytes(head_dim: int) -> int:
 
 
 def scratch_bytes(head_dim: int, group: int) -> int:
-    return max(QUERY_ROWS, group) * (_SCORE_STRIDE + 8 * padded_dim(head_dim) + 8)
+    return max(QUERY_ROWS, group) * (_SCORE_STRIDE + 8 * padded_dim(head_dim) + 8) + 64
 
 
 @kernel
@@ -70,17 +70,25 @@ def store_kv(op: Record, step: Record, row: int) -> None:
 
 
 @kernel
-def attend(op: Record, step: Record, task: int, scratch: int) -> None:
-    """One run of a sequence's consecutive tokens, for the query heads that share one KV head."""
+def _extent(step: Record, task: int) -> tuple[int, int, int, int]:
+    """A task is one run of a sequence's consecutive tokens, for the query heads that share one KV head.
+
+    Returns that head, the run's first row, its number of (token, head) pairs, and the bytes that each takes in scratch.
+    """
     kv_head, run = divmod(task, step.query_runs)
     first_row = ints(step.runs)[run]
-    tokens = ints(step.runs)[run + 1] - first_row
+    rows = (ints(step.runs)[run + 1] - first_row) * (step.heads // step.kv_heads)
+    return kv_head, first_row, rows, 4 * ((step.head_dim + STRIP - 1) // STRIP * STRIP)
+
+
+@kernel
+def attend(op: Record, step: Record, task: int, sums: int) -> None:
+    """Leaves the weighted values at `sums`, the start of its scratch, and a softmax state for each after them."""
+    kv_head, first_row, rows, stride = _extent(step, task)
     dim, group = step.head_dim, step.heads // step.kv_heads
-    rows, stride = tokens * group, 4 * ((dim + STRIP - 1) // STRIP * STRIP)
-    scores = scratch
-    queries = scores + rows * _SCORE_STRIDE
-    sums = queries + rows * stride
     softmax = sums + rows * stride  # for each row, its highest score and its total weight so far
+    queries = softmax + (rows + 7) // 8 * 64
+    scores = queries + rows * stride
 
     for r in range(rows):
         source = floats(
@@ -93,7 +101,7 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
         floats(softmax)[2 * r], floats(softmax)[2 * r + 1] = _MASKED, 0
 
     position = ints(step.positions)[first_row]
-    end = position + tokens
+    end = position + rows // group
     begin = max(position + 1 - op.window, 0) // BLOCK_TOKENS * BLOCK_TOKENS if op.window else 0
     keys_bytes = 4 * dim * BLOCK_TOKENS
     while begin < end:
@@ -119,6 +127,11 @@ def attend(op: Record, step: Record, task: int, scratch: int) -> None:
                 multiply_float32(rows, weights, _SCORE_STRIDE, strip, depth, sums + i, stride, True, ahead)
         begin = stop
 
+
+@kernel
+def write_attended(op: Record, step: Record, task: int, sums: int) -> None:
+    kv_head, first_row, rows, stride = _extent(step, task)
+    dim, group, softmax = step.head_dim, step.heads // step.kv_heads, sums + rows * stride
     for r in range(rows):
         target = floats(
             op.target + (first_row + r // group) * op.target_stride + 4 * (kv_head * group + r % group) * dim

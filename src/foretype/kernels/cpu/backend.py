@@ -62,7 +62,7 @@ class CpuBackend:
         for name, value in constants.items():
             self._step[name] = value
 
-        control_bytes = execute.COUNTERS + execute.COUNTER_BYTES * len(self._plan.operations)
+        control_bytes = execute.control_bytes(threads, len(self._plan.operations))
         self._control = aligned_zeros(control_bytes // 8, np.int64)
         scratch_bytes = max(dense.SCRATCH_BYTES + config.vocab_size, attention.scratch_bytes(config.head_dim, group))
         self._scratch = [aligned_zeros(scratch_bytes, np.uint8) for _ in range(threads)]

@@ -135,17 +135,16 @@ def strip_of(op: Record, task: int) -> int:
 
 
 @kernel
-def linear(op: Record, rows: int, task: int, scratch: int, ahead: int) -> None:
-    """One band of rows times one strip. `ahead` is the strip that this thread will probably take next."""
+def band_and_strip(op: Record, rows: int, task: int) -> tuple[int, int, int]:
+    """A task's first row, its number of rows, and the strip that they are multiplied by."""
     band, strip = divmod(task, op.outputs // STRIP)
     bands = (rows + BAND_ROWS - 1) // BAND_ROWS
     first = band * rows // bands
-    multiply_strip(op, first, (band + 1) * rows // bands - first, strip, scratch, ahead)
+    return first, (band + 1) * rows // bands - first, strip
 
 
 @kernel
 def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int, ahead: int) -> None:
-    """Bias, activation and residual are applied on the way out."""
     x, weights = op.source + first * op.source_stride, strip_of(op, strip)
     if op.storage == BFLOAT16:
         multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
@@ -156,6 +155,11 @@ def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int,
     else:
         multiply_float32(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
 
+
+@kernel
+def write_strip(op: Record, first: int, count: int, strip: int, scratch: int) -> None:
+    """Moves the sums to the target, with bias, activation and residual applied on the way."""
+    x = op.source + first * op.source_stride
     for row in range(count):
         low, high = load(scratch + row * 4 * STRIP), load(scratch + row * 4 * STRIP + VECTOR_BYTES)
         if op.storage == INT8:

@@ -97,3 +97,10 @@ def atomic_write(builder: Any, address: Any, value: Any) -> None:
 def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     """Returns the value from before."""
     return builder.atomic_rmw("add", pointer(builder, address, ir.IntType(64)), amount, "seq_cst")
+
+
+@primitive(types.boolean, types.int64, types.int64)
+def atomic_take(builder: Any, address: Any, expected: Any) -> Any:
+    """Clears the word if it holds what is expected, and returns whether it did."""
+    word = pointer(builder, address, ir.IntType(64))
+    return builder.extract_value(builder.cmpxchg(word, expected, ir.IntType(64)(0), "seq_cst"), 1)

@@ -74,3 +74,4 @@ def refine(op: Record, step: Record, row: int, scratch: int) -> None:
     for strip in range(op.outputs // STRIP):
         if needed[strip]:
             dense.multiply_strip(op, row, 1, strip, scratch, dense.strip_of(op, strip) + 2048)
+            dense.write_strip(op, row, 1, strip, scratch)

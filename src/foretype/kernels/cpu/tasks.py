@@ -1,0 +1,50 @@
+"""An operation as tasks. Each has two halves, and the long one changes nothing but its own thread's scratch."""
+
+from foretype.kernels.cpu import attention, dense, screen
+from foretype.kernels.cpu.native import kernel
+from foretype.kernels.cpu.records import ALWAYS, ATTEND, EMBED, LINEAR, NORM, QUANTIZE, REFINE, STORE_KV, Record
+
+
+@kernel
+def count(op: Record, step: Record) -> int:
+    if op.when != ALWAYS and op.when != step.head:
+        return 0
+    if op.code == LINEAR:
+        return dense.linear_tasks(op, _rows(op, step))
+    return step.query_runs * step.kv_heads if op.code == ATTEND else _rows(op, step)
+
+
+@kernel
+def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) -> None:
+    """`upcoming` is the strip that this thread will probably take next."""
+    if op.code == LINEAR:
+        first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
+        dense.multiply_strip(op, first, rows, strip, scratch, upcoming)
+    elif op.code == ATTEND:
+        attention.attend(op, step, task, scratch)
+
+
+@kernel
+def write(op: Record, step: Record, task: int, scratch: int) -> None:
+    if op.code == LINEAR:
+        first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
+        dense.write_strip(op, first, rows, strip, scratch)
+    elif op.code == ATTEND:
+        attention.write_attended(op, step, task, scratch)
+    elif op.code == NORM:
+        dense.norm(op, step, task)
+    elif op.code == STORE_KV:
+        attention.store_kv(op, step, task)
+    elif op.code == QUANTIZE:
+        dense.quantize(op, task)
+    elif op.code == REFINE:
+        screen.refine(op, step, task, scratch)
+    elif op.code == EMBED:
+        dense.embed(op, step, task)
+    else:
+        dense.pick(op, step, task)
+
+
+@kernel
+def _rows(op: Record, step: Record) -> int:
+    return step.wanted_rows if op.wanted_only else step.rows
