@@ -91,11 +91,14 @@ def _bars(axes: Any, targets: dict[str, list[Point]], colours: list[str]) -> Non
 
 
 def _curves(axes: Any, targets: dict[str, list[Point]], colours: list[str]) -> None:
+    from matplotlib.ticker import LogLocator
+
     for (name, points), colour in zip(targets.items(), colours, strict=True):
         points = sorted((point for point in points if point.answered), key=lambda point: point.offered_per_s or 0)
         rates, latencies = [point.requests_per_s for point in points], [point.total_p95_ms for point in points]
         axes.plot(rates, latencies, "o-", color=colour, label=name)
     axes.set(xlabel="Requests answered a second", ylabel="95th percentile of latency, ms", yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
     axes.set_xlim(left=0)
