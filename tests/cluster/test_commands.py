@@ -37,19 +37,10 @@ def up(tiny, folder):
             process.kill()
 
 
-def shared_files(processes):
-    return [
-        Path(mapping.path)
-        for each in processes
-        for mapping in each.memory_maps()
-        if mapping.path.startswith("/dev/shm")
-    ]
-
-
 def assert_all_gone(processes, folder, shared_memory):
     eventually(lambda: not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE])
     assert not [path for path in folder.rglob("*") if path.is_socket() or path.name.startswith(("redis", "cores"))]
-    assert not [path for path in shared_memory if path.exists()]
+    eventually(lambda: set(Path("/dev/shm").glob("*")) <= shared_memory)  # a test that runs beside this may hold some
 
 
 @pytest.fixture
@@ -58,6 +49,7 @@ def folder(tmp_path_factory):
 
 
 def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder):
+    shared_memory = set(Path("/dev/shm").glob("*"))
     with up(tiny, folder) as (process, address, said, variables):
         assert f"--address {address}" in said
         answer = foretype("complete", "def f", "--address", address, "--max-tokens", 9)
@@ -75,16 +67,15 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder):
         os.kill(decode["pid"], signal.SIGKILL)
         assert foretype("complete", "def g", "--address", address).returncode == 0
         children = psutil.Process(process.pid).children(recursive=True)
-        shared_memory = shared_files(children)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0 and "Traceback" not in process.stdout.read()
     assert_all_gone(children, folder, shared_memory)
 
 
 def test_the_children_exit_when_up_is_killed(tiny, folder):
+    shared_memory = set(Path("/dev/shm").glob("*"))
     with up(tiny, folder) as (process, *_):
         children = psutil.Process(process.pid).children(recursive=True)
-        shared_memory = shared_files(children)
         assert len(children) >= 5
     assert_all_gone(children, folder, shared_memory)
 
