@@ -42,7 +42,8 @@ _YIELDS_BETWEEN_STEPS = 1_500
 
 
 def control_bytes(cores: int, operations: int) -> int:
-    return _TICKETS + 64 * cores + _COUNTER_BYTES * operations
+    """The block ends where one more operation's counters would begin."""
+    return int(_counters.py_func(0, cores, operations))
 
 
 @kernel
