@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import json
 import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import pytest
 
@@ -15,7 +17,7 @@ from foretype.client import Client, ForetypeError
 from foretype.messages import Sampling
 from foretype.network import free_port
 from support import checkpoints
-from support.cluster import eventually, running_cluster
+from support.cluster import Reply, eventually, running_cluster
 from support.doctored_worker import POISON, wrapper
 from support.engines import generate, make_engine, make_request
 
@@ -140,6 +142,31 @@ def test_redis_restarts_empty(cluster, engine):
             stream.assert_undisturbed()
         arriving.result()
     cluster.wait_until_ready()
+
+
+def test_a_new_gateway_holds_requests_until_it_has_found_the_cluster(cluster):
+    expected, port = cluster.post("def f(", max_tokens=5).text, free_port()
+    [redis] = cluster.stack.children("redis")
+    redis.kill()  # which draws out the moment between listening and joining
+    gateway = cluster.stack.spawn("gateway", grpc_port=free_port(), http_port=port, lease_s=120, recovery_s=120)
+
+    def listening():
+        with suppress(ConnectionRefusedError):
+            connection.connect()
+            return True
+
+    with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        eventually(listening)
+        connection.request("POST", "/v1/completions", json.dumps({"prompt": "def f(", "max_tokens": 5}))
+        time.sleep(0.2)
+        redis.start()
+        reply = Reply(connection.getresponse())
+    gateway.signal(signal.SIGTERM)
+    gateway.wait(60)
+    cluster.stop(gateway)
+    cluster.wait_until_ready()
+    assert reply.status == 200, reply.raw
+    assert reply.text == expected
 
 
 def test_a_dead_gateways_work_is_cancelled_and_its_keys_go(cluster):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from foretype.broker.membership import Cluster
 from foretype.messages import Role
+from foretype.settings import GatewaySettings
 from foretype_gateway.models import Catalog, ServedModel
 
 
@@ -18,11 +19,13 @@ class Revision:
 
 
 class Availability:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, settings: GatewaySettings) -> None:
+        self._catalog, self._recovery_s = catalog, settings.recovery_s
         self._cluster: Cluster | None = None
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
-        self._last_served: dict[str, float] = {}
+        # A proxy sends requests as soon as the ports are open, which is before the first heartbeat has shown anyone.
+        first_wait_s = min(settings.lease_s, settings.recovery_s)
+        self._expected_until = dict.fromkeys(catalog.models, time.monotonic() + first_wait_s)
 
     def update(self, cluster: Cluster | None) -> None:
         """None while Redis is out of reach."""
@@ -35,15 +38,16 @@ class Availability:
                 if cards[0].tokenizer in by_tokenizer
             ]
             if self.revisions[name]:
-                self._last_served[name] = time.monotonic()
+                self._expected_until[name] = time.monotonic() + self._recovery_s
 
     def choose(self, name: str, affinity: str) -> Revision | None:
         """In proportion to their workers, and the same one for the same `affinity`, which keeps an editor's cache."""
         weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
         return weighted[zlib.crc32(affinity.encode()) % len(weighted)] if weighted else None
 
-    def seconds_unserved(self, name: str) -> float:
-        return time.monotonic() - self._last_served.get(name, -float("inf"))
+    def is_awaited(self, name: str) -> bool:
+        """Whether nothing serves it now, but something may well do so in a moment."""
+        return not self.revisions[name] and time.monotonic() < self._expected_until[name]
 
     def able_to_take(self, model: ServedModel, context: int) -> list[str]:
         """The revisions that can run a request that was tokenized for `model` and needs `context` tokens."""

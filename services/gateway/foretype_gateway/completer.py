@@ -31,7 +31,7 @@ class Completer:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self.catalog = Catalog(settings)
-        self.availability = Availability(self.catalog)
+        self.availability = Availability(self.catalog, settings)
         self.relay = Relay(settings, self.availability)
         self.access = Access(settings.api_keys, self.relay.link)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
@@ -67,8 +67,8 @@ class Completer:
         request.tenant, request.priority = key.tenant, key.allowed_priority(request.priority)
         exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
         completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.deadline_ms)
-        created = self.relay.link.now()
         revision = await self._revision(completion, request)
+        created = self.relay.link.cluster_time(completion.began)  # a new gateway knows that clock only now
         async with self.access.within_limits(key):
             prepared = await self._prepare(completion, request, revision)
             if request.session:
@@ -87,16 +87,12 @@ class Completer:
                 exchange.facts.update(vars(completion.usage()))
 
     async def _revision(self, completion: Completion, request: CompletionRequest) -> Revision:
-        """Waits out a failover, but not for a model that has long been gone or was never there."""
+        """Waits out a failover or this gateway's own start, but not for a model that has long been gone."""
         name, availability = completion.model, self.availability
         affinity = request.session or str(getattr(request.inputs[0], "prefix", request.inputs[0]))[:64]
         try:
             async with asyncio.timeout(completion.seconds_left()):
-                await until(
-                    lambda: (
-                        availability.revisions[name] or availability.seconds_unserved(name) > self._settings.recovery_s
-                    )
-                )
+                await until(lambda: not availability.is_awaited(name))
         except TimeoutError:
             raise completion.deadline_error() from None
         if revision := availability.choose(name, affinity):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
@@ -64,8 +63,7 @@ class Scheduler:
         if self._dispatcher is None:
             log.info("leading")
             self._dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
-        now = self._link.now()
-        self._dispatcher.on_members(cluster.members, now - (time.monotonic() - cluster.as_of), now)
+        self._dispatcher.on_members(cluster.members, self._link.cluster_time(cluster.as_of), self._link.now())
         self._queues.follow(card.model for card in cards if card.model)
         self._wake.set()
 

@@ -66,7 +66,11 @@ class Link:
         self.connected = False
 
     def now(self) -> float:
-        return time.monotonic() + self._membership.clock_offset
+        return self.cluster_time(time.monotonic())
+
+    def cluster_time(self, monotonic: float) -> float:
+        """A moment of this host's monotonic clock, on Redis's."""
+        return monotonic + self._membership.clock_offset
 
     def send(self, to: str, message: Message) -> None:
         """In order, and without waiting. A dead member has no inbox, and NOMKSTREAM keeps it so."""
