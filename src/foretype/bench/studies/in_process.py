@@ -69,7 +69,11 @@ def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
     engine.batcher.admit()
     loaded.board.claim(1)
     while not sequence.transcript.finish and (step := engine.plan()):
-        engine.commit(step, engine.run(step) or [])
+        began = time.perf_counter()
+        drawn = engine.run(step) or []
+        if sequence.transcript.count:  # the steps that a decode worker learns from, so that both ways draft alike
+            engine.pace.observe(step.tokens, time.perf_counter() - began)
+        engine.commit(step, drawn)
     loaded.board.rest()
     engine.batcher.remove(sequence)
 

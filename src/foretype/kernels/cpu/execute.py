@@ -38,7 +38,7 @@ _NAPS_A_STEP, _NAPS_AN_OPERATION = 8_000, 4
 _SPINS_BEFORE_YIELDING = 2_000
 _YIELDS_BEFORE_RESCUING = 40  # and one more for each row, since tasks grow with the step
 _YIELDS_BEFORE_SLEEPING = 200
-_YIELDS_BETWEEN_STEPS = 1_500
+_YIELDS_BETWEEN_STEPS = 10_000  # a few ms, to outlast a gap: a helper that sleeps is late for the next step
 
 
 def control_bytes(cores: int, operations: int) -> int:
