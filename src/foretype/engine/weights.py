@@ -7,7 +7,6 @@ MLP's gate and up into `up`, gate first. A bias is its matrix's or norm's name w
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives numpy the bfloat16 that safetensors asks it for)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -21,6 +20,10 @@ Tensor = NDArray[Any]
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """Yields one tensor at a time, so that a model is never in memory twice."""
+    # Gives numpy the bfloat16 that safetensors asks it for. Loading it takes a second or two, which a worker that
+    # finds its weights already packed should not spend.
+    import ml_dtypes  # noqa: F401
+
     config = checkpoint.config
     try:
         files = [safe_open(path, framework="numpy") for path in checkpoint.weight_files]
