@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
+from foretype.errors import StartupError
 from foretype.network import free_port
 from support.cluster import eventually, running_cluster
 from support.programs import foretype
@@ -88,6 +90,21 @@ def test_up_can_add_only_workers_to_a_cluster(tiny):
         assert cluster.post("x", max_tokens=2).status == 200 and len(cluster.cards("gateway", "scheduler")) == 2
         workers.signal(signal.SIGTERM)
         assert workers.process.wait(60) == 0 and not cluster.cards("prefill", "decode")
+
+
+def test_a_start_outlasts_a_silent_redis_but_not_a_lost_one():
+    with running_cluster(own_redis=True, start=False, recovery_s=120) as cluster, ThreadPoolExecutor() as pool:
+        [redis] = cluster.stack.children("redis")
+        redis.signal(signal.SIGSTOP)
+        start = pool.submit(cluster.stack.wait_until_joined)
+        with pytest.raises(TimeoutError):
+            start.result(4)  # longer than one look at Redis may take
+        redis.signal(signal.SIGCONT)
+        start.result()
+        redis.kill()
+        cluster.settings.recovery_s = 0.3
+        with pytest.raises(StartupError, match="cannot use Redis"):
+            cluster.stack.wait_until_joined()
 
 
 def assert_one_line(result, *words):

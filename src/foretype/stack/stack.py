@@ -94,7 +94,15 @@ class Stack:
         return [child for child in self.group.children if child.name == service]
 
     def snapshot(self) -> Snapshot:
-        return _run(take_snapshot(self.settings))
+        """Waits for Redis as long as a request would: services that start together can keep a small machine busy."""
+        deadline = time.monotonic() + self.settings.recovery_s
+        while True:
+            try:
+                return _run(take_snapshot(self.settings))
+            except StartupError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(BEAT_S)
 
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
