@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,10 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a scan of torch and transformers would stall the test, for seconds on a busy machine
 
 
 @pytest.fixture(scope="session", autouse=True)
