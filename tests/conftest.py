@@ -20,7 +20,7 @@ torch.set_num_threads(1)  # its idle threads would spin on the cores that the wo
 
 
 def pytest_collection_finish():
-    gc.freeze()  # a scan of torch and transformers would stall the test, for seconds on a busy machine
+    gc.freeze()  # a scan of torch and transformers stalls the test, and for longer on a busy machine
 
 
 @pytest.fixture(scope="session", autouse=True)
