@@ -1,10 +1,12 @@
 import gc
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from foretype.network import reserved_port
 from support import checkpoints
 
 settings.register_profile(
@@ -31,6 +33,13 @@ def isolated_environment(request):
             patch.delenv(name)
         patch.setenv("FORETYPE_CACHE_DIR", str(request.config.cache.mkdir("foretype")))
         yield
+
+
+@pytest.fixture
+def reserve_port():
+    """Each call gives a port that only this test's servers will listen on."""
+    with ExitStack() as ports:
+        yield lambda: ports.enter_context(reserved_port())
 
 
 @pytest.fixture(scope="session")

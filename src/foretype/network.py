@@ -2,16 +2,12 @@
 
 import errno
 import ipaddress
-import itertools
-import secrets
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from foretype.errors import StartupError
-
-_UNASSIGNED_PORTS = range(20_000, 30_000)  # below those that the kernel may give to any socket in the meantime
-_turns = itertools.count(secrets.randbelow(len(_UNASSIGNED_PORTS)))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -27,13 +23,17 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port} ({flag}): {error.strerror}") from None
 
 
-def free_port() -> int:
-    """For a process that will listen on it later, and again after a restart. The next call gives another."""
-    for turn in itertools.islice(_turns, len(_UNASSIGNED_PORTS)):
-        port = _UNASSIGNED_PORTS[turn % len(_UNASSIGNED_PORTS)]
-        with suppress(StartupError), listen("127.0.0.1", port, ""):
-            return port
-    raise StartupError(f"cannot listen on any port of 127.0.0.1 from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}")
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """For a process that will listen on it later, and again after a restart.
+
+    A port that is only found free can be gone by then. This one stays bound, so the kernel picks it for no other
+    socket. Nothing listens on it, and so a server can still bind it, with the usual SO_REUSEADDR.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))  # on every address, as the server's is not known here
+        yield holder.getsockname()[1]
 
 
 def is_loopback(host: str) -> bool:

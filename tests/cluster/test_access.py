@@ -14,7 +14,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from foretype.client import Client, ForetypeError
-from foretype.network import free_port
 from foretype.stack.redis_server import find_redis_server
 from support.cluster import eventually, running_cluster
 
@@ -55,8 +54,8 @@ def keys_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(tiny, keys_file):
     with running_cluster(model=f"tiny={tiny}", api_keys=keys_file, max_output_tokens=4000, speculate=False) as cluster:
-        port = free_port()
-        cluster.stack.spawn("gateway", grpc_port=port, http_port=free_port(), max_open_requests=2)
+        port = cluster.reserve_port()
+        cluster.stack.spawn("gateway", grpc_port=port, http_port=cluster.reserve_port(), max_open_requests=2)
         cluster.other_address = f"127.0.0.1:{port}"
         cluster.wait_until_ready()
         cluster.use_key("red-key")
@@ -174,8 +173,8 @@ def test_listening_beyond_loopback_needs_keys_or_a_flag(tiny):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_tls_everywhere_and_a_redis_password(tiny, tmp_path):
-    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+def test_tls_everywhere_and_a_redis_password(tiny, tmp_path, reserve_port):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", reserve_port()
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(
         ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", cert, *subject],

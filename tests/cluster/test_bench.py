@@ -8,7 +8,6 @@ from foretype.bench.results import load
 from foretype.bench.runner import run_plan
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Plan
-from foretype.network import free_port
 from support.cluster import running_cluster
 from support.programs import foretype
 
@@ -72,8 +71,8 @@ def test_every_workload_over_both_protocols(tiny, bench, tmp_path):
             assert cluster.metric('foretype_requests_total{outcome="cancelled"') == cancelled + 1
 
 
-def test_a_server_that_is_not_there_gets_one_line(tiny):
-    result = foretype("bench", "unrelated", "--model", tiny, "--target", f"http://127.0.0.1:{free_port()}")
+def test_a_server_that_is_not_there_gets_one_line(tiny, reserve_port):
+    result = foretype("bench", "unrelated", "--model", tiny, "--target", f"http://127.0.0.1:{reserve_port()}")
     assert result.returncode == 1 and "did not answer" in result.stderr and "Traceback" not in result.stderr
 
 

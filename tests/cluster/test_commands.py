@@ -15,16 +15,15 @@ import psutil
 import pytest
 
 from foretype.errors import StartupError
-from foretype.network import free_port
 from support.cluster import eventually, running_cluster
 from support.programs import foretype
 
 
 @contextmanager
-def up(tiny, folder):
-    port = free_port()
+def up(tiny, folder, reserve_port):
+    port = reserve_port()
     command = [sys.executable, "-m", "foretype", "up", "--model", str(tiny), "--grpc-port", str(port)]
-    variables = os.environ | {"FORETYPE_HTTP_PORT": str(free_port()), "TMPDIR": str(folder)}
+    variables = os.environ | {"FORETYPE_HTTP_PORT": str(reserve_port()), "TMPDIR": str(folder)}
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables
     ) as process:
@@ -50,9 +49,9 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("t")
 
 
-def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder):
+def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_port):
     shared_memory = set(Path("/dev/shm").glob("*"))
-    with up(tiny, folder) as (process, address, said, variables):
+    with up(tiny, folder, reserve_port) as (process, address, said, variables):
         assert f"--address {address}" in said
         answer = foretype("complete", "def f", "--address", address, "--max-tokens", 9)
         assert answer.returncode == 0 and answer.stdout.strip()
@@ -74,9 +73,9 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder):
     assert_all_gone(children, folder, shared_memory)
 
 
-def test_the_children_exit_when_up_is_killed(tiny, folder):
+def test_the_children_exit_when_up_is_killed(tiny, folder, reserve_port):
     shared_memory = set(Path("/dev/shm").glob("*"))
-    with up(tiny, folder) as (process, *_):
+    with up(tiny, folder, reserve_port) as (process, *_):
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) >= 5
     assert_all_gone(children, folder, shared_memory)
@@ -112,30 +111,31 @@ def assert_one_line(result, *words):
     assert all(str(word) in result.stderr for word in words), result.stderr
 
 
-def free_ports():
-    return "--grpc-port", free_port(), "--http-port", free_port()
+@pytest.fixture
+def ports(reserve_port):
+    return "--grpc-port", reserve_port(), "--http-port", reserve_port()
 
 
 @pytest.mark.parametrize(
     ("command", "flag"),
     [("up", "--grpc-port"), ("up", "--http-port"), ("up", "--redis-port"), ("gateway", "--grpc-port")],
 )
-def test_a_taken_port(tiny, command, flag):
+def test_a_taken_port(tiny, ports, command, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_one_line(foretype(command, "--model", tiny, *free_ports(), flag, port), port, flag)
+        assert_one_line(foretype(command, "--model", tiny, *ports, flag, port), port, flag)
 
 
-def test_a_missing_redis(tiny, tmp_path):
+def test_a_missing_redis(tiny, tmp_path, ports, reserve_port):
     hide = "import sys, foretype.cli.main as cli; sys.executable = '/absent/python'; cli.main()"
-    command = [sys.executable, "-c", hide, "up", "--model", str(tiny), *map(str, free_ports())]
+    command = [sys.executable, "-c", hide, "up", "--model", str(tiny), *map(str, ports)]
     assert_one_line(
         subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": str(tmp_path)}),
         "install",
         "--redis-url",
     )
-    nowhere = f"redis://:hunter2@127.0.0.1:{free_port()}"
-    for result in (foretype("up", "--redis-url", nowhere, *free_ports()), foretype("status", "--redis-url", nowhere)):
+    nowhere = f"redis://:hunter2@127.0.0.1:{reserve_port()}"
+    for result in (foretype("up", "--redis-url", nowhere, *ports), foretype("status", "--redis-url", nowhere)):
         assert_one_line(result, "--redis-url")
         assert "hunter2" not in result.stderr
 
@@ -145,10 +145,10 @@ def test_a_missing_extra():
     assert_one_line(subprocess.run([sys.executable, "-c", hide, "up"], capture_output=True, text=True), "[worker]")
 
 
-def test_other_mistakes(tiny, tmp_path):
+def test_other_mistakes(tiny, tmp_path, ports, reserve_port):
     (tmp_path / "config.json").write_text('{"model_type": "t5", "architectures": ["T5Model"]}')
-    assert_one_line(foretype("up", "--model", tmp_path, *free_ports()), "T5Model", "llama")
-    assert_one_line(foretype("up", "--model", tmp_path / "absent", *free_ports()), "does not exist")
+    assert_one_line(foretype("up", "--model", tmp_path, *ports), "T5Model", "llama")
+    assert_one_line(foretype("up", "--model", tmp_path / "absent", *ports), "does not exist")
     assert_one_line(foretype("scheduler", env=os.environ | {"FORETYPE_ORDER": "random"}), "FORETYPE_ORDER", "fifo")
     assert_one_line(foretype("gateway", "--model", tiny, "--api-keys", tmp_path / "config.json"), "TOML")
-    assert_one_line(foretype("complete", "x", "--address", f"127.0.0.1:{free_port()}"), "foretype up")
+    assert_one_line(foretype("complete", "x", "--address", f"127.0.0.1:{reserve_port()}"), "foretype up")

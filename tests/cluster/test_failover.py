@@ -15,7 +15,6 @@ import pytest
 
 from foretype.client import Client, ForetypeError
 from foretype.messages import Sampling
-from foretype.network import free_port
 from support import checkpoints
 from support.cluster import Reply, eventually, running_cluster
 from support.doctored_worker import POISON, wrapper
@@ -145,10 +144,12 @@ def test_redis_restarts_empty(cluster, engine):
 
 
 def test_a_new_gateway_holds_requests_until_it_has_found_the_cluster(cluster):
-    expected, port = cluster.post("def f(", max_tokens=5).text, free_port()
+    expected, port = cluster.post("def f(", max_tokens=5).text, cluster.reserve_port()
     [redis] = cluster.stack.children("redis")
     redis.kill()  # which draws out the moment between listening and joining
-    gateway = cluster.stack.spawn("gateway", grpc_port=free_port(), http_port=port, lease_s=120, recovery_s=120)
+    gateway = cluster.stack.spawn(
+        "gateway", grpc_port=cluster.reserve_port(), http_port=port, lease_s=120, recovery_s=120
+    )
 
     def listening():
         with suppress(ConnectionRefusedError):
@@ -170,8 +171,8 @@ def test_a_new_gateway_holds_requests_until_it_has_found_the_cluster(cluster):
 
 
 def test_a_dead_gateways_work_is_cancelled_and_its_keys_go(cluster):
-    port = free_port()
-    gateway = cluster.stack.spawn("gateway", grpc_port=port, http_port=free_port())
+    port = cluster.reserve_port()
+    gateway = cluster.stack.spawn("gateway", grpc_port=port, http_port=cluster.reserve_port())
     cluster.wait_until_ready()
     generated = cluster.counter("decode", "generated_tokens")
     with Client(f"127.0.0.1:{port}") as client:

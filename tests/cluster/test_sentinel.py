@@ -7,7 +7,6 @@ import redis
 
 from foretype.broker.connection import connect
 from foretype.errors import StartupError
-from foretype.network import free_port
 from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_redis_server, redis_command
@@ -16,9 +15,9 @@ from support.doctored_worker import wrapper
 from support.engines import generate, make_engine, make_request
 
 
-def test_a_stream_outlasts_the_death_of_the_master(tiny):
+def test_a_stream_outlasts_the_death_of_the_master(tiny, reserve_port):
     [expected] = generate(make_engine(tiny), make_request([5], 150))
-    first, second, watcher = free_port(), free_port(), free_port()
+    first, second, watcher = reserve_port(), reserve_port(), reserve_port()
 
     def sentinel(*command):
         with (
@@ -42,7 +41,7 @@ def test_a_stream_outlasts_the_death_of_the_master(tiny):
         group.spawn("sentinel", [find_redis_server(), str(group.folder / "sentinel.conf"), "--sentinel"])
         eventually(lambda: "b'ok'" in sentinel("REPLICAS", "main"))
 
-        url = f"redis+sentinel://:p@127.0.0.1:{free_port()},127.0.0.1:{watcher}/main"  # the first sentinel is down
+        url = f"redis+sentinel://:p@127.0.0.1:{reserve_port()},127.0.0.1:{watcher}/main"  # the first sentinel is down
         with running_cluster(
             own_redis=True, start=False, model=str(tiny), redis_url=url, speculate=False, recovery_s=60
         ) as cluster:

@@ -17,7 +17,6 @@ import yaml
 
 from foretype.broker.snapshot import take_snapshot
 from foretype.client import Client
-from foretype.network import free_port
 from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
 from support.cluster import eventually
@@ -49,7 +48,7 @@ def compose(tiny):
 
 
 @needs("prometheus", "kubectl")
-def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(compose, tmp_path):
+def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(compose, tmp_path, reserve_port):
     config = yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yml").read_text())
     [job] = config["scrape_configs"]
     targets = [
@@ -61,7 +60,7 @@ def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(comp
     job |= {"static_configs": [{"targets": targets}], "scrape_interval": "500ms"}
     config["rule_files"] = [str(ROOT / "deploy/monitoring" / name) for name in config["rule_files"]]
     (tmp_path / "prometheus.yml").write_text(yaml.dump(config))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
 
     def query(text):
         text = text.replace("$__rate_interval", "1m").replace("$model", ".*")

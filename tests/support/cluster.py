@@ -13,7 +13,6 @@ import redis
 
 from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
-from foretype.network import free_port
 from foretype.settings import StackSettings
 from foretype.stack.stack import Stack
 
@@ -74,6 +73,9 @@ class Cluster:
         self.url = f"http://127.0.0.1:{self.settings.http_port}"
         self.client = Client(self.address)
         self.api_key = None
+
+    def reserve_port(self):
+        return self.stack.group.reserve_port()
 
     def use_key(self, key):
         self.client.close()
@@ -169,9 +171,10 @@ def running_cluster(own_redis=False, start=True, **settings):
             settings["redis_url"] = cleanup.enter_context(redis_container())
         log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
         # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.
-        defaults = {"grpc_port": free_port(), "http_port": free_port(), "lease_s": 10}
+        defaults = {"lease_s": 10}
         defaults |= {} if "tensor_parallel" in settings else {"backend": "cpu"}  # also where there is a GPU
         stack = cleanup.enter_context(Stack(StackSettings(**defaults | settings), log))
+        stack.settings.grpc_port, stack.settings.http_port = stack.group.reserve_port(), stack.group.reserve_port()
         stack.start_redis()
         cluster = Cluster(stack, log)
         try:

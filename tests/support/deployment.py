@@ -15,7 +15,6 @@ from pathlib import Path
 
 import yaml
 
-from foretype.network import free_port
 from foretype.stack.redis_server import find_redis_server
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +41,7 @@ class LocalCompose:
 
     def __init__(self, group, **variables):
         self._group, self.services = group, compose_config(**variables)["services"]
-        self.ports = {port: free_port() for port in (6379, 8000, 50051, 9100)}
+        self.ports = {port: group.reserve_port() for port in (6379, 8000, 50051, 9100)}
         self.replicas = defaultdict(dict)  # service: {address: child}
         self._addresses = (f"127.0.0.{number}" for number in itertools.count(2))
         self._dns = socket.socket(type=socket.SOCK_DGRAM)

@@ -15,7 +15,6 @@ from foretype.bench.workloads import Workloads
 from foretype.chaos.faults import SERVICES, Faults
 from foretype.chaos.namespaces import Host, private_network
 from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
-from foretype.network import free_port
 from foretype.service import until
 from foretype.stack.private import private_stack
 from foretype.stack.stack import Stack
@@ -39,9 +38,9 @@ def run_chaos(
         address, hosts = cleanup.enter_context(private_network(4)) if namespaces else ("127.0.0.1", [])
         apart = {"transport": "tcp", "redis_password": secrets.token_hex(16)} if namespaces else {}
         stack = cleanup.enter_context(private_stack(TENANTS, address, model=model, **_SETTINGS, **apart))
-        gateways = [Gateway(free_port()), Gateway(free_port())]
+        gateways = [Gateway(stack.group.reserve_port()) for _ in range(2)]
         for gateway in gateways:
-            stack.spawn("gateway", grpc_port=gateway.port, http_port=free_port())
+            stack.spawn("gateway", grpc_port=gateway.port, http_port=stack.group.reserve_port())
             stack.spawn("scheduler")
         for service, host in itertools.zip_longest(2 * SERVICES[2:], hosts):
             stack.spawn(service, host.wrapper if host else (), handoff_host=host.address if host else None)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from foretype.network import free_port
 from foretype.settings import StackSettings
 from foretype.stack.stack import Stack
 
@@ -12,15 +11,11 @@ from foretype.stack.stack import Stack
 @contextmanager
 def private_stack(tenants: int = 1, redis_host: str = "127.0.0.1", **given: Any) -> Iterator[Stack]:
     """With Redis running and no service yet. Tenant N, from 0, has the API key `key_of(N)`."""
-    own: dict[str, Any] = {
-        "log_level": "error",
-        "host": "127.0.0.1",
-        "grpc_port": free_port(),
-        "http_port": free_port(),
-    }
+    own: dict[str, Any] = {"log_level": "error", "host": "127.0.0.1"}
     settings = StackSettings(**own | given)
     settings.model_fields_set.discard("redis_url")  # never one from the environment: it may be a real cluster's
     with Stack(settings) as stack:
+        stack.settings.grpc_port, stack.settings.http_port = stack.group.reserve_port(), stack.group.reserve_port()
         stack.settings.api_keys = stack.group.folder / "keys.toml"
         entries = (f'[[key]]\ntenant = "{tenant}"\nsecret = "{key_of(tenant)}"\n' for tenant in range(tenants))
         stack.settings.api_keys.write_text("\n".join(entries))

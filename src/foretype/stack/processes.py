@@ -5,9 +5,11 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Self
+
+from foretype.network import reserved_port
 
 # Leads the children's process group. Its input ends when the parent does, even by SIGKILL.
 _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
@@ -53,6 +55,7 @@ class ProcessGroup:
         self.output = output
         self.folder = Path(tempfile.mkdtemp(prefix="foretype-"))  # removed with the group
         self.children: list[Child] = []
+        self._ports = ExitStack()
         command = ["/bin/sh", "-c", _REAPER, str(self.folder)]
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         self.id = self._reaper.pid
@@ -61,10 +64,15 @@ class ProcessGroup:
         self.children.append(Child(name, command, variables or {}, self))
         return self.children[-1]
 
+    def reserve_port(self) -> int:
+        """Kept for the children until the group closes."""
+        return self._ports.enter_context(reserved_port())
+
     def close(self) -> None:
         for child in reversed(self.children):  # Redis last, or the others would complain
             child.kill()
         self._reaper.communicate()
+        self._ports.close()
 
     def __enter__(self) -> Self:
         return self

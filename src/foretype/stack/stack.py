@@ -18,7 +18,7 @@ from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.errors import StartupError
 from foretype.gpus import count_gpus, spread
 from foretype.model.spec import split_models
-from foretype.network import free_port, listen
+from foretype.network import listen
 from foretype.settings import StackSettings
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import redis_command
@@ -43,7 +43,7 @@ class Stack:
         if "redis_url" in settings.model_fields_set:
             _run(check_reachable(settings))
             return
-        port = settings.redis_port or free_port()
+        port = settings.redis_port or self.group.reserve_port()
         listen(host, port, "--redis-port").close()
         password = settings.redis_password.get_secret_value() if settings.redis_password else None
         redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host))

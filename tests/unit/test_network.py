@@ -1,0 +1,31 @@
+import socket
+from contextlib import suppress
+
+import pytest
+
+from foretype.network import listen, reserved_port
+from foretype.stack.processes import ProcessGroup
+
+
+def can_be_taken(port):
+    """By a socket that does not ask to share it, as one that connects does not."""
+    with socket.socket() as other, suppress(OSError):
+        other.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
+def test_a_reserved_port_is_kept_for_its_server_across_a_restart():
+    with reserved_port() as port:
+        for _ in range(2):
+            assert not can_be_taken(port)
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.1", port))
+            with listen("127.0.0.1", port, "--port"):
+                socket.create_connection(("127.0.0.1", port)).close()
+
+
+def test_groups_that_start_together_share_no_port():
+    with ProcessGroup() as one, ProcessGroup() as other:
+        ports = [group.reserve_port() for group in (one, other) for _ in range(200)]
+        assert len(set(ports)) == len(ports) and not any(map(can_be_taken, ports))
