@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from foretype.kernels.cpu.native import floats, ints, kernel, pointer, primitive
+from foretype.kernels.cpu.native import floats, inlined, ints, kernel, pointer, primitive
 from foretype.kernels.cpu.records import NO_ACTIVATION, SILU, Record
 from foretype.kernels.cpu.tile import (
     BFLOAT16,
@@ -143,7 +143,7 @@ def band_and_strip(op: Record, rows: int, task: int) -> tuple[int, int, int]:
     return first, (band + 1) * rows // bands - first, strip
 
 
-@kernel
+@inlined
 def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int, ahead: int) -> None:
     x, weights = op.source + first * op.source_stride, strip_of(op, strip)
     if op.storage == BFLOAT16:

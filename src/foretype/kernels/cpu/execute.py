@@ -18,6 +18,7 @@ from foretype.kernels.cpu.native import (
     atomic_take,
     atomic_write,
     entry_point,
+    inlined,
     kernel,
     longs,
     sched_yield,
@@ -99,7 +100,7 @@ def _share(board: int, slot: int, cores: int) -> int:
     return max(1, cores // peers + (before < cores % peers))
 
 
-@kernel
+@inlined
 def _take_part(
     plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> bool:
@@ -141,7 +142,7 @@ def _take_part(
     return True
 
 
-@kernel
+@inlined
 def _redeem(op: Record, step: Record, holder: int, ticket: int, scratch: int, upcoming: int) -> int:
     """Computes a ticket's task. The first thread to do so writes it, and gets the count of tasks to report as done."""
     tasks.compute(op, step, ticket % _FIELD, scratch, upcoming)
@@ -151,7 +152,7 @@ def _redeem(op: Record, step: Record, holder: int, ticket: int, scratch: int, up
     return ticket // _FIELD % _FIELD + 1
 
 
-@kernel
+@inlined
 def _await_the_others(
     op: Record, step: Record, control: int, cores: int, index: int, scratch: int, upcoming: int
 ) -> None:

@@ -15,6 +15,9 @@ from numba.extending import intrinsic
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """For functions that only other kernels call. No fastmath: the order of every sum is part of the result."""
 
+inlined = njit(inline="always")
+"""For thin callers of large kernels. Otherwise LLVM optimizes all that they call once more for each of them."""
+
 entry_point = njit(nogil=True, error_model="numpy", _nrt=False)
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())

@@ -1,7 +1,7 @@
 """An operation as tasks. Each has two halves, and the long one changes nothing but its own thread's scratch."""
 
 from foretype.kernels.cpu import attention, dense, screen
-from foretype.kernels.cpu.native import kernel
+from foretype.kernels.cpu.native import inlined, kernel
 from foretype.kernels.cpu.records import ALWAYS, ATTEND, EMBED, LINEAR, NORM, QUANTIZE, REFINE, STORE_KV, Record
 
 
@@ -14,7 +14,7 @@ def count(op: Record, step: Record) -> int:
     return step.query_runs * step.kv_heads if op.code == ATTEND else _rows(op, step)
 
 
-@kernel
+@inlined
 def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) -> None:
     """`upcoming` is the strip that this thread will probably take next."""
     if op.code == LINEAR:
