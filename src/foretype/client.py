@@ -6,6 +6,7 @@
 Options are the fields of CompleteRequest in completion.proto. A failure raises ForetypeError.
 """
 
+import json
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack
@@ -17,6 +18,16 @@ from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+# A gateway that stops answers CANCELLED to a call that it has not begun. gRPC repeats no call that has had a response.
+_RETRY = {
+    "maxAttempts": 3,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.1s",
+    "backoffMultiplier": 2,
+    "retryableStatusCodes": ["CANCELLED"],
+}
+_CHANNEL_OPTIONS = [("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]}))]
 
 
 class Options(TypedDict, total=False):
@@ -136,8 +147,9 @@ class AsyncClient:
 
 def _open_channel(api: Any, address: str, tls: bool | bytes) -> Any:
     if not tls:
-        return api.insecure_channel(address)
-    return api.secure_channel(address, grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None))
+        return api.insecure_channel(address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
+    return api.secure_channel(address, credentials, _CHANNEL_OPTIONS)
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

@@ -2,9 +2,11 @@
 
 import errno
 import ipaddress
+import os
 import socket
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from foretype.errors import StartupError
@@ -21,6 +23,17 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
                 f"port {port} is taken; stop what listens there, or choose another with {flag}"
             ) from None
         raise StartupError(f"cannot listen on {host} port {port} ({flag}): {error.strerror}") from None
+
+
+def stop_listening(port: int) -> None:
+    """Refuses new connections to a server in this process that does not give out its sockets. Open ones go on."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # most are no sockets, and some have been closed since
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as found:
+                    listens = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    if listens and found.family in (socket.AF_INET, socket.AF_INET6) and found.getsockname()[1] == port:
+                        found.shutdown(socket.SHUT_RD)
 
 
 @contextmanager

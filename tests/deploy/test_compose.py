@@ -5,13 +5,15 @@ import json
 import random
 import re
 import signal
+import socket
 import threading
 import time
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import grpc
 import pytest
 import yaml
 
@@ -19,6 +21,8 @@ from foretype.broker.snapshot import take_snapshot
 from foretype.client import Client
 from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
+from foretype.v1 import completion_pb2 as pb
+from foretype.v1.completion_pb2_grpc import CompletionStub
 from support.cluster import eventually
 from support.deployment import ROOT, LocalCompose, kustomize
 from support.engines import generate, make_engine, make_request
@@ -36,6 +40,14 @@ def fetch(url, body=None):
 def start(compose, names):
     for name, address in [(name, compose.start(name)) for name in names]:
         eventually(lambda name=name, address=address: compose.is_healthy(name, address), 300)
+
+
+@contextmanager
+def plain_caller(compose):
+    """Calls through the proxy. Unlike the Python client, it sends nothing again."""
+    request = pb.CompleteRequest(token_ids=[5, 6, 7], max_tokens=2, ignore_eos=True)
+    with grpc.insecure_channel(f"127.0.0.1:{compose.ports[50051]}") as channel:
+        yield lambda: [token for each in CompletionStub(channel).Complete(request) for token in each.token_ids]
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +153,48 @@ def test_adding_and_removing_every_service_under_load_loses_no_request(compose, 
         assert all(load.result() > 10 for load in loads)
     snapshot = asyncio.run(take_snapshot(ServiceSettings(redis_url=f"redis://127.0.0.1:{compose.ports[6379]}")))
     assert len(snapshot.cluster.members) == len(SERVICES)
+
+
+@pytest.mark.parametrize("way", ["proxy", "direct"])
+def test_a_gateway_that_stops_at_full_load_loses_no_call(compose, way):
+    [(address, old)] = [each for each in compose.replicas["gateway"].items() if each[1].is_running]
+    start(compose, ["gateway"])
+    both = ",".join(f"{each}:{compose.ports[50051]}" for each in (address, list(compose.replicas["gateway"])[-1]))
+    over = threading.Event()
+
+    def keep_calling():
+        answers = []
+        while not over.is_set():
+            answers.append(call() if way == "proxy" else client.complete([5, 6, 7], **options).token_ids)
+        return answers
+
+    with plain_caller(compose) as call, Client(f"ipv4:{both}") as client, ThreadPoolExecutor(16) as pool:
+        expected, options = call(), {"max_tokens": 2, "ignore_eos": True}
+        loads = [pool.submit(keep_calling) for _ in range(16)]
+        try:
+            time.sleep(3)  # until the proxy has looked the gateways up again
+            old.signal(signal.SIGTERM)
+            assert old.process.wait(60) == 0
+        finally:
+            over.set()
+        assert len(expected) == 2
+        assert {tuple(answer) for load in loads for answer in load.result()} == {tuple(expected)}
+
+
+def test_the_proxy_sends_a_call_again_when_a_gateway_hangs_up_on_it(compose):
+    hung_up_on = []
+
+    def hang_up(server):
+        with suppress(OSError):
+            while True:
+                with server.accept()[0] as connection:
+                    hung_up_on.append(connection.recv(4096))
+
+    with (
+        compose.stand_in("gateway") as address,
+        socket.create_server((address, compose.ports[50051])) as server,
+        plain_caller(compose) as call,
+    ):
+        threading.Thread(target=hang_up, args=[server], daemon=True).start()
+        eventually(lambda: len(call()) == 2 and len(hung_up_on) > 3)
+        server.shutdown(socket.SHUT_RD)  # ends the thread

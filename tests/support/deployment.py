@@ -10,8 +10,9 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import yaml
 
@@ -70,6 +71,16 @@ class LocalCompose:
         variables = {key: self._localize(value, address) for key, value in service.get("environment", {}).items()}
         self.replicas[name][address] = self._group.spawn(name, command, variables)
         return address
+
+    @contextmanager
+    def stand_in(self, name):
+        """An address that is looked up as one more replica. The caller serves it."""
+        address = next(self._addresses)
+        self.replicas[name][address] = SimpleNamespace(is_running=True)
+        try:
+            yield address
+        finally:
+            del self.replicas[name][address]
 
     def is_healthy(self, name, address):
         _, program, *arguments = self.services[name]["healthcheck"]["test"]

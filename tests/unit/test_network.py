@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from foretype.network import listen, reserved_port
+from foretype.network import listen, reserved_port, stop_listening
 from foretype.stack.processes import ProcessGroup
 
 
@@ -29,3 +29,17 @@ def test_groups_that_start_together_share_no_port():
     with ProcessGroup() as one, ProcessGroup() as other:
         ports = [group.reserve_port() for group in (one, other) for _ in range(200)]
         assert len(set(ports)) == len(ports) and not any(map(can_be_taken, ports))
+
+
+def test_a_server_that_stops_listening_keeps_its_connections_and_its_neighbours():
+    with listen("127.0.0.1", 0, "--port") as server, listen("127.0.0.1", 0, "--port") as neighbour:
+        address = server.getsockname()
+        with socket.create_connection(address) as client, server.accept()[0] as accepted:
+            stop_listening(address[1])
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address)
+            socket.create_connection(neighbour.getsockname()).close()
+            accepted.sendall(b"?")
+            assert client.recv(1) == b"?"
+            client.sendall(b"!")
+            assert accepted.recv(1) == b"!"

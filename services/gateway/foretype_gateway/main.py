@@ -41,8 +41,8 @@ class Gateway:
     async def drain(self) -> None:
         self._completer.relay.draining = True
         await self._grpc.update_health()
+        await asyncio.gather(self._http.stop_listening(), self._grpc.stop_listening())
         stopping = asyncio.create_task(self._grpc.stop(self._settings.drain_s))
-        await self._http.stop_listening()
         await asyncio.sleep(_LAST_ARRIVALS_S)
         await until(lambda: not self._completer.open_requests)
         await asyncio.wait([stopping], timeout=_LAST_ARRIVALS_S)  # a health watcher's call never ends by itself

@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from foretype.errors import Fault, RequestError, StartupError
-from foretype.network import join_address, listen
+from foretype.network import join_address, listen, stop_listening
 from foretype.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.access import Access
@@ -21,6 +21,9 @@ from foretype_gateway.rpc.translate import parse_request, to_response
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
 LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
+
+_QUIET_S = 0.25
+_QUIET_TRIES = 8  # a client that keeps its connection goes on calling until it is told to leave
 
 _CODES = {
     Fault.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
@@ -52,6 +55,7 @@ class GrpcFrontEnd:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self._serving: bool | None = None
+        self._arrivals = 0
 
     async def start(self) -> None:
         settings = self._settings
@@ -77,11 +81,21 @@ class GrpcFrontEnd:
             for name in ("", SERVICE):
                 await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
+    async def stop_listening(self) -> None:
+        """Returns when calls have stopped arriving, for `stop` cancels those that have not reached their handler."""
+        stop_listening(self._settings.grpc_port)
+        for _ in range(_QUIET_TRIES):
+            before = self._arrivals
+            await asyncio.sleep(_QUIET_S)
+            if self._arrivals == before:
+                return
+
     async def stop(self, grace_s: float | None) -> None:
         await self._server.stop(grace_s)
 
     async def _complete(self, data: bytes, context: Any) -> None:
         # Not a generator: a cancelled call would leave one paused at its yield, with its work still running.
+        self._arrivals += 1
         completer, headers = self._completer, dict(context.invocation_metadata() or ())
         try:
             with observed("grpc", headers) as exchange:
