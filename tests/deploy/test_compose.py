@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from foretype.broker.snapshot import take_snapshot
-from foretype.client import Client
+from foretype.client import Client, ForetypeError
 from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
 from foretype.v1 import completion_pb2 as pb
@@ -198,3 +198,11 @@ def test_the_proxy_sends_a_call_again_when_a_gateway_hangs_up_on_it(compose):
         threading.Thread(target=hang_up, args=[server], daemon=True).start()
         eventually(lambda: len(call()) == 2 and len(hung_up_on) > 3)
         server.shutdown(socket.SHUT_RD)  # ends the thread
+
+
+def test_the_proxy_says_why_it_refuses_a_large_call(compose):
+    with Client(f"127.0.0.1:{compose.ports[50051]}") as client:
+        with pytest.raises(ForetypeError, match="limit of 4 MiB") as refusal:
+            client.complete("a" * 6_000_000)
+        assert refusal.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert len(client.complete([5, 6, 7], max_tokens=2, ignore_eos=True).token_ids) == 2
