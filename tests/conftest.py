@@ -21,6 +21,11 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # its idle threads would spin on the cores that the workers need
 
 
+def pytest_collection_modifyitems(items):
+    # While one test process compiles the CPU kernels, the other has work that does not wait for them.
+    items.sort(key=lambda item: item.path.name != "test_kernels.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # a scan of torch and transformers stalls the test, and for longer on a busy machine
 
