@@ -1,5 +1,6 @@
 """The bytes behind a KV pool."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -7,6 +8,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+
+_MFD_CLOEXEC = 1
 
 
 class BlockMemory(ABC):
@@ -69,8 +72,11 @@ def prefer_huge_pages(buffer: mmap.mmap) -> None:
 
 
 def _nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("foretype-kv")
+    libc = ctypes.CDLL(None, use_errno=True)  # some builds of Python, such as conda-forge's, lack os.memfd_create
+    if hasattr(libc, "memfd_create"):
+        descriptor: int = libc.memfd_create(b"foretype-kv", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         descriptor, path = tempfile.mkstemp()
         os.unlink(path)
