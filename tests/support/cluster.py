@@ -16,6 +16,8 @@ from foretype.client import AsyncClient, Client
 from foretype.settings import StackSettings
 from foretype.stack.stack import Stack
 
+REDIS_IMAGE = "redis:7.0-alpine"
+
 
 def eventually(condition, seconds=60):
     """The limit only keeps a broken test from hanging; nothing here measures speed."""
@@ -27,12 +29,15 @@ def eventually(condition, seconds=60):
 
 
 @cache
-def docker_answers():
+def can_run_redis_container():
+    """An engine that answers is not enough: it may be unable to get the images."""
     import docker
+    from testcontainers.core.config import testcontainers_config
 
     try:
-        return docker.from_env(timeout=5).ping()
-    except Exception:
+        images = docker.from_env(timeout=5).images
+        return all(images.list(name) or images.pull(name) for name in (REDIS_IMAGE, testcontainers_config.ryuk_image))
+    except (docker.errors.DockerException, OSError):
         return False
 
 
@@ -40,7 +45,7 @@ def docker_answers():
 def redis_container():
     from testcontainers.redis import RedisContainer
 
-    with RedisContainer("redis:7.0-alpine").with_command('redis-server --save "" --appendonly no') as container:
+    with RedisContainer(REDIS_IMAGE).with_command('redis-server --save "" --appendonly no') as container:
         yield f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}"
 
 
@@ -167,7 +172,7 @@ class Cluster:
 def running_cluster(own_redis=False, start=True, **settings):
     """`own_redis` is for tests that restart or configure it, and so need it as a local process."""
     with ExitStack() as cleanup:
-        if not own_redis and docker_answers():
+        if not own_redis and can_run_redis_container():
             settings["redis_url"] = cleanup.enter_context(redis_container())
         log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
         # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.

@@ -8,9 +8,15 @@ import sys
 import pytest
 
 
+def is_usable(program):
+    if program == "docker-compose" and shutil.which(program):  # Debian 12's is version 1, which cannot read our file
+        return not subprocess.check_output([program, "version", "--short"], text=True).startswith("1.")
+    return shutil.which(program) is not None
+
+
 def needs(*programs):
     """Skips the test where one is missing. Never in CI, which installs them all."""
-    missing = [program for program in programs if not shutil.which(program)]
+    missing = [program for program in programs if not is_usable(program)]
     return pytest.mark.skipif(bool(missing) and not os.environ.get("CI"), reason=f"needs {', '.join(missing)}")
 
 
