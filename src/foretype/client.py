@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     priority: str | None  # "interactive", "standard" or "batch"
     deadline_ms: int
     session: str
+    anchoring: bool | None
 
 
 class ForetypeError(Exception):

@@ -73,6 +73,8 @@ class Request(Message, kw_only=True):
     created: float
     deadline: float | None = None
     session: str = ""
+    editor: str = ""  # inferred, for a request without a session. It only guides routing.
+    repeat: bool = False  # the same keystroke again, so what it finds cached is not counted as reuse
     prompt: list[int]
     tail: bytes = b""  # text taken back from the prompt, which the answer must spell first
     generated: list[int] = field(default_factory=list)  # the answer so far, from earlier attempts or type-through
@@ -119,6 +121,21 @@ class Supersede(Message):
     tenant: str
     session: str
     created: float
+
+
+class FindEditor(Message):
+    """Gateway to gateway: what do you remember of the editor whose window has these fingerprints?"""
+
+    question: str
+    gateway: str
+    fingerprints: list[bytes]
+
+
+class EditorFound(Message):
+    """The answer."""
+
+    question: str
+    memories: bytes  # msgpack, which only gateways read
 
 
 class Job(Struct):
@@ -251,6 +268,6 @@ class Card(Struct, kw_only=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(
-    Request | Cancel | Supersede | Microbatch | Offer | Progress | Placed | Refused | Superseded | Isolated | Tokens
-).decode
+_FromGateways = Request | Cancel | Supersede | FindEditor | EditorFound
+_FromOthers = Microbatch | Offer | Progress | Placed | Refused | Superseded | Isolated | Tokens
+decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers).decode

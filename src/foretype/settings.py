@@ -81,6 +81,8 @@ class GatewaySettings(ModelSettings):
     max_output_tokens: int = Field(2048, ge=1, description="Larger max_tokens are lowered to this.")
     max_open_requests: int = Field(4096, ge=1, description="Requests that this gateway holds open at once.")
     type_through_mb: int = Field(64, ge=0, description="Memory for recent suggestions; 0 turns type-through off.")
+    anchoring: bool = Field(True, description="Hold a sliding window's start still, which keeps its prompt cached.")
+    editor_memory_mb: int = Field(128, ge=0, description="Memory for editors' latest windows and their anchors.")
     recovery_s: float = Field(20.0, ge=0, description="Seconds that requests wait for a lost service to come back.")
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.tokenizer import Tokenizer
@@ -71,11 +72,12 @@ class Family:
     def __init__(self, name, folder):
         make, self.markers, self.one_file, self.two_files = FAMILIES[name]
         self.tokenizer = Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(folder, make(self.markers)))))
-        self.layout = InfillLayout(self.tokenizer, choose_family("auto", name, self.tokenizer.vocabulary.control))
+        self.format = choose_family("auto", name, self.tokenizer.vocabulary.control)
+        self.layout = InfillLayout(self.tokenizer, ChunkedEncoder(self.tokenizer), self.format)
         self.names = {token: name for name, token in self.tokenizer.vocabulary.control.items()}
 
     def show(self, infill, budget=500):
-        prompt, pieces = self.layout.prompt(infill, budget, heal=True), self.tokenizer.vocabulary.pieces
+        prompt, pieces = self.layout.prompt(infill, budget, True, "tenant"), self.tokenizer.vocabulary.pieces
         assert prompt.length <= budget
         spelled = (
             f"⟦{self.names[token]}⟧".encode() if token in self.names else pieces[token]
@@ -125,7 +127,7 @@ def test_typing_in_a_long_file_keeps_the_start_of_the_prompt(family):
     start = text.index("\n", 9000) + 1
     line = "result = self.wrap(text, width)"
     prompts = [
-        family.layout.prompt(Infill(text[:start] + line[:typed], text[start:]), 400, True).tokens
+        family.layout.prompt(Infill(text[:start] + line[:typed], text[start:]), 400, True, "tenant").tokens
         for typed in range(len(line))
     ]
     assert len({tuple(prompt[:330]) for prompt in prompts}) <= 2

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from foretype.broker.limits import KeyLimiter
+from foretype.broker.limits import Admission, KeyLimiter
 from foretype.broker.link import Link
 from foretype.errors import Fault, RequestError, StartupError
 from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
@@ -47,17 +47,17 @@ class Access:
         return key
 
     @asynccontextmanager
-    async def within_limits(self, key: ApiKey) -> AsyncIterator[None]:
+    async def within_limits(self, key: ApiKey, session: str) -> AsyncIterator[None]:
         if not (key.requests_per_second or key.max_concurrent):
             yield
             return
         entering = asyncio.create_task(
-            self._limiter.enter(key.digest, key.requests_per_second, key.burst, key.max_concurrent)
+            self._limiter.enter(key.digest, key.requests_per_second, key.burst, key.max_concurrent, session)
         )
 
-        def leave(entered: asyncio.Task[str]) -> None:
+        def leave(entered: asyncio.Task[Admission]) -> None:
             if not entered.cancelled() and entered.exception() is None and key.max_concurrent:
-                self._limiter.leave(key.digest, entered.result())
+                self._limiter.leave(entered.result())
 
         try:
             await asyncio.shield(entering)  # a client that hangs up now must still be counted out again

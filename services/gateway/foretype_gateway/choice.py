@@ -65,6 +65,7 @@ class Choice:
         self.request = request  # what every attempt is made from
         self.model = model
         self.prompt_tokens = prepared.prompt.length
+        self.omitted_tokens = prepared.prompt.omitted
         self.cached_tokens: int | None = None
         self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
         self.tokens = array("I")

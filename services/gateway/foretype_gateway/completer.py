@@ -1,10 +1,11 @@
-"""The one request path: validate, admit, tokenize, recall what is known, and submit the rest."""
+"""The one request path: validate, admit, find the editor, tokenize, recall what is known, and submit the rest."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -12,19 +13,34 @@ from foretype.errors import Fault, RequestError
 from foretype.messages import Output, Request, Supersede
 from foretype.service import until
 from foretype.settings import GatewaySettings
+from foretype.text.anchors import Cut
+from foretype.text.infill import Infill
 from foretype_gateway import metrics
 from foretype_gateway.access import Access, ApiKey
 from foretype_gateway.availability import Availability, Revision
 from foretype_gateway.choice import Choice
 from foretype_gateway.completion import Completion
+from foretype_gateway.editors import Editors, Place, Sighting
 from foretype_gateway.exchange import Exchange
 from foretype_gateway.models import Catalog, Prepared
 from foretype_gateway.relay import Relay
-from foretype_gateway.request import Chat, CompletionRequest
+from foretype_gateway.request import Chat, CompletionRequest, Input
 from foretype_gateway.suggestions import Scope, Suggestions
 
 WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
 _TOKENIZE_INLINE = 8_192  # characters; longer input would hold up other streams, and goes to a thread
+
+
+@dataclass
+class _Keystroke:
+    """A request, once its editor is known."""
+
+    inputs: list[Input]  # with laid-out prompts taken apart
+    place: Place
+    revision: Revision
+    cut: Cut | None
+    digest: bytes
+    is_repeat: bool
 
 
 class Completer:
@@ -32,9 +48,10 @@ class Completer:
         self._settings = settings
         self.catalog = Catalog(settings)
         self.availability = Availability(self.catalog, settings)
-        self.relay = Relay(settings, self.availability)
-        self.access = Access(settings.api_keys, self.relay.link)
+        self._editors = Editors(settings.editor_memory_mb << 20)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
+        self.relay = Relay(settings, self.availability, self._editors, self._suggestions)
+        self.access = Access(settings.api_keys, self.relay.link)
         self.open_requests = 0
         metrics.OPEN_REQUESTS.set_function(lambda: self.open_requests)
 
@@ -67,18 +84,21 @@ class Completer:
         request.tenant, request.priority = key.tenant, key.allowed_priority(request.priority)
         exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
         completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.deadline_ms)
-        revision = await self._revision(completion, request)
+        await self._wait_until_served(completion)
         created = self.relay.link.cluster_time(completion.began)  # a new gateway knows that clock only now
-        async with self.access.within_limits(key):
-            prepared = await self._prepare(completion, request, revision)
+        async with self.access.within_limits(key, request.session):
+            keystroke = await self._recognize(name, request, key)
+            prepared = await self._prepare(completion, request, keystroke)
+            if isinstance(keystroke.inputs[0], Infill):
+                # Only now, in the order of submission, so that the one that does the work is not the repeat.
+                keystroke.is_repeat |= keystroke.place.asked == keystroke.digest
+                keystroke.place.asked = keystroke.digest
             if request.session:
                 self.relay.tell_scheduler(Supersede(key.tenant, request.session, created))
             try:
                 for each in prepared:
                     for number in range(request.n):
-                        self._start(
-                            completion, request, each, Scope(key.tenant, revision.id, number), revision, created
-                        )
+                        self._start(completion, request, keystroke, each, number, created)
                 yield completion
             finally:
                 for choice in completion.choices:
@@ -86,26 +106,44 @@ class Completer:
                 metrics.observe(completion, request.priority)
                 exchange.facts.update(vars(completion.usage()))
 
-    async def _revision(self, completion: Completion, request: CompletionRequest) -> Revision:
+    async def _wait_until_served(self, completion: Completion) -> None:
         """Waits out a failover or this gateway's own start, but not for a model that has long been gone."""
-        name, availability = completion.model, self.availability
-        affinity = request.session or str(getattr(request.inputs[0], "prefix", request.inputs[0]))[:64]
         try:
             async with asyncio.timeout(completion.seconds_left()):
-                await until(lambda: not availability.is_awaited(name))
+                await until(lambda: not self.availability.is_awaited(completion.model))
         except TimeoutError:
             raise completion.deadline_error() from None
-        if revision := availability.choose(name, affinity):
-            return revision
-        raise RequestError(Fault.UNAVAILABLE, availability.why_unserved(name), 1)
+        if not self.availability.revisions[completion.model]:
+            raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(completion.model), 1)
 
-    async def _prepare(self, completion: Completion, request: CompletionRequest, revision: Revision) -> list[Prepared]:
+    async def _recognize(self, name: str, request: CompletionRequest, key: ApiKey) -> _Keystroke:
+        model, roaming = self.catalog.models[name][0], self.relay.roaming
+        inputs = model.take_apart(request)
+        owner = (name, key.tenant) if request.session else (name, key.tenant, key.digest.hex())
+        sighting = Sighting(owner, request.session, inputs[0])
+        elsewhere, is_repeat = await roaming.fetch(sighting)
+        is_window = len(inputs) == 1 and isinstance(inputs[0], Infill)
+        anchored = is_window and self._settings.anchoring and request.anchoring and not request.echo
+        place, cut = self._editors.visit(sighting, anchored, elsewhere)
+        roaming.claim(sighting)
+        revision = self.availability.choose(name, place.editor, place.revision)
+        if revision is None:
+            raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(name), 1)
+        place.revision = revision.id
+        if revision.model is not model and (own := revision.model.take_apart(request)) != inputs:
+            inputs, cut = own, None  # these weights have other markers
+        return _Keystroke(inputs, place, revision, cut, sighting.digest, is_repeat and is_window)
+
+    async def _prepare(
+        self, completion: Completion, request: CompletionRequest, keystroke: _Keystroke
+    ) -> list[Prepared]:
         cap = self._settings.max_output_tokens
         default = cap if isinstance(request.inputs[0], Chat) else self._settings.default_max_tokens
         max_tokens = min(default if request.max_tokens is None else request.max_tokens, cap)
+        model, context = keystroke.revision.model, keystroke.revision.context
 
         def prepare() -> list[Prepared]:
-            return [revision.model.prepare(given, request, max_tokens, revision.context) for given in request.inputs]
+            return [model.prepare(given, request, max_tokens, context, keystroke.cut) for given in keystroke.inputs]
 
         began = time.monotonic()
         prepared = prepare() if request.size <= _TOKENIZE_INLINE else await asyncio.to_thread(prepare)
@@ -116,18 +154,20 @@ class Completer:
         self,
         completion: Completion,
         request: CompletionRequest,
+        keystroke: _Keystroke,
         prepared: Prepared,
-        scope: Scope,
-        revision: Revision,
+        number: int,
         created: float,
     ) -> None:
+        place, revision = keystroke.place, keystroke.revision
+        scope = Scope(request.tenant, revision.id, number)
         model, prompt, index = revision.model, prepared.prompt.tokens, len(completion.choices)
         sampling = request.sampling(self._settings.default_temperature)
         if sampling.temperature:
             seed = secrets.randbits(64) if request.seed is None else (request.seed + scope.choice) % 2**64
             sampling = replace(sampling, seed=seed)
         recall = self._suggestions.recall(
-            scope, model.vocabulary, prompt, prepared.tail, sampling, request.seed is not None
+            scope, model.vocabulary, prompt, prepared.tail, sampling, request.seed is not None, place.suggestions
         )
         known, draft = recall.known, prepared.draft
         if request.logprobs is not None and known:  # those are not remembered
@@ -147,6 +187,8 @@ class Completer:
             created=created,
             deadline=created + request.deadline_ms / 1000 if request.deadline_ms else None,
             session=request.session,
+            editor=place.editor,
+            repeat=keystroke.is_repeat,
             prompt=prompt,
             tail=prepared.tail,
             draft=draft,
@@ -157,8 +199,10 @@ class Completer:
         )
         choice = Choice(index, template, model, prepared, request.time_limit_ms / 1000, completion.changed.set)
         completion.choices.append(choice)
-        self._suggestions.remember(
-            scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.ending.max_tokens
+        place.note_suggestion(
+            self._suggestions.remember(
+                scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.ending.max_tokens
+            )
         )
         if known and prepared.ending.max_tokens:
             choice.extend(Output(template.attempt, 0, known))

@@ -14,6 +14,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    omitted_tokens: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Completion:
             sum(choice.prompt_tokens for choice in firsts),
             sum(choice.transcript.count for choice in self.choices),
             sum(choice.cached_tokens or 0 for choice in firsts),
+            sum(choice.omitted_tokens for choice in firsts),
         )
 
     def timings(self) -> Timings:

@@ -21,7 +21,7 @@ _LABELS = ["model", "priority"]
 _LATENCY = Histogram("foretype_request_seconds", "Arrival to last token.", _LABELS, buckets=SECONDS)
 _FIRST_TOKEN = Histogram("foretype_first_token_seconds", "Arrival to first token.", _LABELS, buckets=SECONDS)
 _BETWEEN = Histogram("foretype_between_tokens_seconds", "An answer's mean time a token.", _LABELS, buckets=SECONDS)
-_TOKENS = Counter("foretype_tokens", "Tokens in usage: prompt, cached or completion.", ["model", "kind"])
+_TOKENS = Counter("foretype_tokens", "Tokens: prompt, cached, omitted, repeated or completion.", ["model", "kind"])
 _TYPED_THROUGH = Counter("foretype_typed_through", "Requests answered with no forward pass.", ["model"])
 
 _recent: deque[tuple[float, float, float]] = deque(maxlen=_MOST_RECENT)  # ended at, to first token, to last
@@ -40,9 +40,13 @@ def observe(completion: Completion, priority: Priority) -> None:
         _BETWEEN.labels(model, priority.label).observe(
             (last_s - first_s) / max(len(completion.choices[0].tokens) - 1, 1)
         )
+    _TOKENS.labels(model, "completion").inc(usage.completion_tokens)
+    if completion.choices[0].request.repeat:  # it finds its twin's work cached, which is no reuse between keystrokes
+        _TOKENS.labels(model, "repeated").inc(usage.prompt_tokens)
+        return
     _TOKENS.labels(model, "prompt").inc(usage.prompt_tokens)
     _TOKENS.labels(model, "cached").inc(usage.cached_tokens)
-    _TOKENS.labels(model, "completion").inc(usage.completion_tokens)
+    _TOKENS.labels(model, "omitted").inc(usage.omitted_tokens)
     if not any(choice.record.attempts for choice in completion.choices):
         _TYPED_THROUGH.labels(model).inc()
 

@@ -2,17 +2,19 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foretype.errors import Fault, RequestError, StartupError, invalid
 from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec, parse_model, split_models
 from foretype.settings import GatewaySettings
+from foretype.text.anchors import Cut
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
+from foretype.text.laid_out import LayoutParser
 from foretype.text.line_endings import to_model, uses_crlf
 from foretype.text.prompt import Prompt, encoded_prompt
 from foretype.text.tokenizer import Tokenizer
@@ -44,13 +46,22 @@ class ServedModel:
         self.tokenizer = Tokenizer(checkpoint)
         self.vocabulary = self.tokenizer.vocabulary
         family = choose_family(fim, f"{spec.name} {spec.source}", self.vocabulary.control)
-        self._infill = InfillLayout(self.tokenizer, family)
         self._chunks = ChunkedEncoder(self.tokenizer)
+        self._infill = InfillLayout(self.tokenizer, self._chunks, family)
+        self._parser = LayoutParser(self.tokenizer, family) if family else None
         self._chat = ChatTemplate(checkpoint, self.tokenizer)
         self._owes_fim_warning = family is None
         self.tokenizer.encode("", markers=False)  # builds the literal tokenizer before a request waits for it
 
-    def prepare(self, given: Input, request: CompletionRequest, max_tokens: int, context: int) -> Prepared:
+    def take_apart(self, request: CompletionRequest) -> list[Input]:
+        """Its inputs, with an Infill for each prompt that the client laid out in this model's format."""
+        if self._parser is None or request.echo:
+            return request.inputs
+        return [(self._parser.parse(given) or given) if isinstance(given, str) else given for given in request.inputs]
+
+    def prepare(
+        self, given: Input, request: CompletionRequest, max_tokens: int, context: int, cut: Cut | None = None
+    ) -> Prepared:
         """May run on any thread."""
         before = given.prefix if isinstance(given, Infill) else given if isinstance(given, str) else ""
         after_cr = before.endswith("\r") and uses_crlf(before[:-1] if "\n" in before else before + "\n")
@@ -58,7 +69,7 @@ class ServedModel:
         before = to_model(before[:-1] if after_cr else before)
         if isinstance(given, Infill):
             budget = context - min(max(max_tokens, 1), max(context // 4, 1))
-            prompt = self._infill_prompt(given, before, budget, request.token_healing)
+            prompt = self._infill_prompt(replace(given, prefix=before), request, budget, cut)
         elif isinstance(given, Chat):
             prompt = self._chat.prompt(given.turns)
         elif isinstance(given, str):
@@ -92,12 +103,13 @@ class ServedModel:
             raise invalid("the prompt holds a token that the tokenizer has and the model does not")
         return self.vocabulary.spell(prompt.taken_back)
 
-    def _infill_prompt(self, given: Infill, prefix: str, budget: int, heal: bool) -> Prompt:
+    def _infill_prompt(self, given: Infill, request: CompletionRequest, budget: int, cut: Cut | None) -> Prompt:
         if self._owes_fim_warning:
             self._owes_fim_warning = False
             log.warning("%s has no fill-in-the-middle tokens, so only the text before the cursor is used", self.name)
         files = [ContextFile(file.path, to_model(file.text)) for file in given.files]
-        return self._infill.prompt(Infill(prefix, to_model(given.suffix), files, given.path), budget, heal)
+        infill = replace(given, suffix=to_model(given.suffix), files=files)
+        return self._infill.prompt(infill, budget, request.token_healing, request.tenant, cut)
 
     def _ending(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> Ending:
         # Stops are matched in the model's text, which has LF only.

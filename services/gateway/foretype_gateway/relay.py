@@ -12,13 +12,29 @@ from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
 from foretype.errors import Fault, RequestError
-from foretype.messages import Cancel, Card, Isolated, Message, Output, Placed, Refused, Role, Superseded, Tokens
+from foretype.messages import (
+    Cancel,
+    Card,
+    EditorFound,
+    FindEditor,
+    Isolated,
+    Message,
+    Output,
+    Placed,
+    Refused,
+    Role,
+    Superseded,
+    Tokens,
+)
 from foretype.network import join_address
 from foretype.settings import GatewaySettings
 from foretype.telemetry.logs import about
 from foretype_gateway import metrics
 from foretype_gateway.availability import Availability
 from foretype_gateway.choice import Choice
+from foretype_gateway.editors import Editors
+from foretype_gateway.roaming import Roaming
+from foretype_gateway.suggestions import Suggestions
 
 log = logging.getLogger("foretype.gateway")
 
@@ -38,9 +54,12 @@ class Attempt:
 
 
 class Relay:
-    def __init__(self, settings: GatewaySettings, availability: Availability) -> None:
+    def __init__(
+        self, settings: GatewaySettings, availability: Availability, editors: Editors, suggestions: Suggestions
+    ) -> None:
         self._settings, self._availability = settings, availability
         self.link = Link(settings, Role.GATEWAY, self)
+        self.roaming = Roaming(self.link, editors, suggestions)
         self.draining = False
         self._leader: str | None = None
         self._attempts: dict[str, Attempt] = {}
@@ -96,6 +115,9 @@ class Relay:
                 if attempt := self._attempts.get(output.attempt):
                     self._on_output(attempt, message.worker, output)
             return
+        if isinstance(message, FindEditor | EditorFound):
+            self.roaming.on_message(message)
+            return
         attempt = self._attempts.get(getattr(message, "attempt", ""))
         if attempt is None:
             return
@@ -116,6 +138,7 @@ class Relay:
     def on_cluster(self, cluster: Cluster) -> None:
         self._leader = cluster.leader
         self._availability.update(cluster)
+        self.roaming.on_cluster(cluster)
         served = {revision.id for revisions in self._availability.revisions.values() for revision in revisions}
         for attempt in list(self._attempts.values()):
             dead = [worker for worker in attempt.workers if worker not in cluster.members]

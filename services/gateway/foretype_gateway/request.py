@@ -58,6 +58,8 @@ class CompletionRequest:
     priority: Priority | None = None
     deadline_ms: float | None = None
     session: str = ""
+    anchoring: bool = True
+    echo: bool = False  # the prompt is shown with its answer, so it is served exactly as it came
     tenant: str = ""  # from its key, never from the client
 
     def validate(self, vocabulary_size: int) -> None:

@@ -6,10 +6,12 @@ chosen, and healing now allows a subset of what it allowed then that still holds
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.messages import Sampling
@@ -17,6 +19,7 @@ from foretype.text.vocabulary import Vocabulary
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
 _PER_PROMPT = 24
+_ENDING_TOKENS = 16
 _OVERHEAD_BYTES = 1024
 
 
@@ -26,12 +29,18 @@ class Scope(NamedTuple):
     choice: int
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    prompt: bytes  # its tokens, packed
+class SuggestionKey(NamedTuple):
+    scope: Scope
+    length: int  # of the prompt, in tokens
+    ending: bytes  # its last few, packed
+
+
+class Suggestion(Struct, frozen=True):
+    key: SuggestionKey
+    prompt_digest: bytes
     tail: bytes
     sampling: Sampling
-    tokens: "array[int]"  # shared with the running request, so a suggestion is of use before it is complete
+    tokens: Sequence[int]  # shared with the running request, so a suggestion is of use before it is complete
     size: int
 
 
@@ -42,36 +51,44 @@ class Recall:
     likely: bytes = b""  # otherwise, the rest of the suggestion, from the healed tail on
 
 
-_Key = tuple[Scope, int, bytes]
-
-
 class Suggestions:
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self.size_bytes = 0
-        self._recent: OrderedDict[_Key, list[Suggestion]] = OrderedDict()
+        self._recent: OrderedDict[SuggestionKey, list[Suggestion]] = OrderedDict()
 
     def remember(
-        self, scope: Scope, prompt: list[int], tail: bytes, sampling: Sampling, tokens: "array[int]", max_tokens: int
-    ) -> None:
+        self, scope: Scope, prompt: list[int], tail: bytes, sampling: Sampling, tokens: Sequence[int], max_tokens: int
+    ) -> SuggestionKey:
         packed = _pack(prompt)
-        size = len(packed) + 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
+        size = 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
         key = _key(scope, packed, len(prompt))
-        alike = self._recent.setdefault(key, [])
-        self._recent.move_to_end(key)
-        alike.insert(0, Suggestion(packed, tail, sampling, tokens, size))
-        self.size_bytes += size
-        if len(alike) > _PER_PROMPT:
-            self.size_bytes -= alike.pop().size
-        while self.size_bytes > self._limit_bytes:
-            self.size_bytes -= sum(old.size for old in self._recent.popitem(last=False)[1])
+        self._add(Suggestion(key, _digest(packed), tail, sampling, tokens, size))
+        return key
+
+    def export(self, keys: Iterable[SuggestionKey]) -> list[Suggestion]:
+        """For another gateway to adopt: the newest under each key, as far as it has come."""
+        newest = (self._recent[key][0] for key in dict.fromkeys(keys) if key in self._recent)
+        return [replace(suggestion, tokens=list(suggestion.tokens)) for suggestion in newest]
+
+    def adopt(self, suggestion: Suggestion) -> None:
+        suggestion = replace(suggestion, tokens=array("I", suggestion.tokens))
+        if suggestion not in self._recent.get(suggestion.key, ()):
+            self._add(suggestion)
 
     def recall(
-        self, scope: Scope, vocabulary: Vocabulary, prompt: list[int], tail: bytes, sampling: Sampling, seeded: bool
+        self,
+        scope: Scope,
+        vocabulary: Vocabulary,
+        prompt: list[int],
+        tail: bytes,
+        sampling: Sampling,
+        seeded: bool,
+        editors_own: Sequence[SuggestionKey] = (),
     ) -> Recall:
-        """`sampling` has a random seed unless `seeded`."""
+        """`sampling` has a random seed unless `seeded`. `editors_own` serve as drafts where the window has moved."""
         best = Recall(sampling)
-        for earlier, typed_tokens in self._leading_to(scope, prompt):
+        for earlier, typed_tokens, same_start in self._leading_to(scope, prompt, editors_own):
             typed, suggested = vocabulary.spell(typed_tokens) + tail, vocabulary.spell(earlier.tokens)
             if not suggested.startswith(typed):
                 continue
@@ -80,9 +97,9 @@ class Suggestions:
                 if typed == earlier.tail:
                     continue  # the same question again asks for another sample
                 options = replace(sampling, seed=earlier.sampling.seed)
-            aligned = earlier.tokens[: len(typed_tokens)].tolist() == typed_tokens
+            aligned = same_start and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
             if aligned and typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes:
-                known = _agreeing_start(vocabulary, earlier.tokens[len(typed_tokens) :].tolist(), tail)
+                known = _agreeing_start(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
                 if len(known) > len(best.known) and (best == Recall(sampling) or options == best.sampling):
                     best = Recall(options, known)
@@ -90,13 +107,34 @@ class Suggestions:
                 best = Recall(options, likely=suggested[len(typed) - len(tail) :])
         return best
 
-    def _leading_to(self, scope: Scope, prompt: list[int]) -> Iterator[tuple[Suggestion, list[int]]]:
-        """Suggestions for prompts that this one extends, the nearest and newest first, with the tokens added since."""
+    def _leading_to(
+        self, scope: Scope, prompt: list[int], editors_own: Sequence[SuggestionKey]
+    ) -> Iterator[tuple[Suggestion, list[int], bool]]:
+        """Suggestions made shortly before this prompt's end, the nearest and newest first.
+
+        Each comes with the tokens added since, and with whether all the tokens before those are the same too.
+        """
         packed = _pack(prompt)
+        moved = {key.ending: key for key in reversed(editors_own) if key.scope == scope}
+        ending_alike = []
         for length in range(len(prompt), max(len(prompt) - _MAX_TYPED_TOKENS, 0), -1):
-            for earlier in self._recent.get(_key(scope, packed, length), ()):
-                if packed.startswith(earlier.prompt):
-                    yield earlier, prompt[length:]
+            key = _key(scope, packed, length)
+            if alike := self._recent.get(key):
+                digest = _digest(packed[: 4 * length])
+                yield from ((earlier, prompt[length:], True) for earlier in alike if earlier.prompt_digest == digest)
+            if key.ending in moved and (alike := self._recent.get(moved[key.ending])):
+                ending_alike.append((alike[0], prompt[length:], False))
+        yield from ending_alike
+
+    def _add(self, suggestion: Suggestion) -> None:
+        alike = self._recent.setdefault(suggestion.key, [])
+        self._recent.move_to_end(suggestion.key)
+        alike.insert(0, suggestion)
+        self.size_bytes += suggestion.size
+        if len(alike) > _PER_PROMPT:
+            self.size_bytes -= alike.pop().size
+        while self.size_bytes > self._limit_bytes:
+            self.size_bytes -= sum(old.size for old in self._recent.popitem(last=False)[1])
 
 
 def _agreeing_start(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
@@ -114,5 +152,9 @@ def _pack(tokens: list[int]) -> bytes:
     return array("I", tokens).tobytes()
 
 
-def _key(scope: Scope, packed: bytes, length: int) -> _Key:
-    return scope, length, packed[4 * max(length - 16, 0) : 4 * length]
+def _digest(packed: bytes) -> bytes:
+    return blake2b(packed, digest_size=16).digest()
+
+
+def _key(scope: Scope, packed: bytes, length: int) -> SuggestionKey:
+    return SuggestionKey(scope, length, packed[4 * max(length - _ENDING_TOKENS, 0) : 4 * length])

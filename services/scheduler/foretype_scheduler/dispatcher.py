@@ -72,6 +72,7 @@ class Dispatcher:
         self._lost_workers = Tombstones()
         self._gateways: dict[str, float] = {}  # when each was first heard from
         self._sessions = Sessions()
+        self._inferred_editors = Sessions()  # apart, as these never supersede anything
         self._cancelled = Tombstones()
         self._microbatches = Microbatcher(settings)
         self._waiting = SortedKeyList(key=lambda task: (self._expiry(task), task.serial))
@@ -147,8 +148,8 @@ class Dispatcher:
 
     def _place_next(self, deployment: Deployment, now: float) -> bool:
         for task in itertools.islice(deployment.backlog.in_order(), _MOST_PASSED_OVER):
-            session_worker = self._session(task).decode_worker
-            chosen = route(task, deployment.decoders, deployment.prefillers, session_worker, self._settings)
+            editors_worker = self._editor(task).decode_worker
+            chosen = route(task, deployment.decoders, deployment.prefillers, editors_worker, self._settings)
             if chosen is NoRoom.DECODE:
                 break
             if isinstance(chosen, Route):
@@ -164,7 +165,7 @@ class Dispatcher:
         deployment.backlog.remove(task, served_at=now)
         self._waiting.remove(task)
         task.decode, task.prefill, task.uncached = chosen.decode, chosen.prefill, chosen.uncached
-        self._session(task).decode_worker = chosen.decode.id
+        self._editor(task).decode_worker = chosen.decode.id
         deployment.decoders.place(chosen.decode, task)
         if chosen.prefill:
             deployment.prefillers.place(chosen.prefill, task)
@@ -281,6 +282,10 @@ class Dispatcher:
 
     def _session(self, task: Task) -> Session:
         return self._sessions.get(task.request.tenant, task.request.session)
+
+    def _editor(self, task: Task) -> Session:
+        request = task.request
+        return self._session(task) if request.session else self._inferred_editors.get(request.tenant, request.editor)
 
     def _deployment_of(self, task: Task) -> Deployment:
         return self.deployments[task.request.model, task.request.revision]

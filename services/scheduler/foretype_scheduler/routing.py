@@ -8,7 +8,7 @@ from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.task import Task
 
 _SEQUENCE_TOKENS = 16  # sharing a decode worker with one more sequence is as bad as computing this many tokens
-_SESSION_TOKENS = 32  # a session's worker also has the last, partial block, which the index cannot see
+_EDITOR_TOKENS = 32  # an editor's worker also has the last, partial block, which the index cannot see
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class NoRoom(Enum):
 
 
 def route(
-    task: Task, decoders: Fleet, prefillers: Fleet, session_worker: str, settings: SchedulerSettings
+    task: Task, decoders: Fleet, prefillers: Fleet, editors_worker: str, settings: SchedulerSettings
 ) -> Route | NoRoom:
     priority = task.request.priority
     # Where a prefill worker is computing this very prompt, its KV is bound for some decode worker already.
@@ -37,9 +37,9 @@ def route(
 
     def decode_cost(worker: WorkerLoad) -> int:
         uncached = 0 if worker.id in bound_for else decoders.uncached(worker, task)
-        return uncached + _SEQUENCE_TOKENS * worker.counts[priority] - _SESSION_TOKENS * (worker.id == session_worker)
+        return uncached + _SEQUENCE_TOKENS * worker.counts[priority] - _EDITOR_TOKENS * (worker.id == editors_worker)
 
-    roomy = [worker for worker in decoders.candidates(task, [session_worker, *bound_for]) if worker.has_room(task, 0)]
+    roomy = [worker for worker in decoders.candidates(task, [editors_worker, *bound_for]) if worker.has_room(task, 0)]
     if not roomy:
         return NoRoom.DECODE
     decode = min(roomy, key=lambda worker: (decode_cost(worker), worker.counts[-1]))

@@ -1,4 +1,4 @@
-"""Editing sessions: the newest request of each, and the decode worker that it was on."""
+"""Editors: the decode worker that each was last on, and for those that name a session, its newest request."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field

@@ -7,6 +7,7 @@ from foretype.messages import Priority
 MEMBERS = "foretype:members"
 LEASES = "foretype:leases"
 LEADER = "foretype:leader"
+EDITORS = "foretype:editors"
 INBOX_PREFIX = "foretype:inbox:"
 QUEUE_PREFIX = "foretype:queue:"
 
@@ -22,3 +23,11 @@ def queue(model: str, priority: Priority) -> str:
 def key_usage(key_digest: bytes) -> str:
     """Hashed once more, so that Redis holds nothing from the keys file."""
     return f"foretype:usage:{sha256(key_digest).hexdigest()[:24]}"
+
+
+def session_usage(key_digest: bytes, session: str) -> str:
+    return f"{key_usage(key_digest)}:{sha256(key_digest + session.encode()).hexdigest()[:24]}"
+
+
+def window(digest: bytes) -> str:
+    return f"foretype:window:{digest.hex()}"

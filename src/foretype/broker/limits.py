@@ -1,6 +1,8 @@
 """An API key's rate and concurrency limits, counted in Redis so that they hold across gateways."""
 
 import asyncio
+import itertools
+from typing import NamedTuple
 
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError, in_time
@@ -8,8 +10,9 @@ from foretype.broker.link import Link
 from foretype.errors import Fault, RequestError
 
 # The hash holds a token bucket, and each gateway's count of open requests. A dead gateway's count is dropped.
+# A session's open requests are a set. One more is let in even at the limit, since it is about to cancel them.
 _ENTER = """
-local usage, leases, gateway = KEYS[1], KEYS[2], ARGV[1]
+local usage, leases, session, gateway = KEYS[1], KEYS[2], KEYS[3], ARGV[1]
 local rate, burst, most_open = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -21,7 +24,13 @@ for i = 1, #fields, 2 do
     elseif redis.call('ZSCORE', leases, name) then open = open + math.max(value, 0)
     else redis.call('HDEL', usage, name) end
 end
-if most_open > 0 and open >= most_open then return -1 end
+if most_open > 0 and open >= most_open then
+    local own = 0
+    for _, request in ipairs(session and redis.call('SMEMBERS', session) or {}) do
+        if redis.call('ZSCORE', leases, string.match(request, '%S+')) then own = own + 1 end
+    end
+    if own == 0 or own >= tonumber(ARGV[7]) then return -1 end
+end
 if rate > 0 then
     tokens = math.min(burst, tokens + (now - at) * rate)
     if tokens < 1 then return math.ceil((1 - tokens) / rate * 1000) end
@@ -29,10 +38,22 @@ if rate > 0 then
 end
 if most_open > 0 then redis.call('HINCRBY', usage, gateway, 1) end
 redis.call('EXPIRE', usage, ARGV[5])
+if session then
+    redis.call('SADD', session, ARGV[6])
+    redis.call('EXPIRE', session, ARGV[5])
+end
 return 0
 """
+_MOST_SUPERSEDED = 64  # of a session's requests that may still be open when another arrives
 _IDLE_S = 3600
 _CONNECTIONS = 16  # a burst waits for these, and does not drain the pool that heartbeats need
+
+
+class Admission(NamedTuple):
+    key_digest: bytes
+    gateway: str
+    session_key: str | None
+    request: str
 
 
 class KeyLimiter:
@@ -40,14 +61,18 @@ class KeyLimiter:
         self._link = link
         self._script = link.client.register_script(_ENTER)
         self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._serials = itertools.count()
 
-    async def enter(self, key_digest: bytes, rate: float, burst: int, most_open: int) -> str:
-        """Counts one request, or raises. 0 means no limit. Returns what `leave` needs."""
+    async def enter(self, key_digest: bytes, rate: float, burst: int, most_open: int, session: str) -> Admission:
+        """Counts one request, or raises. 0 means no limit."""
         gateway = self._link.id
+        session_key = keys.session_usage(key_digest, session) if session and most_open else None
+        admission = Admission(key_digest, gateway, session_key, f"{gateway} {next(self._serials)}")
+        names = [keys.key_usage(key_digest), keys.LEASES, *filter(None, [session_key])]
+        arguments: list[str | float] = [gateway, rate, burst, most_open, _IDLE_S, admission.request, _MOST_SUPERSEDED]
         try:
-            arguments: list[str | float] = [gateway, rate, burst, most_open, _IDLE_S]
             async with in_time(), self._turns:
-                wait_ms = await self._script([keys.key_usage(key_digest), keys.LEASES], arguments)
+                wait_ms = await self._script(names, arguments)
         except BrokerError:
             raise RequestError(
                 Fault.UNAVAILABLE, "Redis is unreachable, so this key's limits cannot be checked", 1
@@ -56,9 +81,11 @@ class KeyLimiter:
             raise RequestError(Fault.RATE_LIMITED, f"this key already has its limit of {most_open} requests open", 0.1)
         if wait_ms:
             raise RequestError(Fault.RATE_LIMITED, f"this key is limited to {rate:g} requests a second", wait_ms / 1000)
-        return gateway
+        return admission
 
-    def leave(self, key_digest: bytes, gateway: str) -> None:
-        if gateway == self._link.id:
-            self._link.execute(("HINCRBY", keys.key_usage(key_digest), gateway, -1))
-            self._link.execute(("EXPIRE", keys.key_usage(key_digest), _IDLE_S))
+    def leave(self, admission: Admission) -> None:
+        if admission.session_key:
+            self._link.execute(("SREM", admission.session_key, admission.request))
+        if admission.gateway == self._link.id:
+            self._link.execute(("HINCRBY", keys.key_usage(admission.key_digest), admission.gateway, -1))
+            self._link.execute(("EXPIRE", keys.key_usage(admission.key_digest), _IDLE_S))

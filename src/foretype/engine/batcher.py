@@ -102,7 +102,7 @@ class Batcher:
         sequence.state = State.AWAITING_KV if sequence.offered_tokens else State.RUNNING
         if sequence.cached_tokens is None and not sequence.offered_tokens:
             sequence.cached_tokens = table.length
-            self._counters["cached_tokens"] += table.length
+            self._counters["repeated_tokens" if sequence.request.repeat else "cached_tokens"] += table.length
         return True
 
     def _can_follow_another(self, sequence: Sequence) -> bool:

@@ -2,36 +2,60 @@
 
 import re
 from array import array
-from functools import lru_cache
+from threading import Lock
 
+from cachetools import LRUCache
 from tokenizers import Encoding
 
 from foretype.text.tokenizer import Tokenizer
 
-CHUNKS_KEPT = 16_384
-_LONGEST_KEPT = 1024  # characters
+MOST_BYTES = 32 << 20
+_ENTRY_BYTES = 400
+_LONGEST_KEPT = 1 << 16  # characters
 _CHUNK = re.compile(r".{400,}?[A-Za-z](?=[ \n])", re.DOTALL)
 
 
 class ChunkedEncoder:
-    """Cuts text where a letter meets a space or a line break, if the tokenizer has nothing that spans such a place."""
+    """Cuts text where a letter meets a space or a line break, if the tokenizer has nothing that spans such a place.
+
+    Tenants share no chunk, as timing would tell. `markers` is as in Tokenizer.encode.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, vocabulary = tokenizer, tokenizer.vocabulary
         spellings = [*vocabulary.pieces, *(name.encode() for name in vocabulary.control)]
         spans = re.search(rb"[A-Za-z][ \n]", b"\0".join(spellings))
         self._may_cut = vocabulary.is_byte_level and not (spans or tokenizer.implies_space or tokenizer.strips_spaces)
-        self._remembered = lru_cache(CHUNKS_KEPT)(self._encode)
+        self._kept: LRUCache[tuple[str, bool, str], tuple[array[int], int]] = LRUCache(MOST_BYTES, lambda each: each[1])
+        self._lock = Lock()  # long requests are tokenized on other threads
 
-    def encode(self, text: str, tenant: str) -> tuple[list[int], Encoding]:
-        """A whole prompt's tokens, and the encoding of its last part. Tenants share no chunk, as timing would tell."""
+    def encode(self, text: str, tenant: str, markers: bool = True) -> tuple[list[int], Encoding]:
+        """For text that ends at the cursor: its tokens, and the encoding of its last part, which healing needs."""
+        tokens, rest = self._leading_chunks(text, tenant, markers)
+        last = self._tokenizer.encode(rest, markers)
+        return tokens + last.ids, last
+
+    def encode_settled(self, text: str, tenant: str, markers: bool) -> list[int]:
+        """For text that the next keystroke will send again, such as a suffix. It is kept even if it cannot be cut."""
+        tokens, rest = self._leading_chunks(text, tenant, markers)
+        tokens += self._chunk(rest, tenant, markers)
+        return tokens
+
+    def _leading_chunks(self, text: str, tenant: str, markers: bool) -> tuple[list[int], str]:
         tokens: list[int] = []
         start = 0
         while self._may_cut and (chunk := _CHUNK.match(text, start)):
-            tokens += (self._remembered if len(chunk[0]) <= _LONGEST_KEPT else self._encode)(chunk[0], tenant)
+            tokens += self._chunk(chunk[0], tenant, markers)
             start = chunk.end()
-        last = self._tokenizer.encode(text[start:], markers=True)
-        return tokens + last.ids, last
+        return tokens, text[start:]
 
-    def _encode(self, chunk: str, _tenant: str) -> "array[int]":
-        return array("I", self._tokenizer.encode(chunk, markers=True).ids)
+    def _chunk(self, text: str, tenant: str, markers: bool) -> "array[int]":
+        with self._lock:
+            kept = self._kept.get((tenant, markers, text))
+        if kept:
+            return kept[0]
+        tokens = array("I", self._tokenizer.encode(text, markers).ids)
+        if len(text) <= _LONGEST_KEPT:
+            with self._lock:
+                self._kept[tenant, markers, text] = tokens, _ENTRY_BYTES + text.__sizeof__() + tokens.__sizeof__()
+        return tokens

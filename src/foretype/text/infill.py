@@ -1,20 +1,24 @@
 """Fill-in-the-middle prompts.
 
 The current line goes last, after the middle marker. Typing then only changes the prompt's end, which keeps the cache
-and lets healing work.
+and lets healing work. A Cut may put some of the lines above it there too.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from tokenizers import Encoding
-
+from foretype.text.anchors import Cut
+from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
 from foretype.text.prompt import Prompt, finish_prompt
 from foretype.text.tokenizer import Tokenizer
 
 _REPOSITORY_NAME = "project"
 _TRIM_STEPS = 8  # input is trimmed by eighths of the budget, so that most keystrokes leave its start alone
+_JOINT = 64  # characters on either side of a cut, beyond which it changes no token
+
+_Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,39 @@ class ContextFile:
 
 
 @dataclass(frozen=True)
+class Preamble:
+    """What a client that lays out its own prompts put before the first marker. Control tokens in it count as such."""
+
+    opening: str = ""  # such as the repository's name
+    files: Sequence[str] = ()  # each with its own marker
+    label: str = ""  # names the edited file
+
+
+@dataclass(frozen=True)
 class Infill:
     prefix: str
     suffix: str = ""
     files: Sequence[ContextFile] = ()  # the most useful last
     path: str = ""
+    preamble: Preamble | None = None  # in place of files and path
+    split: int | None = None  # where the client itself went on after the middle marker, in the model's text
+
+
+@dataclass
+class _Parts:
+    """The tokens of everything that may be trimmed."""
+
+    opening: list[int]
+    files: list[list[int]]
+    label: list[int]
+    above: list[int]
+    below: list[int]
+    middle: list[int]
 
 
 class InfillLayout:
-    def __init__(self, tokenizer: Tokenizer, family: FimFamily | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, chunks: ChunkedEncoder, family: FimFamily | None) -> None:
+        self._tokenizer, self._chunks = tokenizer, chunks
         self._family = family
         self._control = tokenizer.vocabulary.control
         self.end_tokens = [self._control[name] for name in family.markers if name in self._control] if family else []
@@ -41,44 +68,51 @@ class InfillLayout:
         if family and family.starts_with_bos and not self._opening and tokenizer.bos is not None:
             self._opening = [tokenizer.bos]
 
-    def prompt(self, infill: Infill, budget: int, heal: bool) -> Prompt:
-        """At most `budget` tokens, where the markers leave room. All of the user's text stays text."""
-        family = self._family
+    def prompt(self, infill: Infill, budget: int, heal: bool, tenant: str, cut: Cut | None = None) -> Prompt:
+        """At most `budget` tokens, where the markers leave room. The text around the cursor stays text."""
+        family, prefix, suffix = self._family, infill.prefix, infill.suffix
+        encode = partial(self._chunks.encode_settled, tenant=tenant, markers=False)
+        cut = cut or Cut(0, 0, prefix.rfind("\n") + 1, len(suffix))
+        kept, omitted = prefix[: cut.head] + prefix[cut.start :], _tokens_between(encode, prefix, cut.head, cut.start)
         if family is None:
-            encoding = self._encode(" " * (self._tokenizer.implies_space and bool(infill.prefix)) + infill.prefix)
-            tokens = encoding.ids
-            tokens = self._opening + tokens[_excess(len(self._opening) + len(tokens), budget) :]
-            return finish_prompt(self._tokenizer, tokens, encoding if heal and len(tokens) > 1 else None)
+            text = " " * (self._tokenizer.implies_space and bool(kept)) + kept
+            tokens, last = self._chunks.encode(text, tenant, markers=False)
+            excess = min(_excess(len(self._opening) + len(tokens), budget), len(tokens))
+            tokens = self._opening + tokens[excess:]
+            prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(tokens) > 1 else None)
+            return replace(prompt, omitted=omitted + excess)
 
-        line_start = infill.prefix.rfind("\n") + 1 if family.middle else 0
-        line_encoding = self._encode(infill.prefix[line_start:])
-        above = self._ids(" " * family.space_before_prefix + infill.prefix[:line_start])
-        line, below = line_encoding.ids, self._ids(infill.suffix)
-        files = [self._file(family, file) for file in infill.files]
+        split = (cut.split if infill.split is None else infill.split) if family.middle else 0
+        split = max(split - (cut.start - cut.head), min(split, cut.head))  # as a place in `kept`
+        middle, last = self._chunks.encode(kept[split:], tenant, markers=False)
+        above, below = encode(" " * family.space_before_prefix + kept[:split]), encode(suffix[: cut.end])
+        omitted += _tokens_between(encode, suffix, cut.end, len(suffix))
+        if preamble := infill.preamble:
+            texts = (preamble.opening, *preamble.files, preamble.label)
+            opening, *files, label = (self._chunks.encode_settled(text, tenant, markers=True) for text in texts)
+        else:
+            opening, files, label = [], [self._file(encode, family, file) for file in infill.files], []
 
-        # What is farthest from the cursor goes first: other files, the suffix's end, then the prefix's start.
-        excess = _excess(len(self._assemble(family, files, infill.path, above, below, line)), budget)
-        while files and excess > 0:
-            excess -= len(files.pop(0))
-        if excess > 0:
-            cut = min(excess, max(len(below) - budget // 4, 0))
-            below, excess = below[: len(below) - cut], excess - cut
-            above, line = above[excess:], line[max(excess - len(above), 0) :]
-        tokens = self._assemble(family, files, infill.path, above, below, line)
-        return finish_prompt(
-            self._tokenizer, tokens, line_encoding if heal and len(line) == len(line_encoding) else None
-        )
+        parts = _Parts(opening, files, label, above, below, middle)
+        tokens = self._assemble(encode, family, infill, parts)
+        if excess := _excess(len(tokens), budget):
+            _trim(parts, excess, budget)
+            whole, tokens = len(tokens), self._assemble(encode, family, infill, parts)
+            omitted += whole - len(tokens)
+        prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(parts.middle) >= len(last) else None)
+        return replace(prompt, omitted=omitted)
 
-    def _assemble(
-        self, family: FimFamily, files: list[list[int]], path: str, above: list[int], below: list[int], line: list[int]
-    ) -> list[int]:
-        start = list(self._opening)
-        others = [token for file in files for token in file]
-        if file_start := self._marker(family.file_start):
-            if files and (repository := self._marker(family.repository)):
-                start += repository + self._ids(_REPOSITORY_NAME + ("" if family.path_in_prefix else "\n"))
-            if files or path or family.suffix_first:
-                name = self._ids(f"{path}\n")
+    def _assemble(self, encode: _Encode, family: FimFamily, infill: Infill, parts: _Parts) -> list[int]:
+        start, above, below = list(self._opening), parts.above, parts.below
+        # Sorted, so that the same files in another order are found in the cache.
+        others = [token for file in sorted(parts.files) for token in file]
+        if infill.preamble:
+            start += parts.opening + others + parts.label
+        elif file_start := self._marker(family.file_start):
+            if others and (repository := self._marker(family.repository)):
+                start += repository + encode(_REPOSITORY_NAME + ("" if family.path_in_prefix else "\n"))
+            if others or infill.path or family.suffix_first:
+                name = encode(f"{infill.path}\n")
                 start += others + file_start + ([] if family.path_in_prefix else name)
                 above = name + above if family.path_in_prefix else above
         elif self._marker(family.file_end):
@@ -86,21 +120,38 @@ class InfillLayout:
         else:
             above = others + above  # no marker parts files, so they pass for the top of this one
         before, after = self._marker(family.prefix) + above, self._marker(family.suffix) + below
-        return start + (after + before if family.suffix_first else before + after) + self._marker(family.middle) + line
+        around = after + before if family.suffix_first else before + after
+        return start + around + self._marker(family.middle) + parts.middle
 
-    def _file(self, family: FimFamily, file: ContextFile) -> list[int]:
+    def _file(self, encode: _Encode, family: FimFamily, file: ContextFile) -> list[int]:
         text = f"{file.path}\n{file.text}"
-        body = self._ids(text if text.endswith("\n") else text + "\n")
+        body = encode(text if text.endswith("\n") else text + "\n")
         return self._marker(family.file_start) + body + self._marker(family.file_end)
 
     def _marker(self, name: str | None) -> list[int]:
         return [self._control[name]] if name is not None and name in self._control else []
 
-    def _ids(self, text: str) -> list[int]:
-        return self._encode(text).ids
 
-    def _encode(self, text: str) -> Encoding:
-        return self._tokenizer.encode(text, markers=False)
+def _trim(parts: _Parts, excess: int, budget: int) -> None:
+    """What is farthest from the cursor goes first: other files, the suffix's end, then the prefix's start."""
+    while parts.files and excess > 0:
+        excess -= len(parts.files.pop(0))
+    for preamble in (parts.opening, parts.label):
+        if excess > 0:
+            excess -= len(preamble)
+            preamble.clear()
+    if excess > 0:
+        cut = min(excess, max(len(parts.below) - budget // 4, 0))
+        parts.below, excess = parts.below[: len(parts.below) - cut], excess - cut
+        parts.above, parts.middle = parts.above[excess:], parts.middle[max(excess - len(parts.above), 0) :]
+
+
+def _tokens_between(encode: _Encode, text: str, start: int, end: int) -> int:
+    """How many fewer tokens the text has without text[start:end]."""
+    if start == end:
+        return 0
+    before, after = text[max(start - _JOINT, 0) : start], text[end : end + _JOINT]
+    return max(len(encode(before + text[start:end] + after)) - len(encode(before + after)), 1)
 
 
 def _excess(length: int, budget: int) -> int:

@@ -20,6 +20,7 @@ _LAST_WORD = re.compile(rb"(?: ?[A-Za-z\x80-\xff]+| ?[0-9]+| ?[^A-Za-z0-9\x80-\x
 class Prompt:
     tokens: list[int]
     taken_back: list[int] = field(default_factory=list)
+    omitted: int = 0  # tokens of the request that were left out of it
 
     @property
     def length(self) -> int:

@@ -24,6 +24,7 @@ _HANDOFF_BYTES = Counter("foretype_handoff_bytes", "KV pulled.", [*_LABELS, "tra
 _TOKEN_KINDS = {  # label: the engine's counter
     "prompt": "prompt_tokens_computed",
     "cached": "cached_tokens",
+    "repeated": "repeated_tokens",
     "generated": "generated_tokens",
     "drafted": "drafted_tokens",
     "accepted": "accepted_tokens",

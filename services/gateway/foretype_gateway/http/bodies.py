@@ -56,6 +56,7 @@ class Body(Struct, kw_only=True):
     priority: Literal["interactive", "standard", "batch"] | None = None
     deadline_ms: float | None = None
     session: str = ""
+    anchoring: bool = True
 
     def request_for(self, inputs: list[Input]) -> CompletionRequest:
         prediction = self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content)
@@ -70,7 +71,7 @@ class Body(Struct, kw_only=True):
 
 _SAME_NAME = (
     "model", "n", "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
-    "frequency_penalty", "repetition_penalty", "token_healing", "deadline_ms", "session",
+    "frequency_penalty", "repetition_penalty", "token_healing", "deadline_ms", "session", "anchoring",
 )  # fmt: skip
 
 _SomeBody = TypeVar("_SomeBody", bound=Body)

@@ -73,6 +73,7 @@ class LlamaCompletion(Dialect):
             "tokens_evaluated": choice.prompt_tokens,
             "tokens_predicted": predicted,
             "tokens_cached": cached,
+            "tokens_omitted": choice.omitted_tokens,
             "timings": {"cache_n": cached}
             | _rates("prompt", choice.prompt_tokens - cached, timings.prefill_ms)
             | _rates("predicted", predicted, timings.decode_ms),

@@ -100,7 +100,7 @@ class Completions(_OpenAi):
         if body.suffix is not None or body.context_files:
             inputs = [as_infill(prefix, body.suffix or "", body.context_files, body.path) for prefix in inputs]
         request = body.request_for(inputs)
-        request.logprobs, request.logit_bias = self._logprobs, body.biases()
+        request.logprobs, request.logit_bias, request.echo = self._logprobs, body.biases(), body.echo
         return request
 
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
@@ -181,5 +181,5 @@ def _usage(completion: Completion) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "omitted_tokens": usage.omitted_tokens},
     }

@@ -17,7 +17,7 @@ from foretype_gateway.request import MAX_DEADLINE_MS, CompletionRequest, Input
 
 _SAME_NAME = (
     "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
-    "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "deadline_ms",
+    "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "deadline_ms", "anchoring",
 )  # fmt: skip
 
 

@@ -1,0 +1,107 @@
+"""Anchored windows: which part of a sliding window the model sees, so that its prompt begins as the last one did.
+
+    prefix:  | head | left out | above       | middle |          suffix:  | below       | left out |
+             0      head       start         split    cursor              cursor        end
+
+The model gets head + above, then below, then the middle. A cut only ever takes from the text of its own request, and
+earlier windows only decide where. So a wrong guess about them costs a cache hit or some context, and nothing else.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+from zlib import crc32
+
+from msgspec import Struct
+
+from foretype.text.slides import Slide
+from foretype.text.windows import Track, Window
+
+_SHORTEST_CUT = 128  # characters of a side
+_MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
+_KEPT = 16  # starts, ends and splits
+_LONGEST_MIDDLE = 2048  # characters before the current line
+_DEPTH = 0.85  # of the quarter, for a new start. Windows mostly slide down; the rest is room for a line or two up.
+
+_Held = TypeVar("_Held")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Places in a Window's prefix, and `end` in its suffix."""
+
+    head: int
+    start: int
+    split: int
+    end: int
+
+
+class Split(Struct, frozen=True, array_like=True):
+    at: int  # counted without what was left out
+    above_checksum: int
+    below_checksum: int
+
+
+class History(Struct, frozen=True):
+    """Where an editor's prompts were cut, the latest first. The workers probably still have their KV."""
+
+    track: Track = Track()
+    starts: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+    splits: tuple[Split, ...] = ()
+
+
+def anchor(history: History, window: Window, slide: Slide | None) -> tuple[Cut, History]:
+    """`slide` is `history.track.slide_to(window)`."""
+    prefix, suffix, track = window.prefix, window.suffix, history.track.followed_by(window, slide)
+    head, start, end = track.head, track.head, len(suffix)
+    if track.start_slides:
+        start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
+        end = _choose_end(history.ends, suffix) if track.end_slides else end
+    split = _choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
+    start_mark = prefix[start : start + min(_MARK, (len(prefix) - head) // 4)]
+    end_mark = suffix[max(end - _MARK, end // 2) : end]
+    return Cut(head, start, split.at + start - head, end), History(
+        track, _first(start_mark, history.starts), _first(end_mark, history.ends), _first(split, history.splits)
+    )
+
+
+def _choose_start(held: tuple[str, ...], prefix: str, head: int, may_move: bool) -> int:
+    if len(prefix) - head < _SHORTEST_CUT or any(prefix.startswith(mark, head) for mark in held if mark):
+        return head
+    quarter = (len(prefix) - head) // 4
+    for mark in filter(None, held):
+        if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
+            return found
+    if not may_move:
+        return head
+    first, last = head + quarter // 2, head + int(_DEPTH * quarter)
+    return prefix.rfind("\n", first, last) + 1 or prefix.rfind(" ", first, last) + 1 or last
+
+
+def _choose_end(held: tuple[str, ...], suffix: str) -> int:
+    if len(suffix) < _SHORTEST_CUT:
+        return len(suffix)
+    least = len(suffix) - len(suffix) // 4
+    for mark in filter(None, held):
+        if (found := suffix.find(mark, max(least - len(mark), 0))) >= 0:
+            return found + len(mark)
+    return suffix.find("\n", least - 1) + 1 or len(suffix)
+
+
+def _choose_split(held: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
+    """The suffix's KV depends on all the text before it, so the lines that are added above the cursor go after it."""
+    line_start, below_checksum = max(prefix.rfind("\n") + 1, head), _checksum(below)
+    first = max(line_start - _LONGEST_MIDDLE, head)
+    for split in held:
+        is_near = split.below_checksum == below_checksum and first <= split.at <= line_start
+        if is_near and split.above_checksum == _checksum(prefix[: split.at]):
+            return split
+    return Split(line_start, _checksum(prefix[:line_start]), below_checksum)
+
+
+def _checksum(text: str) -> int:
+    return crc32(text.encode())
+
+
+def _first(latest: _Held, earlier: tuple[_Held, ...]) -> tuple[_Held, ...]:
+    return (latest, *(each for each in earlier if each != latest))[:_KEPT]
