@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
+from foretype.text.laid_out import LayoutParser, lay_out
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
 
@@ -76,8 +78,11 @@ class Family:
         self.layout = InfillLayout(self.tokenizer, ChunkedEncoder(self.tokenizer), self.format)
         self.names = {token: name for name, token in self.tokenizer.vocabulary.control.items()}
 
-    def show(self, infill, budget=500):
-        prompt, pieces = self.layout.prompt(infill, budget, True, "tenant"), self.tokenizer.vocabulary.pieces
+    def parse(self, text):
+        return LayoutParser(self.tokenizer, self.format).parse(text)
+
+    def show(self, infill, budget=500, cut=None):
+        prompt, pieces = self.layout.prompt(infill, budget, True, "tenant", cut), self.tokenizer.vocabulary.pieces
         assert prompt.length <= budget
         spelled = (
             f"⟦{self.names[token]}⟧".encode() if token in self.names else pieces[token]
@@ -88,6 +93,11 @@ class Family:
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
+    return Family(request.param, tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="module", params=[name for name in FAMILIES if name != "no markers"])
+def marked(request, tmp_path_factory):
     return Family(request.param, tmp_path_factory.mktemp("family"))
 
 
@@ -138,3 +148,71 @@ def test_a_flag_overrides_detection_but_needs_the_tokens():
     assert choose_family("none", "mine", STARCODER) is None
     with pytest.raises(StartupError, match="fim_prefix"):
         choose_family("qwen", "mine", STARCODER)
+
+
+@given(st.permutations([ContextFile(f"{name}.py", f"{name} = 1\n" * 5) for name in "abcd"]))
+def test_the_order_of_files_only_decides_which_are_trimmed(marked, files):
+    assert marked.show(Infill("up\n", "down", files)) == marked.show(Infill("up\n", "down", sorted(files, key=str)))
+    shown = marked.show(Infill("up\n", "down", files), 90)
+    kept = [file.path in shown for file in files]
+    assert kept == sorted(kept) and kept[-1] and not kept[0]
+
+
+@given(st.integers(0, 9000), st.integers(0, 3), st.integers(0, 8), st.integers(20, 30), st.sampled_from([300, 9000]))
+def test_what_is_seen_and_what_is_left_out_add_up(family, at, head, dropped, end, budget):
+    lines = checkpoints.source("textwrap")[at:].splitlines(keepends=True)
+    prefix, suffix = "".join(lines[:40]) + "  li", "".join(lines[40:70])
+    places = [len("".join(part)) for part in (lines[:head], lines[: head + dropped], lines[:38], lines[40 : 40 + end])]
+    infill, cut = Infill(prefix, suffix), Cut(*places)
+    whole = family.layout.prompt(infill, 9000, True, "tenant", Cut(0, 0, cut.split, len(suffix)))
+    prompt = family.layout.prompt(infill, budget, True, "tenant", cut)
+    assert whole.omitted == 0
+    assert abs(prompt.length + prompt.omitted - whole.length) <= 1 + 2 * family.tokenizer.implies_space
+
+
+def test_a_cut_keeps_the_head_and_puts_the_latest_lines_last(marked):
+    shown = marked.show(Infill("head\ngone\nup\nnew\n  li", "down\nlost"), cut=Cut(5, 10, 13, 4))
+    expected = marked.one_file.replace("up\n", "head\nup\n").replace("  li", "new\n  li")
+    assert shown == expected
+
+
+def test_a_keystroke_tokenizes_little_but_its_own_line(marked, monkeypatch):
+    text, encode, lengths = checkpoints.source("argparse"), marked.tokenizer.encode, []
+    files, above = [ContextFile("a.py", text[20_000:24_000])], text[: text.index("\n", 9000) + 1]
+    marked.layout.prompt(Infill(above + "x", text[12_000:15_000], files), 20_000, True, "tenant")
+    monkeypatch.setattr(
+        marked.tokenizer, "encode", lambda text, markers: lengths.append(len(text)) or encode(text, markers)
+    )
+    marked.layout.prompt(Infill(above + "xy", text[12_000:15_000], files), 20_000, True, "tenant")
+    assert sum(lengths) == (2 if marked.format.middle else len(above) + 2)
+    marked.layout.prompt(Infill(above + "xy", text[12_000:15_000], files), 20_000, True, "another tenant")
+    assert sum(lengths) > 15_000
+
+
+def test_a_laid_out_prompt_goes_the_way_of_any_infill(marked):
+    expected = marked.one_file.removeprefix("⟦<filename>⟧\n")  # nothing is added that the client left out
+    assert marked.show(marked.parse(lay_out(marked.format, "up\n  li", "down"))) == expected
+
+
+def test_a_laid_out_prompts_own_preamble_is_kept_and_its_files_are_sorted(tmp_path):
+    qwen, files = Family("qwen", tmp_path), ["<|file_sep|>b.py\nB\n", "<|file_sep|>a.py\nA\n"]
+    for order in (files, files[::-1]):
+        text = f"<|repo_name|>mine\n{''.join(order)}<|file_sep|>c.py\n" + lay_out(qwen.format, "up\n  li", "down")
+        preamble = "⟦<|repo_name|>⟧mine\n⟦<|file_sep|>⟧a.py\nA\n⟦<|file_sep|>⟧b.py\nB\n⟦<|file_sep|>⟧c.py\n"
+        assert qwen.show(qwen.parse(text)) == preamble + qwen.one_file
+
+
+def test_a_client_that_goes_on_after_the_middle_marker_keeps_its_split(tmp_path):
+    qwen = Family("qwen", tmp_path)
+    text = "<|fim_prefix|>a\nb<|fim_suffix|>e<|fim_middle|>c\nd"
+    assert qwen.show(qwen.parse(text)).replace("⟦", "").replace("⟧", "") == text
+
+
+def test_a_prompt_that_does_not_parse_cleanly_is_left_alone(marked):
+    clean = lay_out(marked.format, "up", "down")
+    first, *_, last = (marker for marker in marked.format.required if marker.removeprefix("▁") in clean)
+    swapped = clean.replace(first.removeprefix("▁"), "\0").replace(last.removeprefix("▁"), first).replace("\0", last)
+    control = next(iter(marked.names.values()))
+    spoilt = [clean + clean, clean.replace(last.removeprefix("▁"), ""), swapped, clean.replace("up", f"u{control}p")]
+    for text in ("plain", *spoilt, clean.replace("up", "<<<<<<< CURRENT\nu<|user_cursor|>p")):
+        assert marked.parse(text) is None, text

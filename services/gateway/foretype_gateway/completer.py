@@ -79,7 +79,8 @@ class Completer:
     @asynccontextmanager
     async def complete(self, request: CompletionRequest, key: ApiKey, exchange: Exchange) -> AsyncIterator[Completion]:
         """Leaving the block, in whatever way, stops whatever is still running."""
-        name = self.catalog.resolve(request.model)
+        is_only_model = request.model_is_a_hint and len(self.catalog.models) == 1
+        name = self.catalog.resolve("" if is_only_model else request.model)
         request.validate(len(self.catalog.models[name][0].vocabulary.pieces))
         request.tenant, request.priority = key.tenant, key.allowed_priority(request.priority)
         exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
@@ -88,6 +89,7 @@ class Completer:
         created = self.relay.link.cluster_time(completion.began)  # a new gateway knows that clock only now
         async with self.access.within_limits(key, request.session):
             keystroke = await self._recognize(name, request, key)
+            completion.context = keystroke.revision.context
             prepared = await self._prepare(completion, request, keystroke)
             if isinstance(keystroke.inputs[0], Infill):
                 # Only now, in the order of submission, so that the one that does the work is not the repeat.

@@ -33,6 +33,7 @@ class Completion:
         self.model = model
         self.created = int(time.time())
         self.began = time.monotonic()
+        self.context = 0  # of the weights that serve it
         self.tokenize_s = 0.0
         self.choices: list[Choice] = []
         self.changed = asyncio.Event()

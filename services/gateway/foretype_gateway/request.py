@@ -37,6 +37,7 @@ class CompletionRequest:
 
     inputs: list[Input]
     model: str = ""
+    model_is_a_hint: bool = False  # where only one model is served, any name means that one
     n: int = 1
     max_tokens: int | None = None
     stop: Sequence[str] = ()

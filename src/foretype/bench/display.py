@@ -14,12 +14,16 @@ from foretype.bench.results import Point, Results, Series
 from foretype.errors import StartupError
 
 _COLUMNS = {
+    "editors": "Editors",
     "offered_per_s": "Offered /s",
     "requests_per_s": "Answered /s",
     "in_time_share": "In time",
     "first_p50_ms": "First p50 ms",
     "total_p50_ms": "Total p50 ms",
     "total_p95_ms": "Total p95 ms",
+    "prompt_tokens": "Prompt tokens",
+    "computed_tokens": "Computed",
+    "nothing_computed": "None computed",
     "line_exact": "Line exact",
     "cancelled": "Cancelled",
     "refused": "Refused",
@@ -29,7 +33,7 @@ _PANELS_A_ROW = 3
 
 
 def show(results: Results) -> None:
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     rows = [(series.target, point) for series in results.series for point in series.points]
     columns = [name for name in _COLUMNS if any(getattr(point, name) for _, point in rows)]
     table = Table(box=None, padding=(0, 1, 0, 0))
@@ -49,6 +53,8 @@ def show(results: Results) -> None:
             console.print(
                 f"{series.target} saturates at {series.saturation_per_s:g} a second, and meets the SLO {met}."
             )
+        if series.editors_held is not None:
+            console.print(f"Editors that {series.target} holds within the SLO: {series.editors_held}")
         if failure := next((point.first_failure for point in series.points if point.first_failure), None):
             console.print(f"{series.target} failed a request: {failure}")
     for name, value in results.figures.items():

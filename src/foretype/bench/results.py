@@ -39,6 +39,11 @@ class Point(Struct, kw_only=True):
     total_p99_ms: float | None
     line_exact: float | None
     first_failure: str | None
+    editors: int | None = None  # from a search for how many a server holds
+    # These are means over the answers, where the server reports its cache.
+    prompt_tokens: float | None = None
+    computed_tokens: float | None = None
+    nothing_computed: float | None = None  # the share with no prompt token computed
 
 
 class Series(Struct):
@@ -46,6 +51,7 @@ class Series(Struct):
     points: list[Point]
     saturation_per_s: float | None = None  # these two from a sweep
     within_slo_per_s: float | None = None
+    editors_held: int | None = None
 
 
 def _machine() -> str:
@@ -77,6 +83,7 @@ def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None
     excused = sum(outcome.status == "cancelled" and outcome.seconds <= slo_s for outcome in outcomes)
     firsts, totals = [each.first - each.due for each in answered], [each.seconds for each in answered]
     lines = [each.text == each.ask.rest_of_line for each in answered if each.ask.rest_of_line is not None]
+    usages = [each.usage for each in answered if each.usage]
     return Point(
         offered_per_s=offered_per_s and round(offered_per_s, 3),
         **{status: counts[status] for status in ("answered", "cancelled", "refused", "failed")},
@@ -88,9 +95,16 @@ def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None
         total_p50_ms=percentile_ms(totals, 0.5),
         total_p95_ms=percentile_ms(totals, 0.95),
         total_p99_ms=percentile_ms(totals, 0.99),
-        line_exact=round(sum(lines) / len(lines), 3) if lines else None,
+        line_exact=_mean(lines, 3),
+        prompt_tokens=_mean([usage.tokens for usage in usages], 1),
+        computed_tokens=_mean([usage.tokens - usage.cached for usage in usages], 1),
+        nothing_computed=_mean([usage.tokens == usage.cached for usage in usages], 3),
         first_failure=next((outcome.text for outcome in outcomes if outcome.status == "failed"), None),
     )
+
+
+def _mean(values: Sequence[float], digits: int) -> float | None:
+    return round(sum(values) / len(values), digits) if values else None
 
 
 def save(results: Results, path: Path) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from foretype.bench.targets import Stream, Target, Unanswered
+from foretype.bench.targets import PromptUsage, Stream, Target, Unanswered
 from foretype.bench.workloads import Ask, Plan
 from foretype.errors import StartupError
 
@@ -28,6 +28,7 @@ class Outcome:
     ended: float = 0.0
     status: str = "answered"  # or cancelled, refused, failed
     text: str = ""  # the answer, or the reason for none
+    usage: PromptUsage | None = None
 
     @property
     def seconds(self) -> float:
@@ -76,9 +77,12 @@ async def _run_clients(stream: Stream, clients: list[list[Ask]], on_done: Callab
             cancel_at = following.at if following else None
             try:
                 async with asyncio.timeout(TIMEOUT_S if cancel_at is None else cancel_at - now()):
-                    async with aclosing(stream(ask)) as texts:
-                        async for text in texts:
-                            outcome.first, outcome.text = outcome.first or now(), outcome.text + text
+                    async with aclosing(stream(ask)) as parts:
+                        async for part in parts:
+                            if isinstance(part, PromptUsage):
+                                outcome.usage = part
+                            else:
+                                outcome.first, outcome.text = outcome.first or now(), outcome.text + part
             except TimeoutError:
                 outcome.status = "failed" if cancel_at is None else "cancelled"
                 outcome.text = f"no answer within {TIMEOUT_S:g} s"

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import grpc
@@ -13,7 +13,13 @@ from foretype.bench.workloads import Ask
 from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.errors import StartupError
 
-Stream = Callable[[Ask], AsyncGenerator[str, None]]
+
+class PromptUsage(NamedTuple):
+    tokens: int
+    cached: int
+
+
+Stream = Callable[[Ask], AsyncGenerator[str | PromptUsage, None]]
 
 _REFUSING_CODES = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED)
 _REFUSING_STATUSES = (429, 503, 504)
@@ -46,7 +52,8 @@ class Target:
 
     def fields(self, ask: Ask) -> dict[str, Any]:
         ending = {"ignore_eos": True} if ask.rest_of_line is None else {"stop": ["\n"]}
-        own = {name: value for name in ("priority", "deadline_ms") if (value := getattr(ask, name))}
+        own = {name: value for name in ("priority", "deadline_ms", "context_files") if (value := getattr(ask, name))}
+        own |= {} if ask.suffix is None else {"suffix": ask.suffix}
         return {"model": self.model, "max_tokens": ask.max_tokens, "temperature": 0, **ending, **own, **self.extra}
 
 
@@ -57,13 +64,15 @@ class _Grpc:
         self._target, self._address, self._tls = target, address, tls
         self._clients: dict[str | None, AsyncClient] = {}
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[str, None]:
+    async def stream(self, ask: Ask) -> AsyncGenerator[str | PromptUsage, None]:
         key = ask.api_key or self._target.api_key
         client = self._clients.get(key) or self._clients.setdefault(key, AsyncClient(self._address, key, self._tls))
         try:
             async with aclosing(client.stream(ask.prompt, **self._target.fields(ask))) as responses:
                 async for response in responses:
                     yield response.text
+                    if response.HasField("usage"):
+                        yield PromptUsage(response.usage.prompt_tokens, response.usage.cached_tokens)
         except ForetypeError as error:
             raise Unanswered(str(error), error.code in _REFUSING_CODES) from None
 
@@ -80,15 +89,14 @@ class _OpenAi:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[str, None]:
+    async def stream(self, ask: Ask) -> AsyncGenerator[str | PromptUsage, None]:
         key = ask.api_key or self._target.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             if not self._model:
                 async with self._http.get(f"{self._base}/models", headers=headers) as reply:
                     self._model = (await (await _checked(reply)).json())["data"][0]["id"]
-            body = self._target.fields(ask) | {"model": self._model, "prompt": ask.prompt, "stream": True}
-            async with self._http.post(f"{self._base}/completions", json=body, headers=headers) as reply:
+            async with self._http.post(f"{self._base}/completions", json=self._body(ask), headers=headers) as reply:
                 finished = False
                 async for line in (await _checked(reply)).content:
                     if line.startswith(b"data:") and b"{" in line:
@@ -99,6 +107,9 @@ class _OpenAi:
                             finished = finished or bool(choice.get("finish_reason"))
                             if choice["text"] or finished:
                                 yield choice["text"]
+                        usage = event.get("usage") or {}
+                        if details := usage.get("prompt_tokens_details"):
+                            yield PromptUsage(usage["prompt_tokens"], details.get("cached_tokens", 0))
                 if not finished:
                     raise Unanswered("the stream ended without a finish reason")
         except (aiohttp.ClientError, ValueError, LookupError) as error:
@@ -106,6 +117,14 @@ class _OpenAi:
 
     async def close(self) -> None:
         await self._http.close()
+
+    def _body(self, ask: Ask) -> dict[str, Any]:
+        body = {"stream_options": {"include_usage": True}} | self._target.fields(ask)
+        if ask.context_files:
+            body["context_files"] = [{"path": path, "text": text} for path, text in ask.context_files]
+        if ask.slot is not None:
+            body["id_slot"] = ask.slot
+        return body | {"model": self._model, "prompt": ask.prompt, "stream": True}
 
 
 async def _checked(reply: aiohttp.ClientResponse) -> aiohttp.ClientResponse:

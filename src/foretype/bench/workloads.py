@@ -1,17 +1,22 @@
 """What is sent, and when. A plan depends on its seed alone, so every server gets the same one."""
 
+import copy
 import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from foretype.bench.plugins import Layout
 from foretype.bench.trace_file import Arrival
 from foretype.errors import StartupError
+from foretype.text.families import choose_family
+from foretype.text.laid_out import lay_out
 from foretype.text.tokenizer import Tokenizer
 
 _KEYS_A_REQUEST = (1, 6)
-_SUGGESTION_TOKENS = 24
+SUGGESTION_TOKENS = 24
 _MOST_CHARACTERS_A_TOKEN = 8
+_SUFFIX_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,9 @@ class Ask:
     priority: str | None = None
     deadline_ms: int = 0
     api_key: str | None = None
+    suffix: str | None = None
+    context_files: Sequence[tuple[str, str]] = ()
+    slot: int | None = None  # llama-server's id_slot
 
 
 @dataclass(frozen=True)
@@ -35,23 +43,58 @@ class Plan:
 
 
 class Workloads:
-    def __init__(self, texts: list[str], tokenizer: Tokenizer, seed: str) -> None:
+    def __init__(
+        self, texts: list[str], tokenizer: Tokenizer, seed: str, layout: Layout = Layout.PREFIX, model: str = ""
+    ) -> None:
         self._texts, self._tokenizer, self._random = texts, tokenizer, random.Random(seed)
+        self._layout, self._family = layout, choose_family("auto", model, tokenizer.vocabulary.control)
+        if layout is Layout.MARKERS and not self._family:
+            raise StartupError(f"{model} has no fill-in-the-middle markers; give another --model, or --layout suffix")
+
+    def in_layout(self, layout: Layout) -> "Workloads":
+        """It draws on the same random numbers. For a model without markers, the suffix goes in its field."""
+        other = copy.copy(self)
+        other._layout = layout
+        return other
+
+    def ask(
+        self,
+        prefix: str,
+        suffix: str,
+        max_tokens: int,
+        rest_of_line: str | None = None,
+        files: Sequence[tuple[str, str]] = (),
+    ) -> Ask:
+        if self._layout is Layout.PREFIX:
+            return Ask(prefix, max_tokens, rest_of_line)
+        if self._layout is Layout.MARKERS and self._family:
+            return Ask(lay_out(self._family, prefix, suffix, files), max_tokens, rest_of_line)
+        return Ask(prefix, max_tokens, rest_of_line, suffix=suffix, context_files=files)
+
+    def unrelated_ask(self, prompt_tokens: int, max_tokens: int, at: float | None = None) -> Ask:
+        """In a layout with a suffix, that is the last quarter of the text."""
+        text = self.prompt(prompt_tokens)
+        cursor = len(text) if self._layout is Layout.PREFIX else len(text) - len(text) // 4
+        return replace(self.ask(text[:cursor], text[cursor:], max_tokens), at=at)
+
+    def text(self, characters: int) -> str:
+        """At least so many, from the start of some line, and on into other files if need be."""
+        text = self._some_tail(0)
+        while len(text) < characters:
+            text += self._some_tail(0)
+        return text
 
     def prompt(self, tokens: int) -> str:
-        """From the start of some line, and on into other files if need be."""
-        text = self._some_tail(0)
-        while len(text) < _MOST_CHARACTERS_A_TOKEN * tokens:
-            text += self._some_tail(0)
+        text = self.text(_MOST_CHARACTERS_A_TOKEN * tokens)
         offsets = self._tokenizer.encode(text[: _MOST_CHARACTERS_A_TOKEN * tokens], markers=False).offsets
         return text[: offsets[:tokens][-1][1]]
 
     def unrelated(self, clients: int, requests: int, prompt_tokens: int, max_tokens: int) -> Plan:
-        asks = [Ask(self.prompt(prompt_tokens), max_tokens) for _ in range(requests)]
+        asks = [self.unrelated_ask(prompt_tokens, max_tokens) for _ in range(requests)]
         return Plan([asks[client::clients] for client in range(min(clients, requests))])
 
     def arriving(self, times: Sequence[float], prompt_tokens: int, max_tokens: int) -> Plan:
-        return Plan([[Ask(self.prompt(prompt_tokens), max_tokens, at=at)] for at in times])
+        return Plan([[self.unrelated_ask(prompt_tokens, max_tokens, at)] for at in times])
 
     def poisson(self, rate: float, seconds: float, burst: int = 1) -> list[float]:
         """Times of requests. With `burst`, that many come at once, at even intervals."""
@@ -62,9 +105,8 @@ class Workloads:
 
     def replay(self, trace: list[Arrival], speed: float, size: float, seconds: float | None) -> Plan:
         chosen = [each for each in trace if seconds is None or each.at / speed <= seconds]
-        prompts = (self.prompt(max(round(each.prompt_tokens * size), 1)) for each in chosen)
-        pairs = zip(prompts, chosen, strict=True)
-        return Plan([[Ask(prompt, max(each.output_tokens, 1), at=each.at / speed)] for prompt, each in pairs])
+        sizes = ((max(round(each.prompt_tokens * size), 1), max(each.output_tokens, 1), each.at) for each in chosen)
+        return Plan([[self.unrelated_ask(prompt, output, at / speed)] for prompt, output, at in sizes])
 
     def typing(self, editors: int, keystrokes: int, context_tokens: int, interval_s: float) -> Plan:
         """Each editor opens a file, then types on in it. With no interval, it waits for every answer."""
@@ -90,10 +132,11 @@ class Workloads:
         while len(text) < 3 * needed:
             text += self._some_tail(0)
         cursor = self._tokenizer.encode(text[:needed], markers=False).offsets[:context_tokens][-1][1]
+        suffix = "\n" + text[-_SUFFIX_CHARACTERS:].partition("\n")[2]  # what is typed goes in above it
         while (cursor := cursor + self._random.randint(*_KEYS_A_REQUEST)) < len(text) - 1:
             typed, rest = text[text.rfind("\n", 0, cursor) + 1 : cursor], text[cursor : text.index("\n", cursor)]
             if typed.strip() and rest:  # no plug-in needs help with indentation, or with a finished line
-                yield Ask(text[:cursor], _SUGGESTION_TOKENS, rest)
+                yield self.ask(text[:cursor], suffix, SUGGESTION_TOKENS, rest)
         raise StartupError("the files of --corpus have too little text to type")
 
     def _some_tail(self, wanted_length: int) -> str:

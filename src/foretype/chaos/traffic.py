@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from foretype.bench.plugins import Layout
 from foretype.bench.workloads import Workloads
 from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.stack.private import key_of
@@ -99,4 +100,5 @@ class Traffic:
         options["temperature"] = chance.choice([0, 0, 0.2, 1])
         if chance.random() < 0.3:
             options["stop"] = ["\n"]
-        return Question(workloads.prompt(chance.choice([4, 12, 24, 40, 60, 120])), options)
+        ask = workloads.in_layout(chance.choice(list(Layout))).unrelated_ask(chance.choice([4, 12, 24, 40, 60, 120]), 0)
+        return Question(ask.prompt, options | Options(suffix=ask.suffix))

@@ -1,28 +1,21 @@
 """`foretype bench`."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import Field, SecretStr
-from pydantic_settings import SettingsConfigDict
 
+from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings
 from foretype.cli.options import with_settings
 from foretype.errors import StartupError
 from foretype.extras import require_extra
-from foretype.model.spec import DEFAULT_MODEL, parse_model
 from foretype.settings import Settings
 
 if TYPE_CHECKING:
-    from foretype.bench.results import Results
     from foretype.bench.targets import Target
-    from foretype.bench.workloads import Plan, Workloads
-    from foretype.text.tokenizer import Tokenizer
 
 app = typer.Typer(help="Measure Foretype, or any OpenAI-compatible server.", no_args_is_help=True)
 
@@ -30,95 +23,47 @@ Count = Annotated[int, typer.Option(min=1)]
 Seconds = Annotated[float, typer.Option(min=0.1, help="Length of each run.")]
 
 
-class StudySettings(Settings):
-    model_config = SettingsConfigDict(env_prefix="FORETYPE_BENCH_")
-
-    model: str = Field(DEFAULT_MODEL, description="Hub name or folder. Its tokenizer sizes the prompts.")
-    corpus: Path | None = Field(
-        None, description="Folder of source code to cut prompts from. Default: Python's library."
-    )
-    glob: str = Field("*", description="Names of the files to use in it, such as '*.go'.")
-    seed: int = Field(0, description="Change it to run again on a server that has the last run cached.")
-    output: Path | None = Field(None, description="JSON file to write.")
-
-    @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        from foretype.model.checkpoint import Checkpoint
-        from foretype.text.tokenizer import Tokenizer
-
-        spec = parse_model(self.model)
-        return Tokenizer(Checkpoint(spec.source, spec.revision))
-
-    @cached_property
-    def texts(self) -> list[str]:
-        from foretype.bench.corpus import read_corpus
-
-        if self.output and not self.output.parent.is_dir():  # now, and not after the run
-            raise StartupError(f"the folder of --output {self.output} does not exist")
-        return read_corpus(self.corpus, self.glob)
-
-    def workloads(self, name: str) -> "Workloads":
-        from foretype.bench.workloads import Workloads
-
-        return Workloads(self.texts, self.tokenizer, f"{self.seed}/{name}")
-
-    def report(self, results: "Results") -> None:
-        from foretype.bench import display
-        from foretype.bench.results import save
-
-        results.options |= self.model_dump(mode="json", include={"model", "seed", "glob", "slo_ms", "extra"})
-        display.show(results)
-        if self.output:
-            save(results, self.output)
-
-
-class LoadSettings(StudySettings):
-    target: str = Field(
-        "foretype=grpc://127.0.0.1:50051",
-        description="[NAME=]URL, grpc:// or http://. Several, with commas, run in turn.",
-    )
-    api_key: SecretStr | None = Field(None, description="Sent to every target.")
-    served_model: str = Field("", description="The model to ask for. Default: each server's first.")
-    extra: str = Field("{}", description="JSON object of fields to add to every request.")
-    slo_ms: float = Field(375, gt=0, description="An answer within this is in time.")
-    plot: Path | None = Field(None, description="PNG or SVG file to write.")
-
-    def targets(self) -> list["Target"]:
-        from foretype.bench.targets import Target
-
-        if self.plot:
-            require_extra("bench")
-        try:
-            extra = dict(json.loads(self.extra))
-        except (ValueError, TypeError):
-            raise StartupError("""--extra must be a JSON object, such as '{"temperature": 0.1}'""") from None
-        key = self.api_key.get_secret_value() if self.api_key else None
-        pairs = (entry.strip().rpartition("=") for entry in self.target.split(","))
-        return [Target(name or url.rpartition("@")[2], url, key, self.served_model, extra) for name, _, url in pairs]
-
-    def run(self, title: str, plan: "Plan", options: dict[str, Any], offered: float | None = None) -> None:
-        from foretype.bench.results import Results, Series, summarize
-        from foretype.bench.runner import run_plan
-
-        series = [
-            Series(target.name, [summarize(asyncio.run(run_plan(target, plan)), self.slo_ms / 1000, offered)])
-            for target in self.targets()
-        ]
-        self.report(Results(workload=title, options=options, series=series))
-
-    def report(self, results: "Results") -> None:
-        from foretype.bench import display
-
-        super().report(results)
-        if self.plot:
-            display.plot([results], self.plot)
-
-
 def _command(kind: type[Settings], panel: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return lambda function: app.command(rich_help_panel=panel)(with_settings(kind)(function))
 
 
-_load, _study = _command(LoadSettings, "Against a running server"), _command(StudySettings, "On a stack of its own")
+_RUNNING = "Against a running server"
+_load, _study = _command(LoadSettings, _RUNNING), _command(StudySettings, "On a stack of its own")
+
+
+@_command(EditSettings, _RUNNING)
+def edits(
+    settings: EditSettings,
+    editors: Count = 8,
+    edits: Annotated[int, typer.Option(min=1, help="Requests from each editor.")] = 60,
+    own_slots: Annotated[bool, typer.Option(help="Give each editor a slot of its own in llama-server.")] = False,
+) -> None:
+    """Editors type, delete and jump about, and send a sliding window. Each waits for its answer."""
+    plan = settings.editing().waiting(editors, edits, own_slots)
+    settings.run(f"{editors} editors: {settings.describe()}", plan, {"edits": edits})
+
+
+@_command(SizingSettings, _RUNNING)
+def editors(
+    settings: SizingSettings,
+    first: Annotated[int, typer.Option(min=1, help="Editors to begin with.")] = 4,
+    share: Annotated[float, typer.Option(min=0.01, max=1, help="Of the answers, that must be in time.")] = 0.95,
+    seconds: Seconds = 120,
+) -> None:
+    """Find how many editors a server holds, typing and pausing at a person's pace without waiting for answers."""
+    from foretype.bench.results import Point, Results, Series, summarize
+    from foretype.bench.runner import run_plan
+    from foretype.bench.sweep import most_editors
+
+    def search(target: "Target") -> Series:
+        async def measure(count: int) -> Point:
+            plan = settings.editing(f"/{count}").paced(count, seconds)
+            return summarize(await run_plan(target, plan), settings.slo_ms / 1000, len(plan.clients) / seconds)
+
+        return asyncio.run(most_editors(target.name, measure, first, share))
+
+    title, options = f"Editors at a person's pace: {settings.describe()}", {"seconds": seconds, "share": share}
+    settings.report(Results(workload=title, options=options, series=list(map(search, settings.targets()))))
 
 
 @_load

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from foretype.cli import bench
+from foretype.cli.bench_settings import StudySettings
 from foretype.cli.options import with_settings
 from foretype.errors import StartupError
 from foretype.extras import require_extra
@@ -79,9 +80,9 @@ app.add_typer(bench.app, name="bench")
 
 
 @app.command()
-@with_settings(bench.StudySettings, only=("model", "corpus", "glob", "seed"))
+@with_settings(StudySettings, only=("model", "corpus", "glob", "seed"))
 def chaos(
-    settings: bench.StudySettings,
+    settings: StudySettings,
     requests: Annotated[int, typer.Option(min=1, help="At least this many.")] = 2000,
     faults: Annotated[int, typer.Option(min=0)] = 33,
     namespaces: Annotated[bool, typer.Option(help="Give each worker its own address, and add partitions.")] = False,

@@ -1,6 +1,7 @@
 """Takes apart a fill-in-the-middle prompt that the client laid out itself, so that it can go the way of any other."""
 
 import re
+from collections.abc import Sequence
 
 from foretype.text.families import FimFamily
 from foretype.text.infill import Infill, Preamble
@@ -54,6 +55,15 @@ class LayoutParser:
             *files, label = text.split(end, _MOST_FILES + 1)
             return Preamble("", [file + end for file in files], label)
         return Preamble(text)
+
+
+def lay_out(family: FimFamily, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> str:
+    """As such a client does, for the benchmarks. `files` are (path, text)."""
+    others = "".join(f"{family.file_start or ''}{path}\n{text}{family.file_end or ''}" for path, text in files)
+    label = f"{family.file_start}\n" if files and family.file_start else ""
+    hole, middle = (re.sub("^▁", " ", marker) for marker in (family.suffix, family.middle or ""))
+    before, after = _bare(family.prefix) + " " * family.space_before_prefix + prefix, hole + suffix
+    return others + label + (after + before if family.suffix_first else before + after) + middle
 
 
 def _bare(marker: str) -> str:

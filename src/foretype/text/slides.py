@@ -1,5 +1,6 @@
 """Whether two prefixes are views of one text, and how far its start moved between them."""
 
+import re
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ _EDITED = 256  # characters before the nearer cursor that may differ, as that is
 _PROBE = 64  # characters that are searched for
 _LEAST_OVERLAP = 32
 _MOST_TRIES = 8  # places where a probe is found; without a limit, repeated lines would take quadratic time
+_LINE_END = re.compile(r"\n+")
 
 
 class Slide(NamedTuple):
@@ -51,8 +53,9 @@ def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
         return known_head
     if least == 0:
         return 0
-    line_end = longer.find("\n", least - 1, same)
-    return line_end + 1 if line_end >= 0 else None
+    # Blank lines could belong to either, and are kept.
+    line_end = _LINE_END.search(longer, least - 1, same)
+    return line_end.end() if line_end else None
 
 
 def _reaches_cursor(agreeing: int, length: int) -> bool:

@@ -10,7 +10,7 @@ from foretype.text.line_endings import to_model
 from foretype.text.slides import Slide, find_slide
 
 LONGEST_FOLLOWED = 1 << 17  # characters of a prefix; a longer one is served whole
-_SUFFIX_END = 64  # characters
+_SUFFIX_END, _ABOVE_KEPT = 64, 2048  # characters
 _FILE_OPENING = re.compile(
     r"""(?:import|from|use|using|package|module|namespace|require|extern)\b|#(?:!|include|pragma|ifndef)|"""
     r"""/\*|//!|<[?!]|<script|["']use |\"\"\"|(?:#|//|--) *(?:Copyright|SPDX|-\*-)"""
@@ -38,20 +38,24 @@ class Travel(Struct, frozen=True):
     """A start's way down its file. It shows a window whose size wavers, such as one of so many tokens."""
 
     usual_length: int = 0
-    distance: int = 0  # so this much of the file is known to be above the window
+    above: str = ""  # the last of the text that has left, and so is known to be above the window
     slides: int = 0
 
     def is_steady(self, length: int) -> bool:
         """One slide is not enough: it looks just like the removal of a whole file's first line."""
-        return self.slides > 1 and 2 * abs(length - self.usual_length) <= min(self.distance, length // 2)
+        return self.slides > 1 and 2 * abs(length - self.usual_length) <= min(len(self.above), length // 2)
 
-    def after(self, moved: int, earlier_length: int, length: int) -> "Travel":
-        if moved <= 0:
-            return replace(self, distance=self.distance + moved) if self.distance + moved > 0 else Travel()
-        goes_on = self.slides and abs(earlier_length - self.usual_length) <= earlier_length // 4
-        travel = self if goes_on else Travel(earlier_length)
-        travel = Travel(travel.usual_length, travel.distance + moved, travel.slides + 1)
-        return replace(travel, usual_length=length) if travel.is_steady(length) else travel
+    def after(self, slide: Slide, earlier: str, later: str) -> "Travel":
+        if slide.distance <= 0:
+            came_back = later[slide.head : slide.head - slide.distance]
+            # Any other text may be the top of the file, or one more snippet.
+            is_known = self.above.endswith(came_back) and self.above != came_back
+            return replace(self, above=self.above.removesuffix(came_back)) if is_known else Travel()
+        goes_on = self.slides and abs(len(earlier) - self.usual_length) <= len(earlier) // 4
+        travel = self if goes_on else Travel(len(earlier))
+        above = travel.above + earlier[slide.head : slide.head + slide.distance]
+        travel = Travel(travel.usual_length, above[-_ABOVE_KEPT:], travel.slides + 1)
+        return replace(travel, usual_length=len(later)) if travel.is_steady(len(later)) else travel
 
 
 class Track(Struct, frozen=True):
@@ -85,12 +89,13 @@ class Track(Struct, frozen=True):
             seen = replace(seen, head=self.head, full_sizes=self.full_sizes, end_slides=self.end_slides)
             return replace(seen, start_slides=any(_alike(self.full_sizes, window.sizes)))
 
-        travel = self.travel if slide.head == self.head else Travel()
-        travel = travel.after(slide.distance, len(self.prefix), len(prefix))
+        travel, full_sizes = (self.travel, self.full_sizes) if slide.head == self.head else (Travel(), ())
+        travel = travel.after(slide, self.prefix, prefix)
         at_top = self._is_at_top(window, slide, travel)
-        full_sizes = self._full_sizes(window, slide) if slide.distance and not at_top else self.full_sizes
+        if slide.distance and not at_top and any(kept := self._sizes_kept(window, slide)):
+            kept_again = _alike(full_sizes, kept)
+            full_sizes = kept_again if any(kept_again) else kept
         is_full = any(_alike(full_sizes, window.sizes)) and not at_top
-        same_end = suffix.endswith(self.suffix_end) or self.suffix_end.endswith(suffix)
         return replace(
             seen,
             head=slide.head,
@@ -98,26 +103,29 @@ class Track(Struct, frozen=True):
             travel=travel,
             at_top=at_top,
             start_slides=is_full or travel.is_steady(len(prefix)),
-            end_slides=self.end_slides or not (same_end or slide.distance == 0),
+            end_slides=self.end_slides or (slide.distance != 0 and self._end_moved(suffix)),
         )
 
     def _is_at_top(self, window: Window, slide: Slide, travel: Travel) -> bool:
-        if slide.distance > 0 or travel.distance:
+        if slide.distance > 0 or travel.above:
             return False
         if self.at_top or not any(_alike(self.sizes, window.sizes)):
             return True
         # A window that slides up has its full size even as it touches the top, so only its text can tell.
         return slide.distance < 0 and _FILE_OPENING.match(window.prefix, slide.head) is not None
 
-    def _full_sizes(self, window: Window, slide: Slide) -> Sizes:
-        # An edit at the top of a whole file can keep the prefix's size by chance, but hardly that of the suffix too.
-        if not any(before == now for before, now in zip(self.suffix_sizes, window.suffix_sizes, strict=True)):
-            return self.full_sizes
+    def _sizes_kept(self, window: Window, slide: Slide) -> Sizes:
         longer = self.prefix if slide.distance > 0 else window.prefix
         by_whole_lines = longer[slide.head + abs(slide.distance) - 1] == "\n"
-        lines, *others = _alike(self.sizes, window.sizes)
-        kept = (lines if by_whole_lines else 0, *others)
-        return next((sizes for sizes in (_alike(self.full_sizes, kept), kept) if any(sizes)), self.full_sizes)
+        if slide.distance < 0 and by_whole_lines and not self._end_moved(window.suffix):
+            return ()  # just as if lines were added at the top of a whole file, and as many deleted at the cursor
+        # An edit at the top of a whole file can keep the prefix's size by chance, but hardly that of the suffix too.
+        sizes = zip(_alike(self.sizes, window.sizes), self.suffix_sizes, window.suffix_sizes, strict=True)
+        lines, *others = (size if before == now else 0 for size, before, now in sizes)
+        return lines if by_whole_lines else 0, *others
+
+    def _end_moved(self, suffix: str) -> bool:
+        return not (suffix.endswith(self.suffix_end) or self.suffix_end.endswith(suffix))
 
 
 def _sizes(sent: str, text: str) -> Sizes:

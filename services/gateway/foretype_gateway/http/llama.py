@@ -42,6 +42,7 @@ class LlamaCompletion(Dialect):
     def request(self) -> CompletionRequest:
         body = self.body
         request = body.request_for(self.inputs())
+        request.model_is_a_hint = True  # llama.vscode names a model of its own, which llama-server ignores
         # On these routes -1 means "no limit", or "any".
         if body.n_predict is not None:
             request.max_tokens = sys.maxsize if body.n_predict == -1 else body.n_predict
@@ -70,6 +71,7 @@ class LlamaCompletion(Dialect):
             if ended_itself
             else {Finish.STOP: "word", Finish.LENGTH: "limit"}.get(chunk.finish, "none"),
             "truncated": False,  # there it means that the answer overran the context, which cannot happen here
+            "generation_settings": {"n_ctx": completion.context},
             "tokens_evaluated": choice.prompt_tokens,
             "tokens_predicted": predicted,
             "tokens_cached": cached,

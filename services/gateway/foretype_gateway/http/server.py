@@ -199,7 +199,9 @@ def _json(value: object, status: int = 200) -> web.Response:
 
 
 def _events(events: list[Json]) -> bytes:
-    return b"".join(b"data: %s\n\n" % msgspec.json.encode(event) for event in events)
+    # twinny drops an event that has "data:" a second time, so inside the JSON that colon is escaped.
+    bodies = (msgspec.json.encode(event).replace(b"data:", rb"data\u003a") for event in events)
+    return b"".join(b"data: %s\n\n" % body for body in bodies)
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:

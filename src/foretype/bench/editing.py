@@ -1,0 +1,103 @@
+"""Plans in which editors make real edits, recorded or invented, and ask for the rest of the line through a plug-in."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from foretype.bench.invented_edits import invent_recording
+from foretype.bench.plugins import OTHER_FILE_LINES, Plugin
+from foretype.bench.recordings import Moment, Recording, play
+from foretype.bench.workloads import SUGGESTION_TOKENS, Ask, Plan, Workloads
+from foretype.errors import StartupError
+
+_LOOK_AHEAD = 300  # edits that are searched for what a line became
+_INVENTED_CHARACTERS = 60_000  # the least in a file, so that even the largest window slides
+_OTHER_FILE_TOKENS = 1024  # more than its lines will have
+# A person's pace, from the recordings of code: about one edit a second in all, not counting breaks of over a minute.
+_KEY_S, _PAUSE_S, _PAUSE_SHARE = 0.2, 8.0, 0.11
+
+
+class Editing:
+    def __init__(self, workloads: Workloads, plugin: Plugin, recording: Recording | None, seed: str) -> None:
+        self._workloads, self._plugin, self._recording = workloads, plugin, recording
+        self._random = random.Random(seed)
+
+    def waiting(self, editors: int, edits: int, own_slots: bool = False) -> Plan:
+        """Each editor asks after every edit, and makes the next as soon as it has the answer."""
+        stretches = self._stretches(editors, edits)
+        if own_slots:
+            stretches = [[replace(ask, slot=slot) for ask in asks] for slot, asks in enumerate(stretches)]
+        return Plan([asks[1:] for asks in stretches], [asks[0] for asks in stretches])
+
+    def paced(self, editors: int, seconds: float) -> Plan:
+        """They type and pause as people do. They cancel nothing, or a server could keep up by not answering."""
+        times = [list(self._edit_times(seconds)) for _ in range(editors)]
+        stretches = self._stretches(editors, max(map(len, times)))
+        clients = [
+            [replace(asks[1 + number], at=at)]
+            for asks, its_times in zip(stretches, times, strict=True)
+            for number, at in self._request_times(its_times)
+        ]
+        return Plan(clients, [asks[0] for asks in stretches])
+
+    def _edit_times(self, seconds: float) -> Iterator[float]:
+        now = self._random.uniform(0, min(_PAUSE_S, seconds))
+        while now <= seconds:
+            yield now
+            pauses = self._random.random() < _PAUSE_SHARE
+            now += self._random.expovariate(1 / _PAUSE_S) if pauses else self._random.gammavariate(4, _KEY_S / 4)
+
+    def _request_times(self, edit_times: list[float]) -> Iterator[tuple[int, float]]:
+        sent = -math.inf
+        for number, (at, following) in enumerate(itertools.pairwise([*edit_times, math.inf])):
+            due = at + self._plugin.debounce_s
+            if sent + self._plugin.throttle_s <= due <= following:
+                sent = due
+                yield number, due
+
+    def _stretches(self, editors: int, edits: int) -> list[list[Ask]]:
+        """For each editor, the request that opens its file, and then one for each edit."""
+        wanted = 1 + edits + _LOOK_AHEAD
+        if self._recording is None:
+            files = (self._workloads.text(_INVENTED_CHARACTERS + 50 * edits) for _ in range(editors))
+            recordings = (invent_recording(text, 1 + edits, self._random) for text in files)
+            return [self._asks(list(itertools.islice(play(each), wanted)), 1 + edits) for each in recordings]
+
+        # The first share is left out, since a recording begins with an empty file.
+        total = len(self._recording.edits)
+        share = total // (editors + 1)
+        if share <= edits:
+            needed = (editors + 1) * (edits + 1)
+            raise StartupError(f"{editors} editors with {edits} edits each need {needed}; the recording has {total}")
+        firsts = [share * (1 + each) + self._random.randrange(max(share - wanted + 1, 1)) for each in range(editors)]
+        moments, played, stretches = play(self._recording), 0, []
+        for first, following in itertools.pairwise([*firsts, total]):
+            end = min(first + wanted, following)
+            stretches.append(self._asks(list(itertools.islice(moments, first - played, end - played)), 1 + edits))
+            played = end
+        return stretches
+
+    def _asks(self, moments: list[Moment], count: int) -> list[Ask]:
+        files = [(f"other{number}", self._other_file()) for number in range(self._plugin.other_files)]
+        return [
+            self._workloads.ask(*self._plugin.window(moment), SUGGESTION_TOKENS, rest, files)
+            for moment, rest in zip(moments[:count], _rests_of_lines(moments), strict=False)
+        ]
+
+    def _other_file(self) -> str:
+        return "\n".join(self._workloads.prompt(_OTHER_FILE_TOKENS).split("\n")[:OTHER_FILE_LINES]) + "\n"
+
+
+def _rests_of_lines(moments: list[Moment]) -> Iterator[str]:
+    """What followed each moment's cursor by the time that its line was left."""
+    for _, group in itertools.groupby(moments, lambda moment: moment.text.count("\n", 0, moment.cursor)):
+        visit = list(group)
+        final = _up_to_cursor(visit[-1]) + visit[-1].text[visit[-1].cursor :].partition("\n")[0].removesuffix("\r")
+        for typed in map(_up_to_cursor, visit):
+            yield final[len(typed) :] if final.startswith(typed) else "\n"  # which no suggestion of one line equals
+
+
+def _up_to_cursor(moment: Moment) -> str:
+    return moment.text[moment.text.rfind("\n", 0, moment.cursor) + 1 : moment.cursor]
