@@ -28,7 +28,9 @@ def test_every_workload_over_both_protocols(tiny, bench, tmp_path):
         targets = "--target", f"one=grpc://{cluster.address},two={cluster.url}/v1"
         for arguments, count in (
             (["typing", "--editors", 2, "--keystrokes", 3, "--interval-ms", 0, "--beside-tokens", 2000], 6),
-            (["unrelated", "--requests", 6, "--rate", 50, "--burst", 3], 6),
+            (["unrelated", "--requests", 6, "--rate", 50, "--burst", 3, "--layout", "markers"], 6),
+            (["typing", "--editors", 1, "--keystrokes", 2, "--interval-ms", 0, "--layout", "suffix"], 2),
+            (["edits", "--editors", 1, "--edits", 3, "--plugin", "llama.vim", "--own-slots"], 3),
             (["trace", tmp_path / "trace.csv", "--speed", 10, "--seconds", 1], 2),
         ):
             results = bench(*arguments, *targets)
@@ -36,6 +38,13 @@ def test_every_workload_over_both_protocols(tiny, bench, tmp_path):
                 ("one", count),
                 ("two", count),
             ]
+        for seed, target in enumerate(targets[1].split(",")):
+            replay = bench("edits", "--editors", 2, "--plugin", "continue", "--seed", seed, "--target", target)
+            [point] = replay.series[0].points
+            assert point.answered == 120 and 0 < point.computed_tokens < point.prompt_tokens / 3
+        sizing = bench("editors", "--first", 2, "--seconds", 0.5, "--slo-ms", 0.001, *targets)
+        for series in sizing.series:
+            assert series.editors_held == 0 and [point.editors for point in series.points] == [1, 2]
         sweep = bench(
             "sweep",
             "--first-rate",

@@ -23,7 +23,7 @@ def cluster(tmp_path_factory, byte_tokenizer, tiny):
         yield cluster
 
 
-MARKED = "<|fim_prefix|>x = <|fim_suffix|>\n<|fim_middle|>"
+MARKED = "<|fim_prefix|>x = [\n<|fim_suffix|>\n<|fim_middle|>"
 VIM_FIELDS = [
     "content",
     "timings/prompt_n",
@@ -94,7 +94,9 @@ def test_llama_vims_warm_up_fills_the_cache(cluster):
 def test_llama_vscode(cluster):
     assert cluster.request("/health").json["status"] == "ok"
     body = {name: value for name, value in VIM.items() if name not in ("model", "response_fields")} | {"n_cmpl": 3}
-    assert [each["content"] for each in cluster.request("/infill", body).json] == [ANSWER] * 3
+    answers = cluster.request("/infill", body).json
+    assert [(each["content"], each["generation_settings"]["n_ctx"]) for each in answers] == [(ANSWER, 512)] * 3
+    assert cluster.request("/infill", body | {"model": "google/gemini-2.5-flash"}).status == 404  # two are served
 
 
 def test_tabby(cluster):
@@ -133,6 +135,16 @@ def test_an_error_in_mid_stream_is_still_a_choice_with_a_finish_reason(cluster):
 def test_minuet_and_twinny(cluster):
     assert cluster.post("x\n", suffix="y", model="code", stream=True).text == ANSWER
     assert cluster.post(MARKED, model=NAME, stream=True, temperature=0.2, max_tokens=512).text == ANSWER
+
+
+def test_twinny_can_read_an_event_whose_text_holds_the_word_data(cluster):
+    reply = cluster.post("metadata: data:", echo=True, stream=True, max_tokens=1)
+    events = [json.loads(line.split("data:")[1]) for line in reply.raw.decode().splitlines() if "{" in line]
+    assert events[0]["choices"][0]["text"].startswith("metadata: data:")
+
+
+def test_a_laid_out_prompts_current_line_goes_last_and_is_healed(cluster):
+    assert cluster.post(MARKED.replace("[\n", "[\n5 om")).text == "ega\n\t7"
 
 
 def test_zed(cluster):

@@ -119,6 +119,11 @@ def test_the_same_files_in_another_order_are_cached(cluster):
     assert seen > 300 and seen - cached < 6
 
 
+def test_the_only_model_answers_to_any_name_on_llama_servers_routes(cluster):
+    body = {"input_prefix": "x", "prompt": "y", "max_tokens": 1, "model": "google/gemini-2.5-flash"}
+    assert [cluster.request(path, body).status for path in ("/infill", "/v1/completions")] == [200, 404]
+
+
 def test_copies_of_a_keystroke_are_not_counted_as_reuse(cluster):
     def counts():
         names = [f'foretype_tokens_total{{kind="{kind}"' for kind in ("prompt", "cached", "repeated")]
@@ -183,3 +188,39 @@ def test_a_sessions_keystroke_at_the_keys_limit_supersedes_the_older_one(cluster
     eventually(lambda: status("y") == 200)
     with cluster.redis() as client:
         eventually(lambda: not list(client.scan_iter("foretype:usage:*:*")))
+
+
+def test_a_retry_uses_the_same_tokens_though_the_editor_has_moved_on(tiny):
+    options = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1.0, "seed": 7}
+    with running_cluster(model=f"tiny={tiny}", prefill=0, lease_s=2, type_through_mb=0, speculate=False) as cluster:
+        document = Document()
+        over_grpc(cluster, *document.type(""))
+        prefix, suffix = document.type("x")
+        undisturbed = cluster.client.complete(prefix, suffix=suffix, **options)
+        stream = cluster.client.stream(prefix, suffix=suffix, **options)
+        responses = [next(stream)]
+        cluster.stop(cluster.stack.children("decode-worker")[0])
+        cluster.stack.spawn("decode-worker")
+        over_grpc(cluster, *document.type("y" * 400))  # which moves the anchor
+        responses += stream
+        assert cluster.metric('foretype_attempts_lost_total{cause="worker"}') >= 1
+    assert [token for response in responses for token in response.token_ids] == undisturbed.token_ids
+    assert responses[-1].usage.omitted_tokens == undisturbed.usage.omitted_tokens > 0
+
+
+def test_editors_stay_with_their_weights_and_a_flag_turns_anchoring_off(tiny, byte_tokenizer, tmp_path):
+    other = checkpoints.build_model("qwen2", byte_tokenizer, seed=1, max_position_embeddings=2048)
+    checkpoints.save(tmp_path, other, byte_tokenizer)
+    with running_cluster(model=f"tiny={tiny}", prefill=0, anchoring=False) as cluster:
+        cluster.stack.spawn("decode-worker", model=f"tiny={tmp_path}")
+        cluster.wait_until_ready()
+        seen = []
+        for cursor in range(3000, 51_000, 3000):
+            bodies = (
+                {"input_prefix": FILE[at - 600 : at], "input_suffix": "\n", "n_predict": 1}
+                for at in range(cursor, cursor + 100, 20)
+            )
+            replies = [cluster.request("/infill", body).json for body in bodies]
+            assert not any(reply["tokens_omitted"] for reply in replies)
+            seen.append({reply["generation_settings"]["n_ctx"] for reply in replies})  # the context tells the weights
+    assert all(len(contexts) == 1 for contexts in seen) and set.union(*seen) == {2048, 4096}

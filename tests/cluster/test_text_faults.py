@@ -93,7 +93,7 @@ def test_many_stops_and_a_control_token_among_them(ask):
 
 
 def test_infill_ends_at_the_familys_control_tokens_and_shows_none(ask):
-    for chunks, reason, _ in (ask("x\n", suffix="y"), ask("<|fim_prefix|>x<|fim_suffix|>y<|fim_middle|>")):
+    for chunks, reason, _ in (ask("x\n", suffix="y"), ask("<|fim_prefix|>x\n<|fim_suffix|>y<|fim_middle|>")):
         assert ("".join(chunks), reason) == ("5 omega", "stop")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import operator
 import random
 import re
 import signal
@@ -23,6 +24,7 @@ from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
+from support import checkpoints
 from support.cluster import eventually
 from support.deployment import ROOT, LocalCompose, kustomize
 from support.engines import generate, make_engine, make_request
@@ -198,6 +200,33 @@ def test_the_proxy_sends_a_call_again_when_a_gateway_hangs_up_on_it(compose):
         threading.Thread(target=hang_up, args=[server], daemon=True).start()
         eventually(lambda: len(call()) == 2 and len(hung_up_on) > 3)
         server.shutdown(socket.SHUT_RD)  # ends the thread
+
+
+def test_an_editor_keeps_its_anchor_and_type_through_behind_the_proxy(compose):
+    start(compose, ["gateway"])
+    text, url = checkpoints.source("argparse"), f"http://127.0.0.1:{compose.ports[8000]}/v1/completions"
+    metrics = [
+        f"http://{address}:{compose.ports[8000]}/metrics"
+        for address, child in compose.replicas["gateway"].items()
+        if child.is_running
+    ]
+
+    def answered():
+        return [
+            re.findall(r'foretype_requests_total{outcome="ok",protocol="http"} (\S+)', fetch(each)) for each in metrics
+        ]
+
+    def ask(cursor):
+        body = {"prompt": text[cursor - 1000 : cursor], "suffix": text[-300:], "max_tokens": 2, "ignore_eos": True}
+        usage = json.loads(fetch(url, body))["usage"]
+        return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+
+    before = answered()
+    eventually(lambda: fetch(url, {"prompt": "x", "max_tokens": 1}) and all(map(operator.ne, before, answered())))
+    before = answered()
+    computed = [(ask(cursor), ask(cursor)) for cursor in range(9000, 9030)]
+    assert all(new < 12 and again == 0 for new, again in computed[2:])
+    assert len(before) == 2 and all(map(operator.ne, before, answered()))
 
 
 def test_the_proxy_says_why_it_refuses_a_large_call(compose):

@@ -95,6 +95,16 @@ def test_nothing_crosses_tenants_or_revisions(typed, scope):
     assert (recall.known, recall.likely) == ([], b"")
 
 
+def test_an_editors_suggestion_is_only_a_draft_once_its_anchor_has_moved(tiny):
+    tokenizer, suggestions = Tokenizer(Checkpoint(str(tiny))), Suggestions(1 << 20)
+    answer, prompt = tokenizer.encode(" beta gamma", True).ids, list(range(100, 200))
+    key = suggestions.remember(SCOPE, prompt, b"", Sampling(), answer, 10)
+    for editors_own, likely in (([key], b" gamma"), ([], b"")):
+        moved = prompt[20:] + answer[:1]
+        recall = suggestions.recall(SCOPE, tokenizer.vocabulary, moved, b"", Sampling(), False, editors_own)
+        assert (recall.known, recall.likely) == ([], likely)
+
+
 def test_memory_is_bounded_and_the_newest_survive():
     suggestions = Suggestions(50_000)
     for number in range(500):

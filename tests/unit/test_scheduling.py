@@ -166,6 +166,17 @@ def test_a_session_stays_on_its_worker():
     assert bench.told(Placed)[second].decode_worker == bench.told(Placed)[first].decode_worker == "decode2"
 
 
+def test_an_inferred_editor_stays_on_its_worker_and_supersedes_nothing():
+    bench = Bench(decode=3)
+    busy = [bench.submit() for _ in range(2)]
+    first = bench.submit(editor="e", created=1)
+    for attempt in busy:
+        bench.finish(attempt)
+    second = bench.submit(editor="e", created=2)
+    assert bench.told(Placed)[second].decode_worker == bench.told(Placed)[first].decode_worker == "decode2"
+    assert not bench.told(Superseded)
+
+
 def test_long_prompts_leave_room_for_a_short_one():
     bench = Bench()
     for _ in range(4):
