@@ -148,6 +148,14 @@ def test_typing_holds_the_start_the_split_and_the_end_still(window, header):
     assert len(layouts) > 700 and len(set(layouts)) <= 7
 
 
+def test_enter_keeps_the_split_where_each_key_takes_a_character_from_the_suffix():
+    editor, splits = Editor(), set()
+    for before, after in typing(4, cursor=1000):
+        assert editor.sees(before, after[: 6000 - len(before)]) == (before, after[: 6000 - len(before)])
+        splits.add(editor.cut.split)
+    assert len(splits) == 1
+
+
 def test_moving_about_holds_the_end_and_a_line_that_was_visited_gets_its_prompt_again():
     editor, ends = Editor(), [at for at in range(9000, 12_000) if FILE[at] == "\n"]
     seen = [(editor.sees(*by_lines(FILE[:at], FILE[at:])), editor.cut) for at in (ends[i] for i in (0, 1, 2, 3, 2))]

@@ -12,6 +12,7 @@ from typing import TypeVar
 from zlib import crc32
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foretype.text.slides import Slide
 from foretype.text.windows import Track, Window
@@ -38,7 +39,8 @@ class Cut:
 class Split(Struct, frozen=True, array_like=True):
     at: int  # counted without what was left out
     above_checksum: int
-    below_checksum: int
+    below_checksum: int  # of its first _MARK characters
+    below_length: int
 
 
 class History(Struct, frozen=True):
@@ -56,7 +58,7 @@ def anchor(history: History, window: Window, slide: Slide | None) -> tuple[Cut, 
     head, start, end = track.head, track.head, len(suffix)
     if track.start_slides:
         start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
-        end = _choose_end(history.ends, suffix) if track.end_slides else end
+        end = _choose_end(history.ends, suffix, may_move=track.end_slides)
     split = _choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
     start_mark = prefix[start : start + min(_MARK, (len(prefix) - head) // 4)]
     end_mark = suffix[max(end - _MARK, end // 2) : end]
@@ -78,25 +80,27 @@ def _choose_start(held: tuple[str, ...], prefix: str, head: int, may_move: bool)
     return prefix.rfind("\n", first, last) + 1 or prefix.rfind(" ", first, last) + 1 or last
 
 
-def _choose_end(held: tuple[str, ...], suffix: str) -> int:
+def _choose_end(held: tuple[str, ...], suffix: str, may_move: bool) -> int:
     if len(suffix) < _SHORTEST_CUT:
         return len(suffix)
     least = len(suffix) - len(suffix) // 4
     for mark in filter(None, held):
         if (found := suffix.find(mark, max(least - len(mark), 0))) >= 0:
             return found + len(mark)
-    return suffix.find("\n", least - 1) + 1 or len(suffix)
+    line_end = suffix.find("\n", least - 1)
+    return line_end + 1 if may_move and line_end >= 0 else len(suffix)
 
 
 def _choose_split(held: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
     """The suffix's KV depends on all the text before it, so the lines that are added above the cursor go after it."""
-    line_start, below_checksum = max(prefix.rfind("\n") + 1, head), _checksum(below)
-    first = max(line_start - _LONGEST_MIDDLE, head)
+    line_start, below_checksum = max(prefix.rfind("\n") + 1, head), _checksum(below[:_MARK])
     for split in held:
-        is_near = split.below_checksum == below_checksum and first <= split.at <= line_start
+        # The middle is computed again whenever the suffix's end changes, and with some plug-ins that is every time.
+        longest = _LONGEST_MIDDLE if split.below_length == len(below) else min(len(below) // 8, _LONGEST_MIDDLE)
+        is_near = split.below_checksum == below_checksum and max(line_start - longest, head) <= split.at <= line_start
         if is_near and split.above_checksum == _checksum(prefix[: split.at]):
-            return split
-    return Split(line_start, _checksum(prefix[:line_start]), below_checksum)
+            return replace(split, below_length=len(below))
+    return Split(line_start, _checksum(prefix[:line_start]), below_checksum, len(below))
 
 
 def _checksum(text: str) -> int:
