@@ -1,6 +1,7 @@
 """Sliding windows through real gateways: the cache, type-through, usage and sessions."""
 
 import itertools
+import signal
 
 import pytest
 
@@ -224,3 +225,16 @@ def test_editors_stay_with_their_weights_and_a_flag_turns_anchoring_off(tiny, by
             assert not any(reply["tokens_omitted"] for reply in replies)
             seen.append({reply["generation_settings"]["n_ctx"] for reply in replies})  # the context tells the weights
     assert all(len(contexts) == 1 for contexts in seen) and set.union(*seen) == {2048, 4096}
+
+
+def test_an_editor_whose_last_gateway_is_frozen_is_served_as_a_new_one(cluster):
+    document, frozen = Document(), cluster.stack.children("gateway")[1]
+    with Client(cluster.other_address, "team-key") as other:
+        for keys in "ab":
+            prefix, suffix = document.type(keys)
+            omitted = other.complete(prefix, suffix=suffix, max_tokens=1).usage.omitted_tokens
+    frozen.signal(signal.SIGSTOP)
+    try:
+        assert omitted and [over_grpc(cluster, *document.type(keys))[2] > 0 for keys in "cd"] == [False, True]
+    finally:
+        frozen.signal(signal.SIGCONT)

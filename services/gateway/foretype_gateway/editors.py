@@ -3,6 +3,7 @@
 Routing, type-through, anchoring and the choice of revision go by this. Only a session ever cancels anything.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -18,8 +19,8 @@ from foretype.text.windows import Window
 from foretype_gateway.request import Chat, Input
 from foretype_gateway.suggestions import SuggestionKey
 
-_PLACE_BYTES = 12 << 10  # all but its window: marks, suggestions' keys and fingerprints
-_FINGERPRINTS_A_PLACE = 16
+_PLACE_BYTES = 6 << 10  # all but its text
+_INDEX_SHARE, _FINGERPRINT_BYTES = 5, 256  # a fifth of the memory is for finding places
 _SUGGESTIONS_A_PLACE = 8
 _MOST_CANDIDATES = 4
 _OPENING_TOKENS = 64
@@ -59,12 +60,13 @@ class Sighting:
 
 class Editors:
     def __init__(self, limit_bytes: int) -> None:
-        self._places: LRUCache[bytes, Place] = LRUCache(limit_bytes, _size_of)
-        self._place_ids: LRUCache[bytes, bytes] = LRUCache(_FINGERPRINTS_A_PLACE * limit_bytes // _PLACE_BYTES)
+        index_bytes = limit_bytes // _INDEX_SHARE
+        self._places: LRUCache[bytes, Place] = LRUCache(limit_bytes - index_bytes, _size_of)
+        self._place_ids: LRUCache[bytes, bytes] = LRUCache(index_bytes // _FINGERPRINT_BYTES)
 
     @property
     def size_bytes(self) -> int:
-        return int(self._places.currsize)
+        return int(self._places.currsize + _FINGERPRINT_BYTES * self._place_ids.currsize)
 
     def candidates(self, fingerprints: list[bytes]) -> list[Place]:
         """The places that share the most of these."""
@@ -109,4 +111,6 @@ def _window_of(given: Input) -> Window:
 
 
 def _size_of(place: Place) -> int:
-    return _PLACE_BYTES + place.history.track.prefix.__sizeof__()
+    history = place.history
+    texts = (history.track.prefix, history.track.travel.above, *history.starts, *history.ends)
+    return _PLACE_BYTES + sum(map(sys.getsizeof, texts))

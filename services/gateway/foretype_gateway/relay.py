@@ -59,7 +59,7 @@ class Relay:
     ) -> None:
         self._settings, self._availability = settings, availability
         self.link = Link(settings, Role.GATEWAY, self)
-        self.roaming = Roaming(self.link, editors, suggestions)
+        self.roaming = Roaming(self.link, settings.lease_s, editors, suggestions)
         self.draining = False
         self._leader: str | None = None
         self._attempts: dict[str, Attempt] = {}

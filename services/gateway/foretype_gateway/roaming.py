@@ -19,7 +19,7 @@ from foretype.messages import EditorFound, FindEditor, Role
 from foretype_gateway.editors import Editors, Place, Sighting
 from foretype_gateway.suggestions import Suggestion, Suggestions
 
-_PATIENCE_S = 0.25  # for Redis and the other gateway together; about what a lost anchor costs
+_PATIENCE = 1 / 8  # of a lease, for Redis and the other gateway together; by default about what a lost anchor costs
 _PLACES_SENT = 2
 
 
@@ -29,8 +29,9 @@ class Memories(Struct):
 
 
 class Roaming:
-    def __init__(self, link: Link, editors: Editors, suggestions: Suggestions) -> None:
+    def __init__(self, link: Link, lease_s: float, editors: Editors, suggestions: Suggestions) -> None:
         self._link, self._editors, self._suggestions = link, editors, suggestions
+        self._patience_s = _PATIENCE * lease_s
         self._directory = EditorDirectory(link)
         self._others: set[str] = set()
         self._questions: dict[str, asyncio.Future[bytes]] = {}
@@ -41,7 +42,7 @@ class Roaming:
         is_repeat = False
         if self._others and self._link.connected:  # a lone gateway pays nothing for this
             with suppress(*BrokerError, msgspec.MsgspecError):
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(self._patience_s):
                     holders, is_repeat = await self._directory.look_up(sighting.fingerprints, sighting.digest)
                     holder = next((each for each in holders if each in self._others or each == self._link.id), None)
                     if holder in self._others:

@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from sys import getsizeof
 from threading import Lock
 
 from cachetools import LRUCache
@@ -57,5 +58,5 @@ class ChunkedEncoder:
         tokens = array("I", self._tokenizer.encode(text, markers).ids)
         if len(text) <= _LONGEST_KEPT:
             with self._lock:
-                self._kept[tenant, markers, text] = tokens, _ENTRY_BYTES + text.__sizeof__() + tokens.__sizeof__()
+                self._kept[tenant, markers, text] = tokens, _ENTRY_BYTES + getsizeof(text) + getsizeof(tokens)
         return tokens
