@@ -182,6 +182,14 @@ def test_a_window_of_characters_that_counts_carriage_returns_is_anchored_too():
     assert len(starts) == 2  # as first sent, and then the anchor
 
 
+def test_a_new_anchor_is_the_start_of_a_definition_where_there_is_one():
+    text = "".join(f"def f{n}():\n    a = {n}\n\n    b = a * {n}\n    return a + b\n\n" for n in range(200))
+    for cursor in range(4000, 5000, 37):
+        editor = Editor()
+        editor.send(*by_characters(text[:cursor], ""))
+        assert editor.sees(*by_characters(text[: cursor + 1], ""))[0].startswith("def f")
+
+
 def test_text_with_no_line_break_is_anchored_at_a_word():
     editor, text = Editor(), FILE.replace("\n", " ")
     assert len({editor.sees(*by_characters(text[:at], text[at:]))[0][:100] for at in range(9000, 9200)}) == 2

@@ -7,6 +7,7 @@ The model gets head + above, then below, then the middle. A cut only ever takes 
 earlier windows only decide where. So a wrong guess about them costs a cache hit or some context, and nothing else.
 """
 
+import re
 from dataclasses import dataclass
 from typing import TypeVar
 from zlib import crc32
@@ -21,7 +22,9 @@ _SHORTEST_CUT = 128  # characters of a side
 _MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
 _KEPT = 16  # starts, ends and splits
 _LONGEST_MIDDLE = 2048  # characters before the current line
-_DEPTH = 0.85  # of the quarter, for a new start. Windows mostly slide down; the rest is room for a line or two up.
+# Shares of the quarter, for a new start. Windows mostly slide down; the rest is room for a few lines up.
+_DEPTH, _DEFINITION_DEPTHS = 0.7, (0.1, 0.95)
+_PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
 _Held = TypeVar("_Held")
 
@@ -74,10 +77,19 @@ def _choose_start(held: tuple[str, ...], prefix: str, head: int, may_move: bool)
     for mark in filter(None, held):
         if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
             return found
-    if not may_move:
-        return head
-    first, last = head + quarter // 2, head + int(_DEPTH * quarter)
-    return prefix.rfind("\n", first, last) + 1 or prefix.rfind(" ", first, last) + 1 or last
+    return _new_start(prefix, head, quarter) if may_move else head
+
+
+def _new_start(prefix: str, head: int, quarter: int) -> int:
+    """At a definition if one is near, so that the model sees its signature. Or else at a line, or a word."""
+    best = head + int(_DEPTH * quarter)
+    indents = {found.start(1): len(found[1]) for found in _PARAGRAPH.finditer(prefix, head)}
+    outermost = min(indents.values(), default=0)
+    first, last = (head + int(depth * quarter) for depth in _DEFINITION_DEPTHS)
+    if definitions := [at for at, indent in indents.items() if indent == outermost and first <= at <= last]:
+        return min(definitions, key=lambda at: abs(at - best))
+    first = head + quarter // 2
+    return prefix.rfind("\n", first, best) + 1 or prefix.rfind(" ", first, best) + 1 or best
 
 
 def _choose_end(held: tuple[str, ...], suffix: str, may_move: bool) -> int:
