@@ -22,8 +22,7 @@ _SHORTEST_CUT = 128  # characters of a side
 _MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
 _KEPT = 16  # starts, ends and splits
 _LONGEST_MIDDLE = 2048  # characters before the current line
-# Shares of the quarter, for a new start. Windows mostly slide down; the rest is room for a few lines up.
-_DEPTH, _DEFINITION_DEPTHS = 0.7, (0.1, 0.95)
+_DEPTH = 0.7  # of the quarter, for a new start. Windows mostly slide down; the rest is room for a few lines up.
 _PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
 _Held = TypeVar("_Held")
@@ -85,8 +84,7 @@ def _new_start(prefix: str, head: int, quarter: int) -> int:
     best = head + int(_DEPTH * quarter)
     indents = {found.start(1): len(found[1]) for found in _PARAGRAPH.finditer(prefix, head)}
     outermost = min(indents.values(), default=0)
-    first, last = (head + int(depth * quarter) for depth in _DEFINITION_DEPTHS)
-    if definitions := [at for at, indent in indents.items() if indent == outermost and first <= at <= last]:
+    if definitions := [at for at, indent in indents.items() if indent == outermost and at <= head + quarter]:
         return min(definitions, key=lambda at: abs(at - best))
     first = head + quarter // 2
     return prefix.rfind("\n", first, best) + 1 or prefix.rfind(" ", first, best) + 1 or best
