@@ -82,6 +82,7 @@ class Request(Message, kw_only=True):
     sampling: Sampling
     ending: Ending
     logprobs: int | None = None  # how many alternatives to report for each token
+    score_prompt: bool = False  # report them for the prompt's tokens too. It needs `logprobs`, and no `tail`.
     suspect: bool = False  # workers died under its earlier attempts, so it runs alone
     lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
     traceparent: str = ""
@@ -217,6 +218,8 @@ class Output(Struct, omit_defaults=True):
     tokens: list[int]
     logprobs: list[Logprob] | None = None
     done: bool = False
+    # With `score_prompt`, the output of index 0 has one for each token of the prompt but the first.
+    prompt_logprobs: list[Logprob] | None = None
     # These two come with a worker's first output for the attempt.
     cached_tokens: int | None = None
     handoff_s: float | None = None
@@ -247,6 +250,7 @@ class Card(Struct, kw_only=True):
     draining: bool = False
     metrics: str = ""  # the address of its /metrics
     recent: Recent | None = None
+    keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
     needs_prefill: bool = False  # a scheduler that sends everything through prefill
     # The rest describes a worker.
     model: str = ""

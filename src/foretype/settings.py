@@ -72,6 +72,7 @@ class GatewaySettings(ModelSettings):
     http_port: int = Field(8000, ge=1, le=65535, description="HTTP port.")
     api_keys: Path | None = Field(None, description="TOML file of API keys; changes apply without a restart.")
     allow_anonymous: bool = Field(False, description="Listen beyond loopback without API keys.")
+    allow_origins: str = Field("", description="Web origins whose pages may call the gateway, with commas, or *.")
     tls_cert: Path | None = Field(None, description="PEM certificate chain; turns TLS on for gRPC and HTTP.")
     tls_key: Path | None = Field(None, description="PEM private key of that certificate.")
     alias: str = Field("", description="More names for models, with commas: ALIAS, or ALIAS=NAME.")

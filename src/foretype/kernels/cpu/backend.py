@@ -1,19 +1,17 @@
 """The CPU back end: describes each step to the native code, and keeps the threads that help with it."""
 
-import hashlib
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-import numba
 import numpy as np
-from filelock import FileLock
 
 from foretype.engine import sampler
 from foretype.engine.rope import rotary_table
 from foretype.engine.sampler import Draw, Drawn, Logits
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import attention, dense, execute, records, screen
+from foretype.kernels.cpu.compiling import compile_kernels
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
@@ -69,7 +67,7 @@ class CpuBackend:
         self._board = board
         team = (self._plan.operations, self._step, address(self._control), address(board.slots), board.slot, threads)
         self._arguments = [(*team, address(scratch), rank) for rank, scratch in enumerate(self._scratch)]
-        _compile(cache_dir, self._arguments[0])
+        compile_kernels(cache_dir, self._arguments[0])
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         for rank, alarm in enumerate(self._alarms, start=1):
             threading.Thread(target=self._help, args=(rank, alarm), name=f"kernel-{rank}", daemon=True).start()
@@ -114,17 +112,3 @@ class CpuBackend:
         while alarm.wait():
             alarm.clear()
             execute.work(*self._arguments[rank])
-
-
-def _compile(cache_dir: Path, arguments: tuple[object, ...]) -> None:
-    """Compiles the kernels, or loads them if any worker on this host has."""
-    if execute.work.signatures:
-        return
-    # Numba only notices changes to the entry point's own file, so the folder is named after all of them.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    folder = cache_dir / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    numba.config.CACHE_DIR = str(folder)
-    execute.work.enable_caching()
-    with FileLock(folder / "lock"):
-        execute.work.compile(tuple(numba.typeof(argument) for argument in arguments))
