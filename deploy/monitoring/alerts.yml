@@ -34,6 +34,11 @@ groups:
         for: 1m
         labels: {severity: page}
         annotations: {summary: "No decode worker serves {{ $labels.model }}."}
+      - alert: ForetypeKeysStale
+        expr: foretype_keys_stale == 1
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "{{ $labels.instance }} cannot read its keys file, so revoked keys still work. Run foretype check-keys."}
       - alert: ForetypeKvPressure
         expr: |
           sum by (model) (foretype_kv_blocks{role="decode", state="in_use"})

@@ -7,12 +7,14 @@ Options are the fields of CompleteRequest in completion.proto. A failure raises 
 """
 
 import json
+import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from foretype.network import is_this_host
 from foretype.text.unicode import mend
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
@@ -147,10 +149,17 @@ class AsyncClient:
 
 
 def _open_channel(api: Any, address: str, tls: bool | bytes) -> Any:
+    """Besides HOST:PORT and gRPC's own forms of address, it takes a URL such as https://HOST:PORT/."""
+    address = address.strip()
+    if url := re.fullmatch(r"(?:http|grpc)(s?)://([^/]*).*", address, re.IGNORECASE):
+        address, tls = url[2], tls or bool(url[1])
+    if is_this_host(address) and not re.search(r":\d+$", address):
+        address += ":50051"
+    options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_this_host(address)))]
     if not tls:
-        return api.insecure_channel(address, _CHANNEL_OPTIONS)
+        return api.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
-    return api.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+    return api.secure_channel(address, credentials, options)
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

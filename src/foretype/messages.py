@@ -39,7 +39,9 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    penalty_window: int = 0  # if set, all penalties count just this many of the latest tokens, the prompt's too
     logit_bias: tuple[tuple[int, float], ...] = ()
+    reports_filtered: bool = False  # log-probabilities also come as they are after all of the above
 
     @property
     def penalizes(self) -> bool:
@@ -65,7 +67,7 @@ class Request(Message, kw_only=True):
 
     attempt: str  # "<request id>.<choice>.<attempt number>"
     gateway: str
-    epoch: str  # the scheduler that it was meant for; no other will take it
+    epoch: str  # the scheduler that it was meant for; no other will take it from a queue
     model: str
     revision: str
     tenant: str
@@ -77,12 +79,14 @@ class Request(Message, kw_only=True):
     repeat: bool = False  # the same keystroke again, so what it finds cached is not counted as reuse
     prompt: list[int]
     tail: bytes = b""  # text taken back from the prompt, which the answer must spell first
+    stem: list[int] = field(default_factory=list)  # how the tokenizer spells the tail, up to its last token
     generated: list[int] = field(default_factory=list)  # the answer so far, from earlier attempts or type-through
     draft: list[int] = field(default_factory=list)  # a guess at what follows `generated`
     sampling: Sampling
     ending: Ending
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False  # report them for the prompt's tokens too. It needs `logprobs`, and no `tail`.
+    resumed: bool = False  # an earlier attempt was lost. It has been admitted, so it is not shed for lack of room.
     suspect: bool = False  # workers died under its earlier attempts, so it runs alone
     lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
     traceparent: str = ""
@@ -111,9 +115,17 @@ class Request(Message, kw_only=True):
 
 
 class Cancel(Message):
-    """Gateway to scheduler, and scheduler to workers. It can overtake its request."""
+    """Gateway to scheduler, and either of them to workers. It can overtake its request."""
 
     attempt: str
+    reached_workers: bool = False  # the gateway knew where it was placed, and has told them itself
+
+
+class Adopt(Message):
+    """Gateway to a new scheduler: its predecessor placed this, and it runs on. A Cancel will tell of its end."""
+
+    request: Request
+    decode_worker: str
 
 
 class Supersede(Message):
@@ -145,10 +157,10 @@ class Job(Struct):
 
 
 class Microbatch(Message):
-    """Scheduler to worker. An empty one announces a new scheduler."""
+    """Scheduler to worker."""
 
     epoch: str
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[Job]
     backlog: int = 0  # this worker's part of the equally urgent requests that are still queued
 
 
@@ -170,8 +182,14 @@ class Offer(Message):
     tokens: int
 
 
+class Release(Message):
+    """Decode to prefill worker: this offer will not be taken."""
+
+    transfer: str
+
+
 class Progress(Message):
-    """Worker to scheduler."""
+    """Worker to the scheduler that placed these attempts."""
 
     prefilled: list[str] = field(default_factory=list)  # attempts whose prompt a prefill worker has computed
     landed: list[str] = field(default_factory=list)  # attempts whose prompt is in a decode worker's cache
@@ -207,9 +225,10 @@ class Isolated(Message):
     attempt: str
 
 
-class Logprob(Struct, array_like=True):
+class Logprob(Struct, array_like=True, omit_defaults=True):
     value: float
     alternatives: list[tuple[int, float]]
+    filtered: "Logprob | None" = None
 
 
 class Output(Struct, omit_defaults=True):
@@ -218,6 +237,7 @@ class Output(Struct, omit_defaults=True):
     tokens: list[int]
     logprobs: list[Logprob] | None = None
     done: bool = False
+    forced: bool = False  # these tokens spell the tail, and are not what the model would have said by itself
     # With `score_prompt`, the output of index 0 has one for each token of the prompt but the first.
     prompt_logprobs: list[Logprob] | None = None
     # These two come with a worker's first output for the attempt.
@@ -272,6 +292,6 @@ class Card(Struct, kw_only=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_FromGateways = Request | Cancel | Supersede | FindEditor | EditorFound
-_FromOthers = Microbatch | Offer | Progress | Placed | Refused | Superseded | Isolated | Tokens
+_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound
+_FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
 decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers).decode

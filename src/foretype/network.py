@@ -1,4 +1,4 @@
-"""Listening sockets."""
+"""Addresses and listening sockets."""
 
 import errno
 import ipaddress
@@ -16,7 +16,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     """`flag` is the setting to name if that fails."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(
@@ -53,7 +53,16 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower().removesuffix(".") == "localhost"
+
+
+def is_this_host(address: str) -> bool:
+    """For HOST:PORT or a URL. No proxy can reach such an address for us."""
+    try:
+        host = urlsplit("//" + address.rpartition("://")[2].lstrip("/")).hostname or ""
+    except ValueError:
+        return False
+    return is_loopback(host) or host in ("0.0.0.0", "::")
 
 
 def join_address(host: str, port: int) -> str:

@@ -15,6 +15,10 @@ class Pace:
         """Reading and multiplying overlap, so small steps cost about the same and large ones grow in proportion."""
         return math.hypot(self.step_s, self.token_s * tokens)
 
+    def tokens_within(self, seconds: float) -> float:
+        """The inverse of `seconds`."""
+        return math.sqrt(max(seconds**2 - self.step_s**2, 0)) / self.token_s
+
     def observe(self, tokens: int, seconds: float) -> None:
         """Moves towards what was measured, each term by its part in that step."""
         expected = self.seconds(tokens)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import uvloop
 
+from foretype.broker.requirements import check_redis
 from foretype.settings import ServiceSettings
 from foretype.telemetry.logs import start_logging
 from foretype.telemetry.tracing import start_tracing
@@ -28,6 +29,7 @@ class Service(Protocol):
 def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
     start_logging(name, settings)
     start_tracing(name, settings)
+    asyncio.run(check_redis(settings, may_be_away=True))
     service = build()
     gc.freeze()  # what was loaded so far stays for good, and need not be scanned in the middle of a request
     uvloop.run(_run_until_signalled(service, settings.drain_s))

@@ -3,15 +3,19 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from foretype.errors import StartupError
 from foretype.model.spec import DEFAULT_MODEL
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+
+# As people type them: an IPv6 address in the brackets of a URL, and Redis's address without a scheme.
+Host = Annotated[str, AfterValidator(lambda host: host.strip().removeprefix("[").removesuffix("]"))]
+RedisUrl = Annotated[str, AfterValidator(lambda url: url.strip() if "://" in url else f"redis://{url.strip()}")]
 
 
 def default_run_dir() -> Path:
@@ -36,7 +40,7 @@ class Settings(BaseSettings):
 
 
 class ServiceSettings(Settings):
-    redis_url: str = Field(
+    redis_url: RedisUrl = Field(
         DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS), unix://, or redis+sentinel://HOST:PORT,.../NAME."
     )
     redis_password: SecretStr | None = Field(None, description="Redis's password, if it is not in the address.")
@@ -59,7 +63,7 @@ class ModelSettings(ServiceSettings):
 class InnerSettings(ServiceSettings):
     """For the services behind the gateway."""
 
-    metrics_host: str = Field("127.0.0.1", description="Address of a scheduler's or worker's /metrics and /health.")
+    metrics_host: Host = Field("127.0.0.1", description="Address of a scheduler's or worker's /metrics and /health.")
     metrics_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one. `up` counts on from it.")
     aging_s: float = Field(
         5.0, gt=0, description="Seconds that a priority class may stand still before one is promoted."
@@ -67,7 +71,7 @@ class InnerSettings(ServiceSettings):
 
 
 class GatewaySettings(ModelSettings):
-    host: str = Field("127.0.0.1", description="Address that gRPC and HTTP listen on.")
+    host: Host = Field("127.0.0.1", description="Address that gRPC and HTTP listen on.")
     grpc_port: int = Field(50051, ge=1, le=65535, description="gRPC port.")
     http_port: int = Field(8000, ge=1, le=65535, description="HTTP port.")
     api_keys: Path | None = Field(None, description="TOML file of API keys; changes apply without a restart.")
@@ -138,7 +142,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
     transport: str = Field(
         "auto", description="Hand-off transports to try in order, with commas: cuda-ipc, nccl, shm, tcp, gloo."
     )
-    handoff_host: str = Field(
+    handoff_host: Host = Field(
         "127.0.0.1", description="Address at which others reach this worker; auto is the one towards Redis."
     )
     handoff_port: int = Field(0, ge=0, le=65535, description="Its port; 0 takes a free one.")

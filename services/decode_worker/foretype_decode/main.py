@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from weakref import WeakKeyDictionary
 
 from foretype.broker.membership import Cluster
 from foretype.engine.engine import Step
@@ -11,7 +10,7 @@ from foretype.engine.sequence import Sequence, State
 from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.messages import Card, Job, Message, Offer, Role
+from foretype.messages import Card, Job, Message, Offer, Release, Role
 from foretype.service import run_service
 from foretype.settings import WorkerSettings
 from foretype.telemetry.logs import about
@@ -30,7 +29,7 @@ class DecodeWorker(Worker):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self._peers = Peers(self.terms)
-        self._offers: WeakKeyDictionary[Sequence, Offer] = WeakKeyDictionary()
+        self._offers: dict[Sequence, Offer] = {}  # until their pulls begin
         self._pulls: set[asyncio.Task[None]] = set()
 
     def take(self, job: Job) -> None:
@@ -41,6 +40,13 @@ class DecodeWorker(Worker):
             super().on_message(message)
         elif sequence := self.start(message.request, offered_tokens=min(message.tokens, message.request.length)):
             self._offers[sequence] = message
+        else:
+            self._decline(message)
+
+    def let_go(self, sequence: Sequence) -> None:
+        if offer := self._offers.pop(sequence, None):
+            self._decline(offer)
+        super().let_go(sequence)
 
     def admit(self) -> None:
         for sequence in list(self.batcher.sequences.values()):
@@ -76,35 +82,41 @@ class DecodeWorker(Worker):
         card.transports = self._peers.transports()
         return card
 
+    def _decline(self, offer: Offer) -> None:
+        self.link.send(offer.addresses[0].worker, Release(offer.transfer))
+
     async def _pull(self, sequence: Sequence, offer: Offer) -> None:
+        began = time.perf_counter()
+        try:
+            await self._take_kv(sequence, offer)
+        except Exception as error:  # whatever it is, the request must not wait for ever
+            self._decline(offer)
+            if not sequence.cancelled:
+                reason = error if isinstance(error, HandoffError) else f"{type(error).__name__}: {error}"
+                log.warning(
+                    "computing a prompt here, as its hand-off failed: %s", reason, extra=about(offer.request.attempt)
+                )
+                self.engine.counters["handoffs_failed"] += 1
+        sequence.handoff_s = time.perf_counter() - began
+        sequence.has_reported = sequence.transcript.finish is not None
+        sequence.state, sequence.offered_tokens = State.RUNNING, 0
+        self.wake.set()
+
+    async def _take_kv(self, sequence: Sequence, offer: Offer) -> None:
         table, request, began = sequence.table, sequence.request, time.perf_counter()
         assert table
         first_block = table.length // BLOCK_TOKENS
         targets = table.ids[first_block : blocks_for(sequence.offered_tokens)]
         (first, *others), what = offer.addresses, (offer.transfer, first_block, targets)
-        try:
-            if others:
-                await asyncio.to_thread(self.model.followers.pull, others, *what)
-            transport = await asyncio.wrap_future(self._peers.pull(first, *what))
-        except HandoffError as error:
-            if not sequence.cancelled:
-                log.warning("computing a prompt here, as its hand-off failed: %s", error, extra=about(request.attempt))
-                self.engine.counters["handoffs_failed"] += 1
-        else:
-            self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
-            self.progress.landed.append(request.attempt)
-            self.engine.counters["handoffs"] += 1
-            size, seconds = (
-                len(offer.addresses) * len(targets) * self.terms.memory.block_bytes,
-                time.perf_counter() - began,
-            )
-            self.engine.counters[f"handoff_bytes_{transport}"] += size
-            self.metrics.on_handoff(transport, size, seconds)
-            report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
-        sequence.handoff_s = time.perf_counter() - began
-        sequence.has_reported = sequence.transcript.finish is not None
-        sequence.state, sequence.offered_tokens = State.RUNNING, 0
-        self.wake.set()
+        if others:
+            await asyncio.to_thread(self.model.followers.pull, others, *what)
+        transport = await asyncio.wrap_future(self._peers.pull(first, *what))
+        self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
+        self.progress[request.epoch].landed.append(request.attempt)
+        size, seconds = len(offer.addresses) * len(targets) * self.terms.memory.block_bytes, time.perf_counter() - began
+        self.engine.counters.update({"handoffs": 1, f"handoff_bytes_{transport}": size})
+        self.metrics.on_handoff(transport, size, seconds)
+        report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
 
 
 def _steps_left(sequence: Sequence) -> int:

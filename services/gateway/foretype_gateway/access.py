@@ -11,6 +11,7 @@ from typing import Any
 from foretype.broker.limits import Admission, KeyLimiter
 from foretype.broker.link import Link
 from foretype.errors import Fault, RequestError, StartupError
+from foretype_gateway import metrics
 from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 
 __all__ = ["Access", "ApiKey"]
@@ -26,6 +27,8 @@ class Access:
         self._file = keys_file
         self._limiter = KeyLimiter(link)
         self._version = self._file_version()
+        self.problem = ""  # why the keys in force are not those in the file
+        metrics.KEYS_STALE.set_function(lambda: bool(self.problem))
         try:
             self._keys = read_keys(keys_file) if keys_file else None
         except KeysFileError as error:
@@ -75,8 +78,10 @@ class Access:
                 self._version = version
                 try:
                     self._keys = await asyncio.to_thread(read_keys, self._file)
+                    self.problem = ""
                     log.info("reloaded %d API keys", len(self._keys))
                 except KeysFileError as error:
+                    self.problem = str(error)
                     log.error("keeping the previous keys: %s", error)
 
     def _file_version(self) -> tuple[int, int, int] | None:

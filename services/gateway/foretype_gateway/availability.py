@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from foretype.broker.membership import Cluster
@@ -16,12 +17,14 @@ class Revision:
     model: ServedModel
     context: int  # the smallest among its workers
     workers: int
+    slots: int  # of its decode workers' batches
 
 
 class Availability:
-    def __init__(self, catalog: Catalog, settings: GatewaySettings) -> None:
+    def __init__(self, catalog: Catalog, settings: GatewaySettings, redis_problem: Callable[[], str]) -> None:
         self._catalog, self._recovery_s = catalog, settings.recovery_s
         self._cluster: Cluster | None = None
+        self._redis_problem = redis_problem
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
         # A proxy sends requests as soon as the ports are open, which is before the first heartbeat has shown anyone.
         first_wait_s = min(settings.lease_s, settings.recovery_s)
@@ -33,11 +36,18 @@ class Availability:
         for name, models in self._catalog.models.items():
             by_tokenizer = {model.tokenizer_fingerprint: model for model in models}
             self.revisions[name] = [
-                Revision(revision, by_tokenizer[cards[0].tokenizer], min(card.context for card in cards), len(cards))
+                Revision(
+                    revision,
+                    by_tokenizer[cards[0].tokenizer],
+                    context=min(card.context for card in cards),
+                    workers=len(cards),
+                    slots=sum(card.max_running for card in cards if card.role is Role.DECODE),
+                )
                 for revision, cards in sorted(cluster.revisions(name).items() if cluster else ())
                 if cards[0].tokenizer in by_tokenizer
             ]
-            if self.revisions[name]:
+            # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
+            if self.revisions[name] or self.is_draining(name):
                 self._expected_until[name] = time.monotonic() + self._recovery_s
 
     def choose(self, name: str, editor: str, previous: str) -> Revision | None:
@@ -50,6 +60,10 @@ class Availability:
     def is_awaited(self, name: str) -> bool:
         """Whether nothing serves it now, but something may well do so in a moment."""
         return not self.revisions[name] and time.monotonic() < self._expected_until[name]
+
+    def is_draining(self, name: str) -> bool:
+        cards = self._cluster.members.values() if self._cluster else ()
+        return any(card.draining and card.model == name for card in cards)
 
     def able_to_take(self, model: ServedModel, context: int) -> list[str]:
         """The revisions that can run a request that was tokenized for `model` and needs `context` tokens."""
@@ -66,7 +80,7 @@ class Availability:
     def why_unserved(self, name: str) -> str:
         cluster = self._cluster
         if cluster is None:
-            return "Redis is unreachable"
+            return self._redis_problem()
         if cluster.leader is None:
             return "no scheduler is running"
         if not cluster.workers(Role.DECODE, name):

@@ -3,13 +3,14 @@
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from foretype.errors import RequestError
 from foretype.messages import Logprob, Output, Request
 from foretype.text.line_endings import Detokenizer
 from foretype.text.transcript import Finish, Transcript
 from foretype_gateway.models import Prepared, ServedModel
+from foretype_gateway.suggestions import Suggestion
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class Token:
     id: int
     text: bytes  # without what it spells of the healed tail
     logprob: Logprob | None
+    end: int  # in the bytes of the model's text
+    shown: str = ""  # with log-probabilities: its part of the text that the client gets
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Chunk:
     text: str
     tokens: list[Token]
     finish: Finish | None
+
+    def apart(self) -> list["Chunk"]:
+        """Some clients drop the text of an event that has a finish reason, so the finish comes by itself."""
+        if not (self.text and self.finish):
+            return [self]
+        return [replace(self, finish=None), replace(self, text="", tokens=[])]
 
 
 @dataclass
@@ -66,7 +75,10 @@ class Choice:
         self.model = model
         self.prompt_tokens = prepared.prompt.length
         self.omitted_tokens = prepared.prompt.omitted
-        self.cached_tokens: int | None = None
+        self.cached_tokens: int | None = None  # once a worker has computed the prompt
+        self.echo = prepared.echo
+        self.prompt_logprobs: list[Logprob] | None = None
+        self.suggestion: Suggestion | None = None  # shares `tokens`
         self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
         self.tokens = array("I")
         self.finish: Finish | None = None
@@ -76,14 +88,28 @@ class Choice:
         self._time_limit_s = time_limit_s
         self._notify = notify
         self._detokenizer = Detokenizer(prepared.crlf, previous="\r" if prepared.after_cr else "")
+        self._token_detokenizer = Detokenizer(prepared.crlf, previous="\r" if prepared.after_cr else "")
         self._unsent: list[Token] = []
-        self._sent_bytes = 0
+        self._sent_bytes = self._shown_bytes = 0
         self.is_delivered = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether some weights have given a part of the answer."""
+        return bool(self.tokens) or self.prompt_logprobs is not None
+
+    def move_to(self, revision: str) -> None:
+        """The suggestion is kept under the old weights, so it must not get the tokens of the new ones."""
+        self.request.revision, self.tokens, self.suggestion = revision, array("I"), None
 
     def extend(self, output: Output) -> None:
         transcript, stages, now = self.transcript, self.stages, time.monotonic()
         if self.cached_tokens is None and output.cached_tokens is not None:
             self.cached_tokens = min(output.cached_tokens, self.prompt_tokens)
+        if output.prompt_logprobs is not None:
+            self.prompt_logprobs, self.request.score_prompt = output.prompt_logprobs, False
+        if output.forced and self.suggestion:
+            self.suggestion.forced = True
         stages.handoff_s = output.handoff_s or stages.handoff_s
         stages.first_token, stages.last_token = stages.first_token or now, now
         for offset, token in enumerate(output.tokens):
@@ -94,7 +120,8 @@ class Choice:
             self.tokens.append(token)
             if transcript.count > counted:
                 logprob = output.logprobs[offset] if output.logprobs else None
-                self._unsent.append(Token(token, self.model.vocabulary.pieces[token][hidden:], logprob))
+                text = self.model.vocabulary.pieces[token][hidden:]
+                self._unsent.append(Token(token, text, logprob, len(transcript.text)))
         self.finish = transcript.finish or (Finish.LENGTH if self._is_out_of_time() else None)
         self._notify()
 
@@ -119,6 +146,21 @@ class Choice:
         self._sent_bytes = settled
         if not text and not self.finish:
             return None
-        tokens, self._unsent = self._unsent, []
+        tokens = self._take_tokens(settled)
         self.is_delivered = self.finish is not None
         return Chunk(self.index, text, tokens, self.finish)
+
+    def _take_tokens(self, settled: int) -> list[Token]:
+        tokens, self._unsent = self._unsent, []
+        if self.request.logprobs is None:
+            return tokens
+        # A token that may yet be cut by a stop waits, so that the tokens' texts add up to the client's.
+        if not self.finish:
+            self._unsent = [token for token in tokens if token.end > settled]
+            tokens = [token for token in tokens if token.end <= settled]
+        shown = []
+        for token in tokens:
+            data = bytes(self.transcript.text[self._shown_bytes : token.end])
+            self._shown_bytes += len(data)
+            shown.append(replace(token, shown=self._token_detokenizer.feed(data)))
+        return shown

@@ -26,9 +26,9 @@ from foretype_gateway.models import Catalog, Prepared
 from foretype_gateway.relay import Relay
 from foretype_gateway.request import Chat, CompletionRequest, Input
 from foretype_gateway.suggestions import Scope, Suggestions
+from foretype_gateway.tokenizing import tokenized
 
 WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
-_TOKENIZE_INLINE = 8_192  # characters; longer input would hold up other streams, and goes to a thread
 
 
 @dataclass
@@ -47,21 +47,24 @@ class Completer:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self.catalog = Catalog(settings)
-        self.availability = Availability(self.catalog, settings)
+        self.availability = Availability(self.catalog, settings, lambda: self.relay.link.problem)
         self._editors = Editors(settings.editor_memory_mb << 20)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
-        self.relay = Relay(settings, self.availability, self._editors, self._suggestions)
-        self.access = Access(settings.api_keys, self.relay.link)
+        self.relay: Relay = Relay(
+            settings, self.availability, self._editors, self._suggestions, lambda: self.access.problem
+        )
+        self.access: Access = Access(settings.api_keys, self.relay.link)
         self.open_requests = 0
         metrics.OPEN_REQUESTS.set_function(lambda: self.open_requests)
 
-    def problem(self) -> str | None:
-        """Why no request would be served now, if none would."""
+    def problem(self, name: str | None = None) -> str | None:
+        """Why no request for this model, or for any, would be served now."""
         if self.relay.draining:
             return "this gateway is shutting down"
-        if any(self.availability.revisions.values()):
+        revisions = self.availability.revisions
+        if revisions[name] if name else any(revisions.values()):
             return None
-        return self.availability.why_unserved(self.catalog.resolve(""))
+        return self.availability.why_unserved(name or self.catalog.resolve(""))
 
     @contextmanager
     def slot(self) -> Iterator[None]:
@@ -79,12 +82,11 @@ class Completer:
     @asynccontextmanager
     async def complete(self, request: CompletionRequest, key: ApiKey, exchange: Exchange) -> AsyncIterator[Completion]:
         """Leaving the block, in whatever way, stops whatever is still running."""
-        is_only_model = request.model_is_a_hint and len(self.catalog.models) == 1
-        name = self.catalog.resolve("" if is_only_model else request.model)
+        name = self.catalog.resolve(request.model, request.model_is_a_hint)
         request.validate(len(self.catalog.models[name][0].vocabulary.pieces))
         request.tenant, request.priority = key.tenant, key.allowed_priority(request.priority)
         exchange.facts.update(model=name, tenant=key.tenant, priority=request.priority.label)
-        completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.deadline_ms)
+        completion = Completion(exchange.id, exchange.traceparent, name, request.n, request.time_allowed_ms)
         await self._wait_until_served(completion)
         created = self.relay.link.cluster_time(completion.began)  # a new gateway knows that clock only now
         async with self.access.within_limits(key, request.session):
@@ -106,7 +108,9 @@ class Completer:
                 for choice in completion.choices:
                     self.relay.withdraw(choice)
                 metrics.observe(completion, request.priority)
-                exchange.facts.update(vars(completion.usage()))
+                exchange.facts.update(completion.record())
+                if completion.was_superseded:
+                    exchange.facts["outcome"] = "cancelled"
 
     async def _wait_until_served(self, completion: Completion) -> None:
         """Waits out a failover or this gateway's own start, but not for a model that has long been gone."""
@@ -145,10 +149,11 @@ class Completer:
         model, context = keystroke.revision.model, keystroke.revision.context
 
         def prepare() -> list[Prepared]:
+            request.logit_bias = model.biases(request)
             return [model.prepare(given, request, max_tokens, context, keystroke.cut) for given in keystroke.inputs]
 
         began = time.monotonic()
-        prepared = prepare() if request.size <= _TOKENIZE_INLINE else await asyncio.to_thread(prepare)
+        prepared = await tokenized(request.size, prepare)
         completion.tokenize_s = time.monotonic() - began
         return prepared
 
@@ -187,27 +192,28 @@ class Completer:
             tenant=scope.tenant,
             priority=request.priority,
             created=created,
-            deadline=created + request.deadline_ms / 1000 if request.deadline_ms else None,
+            deadline=created + request.time_allowed_ms / 1000 if request.time_allowed_ms else None,
             session=request.session,
             editor=place.editor,
             repeat=keystroke.is_repeat,
             prompt=prompt,
             tail=prepared.tail,
+            stem=prepared.stem,
             draft=draft,
             sampling=recall.sampling,
             ending=prepared.ending,
             logprobs=request.logprobs,
+            score_prompt=request.scores_prompt,
             traceparent=completion.traceparent,
         )
         choice = Choice(index, template, model, prepared, request.time_limit_ms / 1000, completion.changed.set)
         completion.choices.append(choice)
-        place.note_suggestion(
-            self._suggestions.remember(
-                scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.ending.max_tokens
-            )
+        choice.suggestion = self._suggestions.remember(
+            scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.ending.max_tokens
         )
+        place.note_suggestion(choice.suggestion.key)
         if known and prepared.ending.max_tokens:
-            choice.extend(Output(template.attempt, 0, known))
+            choice.extend(Output(template.attempt, 0, known, forced=recall.forced))
         if choice.finish:
             choice.cached_tokens = choice.prompt_tokens
         else:

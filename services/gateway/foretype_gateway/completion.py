@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from foretype.errors import Fault, RequestError
+from foretype.text.transcript import Finish
 from foretype.text.vocabulary import Vocabulary
 from foretype_gateway.choice import Choice, Chunk, Token
 
@@ -60,7 +61,7 @@ class Completion:
         while not self.is_over:
             self.changed.clear()
             if chunks := [chunk for choice in self.choices if (chunk := choice.take())]:
-                return chunks
+                return [part for chunk in chunks for part in chunk.apart()]
             if error := next((choice.error for choice in self.choices if choice.error), None):
                 raise error
             try:
@@ -80,14 +81,37 @@ class Completion:
                 tokens[chunk.index] += chunk.tokens
         return [Chunk(i, "".join(texts[i]), tokens[i], choice.finish) for i, choice in enumerate(self.choices)]
 
+    @property
+    def was_superseded(self) -> bool:
+        return any(choice.finish is Finish.CANCELLED for choice in self.choices)
+
     def usage(self) -> Usage:
-        firsts = self.choices[:: self._n]  # a prompt counts once, however many choices it has
+        """A prompt that was cancelled before any answer to it began is not counted."""
+        served = [choice for choice in self._firsts if choice.stages.first_token]
         return Usage(
-            sum(choice.prompt_tokens for choice in firsts),
+            sum(choice.prompt_tokens for choice in served),
             sum(choice.transcript.count for choice in self.choices),
-            sum(choice.cached_tokens or 0 for choice in firsts),
-            sum(choice.omitted_tokens for choice in firsts),
+            sum(choice.cached_tokens or 0 for choice in served),
+            sum(choice.omitted_tokens for choice in served),
         )
+
+    def record(self) -> dict[str, int]:
+        """For the log: the usage, and what became of each token of the prompts."""
+        fates = dict.fromkeys(("computed_tokens", "cached_tokens", "typed_through_tokens", "cancelled_tokens"), 0)
+        for choice in self._firsts:
+            if not choice.stages.first_token:
+                fates["cancelled_tokens"] += choice.prompt_tokens
+            elif not choice.record.attempts or choice.cached_tokens is None:
+                fates["typed_through_tokens"] += choice.prompt_tokens
+            else:
+                fates["cached_tokens"] += choice.cached_tokens
+                fates["computed_tokens"] += choice.prompt_tokens - choice.cached_tokens
+        return vars(self.usage()) | fates
+
+    @property
+    def _firsts(self) -> list[Choice]:
+        """A prompt counts once, however many choices it has."""
+        return self.choices[:: self._n]
 
     def timings(self) -> Timings:
         stages = self.choices[0].stages

@@ -16,7 +16,7 @@ from foretype.text.anchors import Cut, History, anchor
 from foretype.text.fingerprints import sample_phrases
 from foretype.text.infill import Infill
 from foretype.text.windows import Window
-from foretype_gateway.request import Chat, Input
+from foretype_gateway.request import Chat, Input, Mixed
 from foretype_gateway.suggestions import SuggestionKey
 
 _PLACE_BYTES = 6 << 10  # all but its text
@@ -107,6 +107,8 @@ def _window_of(given: Input) -> Window:
         return Window.of(given.prefix, given.suffix)
     if isinstance(given, Chat):
         return Window.of("\n".join(content for _, content in given.turns), "")
+    if isinstance(given, Mixed):
+        return Window.of(str(given.parts[:_OPENING_TOKENS]), "")
     return Window.of(given if isinstance(given, str) else str(given[:_OPENING_TOKENS]), "")
 
 

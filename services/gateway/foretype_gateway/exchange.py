@@ -32,6 +32,7 @@ def observed(protocol: str, headers: Mapping[str, Any]) -> Iterator[Exchange]:
         exchange = Exchange(secrets.token_hex(10), root.traceparent, root.attributes)
         try:
             yield exchange
+            outcome = str(exchange.facts.get("outcome", outcome))
         except RequestError as error:
             outcome = error.fault.value
             raise

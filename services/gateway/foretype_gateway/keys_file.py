@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from foretype.errors import Fault, RequestError
+from foretype.errors import Fault, RequestError, StartupError
 from foretype.messages import Priority
 from foretype.text.unicode import read_text_file
 
@@ -73,6 +73,15 @@ def read_keys(path: Path) -> dict[bytes, ApiKey]:
             raise KeysFileError(f"key {number} in {path}: {error}") from None
         keys[key.digest] = key
     return keys
+
+
+def check(path: Path) -> None:
+    """`foretype check-keys`."""
+    try:
+        keys = read_keys(path)
+    except KeysFileError as error:
+        raise StartupError(str(error)) from None
+    print(f"{path} is valid. Keys: {len(keys)}. Tenants: {len({key.tenant for key in keys.values()})}.")
 
 
 def _fold_names(table: dict[str, object]) -> dict[str, object]:

@@ -1,18 +1,22 @@
 """Carries choices through the cluster, and is the one recovery path.
 
 When an attempt is lost, the relay cancels it and submits the next, which goes on from the tokens that have arrived.
+An attempt that has been placed needs only its workers, so it is not lost with its scheduler.
 """
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
 from foretype.errors import Fault, RequestError
 from foretype.messages import (
+    Adopt,
     Cancel,
     Card,
     EditorFound,
@@ -22,6 +26,7 @@ from foretype.messages import (
     Output,
     Placed,
     Refused,
+    Request,
     Role,
     Superseded,
     Tokens,
@@ -41,13 +46,21 @@ log = logging.getLogger("foretype.gateway")
 SUSPECT_AFTER = 2  # workers that died under it, with no token in between
 MAX_SOLITARY_LOSSES = 2
 MAX_FRUITLESS_LOSSES = 16
+_CAUSES = {
+    "worker": "its workers keep dying",
+    "scheduler": "the scheduler keeps changing, and its log says why",
+    "redis": "this gateway keeps losing Redis, and its log says why",
+    "unserved": "the workers of its model keep leaving",
+    "gap": "tokens keep going missing on their way",
+}
 
 
 @dataclass(eq=False)
 class Attempt:
     id: str
     choice: Choice
-    epoch: str
+    request: Request
+    epoch: str  # the scheduler that knows of it: its request's, or one that has adopted it
     workers: tuple[str, ...] = ()  # those that it still needs; none until it is placed
     placed_at: float = 0.0
     isolated: bool = False
@@ -55,9 +68,14 @@ class Attempt:
 
 class Relay:
     def __init__(
-        self, settings: GatewaySettings, availability: Availability, editors: Editors, suggestions: Suggestions
+        self,
+        settings: GatewaySettings,
+        availability: Availability,
+        editors: Editors,
+        suggestions: Suggestions,
+        keys_problem: Callable[[], str],
     ) -> None:
-        self._settings, self._availability = settings, availability
+        self._settings, self._availability, self._keys_problem = settings, availability, keys_problem
         self.link = Link(settings, Role.GATEWAY, self)
         self.roaming = Roaming(self.link, settings.lease_s, editors, suggestions)
         self.draining = False
@@ -74,27 +92,30 @@ class Relay:
                 self._give_up_on_parked()
 
     def submit(self, choice: Choice) -> None:
-        request = choice.request
-        usable = self._availability.able_to_take(choice.model, request.context)
+        usable = self._usable_revisions(choice)
         if not usable or self._leader is None:
             self._parked.setdefault(choice, time.monotonic())
             return
         self._parked.pop(choice, None)
-        request.revision = request.revision if request.revision in usable else usable[0]
-        choice.record.attempts += 1
+        if choice.request.revision not in usable:
+            choice.move_to(usable[0])
+        record, request = choice.record, choice.request.continued(choice.tokens.tolist())
+        record.attempts += 1
         choice.stages.submitted = choice.stages.submitted or time.monotonic()
-        attempt = Attempt(f"{request.attempt}.{choice.record.attempts}", choice, self._leader)
+        attempt = Attempt(f"{request.attempt}.{record.attempts}", choice, request, self._leader)
         self._attempts[attempt.id] = self._current[choice] = attempt
-        request = request.continued(choice.tokens.tolist())
         request.attempt, request.gateway, request.epoch = attempt.id, self.link.id, attempt.epoch
-        request.suspect, request.lost_workers = choice.record.worker_losses >= SUSPECT_AFTER, choice.record.lost_workers
-        enqueue(self.link, request)
+        request.resumed, request.lost_workers = record.attempts > 1, record.lost_workers
+        request.suspect = record.worker_losses >= SUSPECT_AFTER
+        enqueue(self.link, request, partial(self._fail, attempt))
 
     def withdraw(self, choice: Choice) -> None:
         self._parked.pop(choice, None)
         if attempt := self._current.get(choice):
             self._forget(attempt)
-            self.link.send(attempt.epoch, Cancel(attempt.id))
+            for worker in attempt.workers:  # directly, as their scheduler may have died unnoticed
+                self.link.send(worker, Cancel(attempt.id))
+            self.link.send(attempt.epoch, Cancel(attempt.id, reached_workers=bool(attempt.workers)))
 
     def tell_scheduler(self, message: Message) -> None:
         if self._leader:
@@ -107,6 +128,7 @@ class Relay:
             metrics=join_address(self._settings.host, self._settings.http_port),
             running=len(self._current),
             recent=metrics.recent(),
+            keys_problem=self._keys_problem(),
         )
 
     def on_message(self, message: Message) -> None:
@@ -120,20 +142,22 @@ class Relay:
             return
         attempt = self._attempts.get(getattr(message, "attempt", ""))
         if attempt is None:
+            if isinstance(message, Placed):  # its cancellation went to the scheduler, which may not pass it on
+                for worker in _workers_of(message):
+                    self.link.send(worker, Cancel(message.attempt))
             return
         choice = attempt.choice
         if isinstance(message, Placed):
-            attempt.workers = tuple(filter(None, (message.prefill_worker, message.decode_worker)))
+            attempt.workers = _workers_of(message)
             attempt.placed_at = time.monotonic()
             choice.stages.placed = choice.stages.placed or attempt.placed_at
         elif isinstance(message, Isolated):
             attempt.isolated = True
         elif isinstance(message, Superseded):
-            self._forget(attempt)
+            self.withdraw(choice)  # a scheduler that adopted it does not know its prefill worker
             choice.cancel()
         elif isinstance(message, Refused):
-            self.withdraw(choice)
-            choice.fail(RequestError(message.fault, message.reason, message.retry_after_s))
+            self._fail(attempt, RequestError(message.fault, message.reason, message.retry_after_s))
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._leader = cluster.leader
@@ -144,7 +168,10 @@ class Relay:
             dead = [worker for worker in attempt.workers if worker not in cluster.members]
             if dead and attempt.placed_at < cluster.as_of:
                 self._lose(attempt, "worker", dead)
-            elif cluster.leader not in (None, attempt.epoch):  # with no leader at all, what was placed runs on
+            elif cluster.leader and cluster.leader != attempt.epoch and attempt.workers:
+                attempt.epoch = cluster.leader
+                self.link.send(attempt.epoch, Adopt(attempt.request, attempt.workers[-1]))
+            elif cluster.leader and cluster.leader != attempt.epoch:
                 self._lose(attempt, "scheduler")
             elif not attempt.workers and attempt.choice.request.revision not in served:
                 self._lose(attempt, "unserved")
@@ -170,6 +197,8 @@ class Relay:
             attempt.workers = (worker,)  # the hand-off is over, so the prefill worker no longer matters
         if output.done:
             self._forget(attempt)  # with no cancellation, which would stop a warm-up's hand-off
+            if attempt.epoch != attempt.request.epoch:  # the workers report its end only to the one that placed it
+                self.link.send(attempt.epoch, Cancel(attempt.id, reached_workers=True))
         elif choice.finish:
             self.withdraw(choice)
 
@@ -188,16 +217,37 @@ class Relay:
             log.error(reason, extra=about(attempt.id))
             choice.fail(RequestError(Fault.INTERNAL, reason))
         elif record.fruitless_losses >= MAX_FRUITLESS_LOSSES:
-            choice.fail(RequestError(Fault.UNAVAILABLE, f"{MAX_FRUITLESS_LOSSES} attempts in a row were lost", 1))
+            choice.fail(
+                RequestError(
+                    Fault.UNAVAILABLE, f"{MAX_FRUITLESS_LOSSES} attempts in a row were lost: {_CAUSES[cause]}", 1
+                )
+            )
         else:
             self.submit(choice)
 
+    def _fail(self, attempt: Attempt, error: RequestError) -> None:
+        if attempt.id in self._attempts:
+            self.withdraw(attempt.choice)
+            attempt.choice.fail(error)
+
+    def _usable_revisions(self, choice: Choice) -> list[str]:
+        usable = self._availability.able_to_take(choice.model, choice.request.context)
+        return [each for each in usable if each == choice.request.revision or not choice.has_begun]
+
     def _give_up_on_parked(self) -> None:
         for choice, since in list(self._parked.items()):
-            if time.monotonic() - since > self._settings.recovery_s:
+            model, context = choice.model, choice.request.context
+            if time.monotonic() - since > self._settings.recovery_s and not self._availability.is_awaited(model.name):
                 del self._parked[choice]
-                reason = self._availability.why_unable(choice.model, choice.request.context)
+                if self._availability.able_to_take(model, context):
+                    reason = f"the weights of {model.name} that began this answer are no longer served; send it again"
+                else:
+                    reason = self._availability.why_unable(model, context)
                 choice.fail(RequestError(Fault.UNAVAILABLE, reason, 1))
 
     def _forget(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id], self._current[attempt.choice]
+
+
+def _workers_of(placed: Placed) -> tuple[str, ...]:
+    return tuple(filter(None, (placed.prefill_worker, placed.decode_worker)))

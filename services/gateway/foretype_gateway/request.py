@@ -20,6 +20,7 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 300
 MAX_SESSION_CHARACTERS = 256
 MAX_DEADLINE_MS = 3_600_000
+MAX_ITEMS = 1 << 19  # token ids in a request, and values of any kind in a JSON body
 _GREEDY_BELOW = 1e-4
 
 
@@ -28,7 +29,14 @@ class Chat:
     turns: Sequence[tuple[str, str]]  # (role, content)
 
 
-Input = str | list[int] | Infill | Chat
+@dataclass(frozen=True)
+class Mixed:
+    """One prompt, partly in token ids and partly in text."""
+
+    parts: Sequence[int | str]
+
+
+Input = str | list[int] | Infill | Chat | Mixed
 
 
 @dataclass
@@ -53,40 +61,53 @@ class CompletionRequest:
     frequency_penalty: float = 0
     repetition_penalty: float = 1
     logit_bias: dict[int, float] = field(default_factory=dict)
+    text_bias: dict[str, float] = field(default_factory=dict)  # for each token of these texts
+    penalty_window: int = 0
     logprobs: int | None = None
+    filtered_logprobs: bool = False  # also report them as they are after temperature and the filters
     token_healing: bool = True
     prediction: str = ""
     priority: Priority | None = None
-    deadline_ms: float | None = None
+    deadline_ms: float | None = None  # 0 is none too
+    call_deadline_ms: float | None = None  # the protocol's own, which is nobody's mistake if it is long
     session: str = ""
     anchoring: bool = True
     echo: bool = False  # the prompt is shown with its answer, so it is served exactly as it came
     tenant: str = ""  # from its key, never from the client
 
     def validate(self, vocabulary_size: int) -> None:
+        """Counts come first, so that nothing here is slow for a request that has too many of something."""
         for name, (low, high) in _RANGES.items():
             _check_range(name, getattr(self, name), low, high)
+        check_counts(prompts=len(self.inputs) * self.n, stops=len(self.stop))
         if not self.inputs or [] in self.inputs:
             raise invalid("prompt is an empty list; there is nothing to continue")
-        _check_size("the number of prompts times n", len(self.inputs) * self.n, MAX_CHOICES)
-        _check_size("the number of stop strings", len(self.stop), MAX_STOPS)
-        _check_size("the length of a stop string", max(map(len, self.stop), default=0), MAX_STOP_CHARACTERS)
-        _check_size("the length of session", len(self.session), MAX_SESSION_CHARACTERS)
-        _check_size("the number of logit_bias entries", len(self.logit_bias), MAX_LOGIT_BIASES)
-        _check_size("the length of the prompt in characters", self.size, MAX_PROMPT_CHARACTERS)
-        for token, bias in self.logit_bias.items():
+        check_size("the length of a stop string", max(map(len, self.stop), default=0), MAX_STOP_CHARACTERS)
+        check_size("the length of session", len(self.session), MAX_SESSION_CHARACTERS)
+        check_size("the number of logit_bias entries", len(self.logit_bias) + len(self.text_bias), MAX_LOGIT_BIASES)
+        check_size("the length of a text in logit_bias", max(map(len, self.text_bias), default=0), MAX_STOP_CHARACTERS)
+        check_size("the length of the prompt in characters", self.size, MAX_PROMPT_CHARACTERS)
+        for token in self.logit_bias:
             _check_range("a token id in logit_bias", token, 0, vocabulary_size - 1)
+        for bias in (*self.logit_bias.values(), *self.text_bias.values()):
             _check_range("a bias in logit_bias", bias, -100, 100)
         for given in self.inputs:
-            if isinstance(given, list):
-                for token in (min(given), max(given)):
-                    _check_range("a token id in the prompt", token, 0, vocabulary_size - 1)
-            elif isinstance(given, Infill):
-                _check_size("the number of context files", len(given.files), MAX_CONTEXT_FILES)
+            if isinstance(given, Mixed):
+                check_tokens([part for part in given.parts if isinstance(part, int)], vocabulary_size)
+            elif isinstance(given, list):
+                check_tokens(given, vocabulary_size)
 
     @property
     def size(self) -> int:
-        return len(self.prediction) + sum(map(_size_of, self.inputs))
+        return len(self.prediction) + sum(map(len, self.text_bias)) + sum(map(_size_of, self.inputs))
+
+    @property
+    def time_allowed_ms(self) -> float | None:
+        return min(filter(None, (self.deadline_ms, self.call_deadline_ms)), default=None)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     def sampling(self, default_temperature: float) -> Sampling:
         """Without the seed. Options that cannot matter are left out, so that equal answers have equal options."""
@@ -97,7 +118,9 @@ class CompletionRequest:
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
+            penalty_window=self.penalty_window,
             logit_bias=tuple(sorted(self.logit_bias.items())),
+            reports_filtered=self.filtered_logprobs,
         )
 
 
@@ -115,8 +138,21 @@ _RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, MAX_LOGPROBS),
-    "deadline_ms": (1, MAX_DEADLINE_MS),
+    "penalty_window": (0, 2**31 - 1),
+    "deadline_ms": (0, MAX_DEADLINE_MS),
 }
+
+
+def check_counts(prompts: int = 0, stops: int = 0, files: int = 0) -> None:
+    """Front ends call this before they build anything for each item."""
+    check_size("the number of prompts times n", prompts, MAX_CHOICES)
+    check_size("the number of stop strings", stops, MAX_STOPS)
+    check_size("the number of context files", files, MAX_CONTEXT_FILES)
+
+
+def check_tokens(tokens: Sequence[int], vocabulary_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        _check_range("a token id in the prompt", token, 0, vocabulary_size - 1)
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:
@@ -125,7 +161,7 @@ def _check_range(name: str, value: float | None, low: float, high: float) -> Non
         raise invalid(f"{name} must be {allowed}, not {str(value)[:32]}")
 
 
-def _check_size(what: str, size: int, limit: int) -> None:
+def check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise invalid(f"{what} is {size}, and the limit is {limit}")
 
@@ -136,4 +172,6 @@ def _size_of(given: Input) -> int:
         return len(given.prefix) + len(given.suffix) + len(given.path) + files
     if isinstance(given, Chat):
         return sum(len(role) + len(content) + 1 for role, content in given.turns)
+    if isinstance(given, Mixed):
+        return sum(len(part) + 1 if isinstance(part, str) else 1 for part in given.parts)
     return len(given)

@@ -1,7 +1,8 @@
 """Type-through: recent suggestions, for answering the keystrokes that follow them.
 
 A token is known without the model when the tokens before it, the options and the seed are the same as when it was
-chosen, and healing now allows a subset of what it allowed then that still holds it (see engine/sampler.py).
+chosen, and healing now allows a subset of what it allowed then that still holds it (see engine/sampler.py). That does
+not hold for a spelling that was forced, which a longer tail may lose to another (see engine/healing.py).
 """
 
 from array import array
@@ -35,13 +36,14 @@ class SuggestionKey(NamedTuple):
     ending: bytes  # its last few, packed
 
 
-class Suggestion(Struct, frozen=True):
+class Suggestion(Struct):
     key: SuggestionKey
     prompt_digest: bytes
     tail: bytes
     sampling: Sampling
     tokens: Sequence[int]  # shared with the running request, so a suggestion is of use before it is complete
     size: int
+    forced: bool = False  # set by the running request, along with its first tokens
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Recall:
     sampling: Sampling  # with the seed to use
     known: list[int] = field(default_factory=list)  # exactly what the model would give
     likely: bytes = b""  # otherwise, the rest of the suggestion, from the healed tail on
+    forced: bool = False  # whether `known` begins with a forced spelling
 
 
 class Suggestions:
@@ -59,12 +62,12 @@ class Suggestions:
 
     def remember(
         self, scope: Scope, prompt: list[int], tail: bytes, sampling: Sampling, tokens: Sequence[int], max_tokens: int
-    ) -> SuggestionKey:
+    ) -> Suggestion:
         packed = _pack(prompt)
         size = 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
-        key = _key(scope, packed, len(prompt))
-        self._add(Suggestion(key, _digest(packed), tail, sampling, tokens, size))
-        return key
+        suggestion = Suggestion(_key(scope, packed, len(prompt)), _digest(packed), tail, sampling, tokens, size)
+        self._add(suggestion)
+        return suggestion
 
     def export(self, keys: Iterable[SuggestionKey]) -> list[Suggestion]:
         """For another gateway to adopt: the newest under each key, as far as it has come."""
@@ -88,24 +91,38 @@ class Suggestions:
     ) -> Recall:
         """`sampling` has a random seed unless `seeded`. `editors_own` serve as drafts where the window has moved."""
         best = Recall(sampling)
+        draws_its_seed = bool(sampling.temperature) and not seeded
+        if draws_its_seed and self._was_just_asked(scope, prompt, tail):
+            return best  # the same question again asks for another sample
         for earlier, typed_tokens, same_start in self._leading_to(scope, prompt, editors_own):
             typed, suggested = vocabulary.spell(typed_tokens) + tail, vocabulary.spell(earlier.tokens)
             if not suggested.startswith(typed):
                 continue
+            is_same_question = typed == earlier.tail
             options = sampling
-            if not seeded and sampling.temperature:
-                if typed == earlier.tail:
-                    continue  # the same question again asks for another sample
-                options = replace(sampling, seed=earlier.sampling.seed)
+            if draws_its_seed:
+                # Typing goes on with the sample on the screen, if that was drawn in the same way.
+                is_typed_through = len(typed) > len(earlier.tail)
+                if not is_typed_through or replace(sampling, seed=earlier.sampling.seed) != earlier.sampling:
+                    continue
+                options = earlier.sampling
             aligned = same_start and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
-            if aligned and typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes:
-                known = _agreeing_start(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
+            is_past_the_spelling = len(typed) - len(tail) >= len(earlier.tail)
+            is_settled = not earlier.forced or is_past_the_spelling or (is_same_question and not typed_tokens)
+            is_alike = typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes
+            if aligned and is_settled and is_alike:
+                known = _agreeing(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
                 if len(known) > len(best.known) and (best == Recall(sampling) or options == best.sampling):
-                    best = Recall(options, known)
+                    best = Recall(options, known, forced=earlier.forced and not is_past_the_spelling)
             elif best == Recall(sampling):
                 best = Recall(options, likely=suggested[len(typed) - len(tail) :])
         return best
+
+    def _was_just_asked(self, scope: Scope, prompt: list[int], tail: bytes) -> bool:
+        packed = _pack(prompt)
+        alike = self._recent.get(_key(scope, packed, len(prompt)), ())
+        return any(earlier.tail == tail and earlier.prompt_digest == _digest(packed) for earlier in alike)
 
     def _leading_to(
         self, scope: Scope, prompt: list[int], editors_own: Sequence[SuggestionKey]
@@ -137,13 +154,13 @@ class Suggestions:
             self.size_bytes -= sum(old.size for old in self._recent.popitem(last=False)[1])
 
 
-def _agreeing_start(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
+def _agreeing(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
     """A control token spells nothing, so it can hide in matching text; healing would not allow it."""
-    for index, token in enumerate(tokens):
+    for token in tokens:
         if not tail:
             break
         if not vocabulary.pieces[token]:
-            return tokens[:index]
+            return []
         tail = tail[len(vocabulary.pieces[token]) :]
     return tokens
 

@@ -1,16 +1,18 @@
 """Computes a prompt's KV and first token, then offers the KV to the decode worker that the scheduler chose."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from foretype.broker.membership import Cluster
 from foretype.engine.engine import Step
 from foretype.engine.sequence import Sequence
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.messages import Job, Message, Microbatch, Offer, Role
+from foretype.messages import Job, Message, Microbatch, Offer, Release, Role
 from foretype.service import run_service
 from foretype.settings import WorkerSettings
 from foretype.worker.base import Worker
@@ -22,7 +24,8 @@ class Transfer:
 
     attempt: str
     table: BlockTable
-    expires: float
+    receiver: str
+    offered_at: float  # on the monotonic clock
 
 
 class PrefillWorker(Worker):
@@ -31,7 +34,7 @@ class PrefillWorker(Worker):
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self._transfers: dict[str, Transfer] = {}
-        self._backlog = 0
+        self._backlogs: dict[str, int] = {}  # by scheduler
         self._sender = Sender(
             self.terms, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
         )
@@ -51,13 +54,26 @@ class PrefillWorker(Worker):
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, Microbatch):
-            self._backlog = message.backlog
+            self._backlogs[message.epoch] = message.backlog
+        elif isinstance(message, Release):
+            self._release([message.transfer])
         super().on_message(message)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        super().on_cluster(cluster)
+        self._backlogs = {name: count for name, count in self._backlogs.items() if name in cluster.alive}
+        expired_before = time.monotonic() - self.settings.handoff_lease_s
+        for name, transfer in list(self._transfers.items()):
+            is_orphaned = transfer.receiver not in cluster.alive and transfer.offered_at < cluster.as_of
+            if is_orphaned or transfer.offered_at < expired_before:
+                self._release([name])
 
     def claim_cores(self, step: Step) -> bool:
         here = [each for each in self.batcher.sequences.values() if each.priority == step.priority]
         tokens = sum(len(each.tokens) - (each.cached_tokens or 0) for each in here) / len(here)
-        self.model.board.claim(step.urgency, len(here) + self._backlog, tokens * self.engine.pace.token_s)
+        self.model.board.claim(
+            step.urgency, len(here) + sum(self._backlogs.values()), tokens * self.engine.pace.token_s
+        )
         return True
 
     def after_output(self, sequence: Sequence) -> None:
@@ -72,16 +88,11 @@ class PrefillWorker(Worker):
         transfer = self._sender.offer(blocks)
         for follower in self._followers:
             follower.offer(blocks, transfer)
-        self._transfers[transfer] = Transfer(request.attempt, table, self.link.now() + self.settings.handoff_lease_s)
+        self._transfers[transfer] = Transfer(request.attempt, table, sequence.decode_worker, time.monotonic())
         addresses = [replace(address, worker=self.link.id) for address in self._addresses]
         self.link.send(sequence.decode_worker, Offer(request, addresses, transfer, table.length))
-        self.progress.prefilled.append(request.attempt)
+        self.progress[request.epoch].prefilled.append(request.attempt)
         self.engine.counters["prefilled"] += 1
-
-    def admit(self) -> None:
-        now = self.link.now()
-        self._release([name for name, transfer in self._transfers.items() if transfer.expires < now])
-        super().admit()
 
     def cancel(self, attempt: str) -> None:
         super().cancel(attempt)

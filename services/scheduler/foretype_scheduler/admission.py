@@ -1,8 +1,10 @@
 """Predictions of time, so that a request which would be late is refused before it costs anything."""
 
-from foretype_scheduler.fleet import Fleet
+import math
+
+from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.routing import Route
-from foretype_scheduler.task import Task
+from foretype_scheduler.task import Task, Work
 
 MARGIN = 1.25  # on predictions: what is admitted next will slow this request down too
 _LEARNING_RATE = 0.05
@@ -36,9 +38,34 @@ def is_idle(task: Task, route: Route) -> bool:
     return not any(worker.counts[task.request.priority] for worker in (route.decode, route.prefill) if worker)
 
 
-def seconds_to_drain(tokens: float, decoders: Fleet, prefillers: Fleet) -> float:
-    """With every worker busy. One worker's pace stands for its fleet's."""
-    rate = sum(
-        len(fleet.open) / worker.card.token_s for fleet in (decoders, prefillers) for worker in fleet.least_loaded(0)
-    )
-    return tokens / rate if rate else 0.0
+def seconds_until_answered(task: Task, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float) -> float:
+    """For a request that has to wait, by whichever stage is short. One worker stands for its fleet."""
+    priority = task.request.priority
+    if not decoders.open:
+        return 0.0
+    [decoder] = decoders.least_loaded(priority)
+    step_s = decoder.pace.seconds(min(decoder.card.max_running, decoder.counts[priority] + 1))
+    steps = _steps_until_a_free_slot(decoder, ahead.steps / len(decoders.open), priority, step_s, now) + task.steps
+    decode_s = steps * step_s + (ahead.direct / len(decoders.open) + task.work.direct) * decoder.card.token_s
+    if not (prefillers.open and ahead.prefilled + task.work.prefilled):
+        return decode_s
+
+    [prefiller] = prefillers.least_loaded(priority)
+    tokens = prefiller.sizes[priority] + ahead.prefilled / len(prefillers.open) + task.work.prefilled
+    prefill_s = tokens * prefiller.card.token_s
+    if prefiller.card.backend == "cpu" and prefiller.card.host == decoder.card.host:
+        return prefill_s + decode_s  # they take turns on the same cores
+    return max(prefill_s * task.needs_prefill + task.steps * step_s, decode_s)
+
+
+def _steps_until_a_free_slot(
+    decoder: WorkerLoad, steps_ahead: float, priority: int, step_s: float, now: float
+) -> float:
+    """The steps ahead are shared out over the slots as those become free."""
+    running = [max(task.steps - (now - task.placed_at) / step_s, 0) for task in decoder.rivals(priority)]
+    free_at = [0.0] * max(decoder.card.max_running - len(running), 0) + sorted(running)
+    total, soonest = steps_ahead, math.inf
+    for slots, steps in enumerate(free_at, start=1):
+        total += steps
+        soonest = min(soonest, total / slots)
+    return soonest

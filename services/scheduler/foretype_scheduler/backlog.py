@@ -7,7 +7,7 @@ from itertools import islice
 from sortedcontainers import SortedKeyList
 
 from foretype.messages import Priority
-from foretype_scheduler.task import Task
+from foretype_scheduler.task import Task, Work
 
 _ASSUMED_DEADLINE_S = 10.0  # for ordering only, so that requests without one are not passed for ever
 _LOOKAHEAD = 8  # of one tenant's requests, when the first ones have no room
@@ -25,6 +25,7 @@ class _Tenant:
     tasks: SortedKeyList
     served: float  # tokens, on its class's virtual clock
     cost: float = 0.0  # of its waiting tasks
+    sheddable: int = 0  # those of them that are not resumed
 
 
 @dataclass
@@ -32,12 +33,14 @@ class _Class:
     tenants: dict[str, _Tenant] = field(default_factory=dict)  # those with something waiting
     turns: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda each: (each.served, each.name)))
     by_length: SortedKeyList = field(
-        default_factory=lambda: SortedKeyList(key=lambda each: (len(each.tasks), each.name))
+        default_factory=lambda: SortedKeyList(key=lambda each: (each.sheddable, each.name))
     )
     debts: dict[str, float] = field(default_factory=dict)  # `served`, for tenants with nothing waiting
     arrivals: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda task: task.serial))
     clock: float = 0.0
     cost: float = 0.0
+    work: Work = field(default_factory=Work)
+    sheddable: int = 0
     last_served: float = 0.0
 
 
@@ -45,11 +48,14 @@ class Backlog:
     """Start-time fair queueing: an idle tenant saves up no credit, and a busy one cannot shed its debt by pausing."""
 
     def __init__(self, order: str) -> None:
-        self._order = _ORDERS[order]
+        # Resumed requests have waited their turn once, and some have a client in mid-stream.
+        self._order = lambda task: (not task.request.resumed, _ORDERS[order](task))
         self._classes = [_Class() for _ in Priority]
 
-    def __len__(self) -> int:
-        return sum(len(queue.arrivals) for queue in self._classes)
+    @property
+    def sheddable(self) -> int:
+        """The requests that count against the queue's limit. A resumed one was admitted before, and does not."""
+        return sum(queue.sheddable for queue in self._classes)
 
     def count(self, priority: Priority) -> int:
         return len(self._classes[priority].arrivals)
@@ -64,10 +70,9 @@ class Backlog:
         else:
             queue.by_length.remove(tenant)
         tenant.tasks.add(task)
+        _account(queue, tenant, task, +1)
         queue.by_length.add(tenant)
         queue.arrivals.add(task)
-        tenant.cost += task.cost
-        queue.cost += task.cost
 
     def remove(self, task: Task, served_at: float | None = None) -> None:
         """With `served_at`, its tenant is charged for it."""
@@ -77,8 +82,7 @@ class Backlog:
         queue.by_length.remove(tenant)
         queue.arrivals.remove(task)
         tenant.tasks.remove(task)
-        tenant.cost -= task.cost
-        queue.cost -= task.cost
+        _account(queue, tenant, task, -1)
         if served_at is not None:
             queue.clock = min(tenant.served, queue.turns[0].served) if queue.turns else tenant.served
             queue.last_served = served_at
@@ -96,18 +100,25 @@ class Backlog:
             for tenant in queue.turns:
                 yield from islice(tenant.tasks, _LOOKAHEAD)
 
-    def cost_ahead(self, task: Task) -> float:
-        """Roughly the tokens that will be served before a task that has just been added."""
+    def work_ahead(self, task: Task) -> Work:
+        """Roughly what will be served before a waiting task."""
         priority = task.request.priority
         queue = self._classes[priority]
         tenant = queue.tenants[task.request.tenant]
         own = tenant.cost * tenant.tasks.index(task) / len(tenant.tasks)
         others = min(queue.cost - tenant.cost, (own + task.cost) * (len(queue.tenants) - 1))
-        return float(sum(above.cost for above in self._classes[:priority]) + own + others)
+        ahead = Work().plus(queue.work, (own + others) / max(queue.cost, 1))
+        for above in self._classes[:priority]:
+            ahead = ahead.plus(above.work)
+        return ahead
+
+    def newest(self, count: int) -> list[Task]:
+        """Of each class."""
+        return [task for queue in self._classes for task in islice(reversed(queue.arrivals), count)]
 
     def least_important(self) -> Task:
         """The last in line of the tenant with the most waiting, in the lowest class that has any."""
-        queue = next(queue for queue in reversed(self._classes) if queue.arrivals)
+        queue = next(queue for queue in reversed(self._classes) if queue.sheddable)
         task: Task = queue.by_length[-1].tasks[-1]
         return task
 
@@ -119,3 +130,10 @@ class Backlog:
                 self.remove(task, served_at=now)
                 task.request.priority = Priority.INTERACTIVE
                 self.add(task)
+
+
+def _account(queue: _Class, tenant: _Tenant, task: Task, sign: int) -> None:
+    for totals in (queue, tenant):
+        totals.cost += sign * task.cost
+        totals.sheddable += sign * (not task.request.resumed)
+    queue.work = queue.work.plus(task.work, sign)

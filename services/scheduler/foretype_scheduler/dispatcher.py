@@ -1,6 +1,7 @@
 """The scheduler's decisions, for one epoch. It takes messages and a clock, and hands what it says to an outbox."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from sortedcontainers import SortedKeyList
 from foretype.broker.queues import Ticket
 from foretype.errors import Fault
 from foretype.messages import (
+    Adopt,
     Cancel,
     Card,
     Job,
@@ -30,9 +32,10 @@ from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.microbatches import Microbatcher
 from foretype_scheduler.routing import NoRoom, Route, route
 from foretype_scheduler.sessions import Session, Sessions
-from foretype_scheduler.task import Task
+from foretype_scheduler.task import Task, Work
 
 _MOST_PASSED_OVER = 16  # requests without room that one round looks beyond
+_CHECKED_AGAIN = 64  # of each class's waiting requests, at each heartbeat
 
 
 class Outbox(Protocol):
@@ -59,8 +62,8 @@ class Deployment:
     def fleet(self, role: Role) -> Fleet:
         return self.prefillers if role is Role.PREFILL else self.decoders
 
-    def seconds_to_drain(self, tokens: float) -> float:
-        return admission.seconds_to_drain(tokens, self.decoders, self.prefillers)
+    def seconds_until_answered(self, task: Task, ahead: Work, now: float) -> float:
+        return admission.seconds_until_answered(task, ahead, self.decoders, self.prefillers, now)
 
 
 class Dispatcher:
@@ -93,6 +96,10 @@ class Dispatcher:
             del self._gateways[name]
             for task in [task for task in self.tasks.values() if task.request.gateway == name]:
                 self._cancel(task)
+        # The workers' pace may have fallen, or more urgent work may have come. The last in line feel that first.
+        for deployment in self.deployments.values():
+            for task in deployment.backlog.newest(_CHECKED_AGAIN):
+                self._refuse_if_it_would_wait_too_long(task, 1.0, now)
 
     def on_request(self, request: Request, ticket: Ticket, now: float) -> None:
         for name in request.lost_workers:
@@ -100,27 +107,48 @@ class Dispatcher:
         if request.epoch != self._epoch or request.attempt in self._cancelled or request.attempt in self.tasks:
             self._outbox.remove_entry(ticket)
             return
-        deployment = self._deployment(request.model, request.revision)
-        may_stop = bool(request.ending.stops or request.ending.stop_tokens)
-        task = Task(
-            request, ticket, now, next(self._serials), deployment.lengths.expected(request.tokens_left, may_stop)
-        )
+        task = self._new_task(request, ticket, now)
+        deployment, settings = self._deployment_of(task), self._settings
         holders = deployment.decoders.cache.best_holders(task.prefixes)
         task.uncached = deployment.decoders.uncached(self._workers[holders[0]], task) if holders else request.length
-        self.tasks[request.attempt] = task
-        self._gateways.setdefault(request.gateway, now)
+        is_long = settings.disaggregation == "always" or task.uncached > settings.direct_tail_tokens
+        task.needs_prefill = is_long and bool(deployment.prefillers.open)
         deployment.backlog.add(task)
         self._waiting.add(task)
         self._arrivals.append(task)
+        self._join_session(task)
+
+    def _adopt(self, request: Request, decode_worker: str, now: float) -> None:
+        """Counts work that is already running, so that its worker is not overfilled and its session can cancel it."""
+        worker = self._workers.get(decode_worker)
+        if worker and request.attempt not in self._cancelled and request.attempt not in self.tasks:
+            task = self._new_task(request, None, now)
+            task.decode, task.placed_at = worker, now
+            decoders = self._deployment_of(task).decoders
+            decoders.place(worker, task)
+            decoders.remember(worker, task)
+            self._editor(task).decode_worker = worker.id
+            self._join_session(task)
+
+    def _new_task(self, request: Request, ticket: Ticket | None, now: float) -> Task:
+        may_stop = bool(request.ending.stops or request.ending.stop_tokens)
+        steps = self._deployment(request.model, request.revision).lengths.expected(request.tokens_left, may_stop)
+        task = self.tasks[request.attempt] = Task(request, ticket, now, next(self._serials), steps)
+        self._gateways.setdefault(request.gateway, now)
+        return task
+
+    def _join_session(self, task: Task) -> None:
         session = self._session(task)
         session.tasks.add(task)
-        self._supersede(session, request.created)
+        self._supersede(session, task.request.created)
 
     def on_message(self, message: Message, now: float) -> None:
         if isinstance(message, Cancel):
             self._cancelled.add(message.attempt, now)
             if task := self.tasks.get(message.attempt):
-                self._cancel(task)
+                self._cancel(task, tell_workers=not message.reached_workers)
+        elif isinstance(message, Adopt):
+            self._adopt(message.request, message.decode_worker, now)
         elif isinstance(message, Supersede):
             self._supersede(self._sessions.get(message.tenant, message.session), message.created)
         elif isinstance(message, Progress):
@@ -134,13 +162,13 @@ class Dispatcher:
             deployment.backlog.promote_starved(now, self._settings.aging_s)
             while self._place_next(deployment, now):
                 pass
-            while len(deployment.backlog) > self._settings.max_queue:
+            while deployment.backlog.sheddable > self._settings.max_queue:
                 task = deployment.backlog.least_important()
-                wait_s = deployment.seconds_to_drain(task.cost)
+                wait_s = deployment.seconds_until_answered(task, Work(), now)
                 text = f"the queue is full, with {self._settings.max_queue} requests"
                 self._refuse(task, "queue_full", text, wait_s, now)
         for task in self._arrivals:
-            self._refuse_if_it_would_wait_too_long(task, now)
+            self._refuse_if_it_would_wait_too_long(task, admission.MARGIN, now)
         self._arrivals.clear()
         for worker, tasks in self._microbatches.take_closed(now):
             self._send(worker, tasks, now)
@@ -165,6 +193,7 @@ class Dispatcher:
         deployment.backlog.remove(task, served_at=now)
         self._waiting.remove(task)
         task.decode, task.prefill, task.uncached = chosen.decode, chosen.prefill, chosen.uncached
+        task.placed_at = now
         self._editor(task).decode_worker = chosen.decode.id
         deployment.decoders.place(chosen.decode, task)
         if chosen.prefill:
@@ -206,14 +235,15 @@ class Dispatcher:
             self._outbox.send(task.request.gateway, Superseded(task.request.attempt))
             self._cancel(task)
 
-    def _refuse_if_it_would_wait_too_long(self, task: Task, now: float) -> None:
+    def _refuse_if_it_would_wait_too_long(self, task: Task, margin: float, now: float) -> None:
         if task.request.deadline and task.ticket and not task.decode:
             deployment = self._deployment_of(task)
-            self._refuse_if_late(
-                task, deployment.seconds_to_drain(deployment.backlog.cost_ahead(task) + task.cost), now
-            )
+            seconds = deployment.seconds_until_answered(task, deployment.backlog.work_ahead(task), now)
+            self._refuse_if_late(task, seconds * margin, now)
 
     def _refuse_if_late(self, task: Task, seconds: float, now: float) -> bool:
+        if task.request.resumed:
+            return False
         left_s = (task.request.deadline or 0) - now
         if seconds > left_s:
             text = f"the answer would take about {seconds * 1000:.0f} ms, and the deadline is in {left_s * 1000:.0f} ms"
@@ -233,8 +263,8 @@ class Dispatcher:
         self._observer.on_refused(task, reason, now)
         self._forget(task)
 
-    def _cancel(self, task: Task) -> None:
-        if task.ticket is None:
+    def _cancel(self, task: Task, tell_workers: bool = True) -> None:
+        if task.ticket is None and tell_workers:
             for worker in filter(None, (task.prefill, task.decode)):
                 self._outbox.send(worker.id, Cancel(task.request.attempt))
         self._forget(task)
@@ -258,7 +288,6 @@ class Dispatcher:
         if name not in self._workers:
             self._workers[name] = WorkerLoad(name, card)
             fleet.add(self._workers[name])
-            self._outbox.send(name, Microbatch(self._epoch))
         self._workers[name].card = card
         if card.draining:
             fleet.close(self._workers[name])
@@ -277,7 +306,7 @@ class Dispatcher:
             task.ticket = None
 
     def _expiry(self, task: Task) -> float:
-        give_up = task.arrived + self._settings.max_queue_wait_s
+        give_up = math.inf if task.request.resumed else task.arrived + self._settings.max_queue_wait_s
         return min(task.request.deadline or give_up, give_up)
 
     def _session(self, task: Task) -> Session:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from foretype.broker.link import Link
-from foretype.broker.membership import Cluster
+from foretype.broker.membership import Cluster, Lapsed
 from foretype.broker.queues import QueueConsumer, Ticket
 from foretype.messages import Card, Message, Request, Role
 from foretype.service import run_service, until
@@ -59,6 +59,8 @@ class Scheduler:
         cards = cluster.members.values()
         self._has_standby = any(card.role is Role.SCHEDULER and not card.draining for card in cards) and self._draining
         if cluster.leader != self._link.id:
+            if self._dispatcher:
+                raise Lapsed("it no longer leads")  # somebody removed or changed the leader's key
             return
         if self._dispatcher is None:
             log.info("leading")

@@ -1,6 +1,5 @@
 """The source files that prompts are cut from."""
 
-import codecs
 import os
 import random
 import sysconfig
@@ -54,10 +53,7 @@ def _walk(folder: Path, pattern: str) -> Iterator[Path]:
 def _read(path: Path) -> str:
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"larger than {MOST_BYTES} bytes")
-    try:
-        text = read_text_file(path, MOST_BYTES)
-    except ValueError:  # an older Windows editor's
-        text = codecs.decode(path.read_bytes(), "cp1252", "replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text_file(path, MOST_BYTES)
     if "\0" in text:
         raise ValueError("binary")
     if not text.strip():

@@ -44,7 +44,7 @@ class Target:
         scheme, _, address = self.url.partition("://")
         if scheme not in ("grpc", "grpcs", "http", "https"):
             raise StartupError(f"--target {self.url} must begin with grpc://, grpcs://, http:// or https://")
-        connection = _Grpc(self, address, scheme == "grpcs") if scheme.startswith("grpc") else _OpenAi(self)
+        connection = _Grpc(self, address.rstrip("/"), scheme == "grpcs") if scheme.startswith("grpc") else _OpenAi(self)
         try:
             yield connection.stream
         finally:

@@ -10,9 +10,9 @@ from urllib.parse import unquote, urlsplit
 from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError
+from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError, RedisError, ResponseError
 
-from foretype.errors import StartupError
+from foretype.errors import Fault, RequestError, StartupError
 from foretype.messages import VERSION
 from foretype.settings import ServiceSettings
 
@@ -82,16 +82,20 @@ def explain(settings: ServiceSettings, error: BaseException) -> str:
     address = re.sub(r"(?<=//).*@|\?.*", "", settings.redis_url)  # without the password
     if isinstance(error, AuthenticationError):
         return f"Redis at {address} refused the password; set --redis-password"
+    if isinstance(error, NoPermissionError):
+        return f"Redis at {address} denies this user a command ({error}); docs/queues.md gives the ACL"
+    if isinstance(error, ResponseError):
+        return f"Redis at {address} answers with an error: {error}"
     return f"cannot use Redis at {address} ({str(error) or 'it does not answer'}); start it, or set --redis-url"
 
 
-async def check_reachable(settings: ServiceSettings) -> None:
-    async with connect(settings) as client:
-        try:
-            async with in_time():
-                await client.ping()
-        except BrokerError as error:
-            raise StartupError(explain(settings, error)) from None
+def as_refusal(error: BaseException | str) -> RequestError:
+    """For the client whose request Redis would not take. A string is an error that a script caught."""
+    if isinstance(error, OutOfMemoryError):
+        return RequestError(Fault.OVERLOADED, "Redis has reached its maxmemory, and takes no new requests", 1)
+    if isinstance(error, ResponseError | str):
+        return RequestError(Fault.UNAVAILABLE, f"Redis answers with an error: {error}", 1)
+    return RequestError(Fault.UNAVAILABLE, "Redis is unreachable", 1)
 
 
 class StreamReader:

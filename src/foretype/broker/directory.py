@@ -31,8 +31,8 @@ class EditorDirectory:
         async with in_time(), self._turns:
             holders, first_taker = await reads.execute()
         likeliest = Counter(filter(None, holders)).most_common()
-        is_elsewhere = first_taker is not None and first_taker.decode() != self._link.id
-        return [gateway.decode() for gateway, _ in likeliest], is_elsewhere
+        is_elsewhere = first_taker is not None and first_taker != self._link.id.encode()
+        return [gateway.decode(errors="replace") for gateway, _ in likeliest], is_elsewhere
 
     def claim(self, fingerprints: list[bytes]) -> None:
         self._link.execute(

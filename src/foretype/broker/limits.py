@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from foretype.broker import keys
-from foretype.broker.connection import BrokerError, in_time
+from foretype.broker.connection import BrokerError, as_refusal, in_time
 from foretype.broker.link import Link
 from foretype.errors import Fault, RequestError
 
@@ -19,7 +19,8 @@ local now = time[1] + time[2] / 1e6
 local fields, open, tokens, at = redis.call('HGETALL', usage), 0, burst, now
 for i = 1, #fields, 2 do
     local name, value = fields[i], tonumber(fields[i + 1])
-    if name == 'tokens' then tokens = value
+    if not value then redis.call('HDEL', usage, name)
+    elseif name == 'tokens' then tokens = value
     elseif name == 'at' then at = value
     elseif redis.call('ZSCORE', leases, name) then open = open + math.max(value, 0)
     else redis.call('HDEL', usage, name) end
@@ -27,7 +28,7 @@ end
 if most_open > 0 and open >= most_open then
     local own = 0
     for _, request in ipairs(session and redis.call('SMEMBERS', session) or {}) do
-        if redis.call('ZSCORE', leases, string.match(request, '%S+')) then own = own + 1 end
+        if redis.call('ZSCORE', leases, string.match(request, '%S*')) then own = own + 1 end
     end
     if own == 0 or own >= tonumber(ARGV[7]) then return -1 end
 end
@@ -73,10 +74,9 @@ class KeyLimiter:
         try:
             async with in_time(), self._turns:
                 wait_ms = await self._script(names, arguments)
-        except BrokerError:
-            raise RequestError(
-                Fault.UNAVAILABLE, "Redis is unreachable, so this key's limits cannot be checked", 1
-            ) from None
+        except BrokerError as error:
+            refusal = as_refusal(error)
+            raise RequestError(refusal.fault, f"this key's limits cannot be checked: {refusal}", 1) from None
         if wait_ms < 0:
             raise RequestError(Fault.RATE_LIMITED, f"this key already has its limit of {most_open} requests open", 0.1)
         if wait_ms:

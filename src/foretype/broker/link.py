@@ -10,14 +10,26 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol
 
 import msgspec
+from redis.exceptions import OutOfMemoryError
 
 from foretype import messages
 from foretype.broker import keys
-from foretype.broker.connection import BODY_FIELD, BrokerError, Command, StreamReader, connect, explain, in_time
+from foretype.broker.connection import (
+    BODY_FIELD,
+    BrokerError,
+    Command,
+    StreamReader,
+    as_refusal,
+    connect,
+    explain,
+    in_time,
+)
 from foretype.broker.membership import Cluster, Lapsed, Membership
+from foretype.errors import RequestError
 from foretype.messages import Card, Message, Role
 from foretype.settings import ServiceSettings
 
@@ -29,16 +41,19 @@ _READ_ENTRIES = 512
 _MAX_UNSENT = 200_000  # commands
 
 # Only a member may write, and a scheduler is the leader for as long as it is a member: that is the fence.
+# A command that fails does not stop the others. The reply has the number and the error of each that did.
 _SEND = """
-if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return 0 end
-local at = 2
+if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
+local at, number, failures = 2, 0, {}
 while at <= #ARGV do
     local last = at + ARGV[at]
-    redis.call(unpack(ARGV, at + 1, last))
-    at = last + 1
+    local reply = redis.pcall(unpack(ARGV, at + 1, last))
+    if type(reply) == 'table' and reply.err then table.insert(failures, {number, reply.err}) end
+    at, number = last + 1, number + 1
 end
-return 1
+return failures
 """
+OnRefused = Callable[[RequestError], None]
 
 
 class Member(Protocol):
@@ -58,12 +73,17 @@ class Link:
         self._settings, self._role, self._member = settings, role, member
         self.client = connect(settings)
         self._membership = Membership(self.client, settings.lease_s)
-        self._send_script = self.client.register_script(_SEND)
+        # A full Redis still carries the work that is running, which is what empties it. It refuses only new work.
+        self._send_script = self.client.register_script("#!lua flags=allow-oom" + _SEND)
+        self._submit_script = self.client.register_script("#!lua" + _SEND)
         self._unsent: list[Command] = []
+        self._unsubmitted: list[tuple[Command, OnRefused]] = []
+        self._entries_read = 0
         self._has_unsent, self._all_sent = asyncio.Event(), asyncio.Event()
         self._all_sent.set()
         self.id = ""
         self.connected = False
+        self.problem = "Redis is unreachable"  # why it is not connected, in words that a client may see
 
     def now(self) -> float:
         return self.cluster_time(time.monotonic())
@@ -83,23 +103,35 @@ class Link:
             self._has_unsent.set()
             self._all_sent.clear()
 
+    def submit(self, command: Command, on_refused: OnRefused) -> None:
+        """For new work, which Redis may refuse."""
+        if self.connected:
+            self._unsubmitted.append((command, on_refused))
+            self._has_unsent.set()
+            self._all_sent.clear()
+
     async def flush(self) -> None:
         await self._all_sent.wait()
 
     async def run(self, *companions: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Stays a member until cancelled. Companions run for as long as each id lasts, and may use Redis too."""
-        complained = False
+        last_complaint = ""
         try:
             while True:
                 try:
                     await self._live(companions)
                 except* (*BrokerError, Lapsed) as trouble:
-                    if self.connected or not complained:
-                        cause = trouble.exceptions[0]
+                    cause = trouble.exceptions[0]
+                    self.problem = str(as_refusal(cause))
+                    if self.connected or self.problem != last_complaint:
                         reason = cause if isinstance(cause, Lapsed) else explain(self._settings, cause)
                         log.warning("out of the cluster, and trying to join: %s", reason)
-                    complained = True
+                    last_complaint = self.problem
                 self._disconnect()
+                # The address may lead to another server by now, while the old one still answers as a replica.
+                with suppress(*BrokerError):
+                    async with in_time():
+                        await self.client.connection_pool.disconnect()
                 await asyncio.sleep(_REJOIN_S)
         finally:
             with suppress(*BrokerError):
@@ -108,7 +140,7 @@ class Link:
     async def _live(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
         new_id = f"{self._role}-{secrets.token_hex(5)}"
         cluster = await self._membership.beat(new_id, self._member.card(), replacing=self.id)
-        self.id, self.connected = new_id, True
+        self.id, self.connected, self._entries_read = new_id, True, 0
         log.info("joined the cluster as %s", self.id)
         self._member.on_cluster(cluster)
         async with asyncio.TaskGroup() as tasks:
@@ -118,6 +150,7 @@ class Link:
     def _disconnect(self) -> None:
         was_connected, self.connected = self.connected, False
         self._unsent.clear()
+        self._unsubmitted.clear()
         self._all_sent.set()
         if was_connected:
             self._member.on_disconnect()
@@ -125,9 +158,12 @@ class Link:
     async def _keep_beating(self) -> None:
         while True:
             await asyncio.sleep(min(BEAT_S, self._settings.lease_s / 4))
-            if len(self._unsent) > _MAX_UNSENT:
+            if len(self._unsent) + len(self._unsubmitted) > _MAX_UNSENT:
                 raise Lapsed("Redis does not keep up with what this process sends")
-            self._member.on_cluster(await self._membership.beat(self.id, self._member.card()))
+            cluster = await self._membership.beat(self.id, self._member.card())
+            if self._membership.removed_from_inbox > self._entries_read:
+                raise Lapsed("unread entries were removed from its inbox")
+            self._member.on_cluster(cluster)
 
     async def _keep_reading(self) -> None:
         inbox = keys.inbox(self.id)
@@ -140,6 +176,7 @@ class Link:
                     *delete, ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", 1000, "STREAMS", inbox, 0)
                 )
                 handled = [entry_id for _, entry_id, _ in entries]
+                self._entries_read += len(entries)
                 for _, _, body in entries:
                     if message := parse(body):
                         self._member.on_message(message)
@@ -151,12 +188,32 @@ class Link:
 
     async def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
+        submissions, self._unsubmitted = self._unsubmitted, []
+        for number, error in await self._run_commands(self._send_script, commands):
+            if commands[number][0] == "XADD" and not error.startswith("WRONGTYPE"):
+                raise Lapsed(f"a message was lost: {error}")  # an inbox of the wrong type is noticed by its owner
+            _complain_once(f"Redis refuses {commands[number][0]!s}: {error}")
+        try:
+            failures = await self._run_commands(self._submit_script, [command for command, _ in submissions])
+        except OutOfMemoryError as error:
+            for _, on_refused in submissions:
+                on_refused(as_refusal(error))
+        else:
+            for number, error_text in failures:
+                command, on_refused = submissions[number]
+                on_refused(as_refusal(f"{error_text} ({command[1]!s})"))
+        if not (self._unsent or self._unsubmitted):
+            self._all_sent.set()
+
+    async def _run_commands(self, script: Any, commands: list[Command]) -> list[tuple[int, str]]:
+        if not commands:
+            return []
         arguments = [part for command in commands for part in (len(command), *command)]
         async with in_time():
-            if commands and not await self._send_script([keys.LEASES], [self.id, *arguments]):
-                raise Lapsed("its lease ran out, or Redis restarted")
-        if not self._unsent:
-            self._all_sent.set()
+            failures = await script([keys.LEASES], [self.id, *arguments])
+        if failures is None:
+            raise Lapsed("its lease ran out, or Redis restarted")
+        return [(number, error.decode(errors="replace")) for number, error in failures]
 
     async def _send_unsent_and_leave(self) -> None:
         if self.connected:
@@ -164,6 +221,11 @@ class Link:
                 await self._send_unsent()
             await self._membership.leave(self.id)
         await self.client.aclose()
+
+
+@lru_cache(maxsize=256)
+def _complain_once(text: str) -> None:
+    log.warning("%s", text)
 
 
 def parse(body: bytes | None) -> Message | None:

@@ -1,18 +1,35 @@
 """The priority queues. An entry stays in its stream until it is dispatched or dropped, so XLEN is the backlog."""
 
 import asyncio
+import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from foretype import messages
 from foretype.broker import keys
 from foretype.broker.connection import BODY_FIELD, StreamReader, in_time
-from foretype.broker.link import Link, parse
+from foretype.broker.link import Link, OnRefused, parse
+from foretype.broker.membership import Lapsed
 from foretype.messages import Priority, Request
 
+log = logging.getLogger(__name__)
+
 _ORPHAN_MS = 30_000  # a queue that no scheduler tends disappears, and its prompts with it
-_TEND_S = 5.0
+_TEND_S = 1.0
+_READ_ENTRIES = 512
+
+# For each queue: how many entries it has ever been given, and how many it holds. Nothing for a key of another type.
+_COUNT = """
+local counts = {}
+for index, queue in ipairs(KEYS) do
+    local stream, facts = redis.pcall('XINFO', 'STREAM', queue), {}
+    for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
+    counts[index] = {facts['entries-added'], facts['length']}
+end
+return counts
+"""
 
 
 class Ticket(NamedTuple):
@@ -22,12 +39,12 @@ class Ticket(NamedTuple):
     entry_id: bytes
 
 
-def enqueue(link: Link, request: Request) -> None:
+def enqueue(link: Link, request: Request, on_refused: OnRefused) -> None:
     queue = keys.queue(request.model, request.priority)
     readable = ("attempt", request.attempt, "tenant", request.tenant, "prompt_tokens", len(request.prompt))
     body = (BODY_FIELD, messages.encode(request))
-    link.execute(("XADD", queue, "*", *readable, "max_tokens", request.ending.max_tokens, *body))
-    link.execute(("PEXPIRE", queue, _ORPHAN_MS))
+    link.submit(("XADD", queue, "*", *readable, "max_tokens", request.ending.max_tokens, *body), on_refused)
+    link.submit(("PEXPIRE", queue, _ORPHAN_MS), lambda _: None)
 
 
 class QueueConsumer:
@@ -40,6 +57,7 @@ class QueueConsumer:
     def __init__(self, link: Link, deliver: Callable[[Request, Ticket], None]) -> None:
         self._link, self._deliver = link, deliver
         self._wanted: set[str] = set()
+        self._count_script = link.client.register_script(_COUNT)
 
     def follow(self, models: Iterable[str]) -> None:
         self._wanted.update(keys.queue(model, priority) for model in models for priority in Priority)
@@ -52,33 +70,63 @@ class QueueConsumer:
         self._link.execute(("XDEL", ticket.queue, ticket.entry_id))
 
     async def run(self) -> None:
-        queues: list[str] = []
+        accounted: Counter[str] = Counter()  # for each queue that is read: entries read, or gone before the take-over
+        unusable: set[str] = set()
         tended = 0.0
         async with StreamReader(self._link.client) as reader:
             while True:
-                for queue in self._wanted.difference(queues):
-                    await self._take_over(queue)
-                    queues.append(queue)
+                is_due = time.monotonic() - tended > _TEND_S
+                for queue in self._wanted.difference(accounted, () if is_due else unusable):
+                    if (gone := await self._take_over(queue)) is not None:
+                        accounted[queue] = gone
+                    elif queue not in unusable:
+                        log.error("%s is not a stream, so its requests are refused; delete it", queue)
+                        unusable.add(queue)
+                queues, added = list(accounted), {}
+                if is_due:
+                    tended = time.monotonic()
+                    added = {queue: counts[0] for queue, counts in (await self._count(queues)).items()}
+                    for queue in queues:
+                        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
                 if not queues:
                     await asyncio.sleep(0.02)
                     continue
-                if time.monotonic() - tended > _TEND_S:
-                    tended = time.monotonic()
-                    for queue in queues:
-                        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
-                read = ("XREADGROUP", "GROUP", self._link.id, "leader", "COUNT", 512, "BLOCK", 200, "STREAMS")
-                for queue, entry_id, body in await reader.read((*read, *queues, *[">"] * len(queues))):
-                    if isinstance(request := parse(body), Request):
-                        self._deliver(request, Ticket(queue, entry_id))
-                    else:
-                        self.remove(Ticket(queue, entry_id))
+                read = await self._read(reader, queues)
+                accounted.update(read)
+                # The read has emptied these, so whatever was added before it and never came has been removed. Under a
+                # new epoch, the gateways submit their waiting requests again.
+                for queue, count in added.items():
+                    if read[queue] < _READ_ENTRIES and accounted[queue] < count:
+                        raise Lapsed(f"unread entries were removed from {queue}")
 
-    async def _take_over(self, queue: str) -> None:
+    async def _read(self, reader: StreamReader, queues: list[str]) -> Counter[str]:
+        read = ("XREADGROUP", "GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", 200, "STREAMS")
+        entries = await reader.read((*read, *queues, *[">"] * len(queues)))
+        for queue, entry_id, body in entries:
+            if isinstance(request := parse(body), Request):
+                self._deliver(request, Ticket(queue, entry_id))
+            else:
+                self.remove(Ticket(queue, entry_id))
+        return Counter(queue for queue, _, _ in entries)
+
+    async def _take_over(self, queue: str) -> int | None:
+        """How many entries the queue has had and no longer holds. None if its key is not a stream."""
         self._link.execute(("XGROUP", "CREATE", queue, self._link.id, 0, "MKSTREAM"))
-        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
         await self._link.flush()
+        if not (counts := await self._count([queue])):
+            return None
+        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
         async with in_time():
             groups: Any = await self._link.client.xinfo_groups(queue)
         for group in groups:
             if group["name"] != self._link.id.encode():
                 self._link.execute(("XGROUP", "DESTROY", queue, group["name"]))
+        added, length = counts[queue]
+        return added - length
+
+    async def _count(self, queues: list[str]) -> dict[str, list[int]]:
+        if not queues:
+            return {}
+        async with in_time():
+            counts = await self._count_script(queues)
+        return {queue: pair for queue, pair in zip(queues, counts, strict=True) if pair}

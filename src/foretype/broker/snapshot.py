@@ -6,7 +6,7 @@ from typing import Any
 
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError, connect, explain, in_time
-from foretype.broker.membership import Cluster, decode_card
+from foretype.broker.membership import Cluster, read_cards
 from foretype.errors import StartupError
 from foretype.messages import Priority
 from foretype.settings import ServiceSettings
@@ -27,17 +27,20 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
             reads.time().zrange(keys.LEASES, 0, -1, withscores=True).hgetall(keys.MEMBERS).get(keys.LEADER)
             (seconds, microseconds), leases, cards, leader = await reads.execute()
             now_ms = seconds * 1000 + microseconds / 1000
-            members = {name.decode(): decode_card(cards[name]) for name, expiry in sorted(leases) if expiry > now_ms}
+            members = read_cards(cards, (name for name, expiry in sorted(leases) if expiry > now_ms))
             models = sorted({card.model for card in members.values() if card.model})
             queues = [(model, priority) for model in models for priority in Priority]
             for model, priority in queues:
                 reads.xlen(keys.queue(model, priority))
             async for inbox in client.scan_iter(f"{keys.INBOX_PREFIX}*", count=1000):
                 reads.xlen(inbox)
-            lengths = await reads.execute()
+            replies = await reads.execute(raise_on_error=False)
+            lengths = [reply if isinstance(reply, int) else 0 for reply in replies]  # a key may be of another type
     except BrokerError as error:
         raise StartupError(explain(settings, error)) from None
-    leader = leader.decode() if leader and leader.decode() in members else None
+    leader = (leader or b"").decode(errors="replace")
     return Snapshot(
-        Cluster(leader, members, asked), dict(zip(queues, lengths, strict=False)), sum(lengths[len(queues) :])
+        Cluster(leader if leader in members else None, members, asked),
+        dict(zip(queues, lengths, strict=False)),
+        sum(lengths[len(queues) :]),
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from foretype.bench.trace_times import DateOrder, TimeUnit
 from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings
 from foretype.cli.options import with_settings
 from foretype.errors import StartupError
@@ -120,11 +121,16 @@ def trace(
     speed: Annotated[float, typer.Option(min=1e-6, help="2 replays it twice as fast.")] = 1,
     size: Annotated[float, typer.Option(min=1e-6, help="0.5 halves every prompt.")] = 1,
     seconds: Annotated[float | None, typer.Option(min=0, help="Stop sending after this long.")] = None,
+    time_unit: Annotated[
+        TimeUnit | None,
+        typer.Option(help="Of times that are numbers. Default: seconds, or what fits a time since 1970."),
+    ] = None,
+    dates: Annotated[DateOrder | None, typer.Option(help="For dates such as 03/04/2023.")] = None,
 ) -> None:
     """Replay recorded arrival times and sizes."""
     from foretype.bench.trace_file import read_trace
 
-    plan = settings.workloads("trace").replay(read_trace(file), speed, size, seconds)
+    plan = settings.workloads("trace").replay(read_trace(file, time_unit, dates), speed, size, seconds)
     settings.run(f"Trace at {speed:g} times its speed, {size:g} its size", plan, {"requests": len(plan.clients)})
 
 

@@ -15,6 +15,7 @@ from foretype.cli.options import with_settings
 from foretype.errors import StartupError
 from foretype.extras import require_extra
 from foretype.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
+from foretype.stack.discovery import join_running_stack
 
 app = typer.Typer(
     help="An inference server for autocomplete. Every flag of a service is also a FORETYPE_* variable.",
@@ -31,6 +32,8 @@ def up(settings: StackSettings) -> None:
     require_extra("worker")
     from foretype.cli.up import run_stack
 
+    if "redis_url" in settings.model_fields_set:
+        join_running_stack(settings)
     run_stack(settings)
 
 
@@ -74,6 +77,23 @@ def status(
     from foretype.cli.status import show_status
 
     show_status(settings, as_json, watch)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+@with_settings(ServiceSettings, only=("redis_url", "redis_password"))
+def redis_cli(
+    settings: ServiceSettings, arguments: Annotated[list[str] | None, typer.Argument(help="For redis-cli.")] = None
+) -> None:
+    """Run redis-cli on the Redis of the running `foretype up`, with its password."""
+    from foretype.cli.redis_cli import run_redis_cli
+
+    run_redis_cli(settings, arguments or [])
+
+
+@app.command()
+def check_keys(file: Annotated[Path, typer.Argument(help="A TOML file of API keys.")]) -> None:
+    """Check a keys file as a gateway would, before it replaces the one in use."""
+    entry_points(group="foretype.services")["check-keys"].load()(file)
 
 
 app.add_typer(bench.app, name="bench")
@@ -128,6 +148,7 @@ def decode_worker(settings: WorkerSettings) -> None:
 
 
 def _serve(name: str, settings: ServiceSettings) -> None:
+    join_running_stack(settings)
     entry_points(group="foretype.services")[name].load()(settings)
 
 

@@ -21,14 +21,13 @@ from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.errors import StartupError
 from foretype.messages import Role
 from foretype.settings import ServiceSettings
-from foretype.stack.discovery import running_stack_url
+from foretype.stack.discovery import join_running_stack
 
 _WATCH_S = 1.0
 
 
 def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
-    if "redis_url" not in settings.model_fields_set:
-        settings.redis_url = running_stack_url() or settings.redis_url
+    join_running_stack(settings, or_the_newest=True)
     report, console = describe(asyncio.run(take_snapshot(settings))), Console()
     if not watch:
         print(json.dumps(report, indent=2)) if as_json else console.print(_render(report))
@@ -73,7 +72,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "schedulers": [
             each | {"leader": each["id"] == cluster.leader} for each in members(Role.SCHEDULER, fields=common)
         ],
-        "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent")),
+        "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent", "keys_problem")),
     }
 
 
@@ -108,7 +107,12 @@ def _render(report: dict[str, Any]) -> Group:
 
     leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
     schedulers = Text(f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by.")
-    return Group(queues, "", workers, "", gateways, "", schedulers)
+    warnings = [
+        Text(f"{gateway['id']} still uses earlier keys, revoked ones too: {gateway['keys_problem']}", style="bold red")
+        for gateway in report["gateways"]
+        if gateway["keys_problem"]
+    ]
+    return Group(queues, "", workers, "", gateways, "", schedulers, *warnings)
 
 
 def _table(first: str, *others: str, title: str) -> Table:

@@ -19,8 +19,7 @@ from foretype.settings import StackSettings
 from foretype.stack.discovery import advertised
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
-
-_RESTART_PAUSE_S = 1.0  # from a child's last start, so that one which cannot start does not spin
+from foretype.stack.supervisor import supervised
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
@@ -28,23 +27,22 @@ console = Console(markup=False, highlight=False, soft_wrap=True)
 def run_stack(settings: StackSettings) -> None:
     _check(settings)
     private_redis = "redis_url" not in settings.model_fields_set
-    if "log_level" not in settings.model_fields_set:
-        settings.log_level = "warning"
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with Stack(settings) as stack, ExitStack() as cleanup, suppress(KeyboardInterrupt):
         stack.start_redis()
         if private_redis:
-            cleanup.enter_context(advertised(stack.settings.redis_url))
+            cleanup.enter_context(advertised(stack.settings))
         _fetch_models(settings)
         stack.start_services()
-        _wait_until_ready(stack)
-        try:
-            _say_ready(stack.settings, private_redis)
-            _supervise(stack)
-        except KeyboardInterrupt:
-            console.print("Finishing the running requests. Ctrl-C again stops at once.")
-            stack.drain()
+        with supervised(stack, console.print):
+            _wait_until_ready(stack)
+            with suppress(KeyboardInterrupt):
+                _say_ready(stack.settings, private_redis)
+                while True:
+                    time.sleep(60)
+        console.print("Finishing the running requests. Ctrl-C again stops at once.")
+        stack.drain()
 
 
 def _check(settings: StackSettings) -> None:
@@ -86,7 +84,7 @@ def _wait_until_ready(stack: Stack) -> None:
                 console.print(progress)
                 last_said = time.monotonic()
 
-        stack.wait_until_joined(on_waiting)
+        stack.wait_until_joined(on_waiting, is_supervised=True)
 
 
 def _say_ready(settings: StackSettings, private_redis: bool) -> None:
@@ -103,10 +101,12 @@ def _say_ready(settings: StackSettings, private_redis: bool) -> None:
     console.print(f"  HTTP        {http_address}/v1/completions")
     console.print(f"  Playground  {http_address}/")
     if private_redis:
-        console.print(f"  Redis       {settings.redis_url}")
+        console.print(f"  Redis       redis://{settings.redis_url.removeprefix('redis://').rpartition('@')[2]}")
     console.print("\nTry, in another terminal:")
     console.print(f"  {shlex.join([_program(), 'complete', 'def fibonacci(n):', *flags])}")
     console.print(f"  {shlex.quote(_program())} status{'' if private_redis else ' --redis-url URL'}")
+    if private_redis:
+        console.print(f"  {shlex.quote(_program())} redis-cli")
     console.print("\nCtrl-C stops everything.")
 
 
@@ -114,12 +114,3 @@ def _program() -> str:
     """As the user would have to type it: `make run` does not put its environment on PATH."""
     script = Path(sys.executable).with_name("foretype")
     return "foretype" if shutil.which("foretype") or not script.exists() else str(script)
-
-
-def _supervise(stack: Stack) -> None:
-    while True:
-        time.sleep(0.1)
-        for child in stack.group.children:
-            if not child.is_running and time.monotonic() - child.started > _RESTART_PAUSE_S:
-                console.print(f"The {child.name} exited with status {child.process.returncode}; starting it again.")
-                child.start()

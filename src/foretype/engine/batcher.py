@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.pool import BlockPool
 from foretype.messages import Priority
+from foretype.pace import Pace
 
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute anyway
-_BACKGROUND_SHARE = 8  # less urgent work may lengthen a step by an eighth, and by two tokens at least
+_BACKGROUND_STRETCH = 1.25  # less urgent work may make a step take this much longer
+_LEAST_BACKGROUND = 2  # tokens
 _OLDEST_SHARE = 4  # the oldest prompt gets a quarter of each step, however many shorter ones arrive
 
 
@@ -67,7 +70,7 @@ class Batcher:
                 admitted.append(sequence)
         return admitted
 
-    def next_step(self) -> dict[Sequence, int]:
+    def next_step(self, pace: Pace) -> dict[Sequence, int]:
         """How many of its pending tokens each sequence computes."""
         running = list(self._with_room_to_grow())
         if not running:
@@ -77,11 +80,14 @@ class Batcher:
         urgent = [sequence for sequence in running if _rank(sequence) == _rank(running[0])]
         counts = _share(urgent, self.step_tokens)
         used = sum(counts.values())
-        budget = min(max(used // _BACKGROUND_SHARE, 2), self.step_tokens - used)
-        for sequence in running[len(urgent) :]:
+        # A small step's time goes into reading the weights, so it carries several more tokens almost for free.
+        spare = int(pace.tokens_within(_BACKGROUND_STRETCH * pace.seconds(used))) - used
+        budget = min(max(spare, _LEAST_BACKGROUND), self.step_tokens - used)
+        for _, equals in groupby(running[len(urgent) :], _rank):
             if budget > 0:
-                counts[sequence] = min(sequence.pending, budget)
-                budget -= counts[sequence]
+                shares = _share(list(equals), budget)
+                counts |= shares
+                budget -= sum(shares.values())
         return counts
 
     def _ranked(self, state: State) -> list[Sequence]:
@@ -90,7 +96,7 @@ class Batcher:
     def _try_to_admit(self, sequence: Sequence) -> bool:
         if sum(other.state is not State.WAITING for other in self.sequences.values()) >= self._max_running:
             return False
-        tenant, reusable = sequence.request.tenant, sequence.tokens[:-1]  # the last is computed, for its logits
+        tenant, reusable = sequence.request.tenant, sequence.tokens[: sequence.reusable]
         if not self._features.prefix_cache:
             reusable = []
         elif sequence.offered_tokens:  # a hand-off brings whole blocks
@@ -98,7 +104,7 @@ class Batcher:
         table = self._pool.acquire(tenant, reusable, len(sequence.tokens))
         if table is None:
             return False
-        sequence.table = table
+        sequence.table, sequence.uncommitted = table, 0
         sequence.state = State.AWAITING_KV if sequence.offered_tokens else State.RUNNING
         if sequence.cached_tokens is None and not sequence.offered_tokens:
             sequence.cached_tokens = table.length

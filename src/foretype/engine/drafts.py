@@ -39,6 +39,8 @@ class Drafter:
 
     def _hit_rate(self, kind: Kind) -> float:
         """It starts at about what was measured on source code."""
+        if kind.source == "stem":  # healing reads these rows whether or not the tokens are chosen
+            return 1.0
         if kind in self._hit_rates:
             return self._hit_rates[kind]
         if kind.source == "ranking":

@@ -27,7 +27,7 @@ _Value = TypeVar("_Value")
 class Kind(NamedTuple):
     """Guessed tokens of one kind are about equally likely to hold."""
 
-    source: str  # "given", "tail", "ranking", "word" or "ngram"
+    source: str  # "given", "tail", "stem", "ranking", "word" or "ngram"
     evidence: int  # how many tokens before it matched that source
 
 
@@ -47,10 +47,14 @@ class Guesser:
     def guess(self, sequence: Sequence) -> Guess:
         request, transcript = sequence.request, sequence.transcript
         guess = self._unclipped(sequence)
+        if sequence.healing and (ahead := sequence.healing.need.ahead):
+            spells_the_tail = self._vocabulary.spell(guess.tokens).startswith(sequence.unspelled)
+            if sequence.healing.need.is_comparing or not spells_the_tail:
+                guess = _run(list(ahead), "stem", 0)
         # The last token of an answer is never fed back, so there is no point in drafting it.
         left = min(
-            request.ending.room - transcript.total,
-            request.ending.max_tokens - transcript.count + len(transcript.unspelled),
+            request.ending.room - (len(sequence.tokens) - len(request.prompt)),
+            request.ending.max_tokens - transcript.count + len(sequence.unspelled),
         )
         ends = (i for i, token in enumerate(guess.tokens) if transcript.would_end_on(token))
         length = min(next(ends, MAX_DRAFT), left - 1, MAX_DRAFT)
@@ -72,7 +76,7 @@ class Guesser:
         _keep(self._rankings, _place(sequence), ranking, _RANKINGS)
 
     def _unclipped(self, sequence: Sequence) -> Guess:
-        request, unspelled = sequence.request, sequence.transcript.unspelled
+        request, unspelled = sequence.request, sequence.unspelled
         draft = request.draft_after(sequence.tokens[request.length :]) or []
         given = _run(draft[:MAX_DRAFT], "tail" if unspelled else "given", len(request.draft) - len(draft))
         if given.tokens and len(self._vocabulary.spell(given.tokens)) >= len(unspelled):
@@ -88,7 +92,7 @@ class Guesser:
         return Guess(word.tokens + rest.tokens, word.kinds + rest.kinds)
 
     def _best_ranked(self, sequence: Sequence) -> Guess | None:
-        pieces, unspelled = self._vocabulary.pieces, sequence.transcript.unspelled
+        pieces, unspelled = self._vocabulary.pieces, sequence.unspelled
         ranking = self._rankings.get(_place(sequence))
         for token in () if ranking is None else ranking.tolist():
             if pieces[token] and (pieces[token].startswith(unspelled) or unspelled.startswith(pieces[token])):

@@ -40,7 +40,10 @@ def sample(logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
     drawn = []
     for row, draw in zip(logits, draws, strict=True):
         token = choose(row, draw.sampling, draw.tokens, draw.prompt_length, draw.allowed)
-        drawn.append(Drawn(token, None if draw.alternatives is None else logprob(row, token, draw.alternatives)))
+        reported = None if draw.alternatives is None else logprob(row, token, draw.alternatives)
+        if reported and draw.sampling.reports_filtered:
+            reported.filtered = filtered_logprob(row, token, draw)
+        drawn.append(Drawn(token, reported))
     return drawn
 
 
@@ -51,9 +54,7 @@ def choose(
     logits = _adjust(logits, sampling, tokens, prompt_length)
     if sampling.temperature:
         scores = (logits - logits.max()) / np.float32(sampling.temperature)
-        floor = _floor(scores, sampling)
-        candidates = np.flatnonzero(scores >= floor) if allowed is None else allowed[scores[allowed] >= floor]
-        if len(candidates):
+        if len(candidates := _candidates(scores, sampling, allowed)):
             return int(candidates[np.argmax(scores[candidates] + _noise(sampling.seed, len(tokens), candidates))])
     return int(logits.argmax() if allowed is None else allowed[logits[allowed].argmax()])
 
@@ -66,15 +67,41 @@ def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
     return Logprob(float(logs[token]), sorted(((each, float(logs[each])) for each in best), key=lambda pair: -pair[1]))
 
 
+def filtered_logprob(logits: Logits, token: int, draw: Draw) -> Logprob:
+    """From the distribution that the token was drawn from. Tokens that could not be drawn are left out."""
+    sampling, scores = draw.sampling, np.full_like(logits, -np.inf)
+    scores[token] = 0
+    if sampling.temperature:
+        adjusted = _adjust(logits, sampling, draw.tokens, draw.prompt_length)
+        tempered = (adjusted - adjusted.max()) / np.float32(sampling.temperature)
+        if len(candidates := _candidates(tempered, sampling, draw.allowed)):
+            scores[candidates] = tempered[candidates]
+    whole = logprob(scores, token, draw.alternatives or 0)
+    return Logprob(whole.value, [pair for pair in whole.alternatives if pair[1] > -math.inf])
+
+
+def penalized(sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The tokens that the repetition penalty counts, and those that the presence and frequency penalties count."""
+    if sampling.penalty_window:
+        return (tokens[-sampling.penalty_window :],) * 2
+    return tokens, tokens[prompt_length:]
+
+
+def _candidates(scores: Logits, sampling: Sampling, allowed: TokenIds | None) -> TokenIds:
+    floor = _floor(scores, sampling)
+    return np.flatnonzero(scores >= floor) if allowed is None else allowed[scores[allowed] >= floor]
+
+
 def _adjust(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Logits:
     if not (sampling.penalizes or sampling.logit_bias):
         return logits
     logits = logits.copy()
+    repeated, counted = penalized(sampling, tokens, prompt_length)
     if sampling.repetition_penalty != 1:
-        seen = np.array(tokens)
+        seen = np.array(repeated)
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    for token, count in Counter(tokens[prompt_length:]).items():
+    for token, count in Counter(counted).items():
         logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
     for token, bias in sampling.logit_bias:
         logits[token] += bias

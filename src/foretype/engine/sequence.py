@@ -5,8 +5,9 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from foretype.engine.healing import Healing, Stem
 from foretype.kv.pool import BlockTable
-from foretype.messages import Request
+from foretype.messages import Logprob, Request
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary
 
@@ -37,11 +38,30 @@ class Sequence:
         self.suspect = request.suspect
         self.cancelled = False
         self.haystack = ""  # the drafter's view of `tokens`
+        self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
+        self.uncommitted = 0  # tokens beyond the table's length whose KV is in its blocks, but may yet be replaced
+        self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
 
     @property
     def computed(self) -> int:
         """Tokens that have their KV. One counter covers prefill, decode and drafts."""
-        return self.table.length if self.table else 0
+        return self.table.length + self.uncommitted if self.table else 0
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may take their KV from the cache. The rest must be computed, for their logits."""
+        if self.prompt_logprobs is not None:
+            return len(self.prompt_logprobs)
+        return (self.healing.start if self.healing else len(self.tokens)) - 1
+
+    @property
+    def stem(self) -> Stem:
+        return tuple(self.tokens[self.healing.start :]) if self.healing else ()
+
+    @property
+    def unspelled(self) -> bytes:
+        """What `tokens` lacks of the healed tail."""
+        return (self.healing.unspelled(self.stem) or b"") if self.healing else self.transcript.unspelled
 
     @property
     def pending(self) -> int:
@@ -49,4 +69,5 @@ class Sequence:
 
     def continuation(self) -> Request:
         """The request as another worker should take it up."""
-        return replace(self.request.continued(self.tokens[len(self.request.prompt) :]), suspect=False)
+        request = self.request.continued(self.tokens[len(self.request.prompt) :])
+        return replace(request, suspect=False, score_prompt=False)

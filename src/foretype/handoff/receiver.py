@@ -36,9 +36,10 @@ class Receiver:
             raise wire.HandoffError(self._failure)
         try:
             intact = self._exchange(wire.Pull(transfer, first_block), targets)
-        except wire.FAILURES as error:
+        except Exception as error:  # after any failure in mid-exchange, the next frame could be anything
             self.close()
-            self._failure, self._retry_at = str(error), time.monotonic() + _RETRY_S
+            self._failure = str(error) if isinstance(error, wire.FAILURES) else f"{type(error).__name__}: {error}"
+            self._retry_at = time.monotonic() + _RETRY_S
             raise wire.HandoffError(self._failure) from None
         if not intact:
             raise wire.HandoffError("the offer expired or was withdrawn")
@@ -53,9 +54,9 @@ class Receiver:
         return bool(readable.poll(0))
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].close()
-        self._open, self.transport_name = None, ""
+        was_open, self._open, self.transport_name = self._open, None, ""
+        if was_open:
+            was_open[1].close()
 
     def _exchange(self, pull: wire.Pull, targets: list[int]) -> bool:
         connection, transport = self._open = self._open or self._probe()
@@ -74,7 +75,7 @@ class Receiver:
         for name in self._terms.transports:
             try:
                 opened = self._connect(name)
-            except wire.FAILURES as error:
+            except Exception as error:  # such as a missing library; the next transport may still work
                 failures.append(f"{name}: {error}")
             else:
                 if failures:

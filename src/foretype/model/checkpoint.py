@@ -2,38 +2,53 @@
 
 import hashlib
 import json
-import os
+import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from foretype.cache_folder import remove_oldest, written_whole
 from foretype.errors import StartupError
 from foretype.model.config import Json, parse_config
+from foretype.model.hub import download
 
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
-    "model.safetensors.index.json",
+    _INDEX,
 ]
+_REMEMBERED_DIGESTS = 1024
+
+
+class CheckpointChanged(StartupError):
+    """What was read of it may be a mixture of two models."""
 
 
 class Checkpoint:
-    """Opening one fetches its small files only, so an unsupported model is refused before its weights download."""
+    """Opening one fetches its small files only, so an unsupported model is refused before its weights download.
+
+    Each small file is read once, so what is fingerprinted is what is used, even if the folder changes meanwhile.
+    """
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.model = model
-        self._revision = revision
         self._is_local = Path(model).expanduser().is_dir()
         if not self._is_local and (model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise StartupError(f"the model folder {model} does not exist; give --model a folder or a hub name")
-        self.folder = Path(model).expanduser() if self._is_local else self._download(_DESCRIPTION_FILES)
+        self.folder = Path(model).expanduser() if self._is_local else download(model, revision, _DESCRIPTION_FILES)
+        self._contents: dict[str, bytes] = {}
+        self._weight_digests: list[str] = []
         self.config = parse_config(self.read_json("config.json"))
 
     def read_json(self, name: str, required: bool = True) -> Json:
         try:
-            parsed = json.loads((self.folder / name).read_bytes())
+            if name not in self._contents:
+                self._contents[name] = (self.folder / name).read_bytes()
+            parsed = json.loads(self._contents[name])
         except FileNotFoundError:
             if not required:
                 return {}
@@ -44,51 +59,72 @@ class Checkpoint:
             raise StartupError(f"{name} of {self.model} must hold a JSON object")
         return parsed
 
-    @cached_property
+    @property
     def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json", required=False)
-        names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-        paths = [self.folder / name for name in names]
-        if not self._is_local and not all(path.exists() for path in paths):
-            self._revision = self.folder.name  # the commit that the small files came from
-            self._download(names)
-        for path in paths:
-            if not path.exists():
-                raise StartupError(f"{self.model} has no {path.name}; Foretype reads safetensors weights only")
-        return paths
+        return list(self._weight_versions)
+
+    def check_unchanged(self) -> None:
+        """Call it after reading the weights."""
+        for path, version in self._weight_versions.items():
+            if not path.exists() or _version(path) != version:
+                raise CheckpointChanged(f"the weights of {self.model} changed while they were loading; start again")
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        self.read_json("tokenizer.json")
-        return _digest(self.folder / "tokenizer.json")[:16]
+        return self._digest_of("tokenizer.json")[:16]
 
     def fingerprint(self, cache_dir: Path, int8: bool) -> str:
         """Names the config, tokenizer and weights by content. KV is only ever shared under an equal fingerprint."""
-        parts = [_digest(self.folder / "config.json"), self.tokenizer_fingerprint]
-        parts += [_remembered_digest(path, cache_dir / "digests") for path in self.weight_files]
+        if not self._weight_digests:
+            self._weight_digests = [self._remembered_digest(path, cache_dir / "digests") for path in self.weight_files]
+        parts = [self._digest_of("config.json"), self.tokenizer_fingerprint, *self._weight_digests]
         return hashlib.sha256("".join(parts).encode()).hexdigest()[:16] + ("-int8" if int8 else "")
 
-    def _download(self, names: list[str]) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+    @cached_property
+    def _weight_versions(self) -> dict[Path, str]:
+        if not self._is_local and self._missing_weights():
+            commit = self.folder.name  # the one that the small files came from
+            download(self.model, commit, [_WHOLE])
+            if missing := self._missing_weights():
+                download(self.model, commit, missing)
+        if missing := self._missing_weights():
+            raise StartupError(f"{self.model} has no {missing[0]}; Foretype reads safetensors weights only")
+        paths = [(self.folder / name).resolve() for name in self._weight_names()]
+        return {path: _version(path) for path in paths}
 
-        try:
-            return Path(snapshot_download(self.model, revision=self._revision, allow_patterns=names))
-        except Exception as error:  # the hub's errors share no base class
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-            raise StartupError(f"cannot fetch {self.model}; check --model and the network ({reason})") from None
+    def _weight_names(self) -> list[str]:
+        """A whole file goes before an index of shards, as in transformers."""
+        if (self.folder / _WHOLE).exists() or not (self.folder / _INDEX).exists():
+            return [_WHOLE]
+        shards = self.read_json(_INDEX).get("weight_map")
+        if not (isinstance(shards, dict) and shards and all(isinstance(name, str) for name in shards.values())):
+            raise StartupError(f"{_INDEX} of {self.model} needs a weight_map from tensors to files")
+        return sorted(set(shards.values()))
+
+    def _missing_weights(self) -> list[str]:
+        return [name for name in self._weight_names() if not (self.folder / name).exists()]
+
+    def _digest_of(self, name: str) -> str:
+        if name not in self._contents:
+            self.read_json(name)
+        return hashlib.sha256(self._contents[name]).hexdigest()
+
+    def _remembered_digest(self, path: Path, memory: Path) -> str:
+        note = memory / self._weight_versions[path]
+        with suppress(OSError, UnicodeDecodeError):
+            if re.fullmatch("[0-9a-f]{64}", digest := note.read_text()):
+                return digest
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.check_unchanged()
+        with suppress(OSError):  # a read-only cache only costs the time to hash again
+            memory.mkdir(parents=True, exist_ok=True)
+            with written_whole(note) as written:
+                written.write(digest.encode())
+            remove_oldest(memory, _REMEMBERED_DIGESTS)
+        return digest
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _remembered_digest(path: Path, memory: Path) -> str:
+def _version(path: Path) -> str:
     stat = path.stat()
-    note = memory / f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}"
-    if not note.exists():
-        memory.mkdir(parents=True, exist_ok=True)
-        draft = note.with_suffix(f".{os.getpid()}")
-        draft.write_text(_digest(path))
-        draft.replace(note)
-    return note.read_text()
+    return f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}"

@@ -12,6 +12,8 @@ from foretype.errors import StartupError
 Json = dict[str, Any]
 
 _ACTIVATIONS = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu"}
+_ATTENTION, _MLP = frozenset({"qkv", "out"}), frozenset({"up", "down"})
+_NORMS = frozenset({"attention_norm", "mlp_norm", "final_norm"})
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
@@ -21,6 +23,7 @@ class ModelConfig:
     vocab_size: int
     context: int
     hidden: int
+    intermediate: int  # the MLP's width
     heads: int
     kv_heads: int
     head_dim: int
@@ -31,6 +34,7 @@ class ModelConfig:
     centered_norm: bool  # LayerNorm rather than RMSNorm
     tied_head: bool
     attention_scale: float
+    biased: frozenset[str]  # the matrices and norms that have a bias, by the decoder's names
     rope: Json = field(default_factory=dict)  # empty when positions are learned
 
     @property
@@ -43,9 +47,12 @@ def parse_config(raw: Json) -> ModelConfig:
     if family not in _FAMILIES:
         name = ", ".join(raw.get("architectures") or []) or "this architecture"
         raise StartupError(f"{name} (model_type {family!r}) is not supported; use one of: {', '.join(_FAMILIES)}")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "quantized")
-        raise StartupError(f"{method} checkpoints are not supported; use the model's unquantized weights")
+    for section in ("quantization_config", "compression_config", "quantization"):
+        if quantization := raw.get(section):
+            method = quantization.get("quant_method", "quantized") if isinstance(quantization, dict) else quantization
+            raise StartupError(
+                f"{method} checkpoints ({section} in config.json) are not supported; use the unquantized weights"
+            )
     try:
         return _FAMILIES[family](raw)
     except KeyError as missing:
@@ -65,6 +72,7 @@ def _rotary_family(raw: Json) -> ModelConfig:
         vocab_size=raw["vocab_size"],
         context=context,
         hidden=raw["hidden_size"],
+        intermediate=raw["intermediate_size"],
         heads=heads,
         kv_heads=raw.get("num_key_value_heads") or heads,
         head_dim=head_dim,
@@ -75,8 +83,19 @@ def _rotary_family(raw: Json) -> ModelConfig:
         centered_norm=starcoder,
         tied_head=raw.get("tie_word_embeddings", starcoder),
         attention_scale=head_dim**-0.5,
+        biased=_biased(raw),
         rope=rope,
     )
+
+
+def _biased(raw: Json) -> frozenset[str]:
+    family, none = raw["model_type"], frozenset[str]()
+    if family == "starcoder2":
+        return _NORMS | (_ATTENTION | _MLP if raw.get("use_bias", True) else none)
+    if family == "qwen2":
+        return frozenset({"qkv"})
+    attention = _ATTENTION if family != "mistral" and raw.get("attention_bias") else none
+    return attention | (_MLP if family == "llama" and raw.get("mlp_bias") else none)
 
 
 def _learned_position_family(raw: Json) -> ModelConfig:
@@ -90,6 +109,7 @@ def _learned_position_family(raw: Json) -> ModelConfig:
         vocab_size=raw["vocab_size"],
         context=raw["n_positions"],
         hidden=raw["n_embd"],
+        intermediate=raw.get("n_inner") or 4 * raw["n_embd"],
         heads=raw["n_head"],
         kv_heads=1 if multi_query else raw["n_head"],
         head_dim=head_dim,
@@ -100,6 +120,7 @@ def _learned_position_family(raw: Json) -> ModelConfig:
         centered_norm=True,
         tied_head=raw.get("tie_word_embeddings", True),
         attention_scale=head_dim**-0.5 if raw.get("scale_attn_weights", True) else 1.0,
+        biased=_NORMS | _ATTENTION | _MLP,
     )
 
 

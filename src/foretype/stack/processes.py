@@ -18,6 +18,7 @@ _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
 class Child:
     def __init__(self, name: str, command: list[str], variables: dict[str, str], group: "ProcessGroup") -> None:
         self.name, self.command, self.variables, self._group = name, command, variables, group
+        self.has_joined = False  # at any time; until then, its death is a failure to start
         self.start()
 
     def start(self) -> None:
@@ -35,6 +36,15 @@ class Child:
     @property
     def is_running(self) -> bool:
         return self.process.poll() is None
+
+    @property
+    def fate(self) -> str:
+        """Of one that has ended."""
+        status = self.process.returncode
+        if status >= 0:
+            return f"exited with status {status}"
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        return f"was killed by {name}" + ", perhaps for lack of memory" * (name == "SIGKILL")
 
     def signal(self, number: signal.Signals) -> None:
         self.process.send_signal(number)

@@ -9,10 +9,19 @@ from pathlib import Path
 
 from foretype.errors import StartupError
 
+OWNER = "foretype"  # the Redis user of the services
+# What anybody may do without a password. None of it shows an entry of a stream, which is where prompts are.
+_LOOKING = "+ping +time +multi +exec +scan +type +xlen +xinfo|groups +hvals +hgetall +zrange +get"
+
+
+def find_program(name: str) -> str | None:
+    """Redis's or Valkey's `server` or `cli`."""
+    search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    return shutil.which(f"redis-{name}", path=search) or shutil.which(f"valkey-{name}", path=search)
+
 
 def find_redis_server() -> str:
-    search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-    program = shutil.which("redis-server", path=search) or shutil.which("valkey-server", path=search)
+    program = find_program("server")
     if program is None:
         raise StartupError(
             "redis-server is not on PATH; install it (apt install redis-server, brew install redis, "
@@ -24,12 +33,17 @@ def find_redis_server() -> str:
     return program
 
 
-def redis_command(folder: Path, port: int, password: str | None = None, host: str = "127.0.0.1") -> list[str]:
+def redis_command(
+    folder: Path, port: int, password: str | None = None, host: str = "127.0.0.1", owners_password: str | None = None
+) -> list[str]:
+    """`password` is asked of everybody. With `owners_password` instead, others may look at what holds no prompt."""
     # Persistence is off: entries hold users' source code, and nothing in Redis has to survive.
     lines = [f"bind {host}", f"port {port}", 'save ""', "appendonly no", "maxmemory 1gb", "maxmemory-policy noeviction"]
     lines += ["loglevel warning", f"logfile {_quote(str(folder / 'redis.log'))}", f"dir {_quote(str(folder))}"]
     if password:
         lines.append(f"requirepass {_quote(password)}")  # in a file, as any user can read a command line
+    elif owners_password:
+        lines += [f"user {OWNER} on >{owners_password} ~* &* +@all", f"user default on nopass %R~foretype:* {_LOOKING}"]
     configuration = folder / f"redis-{port}.conf"
     configuration.write_text("\n".join(lines) + "\n")
     return [find_redis_server(), str(configuration)]

@@ -12,8 +12,8 @@ from typing import IO, Any, Self, TypeVar
 
 from pydantic import SecretStr
 
-from foretype.broker.connection import check_reachable
 from foretype.broker.link import BEAT_S
+from foretype.broker.requirements import check_redis
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.errors import StartupError
 from foretype.gpus import count_gpus, spread
@@ -21,7 +21,7 @@ from foretype.model.spec import split_models
 from foretype.network import listen
 from foretype.settings import StackSettings
 from foretype.stack.processes import Child, ProcessGroup
-from foretype.stack.redis_server import redis_command
+from foretype.stack.redis_server import OWNER, redis_command
 
 _Result = TypeVar("_Result")
 
@@ -41,16 +41,19 @@ class Stack:
         """A private one, unless the settings name another."""
         settings = self.settings
         if "redis_url" in settings.model_fields_set:
-            _run(check_reachable(settings))
+            _run(check_redis(settings))
             return
         port = settings.redis_port or self.group.reserve_port()
         listen(host, port, "--redis-port").close()
         password = settings.redis_password.get_secret_value() if settings.redis_password else None
-        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host))
-        settings.redis_url = f"redis://{host}:{port}"
+        # Loopback is open to every user of the machine. Children get the address in a variable, which is private.
+        own = None if password else secrets.token_hex(24)
+        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host, own))
+        redis.has_joined = True
+        settings.redis_url = f"redis://{OWNER}:{own}@{host}:{port}" if own else f"redis://{host}:{port}"
         while True:
             try:
-                return _run(check_reachable(settings))
+                return _run(check_redis(settings))
             except StartupError:
                 if not redis.is_running or time.monotonic() > redis.started + _REDIS_START_S:
                     raise StartupError(f"redis-server did not start; run {redis.command[0]} to see why") from None
@@ -93,9 +96,9 @@ class Stack:
     def children(self, service: str) -> list[Child]:
         return [child for child in self.group.children if child.name == service]
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, patience_s: float | None = None) -> Snapshot:
         """Waits for Redis as long as a request would: services that start together can keep a small machine busy."""
-        deadline = time.monotonic() + self.settings.recovery_s
+        deadline = time.monotonic() + (self.settings.recovery_s if patience_s is None else patience_s)
         while True:
             try:
                 return _run(take_snapshot(self.settings))
@@ -107,12 +110,19 @@ class Stack:
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
         joined = {card.pid for card in self.snapshot().cluster.members.values() if card.host == socket.gethostname()}
+        for child in self.group.children:
+            child.has_joined |= child.process.pid in joined
         return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]
 
-    def wait_until_joined(self, on_waiting: Callable[[list[Child]], None] = lambda _: None) -> None:
+    def wait_until_joined(
+        self, on_waiting: Callable[[list[Child]], None] = lambda _: None, is_supervised: bool = False
+    ) -> None:
+        """`is_supervised` if a service that has once joined is started again when it dies."""
         while absent := self.absent():
-            if dead := [child.name for child in absent if not child.is_running]:
-                raise StartupError(f"the {dead[0]} could not start; its reason is above")
+            for child in absent:
+                if not (child.is_running or (is_supervised and child.has_joined)):
+                    reason = f"it {child.fate}" if child.process.returncode < 0 else "its reason is above"
+                    raise StartupError(f"the {child.name} could not start; {reason}")
             on_waiting(absent)
             time.sleep(0.15)
         time.sleep(2 * BEAT_S)  # until the gateway and the scheduler have seen the last to join

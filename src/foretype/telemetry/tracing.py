@@ -4,13 +4,16 @@ The gateway opens the root span, and its W3C `traceparent` travels in the reques
 once it is over, so they keep no span open. Without an endpoint, OpenTelemetry is not even imported.
 """
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from foretype.errors import StartupError
+from foretype.network import is_this_host
 from foretype.settings import ServiceSettings
 
 if TYPE_CHECKING:
@@ -48,6 +51,9 @@ def start_tracing(service: str, settings: ServiceSettings) -> None:
     provider = TracerProvider(
         ParentBasedTraceIdRatio(settings.trace_share), Resource.create({"service.name": f"foretype-{service}"})
     )
+    if is_this_host(address):  # the exporter reads the proxy variables by itself
+        bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        os.environ["no_proxy"] = bypassed if bypassed == "*" else f"{urlsplit(address).hostname},{bypassed}"
     exporter = OTLPSpanExporter(address, timeout=2)
     provider.add_span_processor(BatchSpanProcessor(exporter, MAX_QUEUED_SPANS, _EXPORT_MS))
     _tracer = provider.get_tracer("foretype")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import NoReturn
 
@@ -20,12 +20,17 @@ _BREAKER = "\ufdd0"  # a noncharacter; put inside a marker that a user typed, it
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template = _load_template(checkpoint, tokenizer)
+        self.source = _find_template(checkpoint, tokenizer)
+        self._template = _compile(self.source, checkpoint) if self.source else None
         markers = sorted(tokenizer.vocabulary.control, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        # A user's " <EOT>" is the marker "▁<EOT>" to a SentencePiece tokenizer.
+        self._typed_marker = re.compile(
+            "|".join(re.escape(marker.lstrip("▁") or marker) for marker in markers) or "(?!)"
+        )
 
-    def prompt(self, turns: Sequence[tuple[str, str]]) -> Prompt:
-        """`turns` are (role, content)."""
+    def prompt(self, turns: Sequence[tuple[str, str]], check_size: Callable[[str], None] = lambda _: None) -> Prompt:
+        """`turns` are (role, content). `check_size` sees the whole text before it is tokenized."""
         if self._template is None:
             raise invalid("this model has no chat template; use /v1/completions, or serve an instruct model")
         messages = [{"role": self._defuse(role), "content": self._defuse(content)} for role, content in turns]
@@ -34,6 +39,7 @@ class ChatTemplate:
             text = self._template.render(messages=messages, add_generation_prompt=True, **names)
         except (TemplateError, TypeError, ValueError) as error:
             raise invalid(f"the model's chat template refused these messages: {error}") from None
+        check_size(text.replace(_BREAKER, ""))
         if _BREAKER not in text:
             return Prompt(self._tokenizer.encode(text, markers=True).ids)
         tokens = []
@@ -45,16 +51,18 @@ class ChatTemplate:
         return Prompt(tokens)
 
     def _defuse(self, text: str) -> str:
-        return self._marker.sub(lambda marker: _BREAKER.join(marker[0]), text)
+        return self._typed_marker.sub(lambda marker: _BREAKER.join(marker[0]), text)
 
 
-def _load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Template | None:
+def _find_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:
     file = checkpoint.folder / "chat_template.jinja"
     source = file.read_text(encoding="utf-8") if file.exists() else tokenizer.settings.get("chat_template")
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    if not source:
-        return None
+    return source or ""
+
+
+def _compile(source: str, checkpoint: Checkpoint) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

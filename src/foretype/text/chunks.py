@@ -4,6 +4,7 @@ import re
 from array import array
 from sys import getsizeof
 from threading import Lock
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from tokenizers import Encoding
@@ -13,7 +14,15 @@ from foretype.text.tokenizer import Tokenizer
 MOST_BYTES = 32 << 20
 _ENTRY_BYTES = 400
 _LONGEST_KEPT = 1 << 16  # characters
+_SLICE = 4096  # characters
+_TOKENS_A_CUT = 4  # the most that cutting a text is taken to add to its tokens
+_BYTES_A_TOKEN = 6  # more than most text has, so a text with more for each token of its room seldom fits
 _CHUNK = re.compile(r".{400,}?[A-Za-z](?=[ \n])", re.DOTALL)
+
+
+class Overflow(NamedTuple):
+    characters: int = 0
+    tokens: int = 0  # an estimate, from the part that was tokenized
 
 
 class ChunkedEncoder:
@@ -41,6 +50,22 @@ class ChunkedEncoder:
         tokens, rest = self._leading_chunks(text, tenant, markers)
         tokens += self._chunk(rest, tenant, markers)
         return tokens
+
+    def overflow(self, text: str, room: int, tenant: str, markers: bool, keep_end: bool = False) -> Overflow:
+        """What can be cut from a long text, at its end or its start, while the rest still overfills `room` tokens.
+
+        It tokenizes slices until the room is full, so its cost depends on the room and not on the text. The slices are
+        counted from the text's start, which keeps the cut in one place while its end is being typed.
+        """
+        if len(text) <= _SLICE or len(text.encode()) <= _BYTES_A_TOKEN * room:
+            return Overflow()
+        starts, tokens, seen = range(0, len(text), _SLICE), 0, 0
+        for start in reversed(starts) if keep_end else starts:
+            if tokens > room:
+                return Overflow(len(text) - seen, (len(text) - seen) * tokens // seen)
+            piece = text[start : start + _SLICE]
+            tokens, seen = tokens + len(self._chunk(piece, tenant, markers)) - _TOKENS_A_CUT, seen + len(piece)
+        return Overflow()
 
     def _leading_chunks(self, text: str, tenant: str, markers: bool) -> tuple[list[int], str]:
         tokens: list[int] = []

@@ -11,12 +11,12 @@ from functools import partial
 from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
+from foretype.text.fitting import Fitter
 from foretype.text.prompt import Prompt, finish_prompt
 from foretype.text.tokenizer import Tokenizer
 
 _REPOSITORY_NAME = "project"
 _TRIM_STEPS = 8  # input is trimmed by eighths of the budget, so that most keystrokes leave its start alone
-_JOINT = 64  # characters on either side of a cut, beyond which it changes no token
 
 _Encode = Callable[[str], list[int]]
 
@@ -72,35 +72,44 @@ class InfillLayout:
         """At most `budget` tokens, where the markers leave room. The text around the cursor stays text."""
         family, prefix, suffix = self._family, infill.prefix, infill.suffix
         encode = partial(self._chunks.encode_settled, tenant=tenant, markers=False)
+        fitter = Fitter(self._chunks, tenant, budget)
         cut = cut or Cut(0, 0, prefix.rfind("\n") + 1, len(suffix))
-        kept, omitted = prefix[: cut.head] + prefix[cut.start :], _tokens_between(encode, prefix, cut.head, cut.start)
+        kept = prefix[: cut.head] + prefix[cut.start :]
+        fitter.leave_out(prefix, cut.head, cut.start)
         if family is None:
-            text = " " * (self._tokenizer.implies_space and bool(kept)) + kept
+            text = fitter.end_of(" " * (self._tokenizer.implies_space and bool(kept)) + kept)
             tokens, last = self._chunks.encode(text, tenant, markers=False)
             excess = min(_excess(len(self._opening) + len(tokens), budget), len(tokens))
             tokens = self._opening + tokens[excess:]
             prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(tokens) > 1 else None)
-            return replace(prompt, omitted=omitted + excess)
+            return replace(prompt, omitted=fitter.omitted + excess)
 
         split = (cut.split if infill.split is None else infill.split) if family.middle else 0
         split = max(split - (cut.start - cut.head), min(split, cut.head))  # as a place in `kept`
-        middle, last = self._chunks.encode(kept[split:], tenant, markers=False)
-        above, below = encode(" " * family.space_before_prefix + kept[:split]), encode(suffix[: cut.end])
-        omitted += _tokens_between(encode, suffix, cut.end, len(suffix))
+        middle, last = self._chunks.encode(fitter.end_of(kept[split:]), tenant, markers=False)
+        above = encode(fitter.end_of(" " * family.space_before_prefix + kept[:split]))
+        below = encode(fitter.start_of(suffix[: cut.end]))
+        fitter.leave_out(suffix, cut.end, len(suffix))
         if preamble := infill.preamble:
-            texts = (preamble.opening, *preamble.files, preamble.label)
-            opening, *files, label = (self._chunks.encode_settled(text, tenant, markers=True) for text in texts)
+            opening, label = (
+                self._chunks.encode_settled(fitter.start_of(text, markers=True), tenant, markers=True)
+                for text in (preamble.opening, preamble.label)
+            )
+            files = fitter.last_files(preamble.files, markers=True)
         else:
-            opening, files, label = [], [self._file(encode, family, file) for file in infill.files], []
+            infill = replace(infill, path=fitter.end_of(infill.path))
+            texts = [f"{file.path}\n{file.text}".removesuffix("\n") + "\n" for file in infill.files]
+            start, end = self._marker(family.file_start), self._marker(family.file_end)
+            opening, files, label = [], [start + body + end for body in fitter.last_files(texts, markers=False)], []
 
         parts = _Parts(opening, files, label, above, below, middle)
         tokens = self._assemble(encode, family, infill, parts)
         if excess := _excess(len(tokens), budget):
             _trim(parts, excess, budget)
             whole, tokens = len(tokens), self._assemble(encode, family, infill, parts)
-            omitted += whole - len(tokens)
+            fitter.omitted += whole - len(tokens)
         prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(parts.middle) >= len(last) else None)
-        return replace(prompt, omitted=omitted)
+        return replace(prompt, omitted=fitter.omitted)
 
     def _assemble(self, encode: _Encode, family: FimFamily, infill: Infill, parts: _Parts) -> list[int]:
         start, above, below = list(self._opening), parts.above, parts.below
@@ -123,11 +132,6 @@ class InfillLayout:
         around = after + before if family.suffix_first else before + after
         return start + around + self._marker(family.middle) + parts.middle
 
-    def _file(self, encode: _Encode, family: FimFamily, file: ContextFile) -> list[int]:
-        text = f"{file.path}\n{file.text}"
-        body = encode(text if text.endswith("\n") else text + "\n")
-        return self._marker(family.file_start) + body + self._marker(family.file_end)
-
     def _marker(self, name: str | None) -> list[int]:
         return [self._control[name]] if name is not None and name in self._control else []
 
@@ -144,14 +148,6 @@ def _trim(parts: _Parts, excess: int, budget: int) -> None:
         cut = min(excess, max(len(parts.below) - budget // 4, 0))
         parts.below, excess = parts.below[: len(parts.below) - cut], excess - cut
         parts.above, parts.middle = parts.above[excess:], parts.middle[max(excess - len(parts.above), 0) :]
-
-
-def _tokens_between(encode: _Encode, text: str, start: int, end: int) -> int:
-    """How many fewer tokens the text has without text[start:end]."""
-    if start == end:
-        return 0
-    before, after = text[max(start - _JOINT, 0) : start], text[end : end + _JOINT]
-    return max(len(encode(before + text[start:end] + after)) - len(encode(before + after)), 1)
 
 
 def _excess(length: int, budget: int) -> int:

@@ -2,12 +2,22 @@
 
 import re
 from codecs import getincrementaldecoder
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 _BARE_LF = re.compile(r"(?<!\r)\n")
+_SEEN_CHARACTER = re.compile(r"\r\n|.", re.DOTALL)
 
 
 def to_model(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def split_as_sent(text: str, ends: Iterable[int]) -> list[str]:
+    """Cuts the text at these places of `to_model(text)`. What the model did not see goes with what follows it."""
+    places = [match.end() for match in _SEEN_CHARACTER.finditer(text, text.startswith("\ufeff"))]
+    cuts = [0, *(places[end - 1] if end else 0 for end in accumulate(ends, max))]
+    return [text[start:end] for start, end in pairwise([*cuts[:-1], len(text)])]
 
 
 def uses_crlf(before_cursor: str, after_cursor: str = "") -> bool:

@@ -28,6 +28,16 @@ class Prompt:
         return len(self.tokens) + len(self.taken_back)
 
 
+def usual_stem(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    """The tokens that the tokenizer itself would put before the one that finishes the last word."""
+    tail = tokenizer.vocabulary.spell(prompt.taken_back)
+    if tail.isspace() and tail.endswith((b" ", b"\t")):  # the last space of an indentation joins the word after it
+        stem: list[int] = tokenizer.encode(tail[:-1].decode(), markers=False).ids
+        if max(stem, default=0) < len(tokenizer.vocabulary.pieces):
+            return stem
+    return prompt.taken_back[:-1]
+
+
 def text_prompt(tokenizer: Tokenizer, text: str, heal: bool) -> Prompt:
     """Control tokens in the text count as such: some plug-ins lay out their own fill-in-the-middle prompts."""
     encoding = tokenizer.encode(text, markers=True)

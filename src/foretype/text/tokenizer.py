@@ -1,6 +1,7 @@
 """Text to tokens."""
 
 import json
+from collections.abc import Container
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,8 @@ import tokenizers
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.vocabulary import Vocabulary
+
+_HOPELESS_SCORE = -1e6
 
 
 class Tokenizer:
@@ -57,6 +60,7 @@ class Tokenizer:
             token["special"] = token["content"] in self.vocabulary.control
         for stage in ("normalizer", "pre_tokenizer"):
             _imply_no_space(spec.get(stage))
+        _never_build(spec["model"], self.vocabulary.control)
         tokenizer = _load(spec)
         tokenizer.encode_special_tokens = True
         return tokenizer
@@ -67,6 +71,17 @@ def _load(spec: dict[str, Any]) -> tokenizers.Tokenizer:
         json.dumps(spec | {"truncation": None, "padding": None})
     )
     return tokenizer
+
+
+def _never_build(model: dict[str, Any], markers: Container[str]) -> None:
+    """CodeLlama's markers are also ordinary pieces, which its merges would put together from a user's text."""
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [
+            merge for merge, pair in zip(model["merges"], pairs, strict=True) if "".join(pair) not in markers
+        ]
+    elif model.get("type") == "Unigram":
+        model["vocab"] = [[piece, _HOPELESS_SCORE if piece in markers else score] for piece, score in model["vocab"]]
 
 
 def _imply_no_space(stage: Any) -> None:

@@ -24,6 +24,7 @@ class Transcript:
         self.text = bytearray()  # new text only, cut at the stop
         self.total = 0  # every token
         self.count = 0  # the tokens that went beyond the tail
+        self.stop = b""  # the stop string that ended it, if one did
         self.finish = None if ending.max_tokens else Finish.LENGTH
 
     def push(self, token: int) -> None:
@@ -75,5 +76,7 @@ class Transcript:
             matches.append((outdent.end(), outdent.start()))
         if matches:
             # The stop that is complete first wins, so the result does not depend on where tokens begin.
-            del self.text[min(matches)[1] :]
+            end, start = min(matches)
+            self.stop = bytes(self.text[start:end]) if self.text[start:end] in self._ending.stops else b""
+            del self.text[start:]
             self.finish = Finish.STOP

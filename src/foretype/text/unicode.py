@@ -1,6 +1,5 @@
 """Text as editors really send and save it: cut in the middle of an emoji, or with a BOM and CRLF."""
 
-import codecs
 from pathlib import Path
 
 
@@ -17,13 +16,12 @@ def decode_leniently(data: bytes) -> str:
 
 
 def read_text_file(path: Path, limit_bytes: int) -> str:
-    """UTF-8, or UTF-16 with a BOM, with any line ending as LF. Raises OSError or ValueError."""
+    """In the encoding that its BOM names, or UTF-8, or Windows-1252, with LF. Raises OSError or ValueError."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and most processes read no such file
+
     with path.open("rb") as file:
         data = file.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise ValueError(f"it is larger than {limit_bytes} bytes")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save it as UTF-8") from None
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")

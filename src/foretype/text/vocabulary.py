@@ -38,14 +38,18 @@ class Vocabulary:
     def spell(self, tokens: Iterable[int]) -> bytes:
         return b"".join(self.pieces[token] for token in tokens)
 
-    def agreeing_with(self, text: bytes) -> list[int]:
-        """The tokens that `text` starts with, and those that start with `text`."""
+    def starts_of(self, text: bytes) -> list[int]:
+        """The tokens that `text` starts with, and that are shorter than it."""
         pieces, tokens = self._sorted
-        agreeing: list[int] = []
+        found: list[int] = []
         for length in range(1, len(text)):
-            agreeing += tokens[bisect_left(pieces, text[:length]) : bisect_left(pieces, text[:length] + b"\0")]
+            found += tokens[bisect_left(pieces, text[:length]) : bisect_left(pieces, text[:length] + b"\0")]
+        return found
+
+    def starting_with(self, text: bytes) -> list[int]:
+        pieces, tokens = self._sorted
         # No token is so long that it would sort after this.
-        return agreeing + tokens[bisect_left(pieces, text) : bisect_left(pieces, text + b"\xff" * 1024)]
+        return tokens[bisect_left(pieces, text) : bisect_left(pieces, text + b"\xff" * 1024)]
 
     @cached_property
     def _sorted(self) -> tuple[list[bytes], list[int]]:

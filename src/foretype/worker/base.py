@@ -11,8 +11,7 @@ from typing import ClassVar
 
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
-from foretype.engine.engine import Step
-from foretype.engine.sampler import Drawn
+from foretype.engine.engine import Row, Step
 from foretype.engine.sequence import Sequence, State
 from foretype.errors import Fault
 from foretype.handoff.terms import agree_terms, cluster_secret
@@ -59,8 +58,7 @@ class Worker(ABC):
         self.terms = agree_terms(settings, model.revision, self.engine.backend)
         self.metrics = WorkerMetrics(self.engine, model.name, self.role, model.gpus, model.is_degraded)
         self.link = Link(settings, self.role, self)
-        self.epoch = ""  # the scheduler whose work this is
-        self.progress = Progress()  # to be told to it after the step
+        self.progress: defaultdict[str, Progress] = defaultdict(Progress)  # for each scheduler, after the step
         self.wake = asyncio.Event()
         self._tombstones = Tombstones()
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="forward")
@@ -110,11 +108,7 @@ class Worker(ABC):
         return True
 
     def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
-        if (
-            request.attempt in self._tombstones
-            or request.attempt in self.batcher.sequences
-            or request.epoch != self.epoch
-        ):
+        if request.attempt in self._tombstones or request.attempt in self.batcher.sequences:
             return None
         if problem := self._problem_with(request):
             self.link.send(request.gateway, Refused(request.attempt, Fault.INVALID, problem))
@@ -137,7 +131,7 @@ class Worker(ABC):
             self.cancel(attempt)
 
     def finish(self, sequence: Sequence) -> None:
-        self.progress.finished[sequence.request.attempt] = sequence.transcript.count
+        self.progress[sequence.request.epoch].finished[sequence.request.attempt] = sequence.transcript.count
         self.let_go(sequence)
 
     def let_go(self, sequence: Sequence) -> None:
@@ -157,18 +151,18 @@ class Worker(ABC):
             self._tombstones.add(message.attempt, self.link.now())
             self.cancel(message.attempt)
         elif isinstance(message, Microbatch):
-            if message.epoch != self.epoch:  # gateways submit everything again to a new scheduler
-                self.cancel_everything()
-                self.epoch = message.epoch
             for job in message.jobs:
                 self.take(job)
 
     def on_cluster(self, cluster: Cluster) -> None:
+        # Running work belongs to its gateway, and outlives the scheduler that placed it.
+        for attempt, sequence in self.batcher.sequences.items():
+            if sequence.request.gateway not in cluster.alive and sequence.arrived < cluster.as_of:
+                self.cancel(attempt)
         self.wake.set()  # deadlines, leases and patience run out even when nothing else happens
 
     def on_disconnect(self) -> None:
         self.cancel_everything()
-        self.epoch = ""
 
     def card(self) -> Card:
         self._exit_if_hung()
@@ -196,7 +190,7 @@ class Worker(ABC):
             counters=dict(engine.counters),
         )
 
-    async def _run(self, step: Step) -> list[Drawn] | None:
+    async def _run(self, step: Step) -> list[Row] | None:
         if step.sequences[0].suspect:
             request = step.sequences[0].request
             self.link.send(request.gateway, Isolated(request.attempt))
@@ -234,9 +228,9 @@ class Worker(ABC):
             self.after_output(sequence)
 
     def _report_progress(self) -> None:
-        if self.progress != Progress():
-            self.link.send(self.epoch, self.progress)
-            self.progress = Progress()
+        for scheduler, progress in self.progress.items():
+            self.link.send(scheduler, progress)
+        self.progress.clear()
 
     def _drop_unwanted(self) -> None:
         now = self.link.now()
@@ -253,9 +247,8 @@ class Worker(ABC):
             return (
                 f"a prompt of {len(request.prompt)} tokens and its answer do not fit this worker's context of {context}"
             )
-        tokens = (
-            request.prompt + request.generated + request.draft + [token for token, _ in request.sampling.logit_bias]
-        )
+        biased = [token for token, _ in request.sampling.logit_bias]
+        tokens = request.prompt + request.stem + request.generated + request.draft + biased
         if min(tokens) < 0 or max(tokens) >= vocabulary:
             return f"a token id is outside the vocabulary of {vocabulary}"
         return None

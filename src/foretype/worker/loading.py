@@ -13,7 +13,7 @@ from foretype.extras import require_extra
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cpu.cores import CoreBoard, usable_cores
 from foretype.messages import Role
-from foretype.model.checkpoint import Checkpoint
+from foretype.model.checkpoint import Checkpoint, CheckpointChanged
 from foretype.model.spec import parse_model
 from foretype.settings import WorkerSettings, private_folder
 from foretype.text.vocabulary import Vocabulary
@@ -21,6 +21,8 @@ from foretype.worker.ranks import Followers, ParallelBackend
 from foretype.worker.sizing import choose_backend, plan_capacity
 
 log = logging.getLogger(__name__)
+
+_RELOADS = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class LoadedModel:
 
 
 def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
+    for _ in range(_RELOADS):
+        try:
+            return _load(settings, role)
+        except CheckpointChanged:
+            log.warning("the weights changed while they were loading; loading them again")
+    return _load(settings, role)
+
+
+def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     spec, (kind, on_gpu) = parse_model(settings.model), choose_backend(settings)
     checkpoint = Checkpoint(spec.source, spec.revision)
     vocabulary = Vocabulary(checkpoint)

@@ -10,7 +10,9 @@ from foretype.errors import invalid
 from foretype.messages import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently, mend
-from foretype_gateway.request import CompletionRequest, Input
+from foretype_gateway.request import MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
+
+MAX_STRUCTURES = 1 << 15  # arrays, objects and strings in a body
 
 
 class File(Struct):
@@ -62,7 +64,7 @@ class Body(Struct, kw_only=True):
         prediction = self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content)
         return CompletionRequest(
             inputs,
-            stop=[self.stop] if isinstance(self.stop, str) else [stop for stop in self.stop if stop],
+            stop=[self.stop] if isinstance(self.stop, str) else [stop or "" for stop in self.stop],
             prediction=prediction,
             priority=Priority[self.priority.upper()] if self.priority else None,
             **{name: getattr(self, name) for name in _SAME_NAME},
@@ -74,10 +76,11 @@ _SAME_NAME = (
     "frequency_penalty", "repetition_penalty", "token_healing", "deadline_ms", "session", "anchoring",
 )  # fmt: skip
 
-_SomeBody = TypeVar("_SomeBody", bound=Body)
+_SomeBody = TypeVar("_SomeBody", bound=Struct)
 
 
 def parse_body(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
+    _check_item_counts(data)
     # The standard parser lets NaN and half characters through, so that one can be refused by name and the other mended.
     text = decode_leniently(data).removeprefix("\ufeff")
     try:
@@ -98,19 +101,20 @@ def inputs_of(prompt: str | list[Any] | None) -> list[Input]:
     """A string or a list of token ids, or a list of either."""
     if prompt is None:
         raise invalid("prompt is missing")
-    if isinstance(prompt, str) or (prompt and _are_token_ids(prompt)):
+    if isinstance(prompt, str) or (prompt and are_token_ids(prompt)):
         return [prompt]
-    if all(isinstance(each, str) or _are_token_ids(each) for each in prompt):
+    if all(isinstance(each, str) or are_token_ids(each) for each in prompt):
         return list(prompt)
     raise invalid("prompt must be a string, a list of token ids, or a list of either")
 
 
-def as_infill(prefix: Input, suffix: str, files: list[File], path: str) -> Infill:
-    if not isinstance(prefix, str):
+def as_infills(prefixes: list[Input], suffix: str, files: list[File], path: str) -> list[Input]:
+    check_counts(prompts=len(prefixes), files=len(files))
+    texts = [prefix for prefix in prefixes if isinstance(prefix, str)]
+    if len(texts) < len(prefixes):
         raise invalid("suffix and context_files need a prompt of text, not of token ids")
-    return Infill(
-        prefix, suffix, [ContextFile(file.path or file.filename or "", file.text or "") for file in files], path
-    )
+    others = [ContextFile(file.path or file.filename or "", file.text or "") for file in files]
+    return [Infill(text, suffix, others, path) for text in texts]
 
 
 def text_of(content: str | list[Part] | None) -> str:
@@ -121,5 +125,16 @@ def text_of(content: str | list[Part] | None) -> str:
     return "".join(part.text for part in content)
 
 
-def _are_token_ids(value: object) -> bool:
-    return isinstance(value, list) and all(type(each) is int for each in value)
+def are_token_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _check_item_counts(data: bytes) -> None:
+    """Parsing holds up every other request, for a time that depends on the number of values, and not on their size."""
+    if len(data) <= MAX_STRUCTURES:
+        return
+    parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_STRUCTURES)
+    outside_strings = b"".join(parts[::2])
+    if len(parts) // 2 + outside_strings.count(b"[") + outside_strings.count(b"{") >= MAX_STRUCTURES:
+        raise invalid(f"the body has too many arrays, objects and strings; the limit is {MAX_STRUCTURES}")
+    check_size("the number of values in the body", outside_strings.count(b","), MAX_ITEMS)

@@ -1,92 +1,96 @@
 """llama-server's /completion and /infill."""
 
-import sys
-from typing import Any
-
-from msgspec import field
+import math
+from dataclasses import replace
 
 from foretype.errors import RequestError
+from foretype.messages import Sampling
 from foretype.text.transcript import Finish
-from foretype_gateway.choice import Chunk
+from foretype_gateway.choice import Choice, Chunk, Token
 from foretype_gateway.completion import Completion
-from foretype_gateway.http.bodies import Body, File, as_infill, inputs_of, parse_body
+from foretype_gateway.http.bodies import File, as_infills, parse_body
 from foretype_gateway.http.dialect import Dialect, Json, describe
+from foretype_gateway.http.llama_body import LlamaBody
 from foretype_gateway.request import CompletionRequest, Input
 
-_RANDOM_SEEDS = (-1, 2**32 - 1)
 _MAX_RESPONSE_FIELDS = 64
-
-
-class _LlamaBody(Body, kw_only=True):
-    prompt: str | list[Any] | None = None
-    input_prefix: str = ""
-    input_suffix: str = ""
-    input_extra: list[File] = field(default_factory=list)
-    n_predict: int | None = None
-    n_cmpl: int | None = None
-    n_indent: int = 0
-    t_max_predict_ms: float = 0
-    repeat_penalty: float | None = None
-    response_fields: list[str] = field(default_factory=list)
+_ANY_SEED = 2**32 - 1
 
 
 class LlamaCompletion(Dialect):
-    body: _LlamaBody
+    body: LlamaBody
 
     def __init__(self, data: bytes) -> None:
-        self.body = parse_body(data, _LlamaBody)
+        self.body = parse_body(data, LlamaBody)
 
     def inputs(self) -> list[Input]:
-        return inputs_of(self.body.prompt)
+        return self.body.prompts()
 
     def request(self) -> CompletionRequest:
-        body = self.body
-        request = body.request_for(self.inputs())
-        request.model_is_a_hint = True  # llama.vscode names a model of its own, which llama-server ignores
-        # On these routes -1 means "no limit", or "any".
-        if body.n_predict is not None:
-            request.max_tokens = sys.maxsize if body.n_predict == -1 else body.n_predict
-        request.seed = None if body.seed in _RANDOM_SEEDS else body.seed
-        request.top_k = 0 if body.top_k == -1 else body.top_k
-        request.time_limit_ms = 0 if body.t_max_predict_ms == -1 else body.t_max_predict_ms
-        request.min_indent = body.n_indent
-        request.n = body.n if body.n_cmpl is None else body.n_cmpl
-        request.repetition_penalty = body.repetition_penalty if body.repeat_penalty is None else body.repeat_penalty
-        return request
+        return self.body.llama_request_for(self.inputs())
 
     def whole(self, completion: Completion, chunks: list[Chunk]) -> Json | list[Json]:
-        results = [self._select(self.event(completion, chunk)) for chunk in chunks]
+        results = [self._select(self._event(completion, chunk)) for chunk in chunks]
         return results if len(results) > 1 else results[0]
 
-    def event(self, completion: Completion, chunk: Chunk) -> Json:
-        event: Json = {"index": chunk.index, "content": chunk.text, "stop": chunk.finish is not None}
-        if chunk.finish is None:
-            return event
-        choice, timings = completion.choices[chunk.index], completion.timings()
-        cached, predicted = choice.cached_tokens or 0, choice.transcript.count
-        ended_itself = choice.finish is Finish.STOP and choice.tokens[-1] in choice.request.ending.stop_tokens
-        return event | {
-            "model": completion.model,
-            "stop_type": "eos"
-            if ended_itself
-            else {Finish.STOP: "word", Finish.LENGTH: "limit"}.get(chunk.finish, "none"),
-            "truncated": False,  # there it means that the answer overran the context, which cannot happen here
-            "generation_settings": {"n_ctx": completion.context},
-            "tokens_evaluated": choice.prompt_tokens,
-            "tokens_predicted": predicted,
-            "tokens_cached": cached,
-            "tokens_omitted": choice.omitted_tokens,
-            "timings": {"cache_n": cached}
-            | _rates("prompt", choice.prompt_tokens - cached, timings.prefill_ms)
-            | _rates("predicted", predicted, timings.decode_ms),
-        }
+    def events(self, completion: Completion, chunk: Chunk) -> list[Json]:
+        # Clients that ask for probabilities expect those of one token in each event.
+        if self.body.n_probs > 0 and not chunk.finish and "".join(token.shown for token in chunk.tokens) == chunk.text:
+            return [self._event(completion, replace(chunk, text=token.shown, tokens=[token])) for token in chunk.tokens]
+        return [self._event(completion, chunk)]
 
     def error_event(self, completion: Completion, error: RequestError) -> Json:
         return {"content": "", "stop": True, "error": describe(error)}
 
+    def _event(self, completion: Completion, chunk: Chunk) -> Json:
+        body, choice = self.body, completion.choices[chunk.index]
+        tokens = [token.id for token in chunk.tokens] if body.stream or body.return_tokens else []
+        event: Json = {"index": chunk.index, "content": chunk.text, "tokens": tokens, "stop": chunk.finish is not None}
+        if body.n_probs > 0:
+            event["completion_probabilities"] = [self._probabilities(choice, token) for token in chunk.tokens]
+        if chunk.finish or body.timings_per_token:
+            event["timings"] = _timings(completion, choice)
+        return event | self._summary(completion, choice, chunk.finish) if chunk.finish else event
+
+    def _summary(self, completion: Completion, choice: Choice, finish: Finish) -> Json:
+        request, fields = choice.request, self.body.response_fields
+        ended_itself = finish is Finish.STOP and choice.tokens[-1] in request.ending.stop_tokens
+        settings = sampling_settings(request.sampling, request.ending.max_tokens, self.body.seed)
+        summary = {
+            "model": completion.model,
+            "stop_type": "eos" if ended_itself else {Finish.STOP: "word", Finish.LENGTH: "limit"}.get(finish, "none"),
+            "stopping_word": choice.transcript.stop.decode(),
+            "has_new_line": b"\n" in choice.transcript.text,
+            "truncated": False,  # there it means that the answer overran the context, which cannot happen here
+            "generation_settings": settings | {"n_ctx": completion.context, "model": completion.model},
+            "tokens_evaluated": choice.prompt_tokens,
+            "tokens_predicted": choice.transcript.count,
+            "tokens_cached": choice.cached_tokens or 0,
+            "tokens_omitted": choice.omitted_tokens,
+        }
+        if not fields or "prompt" in fields:
+            spelled = b"".join(map(choice.model.piece_of, request.prompt)) + request.tail
+            summary["prompt"] = spelled.decode(errors="replace")
+        return summary
+
+    def _probabilities(self, choice: Choice, token: Token) -> Json:
+        assert token.logprob
+        logprob, name = (token.logprob.filtered, "prob") if token.logprob.filtered else (token.logprob, "logprob")
+
+        def entry(token_id: int, piece: bytes, value: float) -> Json:
+            described = {"id": token_id, "token": piece.decode(errors="replace"), "bytes": list(piece)}
+            return described | {name: math.exp(value) if name == "prob" else value}
+
+        others = [entry(other, choice.model.piece_of(other), value) for other, value in logprob.alternatives]
+        return entry(token.id, token.text, logprob.value) | {f"top_{name}s": others}
+
     def _select(self, result: Json) -> Json:
         """response_fields asks for flat keys such as "timings/prompt_n"."""
-        flat = result | {f"timings/{name}": value for name, value in result["timings"].items()}
+        flat = result | {
+            f"{group}/{name}": value
+            for group in ("timings", "generation_settings")
+            for name, value in result[group].items()
+        }
         selected = {name: flat[name] for name in self.body.response_fields[:_MAX_RESPONSE_FIELDS] if name in flat}
         return selected or result
 
@@ -94,8 +98,31 @@ class LlamaCompletion(Dialect):
 class LlamaInfill(LlamaCompletion):
     def inputs(self) -> list[Input]:
         body = self.body
-        line = as_infill(body.prompt or "", "", [], "").prefix  # the current line comes apart from the lines above
-        return [as_infill(body.input_prefix + line, body.input_suffix, body.input_extra, "")]
+        line = body.prompt or ""  # the current line comes apart from the lines above
+        files = [File(extra.text, extra.filename) for extra in body.input_extra]
+        return as_infills([body.input_prefix + line if isinstance(line, str) else []], body.input_suffix, files, "")
+
+
+def sampling_settings(sampling: Sampling, max_tokens: int, seed: int | None = None) -> Json:
+    """As they are in force, under llama-server's names."""
+    return {
+        "n_predict": max_tokens,
+        "seed": _ANY_SEED if seed in (None, -1) else seed,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
+        "repeat_last_n": sampling.penalty_window or -1,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+    }
+
+
+def _timings(completion: Completion, choice: Choice) -> Json:
+    timings, cached = completion.timings(), choice.cached_tokens or 0
+    prompt = _rates("prompt", choice.prompt_tokens - cached, timings.prefill_ms)
+    return {"cache_n": cached} | prompt | _rates("predicted", choice.transcript.count, timings.decode_ms)
 
 
 def _rates(stage: str, tokens: int, ms: float) -> Json:

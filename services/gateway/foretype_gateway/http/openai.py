@@ -2,22 +2,32 @@
 
 from abc import abstractmethod
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import chain, repeat
 from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
 from foretype.errors import RequestError, invalid
-from foretype.text.vocabulary import Vocabulary
-from foretype_gateway.choice import Chunk
+from foretype.text.transcript import Finish
+from foretype_gateway.choice import Chunk, Token
 from foretype_gateway.completion import Completion
-from foretype_gateway.http.bodies import Body, File, Part, as_infill, inputs_of, parse_body, text_of
+from foretype_gateway.http.bodies import Body, File, Part, as_infills, inputs_of, parse_body, text_of
 from foretype_gateway.http.dialect import Dialect, Json, describe
 from foretype_gateway.request import Chat, CompletionRequest
 
 
+class _ResponseFormat(Struct):
+    type: str = "text"
+
+
 class _OpenAiBody(Body, kw_only=True):
     logit_bias: dict[str, float] = field(default_factory=dict)
+    response_format: _ResponseFormat = field(default_factory=_ResponseFormat)
+
+    def __post_init__(self) -> None:
+        if self.response_format.type != "text":
+            raise ValueError("response_format is not supported, unless its type is text")
 
     def biases(self) -> dict[int, float]:
         try:
@@ -61,9 +71,9 @@ class _OpenAi(Dialect):
         choices = [self.choice(completion, chunk) for chunk in chunks]
         return self._envelope(completion, self.whole_object, choices) | _totals(completion)
 
-    def event(self, completion: Completion, chunk: Chunk) -> Json:
+    def events(self, completion: Completion, chunk: Chunk) -> list[Json]:
         event = self._envelope(completion, self.chunk_object, [self.choice(completion, chunk)])
-        return event | {"usage": _usage(completion)} if self.body.stream_options.continuous_usage_stats else event
+        return [event | {"usage": _usage(completion)} if self.body.stream_options.continuous_usage_stats else event]
 
     def closing_events(self, completion: Completion) -> list[Json]:
         if not self.body.stream_options.include_usage:
@@ -72,7 +82,7 @@ class _OpenAi(Dialect):
 
     def error_event(self, completion: Completion, error: RequestError) -> Json:
         unfinished = [Chunk(each.index, "", [], None) for each in completion.choices if not each.is_delivered]
-        choices = [self.choice(completion, chunk) | {"finish_reason": "error"} for chunk in unfinished]
+        choices = [self.choice(completion, chunk) | _finish("error") for chunk in unfinished]
         return self._envelope(completion, self.chunk_object, choices) | {"error": describe(error)}
 
     def _envelope(self, completion: Completion, kind: str, choices: list[Json]) -> Json:
@@ -95,37 +105,37 @@ class Completions(_OpenAi):
         body, inputs = self.body, self._prompts
         if body.best_of not in (None, body.n):
             raise invalid("best_of is not supported, unless it equals n")
-        if body.echo and (self._logprobs is not None or not all(isinstance(each, str) for each in inputs)):
-            raise invalid("echo needs a prompt of text, and cannot be combined with logprobs")
         if body.suffix is not None or body.context_files:
-            inputs = [as_infill(prefix, body.suffix or "", body.context_files, body.path) for prefix in inputs]
+            if body.echo and self._logprobs is not None:
+                raise invalid("echo with logprobs scores a plain prompt, and cannot have a suffix or context_files")
+            inputs = as_infills(inputs, body.suffix or "", body.context_files, body.path)
         request = body.request_for(inputs)
         request.logprobs, request.logit_bias, request.echo = self._logprobs, body.biases(), body.echo
         return request
 
+    def events(self, completion: Completion, chunk: Chunk) -> list[Json]:
+        owes_echo = self.body.echo and chunk.index not in self._echoed
+        opening = super().events(completion, Chunk(chunk.index, "", [], None)) if owes_echo and chunk.finish else []
+        return opening + super().events(completion, chunk)
+
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
-        text = chunk.text
         if self.body.echo and chunk.index not in self._echoed:
             self._echoed.add(chunk.index)
-            text = f"{self._prompts[chunk.index // self.body.n]}{text}"
-        logprobs = None if self._logprobs is None else self._describe_logprobs(completion.vocabulary, chunk)
-        return {"index": chunk.index, "text": text, "logprobs": logprobs, "finish_reason": chunk.finish}
+            chunk = _with_prompt(completion, chunk)
+        logprobs = None if self._logprobs is None else self._describe_logprobs(completion, chunk)
+        return {"index": chunk.index, "text": chunk.text, "logprobs": logprobs} | _finish(chunk.finish)
 
-    def _describe_logprobs(self, vocabulary: Vocabulary, chunk: Chunk) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    def _describe_logprobs(self, completion: Completion, chunk: Chunk) -> Json:
+        offsets = []
         for token in chunk.tokens:
-            assert token.logprob
-            text = token.text.decode(errors="replace")
-            best = {
-                vocabulary.pieces[other].decode(errors="replace"): value
-                for other, value in reversed(token.logprob.alternatives)
-            }
-            for column, value in zip(
-                columns.values(), (text, token.logprob.value, best, self._offsets[chunk.index]), strict=True
-            ):
-                column.append(value)
-            self._offsets[chunk.index] += len(text)
-        return columns
+            offsets.append(self._offsets[chunk.index])
+            self._offsets[chunk.index] += len(token.shown)
+        return {
+            "tokens": [token.shown for token in chunk.tokens],
+            "token_logprobs": [token.logprob.value if token.logprob else None for token in chunk.tokens],
+            "top_logprobs": [_likeliest(completion, token) for token in chunk.tokens],
+            "text_offset": offsets,
+        }
 
 
 class ChatCompletions(_OpenAi):
@@ -163,8 +173,35 @@ class ChatCompletions(_OpenAi):
             "index": chunk.index,
             "delta" if self.body.stream else "message": message,
             "logprobs": {"content": entries} if self.body.logprobs else None,
-            "finish_reason": chunk.finish,
-        }
+        } | _finish(chunk.finish)
+
+
+def _finish(reason: str | None) -> Json:
+    """Strict clients take only OpenAI's own reasons. Of those, "length" is the one for an answer that was cut short."""
+    if reason in (None, Finish.STOP, Finish.LENGTH):
+        return {"finish_reason": reason}
+    return {"finish_reason": Finish.LENGTH, "native_finish_reason": reason}
+
+
+def _with_prompt(completion: Completion, chunk: Chunk) -> Chunk:
+    choice, tokens = completion.choices[chunk.index], []
+    if choice.request.logprobs is not None:
+        # Nothing comes before the first token, and a request that was cut short may not have been scored.
+        logprobs = chain([None], choice.prompt_logprobs or repeat(None))
+        scored = zip(choice.request.prompt, choice.echo, logprobs, strict=False)
+        tokens = [Token(token, b"", logprob, 0, text) for token, text, logprob in scored]
+    return replace(chunk, text="".join(choice.echo) + chunk.text, tokens=tokens + chunk.tokens)
+
+
+def _likeliest(completion: Completion, token: Token) -> Json | None:
+    """With the token itself, however unlikely it is."""
+    if token.logprob is None:
+        return None
+    model, likeliest = completion.choices[0].model, Json()
+    for other, value in token.logprob.alternatives:
+        text = token.shown if other == token.id else model.piece_of(other).decode(errors="replace")
+        likeliest.setdefault(text, value)
+    return likeliest | {token.shown: token.logprob.value}
 
 
 def _chat_logprob(piece: bytes, value: float) -> Json:

@@ -1,15 +1,14 @@
 """The routes, and the one handler that every completion route shares."""
 
 import asyncio
-import math
 import ssl
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from foretype.errors import Fault, RequestError, StartupError, invalid
 from foretype.network import listen
@@ -18,24 +17,16 @@ from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
 from foretype_gateway.completion import Completion
 from foretype_gateway.exchange import observed
-from foretype_gateway.http.dialect import Dialect, Json, describe
+from foretype_gateway.http.dialect import Dialect, Json
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
+from foretype_gateway.http.model_routes import ModelRoutes
 from foretype_gateway.http.openai import ChatCompletions, Completions
+from foretype_gateway.http.origins import Origins
+from foretype_gateway.http.paths import find_route
+from foretype_gateway.http.replies import Connection, error_reply, json_reply
 from foretype_gateway.request import MAX_BODY_BYTES
 
 _READ_TIMEOUT_S = 30.0
-_STATUSES = {
-    Fault.INVALID: 400,
-    Fault.UNAUTHENTICATED: 401,
-    Fault.FORBIDDEN: 403,
-    Fault.UNKNOWN_MODEL: 404,
-    Fault.TOO_LARGE: 413,
-    Fault.RATE_LIMITED: 429,
-    Fault.OVERLOADED: 429,
-    Fault.INTERNAL: 500,
-    Fault.UNAVAILABLE: 503,
-    Fault.DEADLINE: 504,
-}
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/completions": Completions,
     "/v1/chat/completions": ChatCompletions,
@@ -43,8 +34,11 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "/completions": LlamaCompletion,
     "/infill": LlamaInfill,
 }
+_POSTED = (*_DIALECTS, "/tokenize", "/detokenize")
+_FETCHED = ("/v1/models", "/props", "/health", "/metrics", "/")
 _PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
+    "frame-ancestors 'none'"
 )
 
 
@@ -52,33 +46,66 @@ class HttpFrontEnd:
     def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
         self._settings, self._completer = settings, completer
         self._page = files(__package__).joinpath("playground.html").read_bytes()
-        self._started = int(time.time())
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
-        app.add_routes(web.post(path, partial(self._complete, dialect)) for path, dialect in _DIALECTS.items())
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_get("/v1/models/{name:.+}", self._models)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", serve_metrics)
-        app.router.add_get("/", self._playground)
+        self._origins, self._about = Origins(settings), ModelRoutes(settings, completer)
+        self._listener: asyncio.Server | None = None
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
+        app.on_response_prepare.append(self._origins.add_headers)
         # A closed socket is the only way in which plug-ins cancel.
-        self._runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1, keepalive_timeout=75
-        )
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
 
     async def start(self) -> None:
-        settings = self._settings
+        settings, loop = self._settings, asyncio.get_running_loop()
         tls = _tls_context(settings)
         await self._runner.setup()
-        self._site = web.SockSite(
-            self._runner, listen(settings.host, settings.http_port, "--http-port"), ssl_context=tls, backlog=2048
-        )
-        await self._site.start()
+        assert self._runner.server
+        connection = partial(Connection, self._runner.server, loop=loop, access_log=None, keepalive_timeout=75)  # type: ignore[arg-type]
+        sock = listen(settings.host, settings.http_port, "--http-port")
+        self._listener = await loop.create_server(connection, sock=sock, ssl=tls, backlog=2048)
 
     async def stop_listening(self) -> None:
-        await self._site.stop()
+        if self._listener:
+            self._listener.close()
 
     async def stop(self) -> None:
+        await self.stop_listening()
         await self._runner.cleanup()
+
+    async def _handle(self, http: web.Request) -> web.StreamResponse:
+        try:
+            self._origins.check(http)
+            return await self._route(http)
+        except RequestError as error:
+            return error_reply(error)
+
+    async def _route(self, http: web.Request) -> web.StreamResponse:
+        path, model = find_route(http.path)
+        methods = ("POST",) if path in _POSTED else ("GET", "HEAD") if path in _FETCHED else ()
+        if methods and http.method == "OPTIONS":
+            return web.Response(status=204)
+        if http.method not in methods:
+            hint = f"{path} takes {methods[0]}" if methods else f"no such route; POST to one of {', '.join(_DIALECTS)}"
+            return error_reply(invalid(hint), 405 if methods else 404)
+        if path in _DIALECTS:
+            return await self._complete(_DIALECTS[path], http)
+        if path == "/health":
+            return self._about.health(http.query)
+        if path == "/metrics":
+            return await serve_metrics(http)
+        if path == "/":
+            headers = {"Content-Security-Policy": _PAGE_POLICY}
+            return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
+        if path in _POSTED:
+            return await self._convert(self._about.tokenize if path == "/tokenize" else self._about.detokenize, http)
+        self._completer.access.authenticate(http.headers)
+        return self._about.props(http.query) if path == "/props" else self._about.models(model)
+
+    async def _convert(self, convert: Callable[[bytes], Awaitable[web.Response]], http: web.Request) -> web.Response:
+        completer = self._completer
+        key = completer.access.authenticate(http.headers)
+        with completer.slot():
+            async with completer.access.within_limits(key, session=""):
+                return await convert(await _read(http))
 
     async def _complete(self, kind: type[Dialect], http: web.Request) -> web.StreamResponse:
         completer, stream = self._completer, web.StreamResponse()
@@ -93,7 +120,7 @@ class HttpFrontEnd:
                         if dialect.body.stream:
                             await _stream(http, stream, dialect, completion)
                             return stream
-                        response = _json(dialect.whole(completion, await completion.whole()))
+                        response = json_reply(dialect.whole(completion, await completion.whole()))
                         response.headers["X-Request-Id"] = completion.id
                         await _write_whole(http, response, completer.relay.draining)
                         return response
@@ -106,32 +133,6 @@ class HttpFrontEnd:
                 http.transport.abort()
         return stream
 
-    async def _models(self, http: web.Request) -> web.Response:
-        catalog, revisions = self._completer.catalog, self._completer.availability.revisions
-        self._completer.access.authenticate(http.headers)
-
-        def entry(name: str) -> Json:
-            context = min((revision.context for revision in revisions[name]), default=catalog.models[name][0].context)
-            return {
-                "id": name,
-                "object": "model",
-                "created": self._started,
-                "owned_by": "foretype",
-                "max_model_len": context,
-            }
-
-        if "name" in http.match_info:
-            return _json(entry(catalog.resolve(http.match_info["name"])))
-        return _json({"object": "list", "data": [entry(name) for name in catalog.models]})
-
-    async def _health(self, _: web.Request) -> web.Response:
-        problem = self._completer.problem()
-        return _json({"status": "unavailable", "reason": problem}, 503) if problem else _json({"status": "ok"})
-
-    async def _playground(self, _: web.Request) -> web.Response:
-        headers = {"Content-Security-Policy": _PAGE_POLICY}
-        return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
-
 
 async def _read(http: web.Request) -> bytes:
     try:
@@ -140,8 +141,10 @@ async def _read(http: web.Request) -> bytes:
                 return await http.read()
     except web.HTTPRequestEntityTooLarge:
         pass
-    except web.RequestPayloadError:
+    except (web.RequestPayloadError, HttpProcessingError):
         raise invalid("the body's transfer or content encoding is broken") from None
+    except TimeoutError:
+        raise invalid(f"the body did not arrive whole within {_READ_TIMEOUT_S:g} s") from None
     raise RequestError(Fault.TOO_LARGE, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
 
 
@@ -158,7 +161,7 @@ async def _stream(http: web.Request, stream: web.StreamResponse, dialect: Dialec
                     }
                 )
                 await stream.prepare(http)
-            events = [dialect.event(completion, chunk) for chunk in chunks]
+            events = [event for chunk in chunks for event in dialect.events(completion, chunk)]
             if completion.is_over:
                 await stream.write_eof(_events(events + dialect.closing_events(completion)) + dialect.end_of_stream)
             else:
@@ -172,30 +175,6 @@ async def _write_whole(http: web.Request, response: web.Response, last_on_connec
     async with asyncio.timeout(WRITE_TIMEOUT_S):
         await response.prepare(http)
         await response.write_eof()
-
-
-@web.middleware
-async def _errors_as_json(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        message = f"no such route; POST to one of {', '.join(_DIALECTS)}"
-        return _json({"error": describe(invalid(message))}, error.status)
-    except RequestError as error:
-        response = _json({"error": describe(error)}, _STATUSES[error.fault])
-        if error.retry_after_s is not None:
-            response.headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
-            response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))
-        if error.fault is Fault.UNAUTHENTICATED:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    # Compact, as llama.vim drops a reply with a space after "content":.
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
 def _events(events: list[Json]) -> bytes:

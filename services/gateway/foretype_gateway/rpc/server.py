@@ -54,7 +54,7 @@ class GrpcFrontEnd:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Complete": complete})])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
-        self._serving: bool | None = None
+        self._serving: dict[str, bool] = {}  # by the name of a health service
         self._arrivals = 0
 
     async def start(self) -> None:
@@ -74,12 +74,12 @@ class GrpcFrontEnd:
         await self._server.start()
 
     async def update_health(self) -> None:
-        serving = self._completer.problem() is None
-        if serving != self._serving:
-            self._serving = serving
-            statuses = health_pb2.HealthCheckResponse
-            for name in ("", SERVICE):
-                await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        completer, statuses = self._completer, health_pb2.HealthCheckResponse
+        serving = dict.fromkeys(("", SERVICE), completer.problem() is None)
+        serving |= {f"model/{name}": completer.problem(name) is None for name in completer.catalog.models}
+        changed, self._serving = serving.items() - self._serving.items(), serving
+        for name, is_serving in changed:
+            await self._health.set(name, statuses.SERVING if is_serving else statuses.NOT_SERVING)
 
     async def stop_listening(self) -> None:
         """Returns when calls have stopped arriving, for `stop` cancels those that have not reached their handler."""

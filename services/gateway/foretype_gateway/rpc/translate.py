@@ -13,7 +13,7 @@ from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.choice import Chunk
 from foretype_gateway.completion import Completion
-from foretype_gateway.request import MAX_DEADLINE_MS, CompletionRequest, Input
+from foretype_gateway.request import MAX_DEADLINE_MS, MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
 
 _SAME_NAME = (
     "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
@@ -41,6 +41,8 @@ def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
         raw = _RawRequest.FromString(data)
     except DecodeError:
         raise invalid("the message is not a CompleteRequest") from None
+    check_counts(stops=len(raw.stop), files=len(raw.context_files))
+    check_size("the number of token ids", len(raw.token_ids), MAX_ITEMS)
     if raw.priority not in pb.Priority.values():
         raise invalid(f"priority {raw.priority} is not one of the Priority values")
     request = CompletionRequest(
@@ -50,11 +52,16 @@ def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
         prediction=decode_leniently(raw.prediction),
         session=decode_leniently(raw.session),
         priority=Priority(raw.priority - 1) if raw.priority else None,
-        **{field.name: value for field, value in raw.ListFields() if field.name in _SAME_NAME},
+        **{field.name: _as_written(value) for field, value in raw.ListFields() if field.name in _SAME_NAME},
     )
     if seconds_left is not None:
-        request.deadline_ms = min(request.deadline_ms or MAX_DEADLINE_MS, max(seconds_left * 1000, 1))
+        request.call_deadline_ms = min(max(seconds_left * 1000, 1), MAX_DEADLINE_MS)
     return request
+
+
+def _as_written(value: Any) -> Any:
+    """A float has 32 bits here, so 0.01 arrives as a little less, and would miss a limit that it meets over HTTP."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _input(raw: Any) -> Input:

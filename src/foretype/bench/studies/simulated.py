@@ -111,7 +111,7 @@ class SimulatedGateway:
         self._requests = self._keystrokes(model)
 
     def submit(self) -> None:
-        enqueue(self.link, next(self._requests))
+        enqueue(self.link, next(self._requests), lambda _: self.on_disconnect())
 
     def _keystrokes(self, model: str) -> Iterator[Request]:
         chance, files = random.Random(0), dict[int, list[int]]()

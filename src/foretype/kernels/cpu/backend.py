@@ -89,6 +89,11 @@ class CpuBackend:
     def interrupt(self) -> None:
         self._control[execute.INTERRUPTED // 8] = 1
 
+    @property
+    def rescued_tasks(self) -> int:
+        """How often a thread has stood in for one that lost its core."""
+        return int(self._control[execute.RESCUED // 8])
+
     def _describe(self, spans: Sequence[Span]) -> int:
         step = flatten(spans, self._run_tokens)
         if len(step.tokens) >= len(self._inputs["tokens"]):

@@ -28,6 +28,7 @@ from foretype.kernels.cpu.records import LINEAR, Record
 
 # Byte offsets in the control block. Each word that threads fight over has a cache line to itself.
 OPEN, INSIDE, INTERRUPTED, _TICKETS = 0, 64, 128, 192  # a ticket for each thread, and then each operation's counters
+RESCUED = INTERRUPTED + 8  # counts the tasks that were written by a thread that stood in for another
 _MOST_SEGMENTS = 16
 _COUNTER_BYTES = 64 * (1 + _MOST_SEGMENTS)  # tasks done, then those claimed of each segment
 _RESCUERS = 8  # beside the tasks done
@@ -164,7 +165,9 @@ def _await_the_others(
             for holder in range(control + _TICKETS, control + _TICKETS + 64 * cores, 64):
                 ticket = atomic_read(holder)
                 if ticket // _FIELD // _FIELD == index + 1:
-                    atomic_add(done, _redeem(op, step, holder, ticket, scratch, upcoming))
+                    count = _redeem(op, step, holder, ticket, scratch, upcoming)
+                    atomic_add(control + RESCUED, min(count, 1))
+                    atomic_add(done, count)
         elif spins > patience + _YIELDS_BEFORE_SLEEPING:
             usleep(1)  # a straggler only moves to a core that is idle
         elif spins > _SPINS_BEFORE_YIELDING:

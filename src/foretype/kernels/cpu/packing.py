@@ -1,14 +1,17 @@
 """Packs a model's weights into strips, once, in a file that every worker on the host maps."""
 
-import json
+import fcntl
+import logging
 import mmap
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
-from filelock import FileLock
 
+from foretype.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
 from foretype.engine.quantize import to_int8
 from foretype.engine.weights import Tensor, read_weights
 from foretype.kernels.cpu.records import address
@@ -18,7 +21,9 @@ from foretype.kernels.cpu.vectors import LANES
 from foretype.kv.memory import prefer_huge_pages
 from foretype.model.checkpoint import Checkpoint
 
-_FORMAT = 2
+log = logging.getLogger(__name__)
+
+_FORMAT = 3
 
 
 class Packed(NamedTuple):
@@ -28,39 +33,67 @@ class Packed(NamedTuple):
     inputs: int
 
 
+class _Index(msgspec.Struct):
+    tensors: dict[str, Packed]
+    checksum: int  # CRC-32 of the weights, and then of `tensors`
+
+
 class PackedWeights:
     def __init__(self, checkpoint: Checkpoint, cache_dir: Path, int8: bool) -> None:
         path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir, int8)}-v{_FORMAT}.strips"
-        index = path.with_suffix(".json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not (index.exists() and path.exists()):
-                _write(checkpoint, int8, path, index)
+        with locked(path.parent) as is_writable:
+            try:
+                self._map(path)
+            except (FileNotFoundError, ValueError, msgspec.MsgspecError):
+                if path.exists():
+                    log.warning("the packed weights in %s are damaged; packing them again", path)
+                _write(checkpoint, int8, path)
+                self._map(path)
+                remove_oldest(path.parent, UNUSED_COPIES, _is_mapped)
+            if is_writable:
+                path.with_suffix(".json").touch()  # the copies that were used last are the ones that stay
+
+    def _map(self, path: Path) -> None:
+        index = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=_Index)
         with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)  # the mapping shares this descriptor, and so holds the lock
             self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(self._buffer)
+        if zlib.crc32(msgspec.json.encode(index.tensors), zlib.crc32(self._buffer)) != index.checksum:
+            raise ValueError(f"{path} does not match its checksum")
         base = address(np.frombuffer(self._buffer, np.uint8))
-        entries = json.loads(index.read_text())
-        self.tensors = {name: Packed(base + start, *rest) for name, (start, *rest) in entries.items()}
+        self.tensors = {name: packed._replace(start=base + packed.start) for name, packed in index.tensors.items()}
 
     def address_of(self, name: str) -> int:
         """0 for a tensor that this model does not have."""
         return self.tensors[name].start if name in self.tensors else 0
 
 
-def _write(checkpoint: Checkpoint, int8: bool, path: Path, index: Path) -> None:
-    entries, weights = {}, read_weights(checkpoint)
-    draft = path.with_suffix(".partial")
-    with draft.open("wb", buffering=1 << 24) as file:
+def _is_mapped(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
+
+
+def _write(checkpoint: Checkpoint, int8: bool, path: Path) -> None:
+    for abandoned in path.parent.glob("*.partial"):  # by a worker that was killed while it packed
+        abandoned.unlink()
+    entries, weights, checksum = {}, read_weights(checkpoint), 0
+    with written_whole(path) as file:
         for name, tensor in to_int8(weights) if int8 else _with_screen(weights, checkpoint.config.tied_head):
             if checkpoint.config.gated and "up" in name.split("."):
                 tensor = _pair_gates(tensor)
             tensor = _pad(tensor, STRIP)
             storage, packed = _strips(tensor) if tensor.ndim == 2 else (FLOAT32, tensor.astype(np.float32))
             entries[name] = Packed(file.tell(), storage, len(tensor), tensor.shape[-1])
-            file.write(packed.tobytes())
-    index.write_text(json.dumps(entries))
-    draft.replace(path)
+            data = packed.tobytes()
+            file.write(data)
+            checksum = zlib.crc32(data, checksum)
+    with written_whole(path.with_suffix(".json")) as file:
+        file.write(msgspec.json.encode(_Index(entries, zlib.crc32(msgspec.json.encode(entries), checksum))))
 
 
 def _with_screen(weights: Iterator[tuple[str, Tensor]], tied_head: bool) -> Iterator[tuple[str, Tensor]]:

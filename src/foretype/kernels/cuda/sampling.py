@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foretype.engine.sampler import HOPELESS, Draw, Drawn, noise_streams
+from foretype.engine.sampler import HOPELESS, Draw, Drawn, filtered_logprob, noise_streams, penalized
 from foretype.kv.device_memory import upload
 from foretype.messages import Logprob
 
@@ -31,11 +31,13 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
             columns += [logs.gather(1, tokens), best.indices.float(), best.values]
         results.append(torch.cat(columns, 1))
     drawn = []
-    for draw, (token, *rest) in zip(draws, torch.cat(results).tolist(), strict=True):
+    for row, (draw, (token, *rest)) in enumerate(zip(draws, torch.cat(results).tolist(), strict=True)):
         logprob = None
         if most is not None and draw.alternatives is not None:
             alternatives = zip(map(int, rest[1 : 1 + draw.alternatives]), rest[1 + most :], strict=False)
             logprob = Logprob(rest[0], list(alternatives))
+            if draw.sampling.reports_filtered:  # seldom asked for, and so left to the host
+                logprob.filtered = filtered_logprob(logits[row].float().cpu().numpy(), int(token), draw)
         drawn.append(Drawn(int(token), logprob))
     return drawn
 
@@ -62,9 +64,10 @@ def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     offsets: dict[int, float] = {}
     for row, (sampling, tokens, prompt_length, _, _) in enumerate(draws):
         base = row * logits.shape[1]
+        repeated, counted = penalized(sampling, tokens, prompt_length) if sampling.penalizes else ((), ())
         if sampling.repetition_penalty != 1:
-            divisors |= dict.fromkeys((base + token for token in tokens), sampling.repetition_penalty)
-        for token, count in Counter(tokens[prompt_length:] if sampling.penalizes else ()).items():
+            divisors |= dict.fromkeys((base + token for token in repeated), sampling.repetition_penalty)
+        for token, count in Counter(counted).items():
             offsets[base + token] = -sampling.presence_penalty - sampling.frequency_penalty * count
         for token, bias in sampling.logit_bias:
             offsets[base + token] = offsets.get(base + token, 0) + bias

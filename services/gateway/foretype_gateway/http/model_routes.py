@@ -1,0 +1,106 @@
+"""The routes that tell about the models: their list, their health, their settings and their tokens."""
+
+import time
+from collections.abc import Mapping
+
+from aiohttp import web
+from msgspec import Struct, field
+
+from foretype.messages import Sampling
+from foretype.settings import GatewaySettings
+from foretype_gateway.completer import Completer
+from foretype_gateway.http.bodies import parse_body
+from foretype_gateway.http.dialect import Json
+from foretype_gateway.http.llama import sampling_settings
+from foretype_gateway.http.replies import json_reply
+from foretype_gateway.models import ServedModel
+from foretype_gateway.request import check_size, check_tokens
+from foretype_gateway.tokenizing import tokenized
+
+MAX_TOKENIZED = 1 << 17  # characters for /tokenize, and tokens for /detokenize
+
+
+class _TokenizeBody(Struct):
+    model: str = ""
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _DetokenizeBody(Struct):
+    model: str = ""
+    tokens: list[int] = field(default_factory=list)
+
+
+class ModelRoutes:
+    def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
+        self._settings, self._completer, self._catalog = settings, completer, completer.catalog
+        self._started = int(time.time())
+
+    def models(self, asked: str) -> web.Response:
+        def entry(name: str) -> Json:
+            identity = {"id": name, "object": "model", "created": self._started, "owned_by": "foretype"}
+            return identity | {"max_model_len": self._context(name)}
+
+        if asked:
+            return json_reply(entry(self._catalog.resolve(asked)))
+        return json_reply({"object": "list", "data": [entry(name) for name in self._catalog.models]})
+
+    def health(self, query: Mapping[str, str]) -> web.Response:
+        asked = self._catalog.resolve(query["model"]) if query.get("model") else None
+        if problem := self._completer.problem(asked):
+            return json_reply({"status": "unavailable", "reason": problem}, 503)
+        problems = {name: self._completer.problem(name) for name in ([] if asked else self._catalog.models)}
+        unserved = {name: problem for name, problem in problems.items() if problem}
+        return json_reply({"status": "ok"} | ({"unserved": unserved} if unserved else Json()))
+
+    def props(self, query: Mapping[str, str]) -> web.Response:
+        name, settings = self._catalog.resolve(query.get("model", ""), is_a_hint=True), self._settings
+        defaults = sampling_settings(Sampling(settings.default_temperature), settings.default_max_tokens)
+        return json_reply(
+            {
+                "default_generation_settings": {"n_ctx": self._context(name), "params": defaults},
+                "total_slots": sum(revision.slots for revision in self._completer.availability.revisions[name]),
+                "model_alias": name,
+                "model_path": name,  # the real one is no business of a client's
+                "chat_template": self._model(name).chat_template,
+                "modalities": {"vision": False, "audio": False},
+                "is_sleeping": False,
+            }
+        )
+
+    async def tokenize(self, data: bytes) -> web.Response:
+        body = parse_body(data, _TokenizeBody)
+        check_size("the length of content in characters", len(body.content), MAX_TOKENIZED)
+        model = self._model(body.model)
+
+        def described(token: int) -> Json:
+            piece = model.piece_of(token) if token < len(model.vocabulary.pieces) else b""
+            try:
+                return {"id": token, "piece": piece.decode()}
+            except UnicodeDecodeError:
+                return {"id": token, "piece": list(piece)}
+
+        def work() -> web.Response:
+            opening = model.tokenizer.opening if body.add_special else []
+            tokens = opening + model.tokenizer.encode(body.content, markers=body.parse_special).ids
+            return json_reply({"tokens": list(map(described, tokens)) if body.with_pieces else tokens})
+
+        return await tokenized(len(body.content), work)
+
+    async def detokenize(self, data: bytes) -> web.Response:
+        body = parse_body(data, _DetokenizeBody)
+        check_size("the number of tokens", len(body.tokens), MAX_TOKENIZED)
+        model = self._model(body.model)
+        check_tokens(body.tokens, len(model.vocabulary.pieces))
+        return json_reply({"content": b"".join(map(model.piece_of, body.tokens)).decode(errors="replace")})
+
+    def _model(self, asked: str) -> ServedModel:
+        name = self._catalog.resolve(asked, is_a_hint=True)
+        served = self._completer.availability.revisions[name]
+        return served[0].model if served else self._catalog.models[name][0]
+
+    def _context(self, name: str) -> int:
+        revisions = self._completer.availability.revisions[name]
+        return min((revision.context for revision in revisions), default=self._catalog.models[name][0].context)

@@ -1,0 +1,28 @@
+"""Finds the route that was meant, however a client joined a pasted base URL and its own path."""
+
+from typing import NamedTuple
+
+_BASE_WORDS = {"v1", "chat", "completions", "completion", "infill"}  # what a pasted base URL may end with
+
+
+class Route(NamedTuple):
+    path: str
+    model: str = ""  # the rest of /v1/models/NAME
+
+
+def find_route(path: str) -> Route:
+    """Takes //v1/completions/, /v1/v1/completions, /v1completions, /v1/completions/models, /v1/infill and the like."""
+    segments = [segment.strip() for segment in path.split("/") if segment.strip()]
+    words: list[str] = []
+    for index, segment in enumerate(segments):
+        word = segment.lower()
+        words += ["v1", word[2:]] if word.startswith("v1") and word != "v1" else [word]
+        if words[-1] == "models" and _BASE_WORDS.issuperset(words[:-1]):
+            return Route("/v1/models", "/".join(segments[index + 1 :]))
+    if not words or not _BASE_WORDS.issuperset(words[:-1]):
+        return Route("/" + "/".join(words))
+    if words[-2:] == ["chat", "completions"]:
+        return Route("/v1/chat/completions")
+    if words[-1] == "completions" and "v1" in words:
+        return Route("/v1/completions")
+    return Route(f"/{words[-1]}")

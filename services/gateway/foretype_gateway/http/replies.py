@@ -1,0 +1,67 @@
+"""JSON replies, and errors as JSON, also for a request that never reaches a route."""
+
+import logging
+import math
+import sys
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from foretype.errors import Fault, RequestError, invalid
+from foretype_gateway.http.dialect import describe
+
+log = logging.getLogger("foretype.gateway")
+
+_STATUSES = {
+    Fault.INVALID: 400,
+    Fault.UNAUTHENTICATED: 401,
+    Fault.FORBIDDEN: 403,
+    Fault.UNKNOWN_MODEL: 404,
+    Fault.TOO_LARGE: 413,
+    Fault.RATE_LIMITED: 429,
+    Fault.OVERLOADED: 429,
+    Fault.INTERNAL: 500,
+    Fault.UNAVAILABLE: 503,
+    Fault.DEADLINE: 504,
+}
+
+
+def json_reply(value: object, status: int = 200) -> web.Response:
+    # Compact, as llama.vim drops a reply with a space after "content":.
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def error_reply(error: RequestError, status: int | None = None) -> web.Response:
+    response = json_reply({"error": describe(error)}, status or _STATUSES[error.fault])
+    if error.retry_after_s is not None:
+        response.headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
+        response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))
+    if error.fault is Fault.UNAUTHENTICATED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+class Connection(web.RequestHandler):
+    """aiohttp's own errors are plain text, and it logs tracebacks that quote the request, with its key or prompt."""
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        if isinstance(exc, HttpProcessingError):
+            error = invalid(f"the request is not HTTP that this gateway can read ({type(exc).__name__})")
+            log.info("refused a request: %s", error)
+        else:
+            error = RequestError(Fault.INTERNAL, "internal error; the gateway's log has it")
+            log.error("a request failed", exc_info=exc)
+        if request.writer.output_size:
+            raise ConnectionError("a part of the response has been sent")
+        response = error_reply(error, status)
+        response.force_close()
+        return response
+
+    def log_exception(self, *args: Any, **options: Any) -> None:
+        # The route has already refused a broken body. It is met again when the rest of it is discarded.
+        if not isinstance(sys.exception(), web.RequestPayloadError | HttpProcessingError):
+            super().log_exception(*args, **options)

@@ -1,0 +1,53 @@
+"""Starts again the children of `foretype up` that die."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from foretype.errors import StartupError
+from foretype.messages import Role
+from foretype.model.spec import parse_model
+from foretype.stack.processes import Child
+from foretype.stack.stack import Stack
+
+_RESTART_PAUSE_S = 1.0  # from a child's last start, so that one which cannot start does not spin
+
+
+@contextmanager
+def supervised(stack: Stack, say: Callable[[str], None]) -> Iterator[None]:
+    """On a thread, so that it goes on while the start waits for the other services, or for Redis."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.1):
+            for child in list(stack.group.children):
+                if child.has_joined and not child.is_running and time.monotonic() - child.started > _RESTART_PAUSE_S:
+                    if _was_replaced(stack, child):
+                        say(f"The {child.name} was stopped, and others serve its model; not starting it again.")
+                        stack.group.children.remove(child)
+                    else:
+                        say(f"The {child.name} {child.fate}; starting it again.")
+                        child.start()
+
+    thread = threading.Thread(target=watch, name="supervisor")
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _was_replaced(stack: Stack, child: Child) -> bool:
+    """Whether it is a worker that was drained after its owner had started others, as in a change of weights."""
+    if child.process.returncode != 0 or not child.name.endswith("worker"):
+        return False
+    model = parse_model(child.variables["FORETYPE_MODEL"]).name
+    own = {(socket.gethostname(), each.process.pid) for each in stack.group.children}
+    with suppress(StartupError):
+        cluster = stack.snapshot(patience_s=0).cluster
+        roles = {Role.DECODE, Role(child.name.removesuffix("-worker"))}
+        return any((card.host, card.pid) not in own for role in roles for card in cluster.workers(role, model))
+    return False

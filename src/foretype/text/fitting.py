@@ -1,0 +1,48 @@
+"""Cuts the parts of an infill request that cannot fit before they are tokenized, and counts what is left out."""
+
+from collections.abc import Sequence
+
+from foretype.text.chunks import ChunkedEncoder
+
+_JOINT = 64  # characters on either side of a cut, beyond which it changes no token
+
+
+class Fitter:
+    """Each part keeps more than the whole budget, so the exact trimming that follows still has its choice."""
+
+    def __init__(self, chunks: ChunkedEncoder, tenant: str, budget: int) -> None:
+        self._chunks, self._tenant, self._budget = chunks, tenant, budget
+        self.omitted = 0  # tokens; estimated for text that was never tokenized
+
+    def start_of(self, text: str, markers: bool = False) -> str:
+        overflow = self._chunks.overflow(text, self._budget, self._tenant, markers)
+        self.omitted += overflow.tokens
+        return text[: len(text) - overflow.characters]
+
+    def end_of(self, text: str) -> str:
+        overflow = self._chunks.overflow(text, self._budget, self._tenant, markers=False, keep_end=True)
+        self.omitted += overflow.tokens
+        return text[overflow.characters :]
+
+    def last_files(self, texts: Sequence[str], markers: bool) -> list[list[int]]:
+        """The tokens of the last files, back to the one that overfills the budget."""
+        files: list[list[int]] = []
+        tokens = characters = 0
+        for text in reversed(texts):
+            if tokens > self._budget:
+                self.omitted += len(text) * tokens // characters
+            else:
+                text = self.start_of(text, markers)
+                files.append(self._chunks.encode_settled(text, self._tenant, markers))
+                tokens, characters = tokens + len(files[-1]), characters + len(text)
+        return files[::-1]
+
+    def leave_out(self, text: str, start: int, end: int) -> None:
+        """Counts how many fewer tokens the text has without text[start:end]."""
+        if start != end:
+            before, after = text[max(start - _JOINT, 0) : start], text[end : end + _JOINT]
+            whole, joined = (
+                len(self._chunks.encode_settled(each, self._tenant, markers=False))
+                for each in (before + self.start_of(text[start:end]) + after, before + after)
+            )
+            self.omitted += max(whole - joined, 1)
