@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from foretype.client import Client, ForetypeError
 from foretype.stack.redis_server import find_redis_server
 from support.cluster import eventually, running_cluster
+from support.programs import foretype
 
 KEYS = f"""
 [[key]]
@@ -73,13 +74,21 @@ def refusal(address, key, **options):
 
 def test_every_route_needs_a_key_but_health_metrics_and_the_page(cluster):
     for headers in ({"Accept": "*/*"}, {"Authorization": "Bearer wrong"}, {"Authorization": "Basic red-key"}):
-        for path in ("/v1/completions", "/v1/chat/completions", "/completion", "/completions", "/infill"):
+        for path in (
+            "/v1/completions",
+            "/v1/chat/completions",
+            "/completion",
+            "/completions",
+            "/infill",
+            "/tokenize",
+            "/detokenize",
+        ):
             assert cluster.request(path, {"prompt": "x"}, headers=headers).status == 401
         statuses = [
             cluster.request(path, headers=headers).status
-            for path in ("/v1/models", "/v1/models/tiny", "/health", "/metrics", "/")
+            for path in ("/v1/models", "//models/tiny", "/props", "/health", "/metrics", "/")
         ]
-        assert statuses == [401, 401, 200, 200, 200]
+        assert statuses == [401, 401, 401, 200, 200, 200]
     assert [refusal(cluster.address, key).code.name for key in (None, "wrong")] == ["UNAUTHENTICATED"] * 2
     assert [refusal(cluster.address, key) for key in ("red-key", "hashed-key")] == [None, None]
     with grpc.insecure_channel(cluster.address) as channel:
@@ -144,8 +153,12 @@ def test_keys_reload_and_a_broken_file_changes_nothing(cluster, keys_file):
     keys_file.write_text("[[key]]\ntenant = ")
     eventually(lambda: "keeping the previous keys" in cluster.log())
     assert cluster.post("x", "green-key", max_tokens=1).status == 200
+    eventually(lambda: all(card.keys_problem for card in cluster.cards("gateway")))
+    assert "earlier keys" in foretype("status", "--redis-url", cluster.settings.redis_url).stdout
+    assert cluster.metric("foretype_keys_stale") == 1 and "not valid TOML" in foretype("check-keys", keys_file).stderr
     keys_file.write_text(KEYS)
     eventually(lambda: cluster.post("x", "blue-key", max_tokens=1).status == 200)
+    assert cluster.metric("foretype_keys_stale") == 0 and "Keys: 6" in foretype("check-keys", keys_file).stdout
 
 
 def test_a_reader_that_stalls_holds_up_nobody(cluster):

@@ -1,11 +1,15 @@
 import json
 
+import pytest
+
 from support.programs import foretype
 
 
+@pytest.mark.timeout(900)
 def test_a_short_chaos_run(tiny):
-    result = foretype("chaos", "--model", tiny, "--requests", 300, "--faults", 11, "--seed", 1)
+    result = foretype("chaos", "--model", tiny, "--requests", 300, "--faults", 15, "--streams", 200, "--seed", 1)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    assert len(report["faults"]) == 11 and report["requests"]["exact"] > 200 and report["requests"]["cancelled"]
+    assert len(report["faults"]) == 15 and report["requests"]["exact"] > 200 and report["requests"]["cancelled"]
+    assert [tally["exact"] >= 200 for tally in report["crowd"].values()] == [True, True]
     assert "Traceback" not in result.stderr

@@ -124,11 +124,9 @@ def test_an_error_in_mid_stream_is_still_a_choice_with_a_finish_reason(cluster):
         if reply.status == 200:
             break
     last = reply.events[-1]
-    assert (last["choices"][0]["text"], last["choices"][0]["finish_reason"], last["error"]["code"]) == (
-        "",
-        "error",
-        "deadline_exceeded",
-    )
+    [choice] = last["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["native_finish_reason"]) == ("", "length", "error")
+    assert last["error"]["code"] == "deadline_exceeded" and openai.types.Completion.model_validate(last)
     assert reply.raw.endswith(b"data: [DONE]\n\n")
 
 

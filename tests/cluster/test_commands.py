@@ -7,35 +7,45 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import psutil
 import pytest
 
+from foretype.client import Client
 from foretype.errors import StartupError
+from foretype.stack.processes import ProcessGroup
+from foretype.stack.redis_server import find_program
+from support import checkpoints
 from support.cluster import eventually, running_cluster
 from support.programs import foretype
 
 
 @contextmanager
-def up(tiny, folder, reserve_port):
-    port = reserve_port()
-    command = [sys.executable, "-m", "foretype", "up", "--model", str(tiny), "--grpc-port", str(port)]
+def up(tiny, folder, reserve_port, *flags, until="Ctrl-C"):
+    """Gives the process, its gRPC address, a function for what it has said so far, and its variables."""
+    port, log = reserve_port(), folder / "output"
+    command = [sys.executable, "-m", "foretype", "up", "--model", f"tiny={tiny}", "--grpc-port", str(port)]
     variables = os.environ | {"FORETYPE_HTTP_PORT": str(reserve_port()), "TMPDIR": str(folder)}
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables
-    ) as process:
+    with (
+        log.open("ab") as output,
+        subprocess.Popen([*command, *map(str, flags)], stdout=output, stderr=output, env=variables) as process,
+    ):
         try:
-            said = ""
-            while "Ctrl-C" not in said:
-                line = process.stdout.readline()
-                assert line, said
-                said += line
-            yield process, f"127.0.0.1:{port}", said, variables
+            eventually(lambda: until in log.read_text() or process.poll() is not None, 300)
+            assert process.poll() is None, log.read_text()
+            yield process, f"127.0.0.1:{port}", log.read_text, variables
         finally:
             process.kill()
+            print(log.read_text())
+
+
+def workers_of(variables):
+    return json.loads(foretype("status", "--json", env=variables).stdout or '{"workers": []}')["workers"]
 
 
 def assert_all_gone(processes, folder, shared_memory):
@@ -52,14 +62,16 @@ def folder(tmp_path_factory):
 def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_port):
     shared_memory = set(Path("/dev/shm").glob("*"))
     with up(tiny, folder, reserve_port) as (process, address, said, variables):
-        assert f"--address {address}" in said
+        assert f"--address {address}" in said()
         answer = foretype("complete", "def f", "--address", address, "--max-tokens", 9)
         assert answer.returncode == 0 and answer.stdout.strip()
         assert foretype("complete", "-", "--address", address, "--max-tokens", 9, input="def f").stdout == answer.stdout
         assert "decode-" in foretype("status", env=variables).stdout
 
         def workers():
-            report = json.loads(foretype("status", "--json", "--redis-url", re.search(r"redis://\S+", said)[0]).stdout)
+            report = json.loads(
+                foretype("status", "--json", "--redis-url", re.search(r"redis://\S+", said())[0]).stdout
+            )
             assert [queue["length"] for queue in report["queues"]] == [0, 0, 0]
             return {worker["role"]: worker for worker in report["workers"]}
 
@@ -69,7 +81,8 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_por
         assert foretype("complete", "def g", "--address", address).returncode == 0
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0 and "Traceback" not in process.stdout.read()
+        assert process.wait(60) == 0 and "Traceback" not in said()
+        assert "killed by SIGKILL" in said() and said().count('"message": "request"') == 3
     assert_all_gone(children, folder, shared_memory)
 
 
@@ -79,6 +92,102 @@ def test_the_children_exit_when_up_is_killed(tiny, folder, reserve_port):
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) >= 5
     assert_all_gone(children, folder, shared_memory)
+
+
+@pytest.mark.parametrize("password", [None, "p@ss word"])
+def test_only_its_owner_can_read_or_write_the_private_redis(tiny, folder, reserve_port, password):
+    port, queue = reserve_port(), "foretype:queue:tiny:interactive"
+    flags = ["--redis-port", port, "--prefill", 0, *(["--redis-password", password] if password else [])]
+    with up(tiny, folder, reserve_port, *flags) as (process, _, said, variables):
+
+        def stranger(command):
+            call = [find_program("cli"), "-p", str(port), *command.split()]
+            return subprocess.run(call, capture_output=True, text=True, timeout=60).stdout
+
+        for command in ("MONITOR", f"XRANGE {queue} - +", f"XINFO STREAM {queue}", f"DUMP {queue}", f"DEL {queue}",
+                        "CONFIG GET *", "ACL LIST", "SLOWLOG GET", "EVAL return 0", "SYNC"):  # fmt: skip
+            assert re.search("NOPERM|NOAUTH", stranger(command.replace("MONITOR", "ACL DRYRUN default MONITOR"))), (
+                command
+            )
+        if not password:
+            assert queue in stranger("--scan --pattern foretype:*") and stranger(f"XLEN {queue}") == "0\n"
+            assert "scheduler-" in stranger(f"XINFO GROUPS {queue}") and '"decode"' in stranger(
+                "HVALS foretype:members"
+            )
+            assert "permission" in foretype("redis-cli", "ACL", "DRYRUN", "default", "MONITOR", env=variables).stdout
+        assert "entries-added" in foretype("redis-cli", "--raw", "XINFO", "STREAM", queue, env=variables).stdout
+        assert len(workers_of(variables)) == 1
+        [note] = folder.glob("foretype-*/stack-*")
+        secret = unquote(urlsplit(note.read_text()).password)
+        assert not note.stat().st_mode & 0o077 and secret not in said()
+        assert not any(secret in " ".join(child.cmdline()) for child in psutil.Process(process.pid).children())
+
+
+def test_the_documented_change_of_weights_ends_with_the_new_ones_alone(tiny, byte_tokenizer, folder, reserve_port):
+    new = checkpoints.save(folder / "new", checkpoints.build_model("qwen2", byte_tokenizer, seed=1), byte_tokenizer)
+    with up(tiny, folder, reserve_port, "--lease-s", 10) as (_, _, said, variables), ProcessGroup() as group:
+        old, url = workers_of(variables), re.search(r"redis://\S+", said())[0]
+        command = [sys.executable, "-m", "foretype", "up", "--workers-only", "--model", f"tiny={new}"]
+        newcomer = group.spawn("up", [*command, "--redis-url", url], {"TMPDIR": str(folder)})
+        eventually(lambda: len(workers_of(variables)) == 4, 300)
+        for worker in old:
+            os.kill(worker["pid"], signal.SIGTERM)
+        eventually(lambda: said().count("not starting it again") == 2)
+        assert [worker["revision"] != old[0]["revision"] for worker in workers_of(variables)] == [True, True]
+        newcomer.signal(signal.SIGTERM)
+        newcomer.wait(60)
+
+
+def test_a_worker_that_dies_while_another_is_starting_is_started_again(tiny, folder, reserve_port):
+    with up(tiny, folder, reserve_port, "--decode", 2, "--prefill", 0, until="Starting") as (
+        process,
+        address,
+        said,
+        variables,
+    ):
+
+        def decode_workers():
+            found = [each for each in psutil.Process(process.pid).children() if "decode-worker" in each.cmdline()]
+            return found if len(found) == 2 else None
+
+        serving, late = eventually(decode_workers)
+        late.suspend()
+        eventually(lambda: workers_of(variables), 300)
+        with Client(address) as client:
+            stream = client.stream([5], max_tokens=2000, ignore_eos=True)
+            next(stream)
+            serving.kill()
+            eventually(lambda: "starting it again" in said())
+            late.resume()
+            assert list(stream)[-1].usage.completion_tokens == 2000
+        eventually(lambda: "is ready" in said())
+
+
+def test_up_names_the_signal_that_ended_a_start(tiny, folder, reserve_port):
+    with up(tiny, folder, reserve_port, until="Starting") as (process, _, said, _):
+        children = psutil.Process(process.pid).children
+        eventually(lambda: [each for each in children() if "decode-worker" in each.cmdline()])[0].send_signal(
+            signal.SIGBUS
+        )
+        assert process.wait(120) == 1 and "could not start; it was killed by SIGBUS" in said()
+
+
+def has_ipv6():
+    with suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+
+
+@pytest.mark.skipif(not has_ipv6(), reason="needs IPv6")
+def test_the_wildcard_address_serves_both_families(tiny, folder, reserve_port):
+    (folder / "keys.toml").write_text('[[key]]\ntenant = "a"\nsecret = "k"')
+    flags = ["--host", "[::]", "--api-keys", folder / "keys.toml", "--prefill", 0]
+    with up(tiny, folder, reserve_port, *flags) as (_, address, said, _):
+        url = re.search(r"Playground +(\S+)", said())[1]
+        for host in ("127.0.0.1", "[::1]"):
+            with urllib.request.urlopen(url.replace("127.0.0.1", host)) as page:
+                assert page.status == 200
+            with Client(address.replace("127.0.0.1", host), "k") as client:
+                assert client.complete([5], max_tokens=1).finish_reason
 
 
 def test_up_can_add_only_workers_to_a_cluster(tiny):

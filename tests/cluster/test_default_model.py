@@ -72,6 +72,27 @@ def test_a_prompt_that_ends_in_mid_word(cluster):
     assert cluster.post("Five, Four, Thre", max_tokens=4, token_healing=False).text.startswith("epenny")
 
 
+@pytest.mark.parametrize("prompt", ["cheap flights", "used cars", "len(names", "return results"])
+def test_a_finished_word_goes_on_as_it_would_without_healing(cluster, prompt):
+    expected = cluster.post(prompt, max_tokens=4, token_healing=False).text
+    assert cluster.post(prompt, max_tokens=4).text == cluster.client.complete(prompt, max_tokens=4).text == expected
+    assert cluster.post("import numpy as n", max_tokens=1).text == "p"
+
+
+@pytest.mark.parametrize("indentation", [" " * 4, " " * 8, " " * 12, " " * 17, "\t\t"])
+def test_healing_does_not_run_away_on_indentation(cluster, indentation):
+    file = "def f(path):\n    with open(path) as file:\n        return file.read()\n"
+    answer = cluster.post(file + indentation, stop="\n", max_tokens=12).text
+    assert len(answer) - len(answer.lstrip()) <= 8
+
+
+def test_a_repeated_question_draws_anew(cluster):
+    for first in ({}, {"temperature": 1}):
+        typed = cluster.post("Once upon a", max_tokens=1, **first).text
+        answers = {cluster.post("Once upon a" + typed, temperature=1, max_tokens=12).text for _ in range(6)}
+        assert len(answers) > 3
+
+
 def test_line_endings_and_a_bom_change_only_the_line_endings(cluster):
     file = "import os\nimport sys\n\n\ndef main():\n    pa"
     options = {"max_tokens": 30, "logprobs": 0}

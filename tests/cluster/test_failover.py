@@ -14,26 +14,11 @@ from http.client import HTTPConnection
 import pytest
 
 from foretype.client import Client, ForetypeError
-from foretype.messages import Sampling
 from support import checkpoints
 from support.cluster import Reply, eventually, running_cluster
-from support.doctored_worker import POISON, wrapper
+from support.doctored_worker import POISON
 from support.engines import generate, make_engine, make_request
-
-_seeds = itertools.count()
-
-
-@contextmanager
-def slow_cluster(tiny, decode=2, prefill=1, schedulers=1, mode="slow", **settings):
-    with running_cluster(
-        own_redis=True, start=False, model=f"tiny={tiny}", speculate=False, **{"lease_s": 2} | settings
-    ) as cluster:
-        for service in ["gateway"] + ["scheduler"] * schedulers:
-            cluster.stack.spawn(service)
-        for service in ["prefill-worker"] * prefill + ["decode-worker"] * decode:
-            cluster.stack.spawn(service, wrapper(mode))
-        cluster.wait_until_ready()
-        yield cluster
+from support.streams import Stream, busy, leader, slow_cluster
 
 
 @pytest.fixture(scope="module")
@@ -45,38 +30,6 @@ def cluster(tiny):
 @pytest.fixture(scope="module")
 def engine(tiny):
     return make_engine(tiny)
-
-
-class Stream:
-    """A seeded request in progress, which knows what an undisturbed run gives."""
-
-    def __init__(self, client, engine, prompt_tokens=150, max_tokens=60, **options):
-        for seed in _seeds:
-            prompt = random.Random(seed).choices(range(3, 690), k=prompt_tokens)
-            [self._expected] = generate(engine, make_request(prompt, max_tokens, sampling=Sampling(1.0, seed=seed)))
-            if POISON not in self._expected:
-                break
-        self._stream = client.stream(
-            prompt, max_tokens=max_tokens, temperature=1.0, seed=seed, ignore_eos=True, **options
-        )
-        self._tokens = []
-
-    def read(self, count):
-        while len(self._tokens) < count:
-            self._tokens += next(self._stream).token_ids
-        return self
-
-    def assert_undisturbed(self):
-        assert self._tokens + [token for response in self._stream for token in response.token_ids] == self._expected
-
-
-def busy(cluster, role):
-    return cluster.child(eventually(lambda: next((card for card in cluster.cards(role) if card.running), None)))
-
-
-def leader(cluster):
-    view = cluster.stack.snapshot().cluster
-    return cluster.child(view.members[view.leader])
 
 
 @contextmanager
@@ -127,6 +80,79 @@ def test_a_standby_scheduler_takes_over(cluster, engine, how):
         assert [group["name"] for group in client.xinfo_groups("foretype:queue:tiny:interactive")] == [
             client.get("foretype:leader")
         ]
+
+
+def test_running_streams_outlive_their_scheduler_without_being_sent_again(cluster, engine):
+    old, computed = leader(cluster), cluster.counter("decode", "prompt_tokens_computed")
+    streams = [Stream(cluster.client, engine, max_tokens=300).read(2) for _ in range(3)]
+    abandoned = cluster.client.stream([5], max_tokens=2000, ignore_eos=True)
+    next(abandoned)
+    lost, generated = cluster.metric("foretype_attempts_lost_total"), cluster.cards("decode")
+    old.kill()
+    abandoned.close()  # its cancellation goes to a scheduler that is dead
+    eventually(lambda: leader(cluster) is not old)
+    for stream in streams:
+        stream.assert_undisturbed()
+    assert cluster.metric("foretype_attempts_lost_total") == lost
+    old.start()
+    cluster.wait_until_ready()
+    assert cluster.counter("decode", "prompt_tokens_computed") == computed + 1
+    before = sum(card.counters.get("generated_tokens", 0) for card in generated)
+    assert cluster.counter("decode", "generated_tokens") < before + 1500
+
+
+def test_admitted_streams_are_not_refused_when_they_outnumber_the_queue(tiny, engine):
+    with slow_cluster(tiny, prefill=0, max_running=6, max_queue=1) as cluster:
+        streams = [Stream(cluster.client, engine, prompt_tokens=5, max_tokens=250).read(1) for _ in range(12)]
+        cluster.stop(busy(cluster, "decode"))
+        for stream in streams:
+            stream.assert_undisturbed()
+        assert cluster.metric("foretype_attempts_lost_total") > 1
+
+
+def test_a_failed_hand_off_is_computed_by_its_receiver_and_released_at_once(tiny, engine):
+    with slow_cluster(tiny, decode=1, mode="clumsy", handoff_lease_s=3600, lease_s=10) as cluster:
+        for _ in range(3):
+            Stream(cluster.client, engine, max_tokens=5).assert_undisturbed()
+        assert cluster.counter("decode", "handoffs_failed") == 3  # which first waits until no block is in use
+
+
+def test_an_offer_that_is_never_pulled_is_released(tiny):
+    with slow_cluster(tiny, decode=1, handoff_lease_s=3600, lease_s=10) as cluster:
+        [decode] = cluster.stack.children("decode-worker")
+        decode.signal(signal.SIGSTOP)
+        cluster.client.complete(list(range(100, 300)), max_tokens=1, deadline_ms=4000)  # it ends at prefill
+        time.sleep(4)
+        decode.signal(signal.SIGCONT)
+        assert cluster.counter("decode", "handoffs") == 0
+
+
+def test_requests_wait_for_the_only_worker_while_it_drains(tiny):
+    with slow_cluster(tiny, decode=1, prefill=0, recovery_s=1, drain_s=300) as cluster, ThreadPoolExecutor() as pool:
+        [old] = cluster.stack.children("decode-worker")
+        running = cluster.client.stream([5], max_tokens=2000, ignore_eos=True)
+        next(running)
+        old.signal(signal.SIGTERM)
+        eventually(lambda: cluster.request("/health").status == 503)
+        time.sleep(1.5)
+        waiting = pool.submit(cluster.client.complete, [6], max_tokens=2, ignore_eos=True)
+        cluster.stack.spawn("decode-worker")
+        assert waiting.result().usage.completion_tokens == 2
+
+
+def test_an_answer_that_has_begun_does_not_go_on_with_other_weights(tiny, byte_tokenizer, tmp_path):
+    checkpoints.save(tmp_path, checkpoints.build_model("qwen2", byte_tokenizer, seed=1), byte_tokenizer)
+    with slow_cluster(tiny, decode=1, prefill=0, recovery_s=1, max_output_tokens=4000) as cluster:
+        [old], stream = (
+            cluster.stack.children("decode-worker"),
+            cluster.client.stream([5], max_tokens=4000, ignore_eos=True),
+        )
+        next(stream)
+        cluster.stack.spawn("decode-worker", model=f"tiny={tmp_path}")
+        cluster.wait_until_ready()
+        cluster.stop(old)
+        with pytest.raises(ForetypeError, match="weights of tiny that began this answer"):
+            list(stream)
 
 
 def test_redis_restarts_empty(cluster, engine):

@@ -176,3 +176,24 @@ def test_bad_numbers_are_refused_by_name_and_the_batch_is_untouched(ask, cluster
 def test_sizes_past_their_limits_are_refused(ask, options, limit):
     with pytest.raises(Refusal, match=f"limit is {limit}"):
         ask("3", **options)
+
+
+def test_one_rule_for_each_limit(ask, cluster):
+    for options in ({"deadline_ms": 3_600_001}, {"repetition_penalty": 0.009}, {"stop": [""] * 65}):
+        with pytest.raises(Refusal):
+            ask("3", **options)
+    for options in ({"deadline_ms": 3_600_000}, {"deadline_ms": 0}, {"repetition_penalty": 0.01}):
+        assert ask("3", max_tokens=1, **options)[2][1] == 1
+    with grpc.insecure_channel(cluster.address) as channel:
+        call = channel.unary_stream("/foretype.v1.Completion/Complete", pb.CompleteRequest.SerializeToString)
+        assert list(call(pb.CompleteRequest(prompt="3"), timeout=7200))
+        with pytest.raises(grpc.RpcError, match="deadline_ms must be"):
+            list(call(pb.CompleteRequest(prompt="3", deadline_ms=3_600_001), timeout=60))
+        with pytest.raises(grpc.RpcError, match="context files is 100000"):
+            list(call(pb.CompleteRequest(context_files=[pb.ContextFile()] * 100_000)))
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 1}, {"stop": ["pha"]}, {}])
+def test_the_finish_comes_without_text(ask, options):
+    *chunks, last = ask("3", **options)[0]
+    assert all(chunks) and chunks and last == ""

@@ -202,6 +202,17 @@ def test_urgent_work_preempts_and_the_preempted_resume(tiny, plain, limit):
     assert [each.tokens[70:] for each in bulk] == [plain(prompt, 20) for prompt in prompts[:2]]
 
 
+@pytest.mark.parametrize(("token_s", "least", "most"), [(0.001, 16, 16), (0.1, 7, 9), (1.0, 3, 3)])
+def test_less_urgent_work_fills_what_a_step_can_carry_beside_a_keystroke(tiny, token_s, least, most):
+    engine = make_engine(tiny, speculate=False)
+    for first in range(15):
+        add(engine, make_request([10 + first], priority=Priority.STANDARD))
+    urgent = add(engine, make_request([5]))
+    engine.pace.step_s, engine.pace.token_s = 1.0, token_s
+    planned = step(engine)
+    assert urgent in planned.sequences and least <= planned.tokens <= most
+
+
 def test_preempted_work_ages_back_in(tiny):
     engine = make_engine(tiny, max_running=1, speculate=False)
     bulk = add(engine, make_request([5], 3, priority=Priority.BATCH))

@@ -32,6 +32,10 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, warper
     shares = np.bincount(draws, minlength=len(LOGITS)) / len(draws)
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=0.02)
+    draw = sampler.Draw(Sampling(0.8, **options, reports_filtered=True), [0], 1, None, 20)
+    reported = dict(sampler.sample(LOGITS[None], [draw])[0].logprob.filtered.alternatives)
+    assert len(reported) == min(np.count_nonzero(expected), 20)
+    np.testing.assert_allclose(np.exp(list(reported.values())), expected[list(reported)], rtol=1e-4)
 
 
 @given(
@@ -55,4 +59,6 @@ def test_penalties_and_bias():
     assert choice([3, 0, 0], 1, frequency_penalty=0.2) == 0
     assert choice([3, 0, 0, 0], 1, frequency_penalty=0.2) == 1
     assert choice([0, 1], 2, repetition_penalty=1.5) == 2  # here the prompt counts too
+    assert choice([0, 1], 2, repetition_penalty=1.5, penalty_window=1) == 0
+    assert choice([0], 1, presence_penalty=1, penalty_window=1) == 1
     assert choice([0], 1, logit_bias=((3, 5.0),)) == 3

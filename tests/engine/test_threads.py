@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.cpu.cores import usable_cores
+from support.cluster import eventually
 from support.engines import make_backend
 
 RIVAL = """
@@ -17,16 +20,22 @@ while True:
 """
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="one thread can only stand in for another on a second core")
 def test_a_task_that_two_threads_compute_is_written_once(tiny):
-    """On two otherwise idle cores, the rival makes one thread stand in for the other in about a third of the steps."""
+    """It goes on until the rival has made one thread stand in for the other often enough, however long that takes."""
     capacity = Capacity(512, 520, 4, 20)
     spans = [Span(range(470), 0, range(16), 30), Span(range(300, 340), 0, range(16, 20), 10)]
     alone, team = (make_backend("cpu", tiny, capacity, threads) for threads in (1, 2))
     expected = alone.forward(spans)
+
+    def has_seen_enough():
+        for _ in range(20):
+            assert np.array_equal(team.forward(spans), expected)
+        return team.rescued_tasks >= 30
+
     with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
         try:
             rival.stdout.readline()
-            for _ in range(300):
-                assert np.array_equal(team.forward(spans), expected)
+            eventually(has_seen_enough, 240)
         finally:
             rival.kill()

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from foretype.messages import Sampling
 from foretype.model.checkpoint import Checkpoint
-from foretype.text.prompt import text_prompt
+from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.suggestions import Scope, Suggestions
 from support import checkpoints
-from support.engines import generate, make_engine, make_request
+from support.engines import answer_of, make_engine, make_request
 
 SCOPE = Scope("tenant", "revision", 0)
 samplings = st.just(Sampling()) | st.builds(
@@ -49,15 +49,16 @@ def test_known_tokens_are_the_models_own(kind, tmp_path):
             tail = spell(prompt.taken_back)
             recall = suggestions.recall(SCOPE, tokenizer.vocabulary, prompt.tokens, tail, sampling, seeded)
             assert not seeded or recall.sampling == sampling
-            [answer] = generate(engine, make_request(prompt.tokens, 10, tail=tail, sampling=recall.sampling))
+            fields = {"tail": tail, "stem": usual_stem(tokenizer, prompt), "sampling": recall.sampling}
+            answer, forced = answer_of(engine, make_request(prompt.tokens, 10, **fields))
             assert answer[: len(recall.known)] == recall.known[: len(answer)]
             assert spell(answer).startswith(tail)
-            seen.update(known=bool(recall.known), likely=bool(recall.likely))
-            suggestions.remember(SCOPE, prompt.tokens, tail, recall.sampling, array("I", answer), 10)
+            seen.update(known=bool(recall.known), likely=bool(recall.likely), forced=forced)
+            suggestions.remember(SCOPE, prompt.tokens, tail, recall.sampling, array("I", answer), 10).forced = forced
             text = text[:typed] if typed < 0 else text + spell(answer)[len(tail) :].decode(errors="ignore")[:typed]
 
     check()
-    assert seen["known"] > 50 and seen["likely"] > 20
+    assert seen["known"] > 50 and seen["likely"] > 20 and seen["forced"] > 20
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,12 @@ def test_an_unseeded_request_inherits_the_seed_only_while_typing_through(typed):
     assert typed(" alpha", old, new).sampling == new
 
 
+@pytest.mark.parametrize("old", [Sampling(), Sampling(temperature=0.7, seed=1), Sampling(1.0, top_k=5, seed=1)])
+def test_no_seed_is_inherited_from_a_suggestion_that_was_drawn_in_another_way(typed, old):
+    new = Sampling(temperature=1.0, seed=2)
+    assert typed(" alpha be", old, new).sampling == new
+
+
 def test_penalties_get_a_draft_and_no_answer(typed):
     sampling = Sampling(presence_penalty=0.5)
     recall = typed(" alpha be", sampling, sampling)
@@ -98,7 +105,7 @@ def test_nothing_crosses_tenants_or_revisions(typed, scope):
 def test_an_editors_suggestion_is_only_a_draft_once_its_anchor_has_moved(tiny):
     tokenizer, suggestions = Tokenizer(Checkpoint(str(tiny))), Suggestions(1 << 20)
     answer, prompt = tokenizer.encode(" beta gamma", True).ids, list(range(100, 200))
-    key = suggestions.remember(SCOPE, prompt, b"", Sampling(), answer, 10)
+    key = suggestions.remember(SCOPE, prompt, b"", Sampling(), answer, 10).key
     for editors_own, likely in (([key], b" gamma"), ([], b"")):
         moved = prompt[20:] + answer[:1]
         recall = suggestions.recall(SCOPE, tokenizer.vocabulary, moved, b"", Sampling(), False, editors_own)

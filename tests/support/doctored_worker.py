@@ -4,8 +4,10 @@ slow    every step takes 20 ms longer, so that tests can act in mid-stream
 poison  as slow, and a step that holds the token POISON kills the process
 hang    as slow, and a step that holds the token POISON never ends
 greedy  as slow, and a step that holds the token POISON runs out of memory
+clumsy  as slow, and every hand-off raises an error that nothing expects, in its exchange or before it by turns
 """
 
+import itertools
 import os
 import sys
 import threading
@@ -26,11 +28,19 @@ if __name__ == "__main__":
 
     def misbehave(self, spans, draws=()):
         time.sleep(0.02)
-        if mode != "slow" and any(POISON in span.tokens for span in spans):
+        if mode not in ("slow", "clumsy") and any(POISON in span.tokens for span in spans):
             if mode == "greedy":
                 raise MemoryError
             os._exit(1) if mode == "poison" else threading.Event().wait()
         return forward(self, spans, draws)
+
+    if mode == "clumsy":
+        from foretype.handoff.peers import Peers
+        from foretype.handoff.receiver import Receiver
+
+        pull, turns = Peers.pull, itertools.count()
+        Peers.pull = lambda *arguments: pull(*arguments) if next(turns) % 2 else {}["unexpected"]
+        Receiver._exchange = lambda *_: {}["unexpected"]
 
     CpuBackend.forward = misbehave
     sys.argv = ["foretype", sys.argv[-1]]

@@ -81,3 +81,19 @@ def generate(engine, *requests):
         step(engine)
     assert engine.pool.in_use == 0
     return [sequence.tokens[len(sequence.request.prompt) :] for sequence in sequences]
+
+
+def outputs_of(engine, request):
+    sequence, outputs = add(engine, request), []
+    while not (outputs and outputs[-1].done):
+        engine.batcher.admit()
+        planned = engine.plan()
+        outputs += [output for _, output in engine.commit(planned, engine.run(planned))]
+    engine.batcher.remove(sequence)
+    return outputs
+
+
+def answer_of(engine, request):
+    """Its tokens, and whether their spelling of the tail was forced."""
+    outputs = outputs_of(engine, request)
+    return [token for output in outputs for token in output.tokens], outputs[0].forced

@@ -7,6 +7,7 @@ from foretype.bench.results import load, summarize
 from foretype.bench.runner import Outcome
 from foretype.bench.sweep import sweep
 from foretype.bench.trace_file import Arrival, read_trace
+from foretype.bench.trace_times import DateOrder, TimeUnit
 from foretype.bench.workloads import Ask, Workloads
 from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
@@ -30,9 +31,16 @@ SAVED = {
     "an exponent": CLEAN.replace("4808", "4.808E+03"),
     "other columns, other order": "id,output_tokens,time,prompt_tokens\n2,8,11.5,30\n1,10,10,4808\n",
     "ISO with zones": dated("2023-11-01T23:59:59.25Z", "2023-11-02T01:00:00.75+01:00"),
-    "American": dated("11/1/2023 11:59:59.25 PM", "11/2/2023 12:00:00.75 AM"),
-    "day first": dated("01/11/23 23:59:59.25", "02/11/23 00:00:00.75"),
-    "German": "sep=;\n" + dated("01.11.2023 23:59:59,25", "02.11.2023 00:00:00,75", ";"),
+    "American": dated("11/13/2023 11:59:59.25 PM", "11/14/2023 12:00:00.75 AM"),
+    "day first": dated("12/11/23 23:59:59.25", "13/11/23 00:00:00.75"),
+    "German": "sep=;\n" + dated("30.11.2023 23:59:59,25", "01.12.2023 00:00:00,75", ";"),
+    "either order, on one day": dated("03/04/2023 10:00:00", "03/04/2023 10:00:01.5"),
+    "a month's name": dated("16 Nov 2023 18:17:03", '"Nov 16, 2023 6:17:04.5 PM"'),
+    "a decimal comma": dated("999", "1000,5", ";"),
+    "thousands and decimals": dated("999", '"1,000.5"'),
+    "a comment, and a note of two lines": 'time,prompt_tokens,output_tokens,note\n# x\n0,4808,10,"a\nb"\n1.5,30,8,5" disk',
+    "epoch microseconds": dated("1698883199250000", "1698883200750000"),
+    "epoch nanoseconds": dated("1698883199250000001", "1698883200750000001"),
     "epoch milliseconds": dated("1698883199250", "1698883200750"),
 }
 
@@ -52,12 +60,39 @@ def test_a_trace_means_the_same_however_it_was_saved(tmp_path, how):
         (CLEAN.replace(",30,", ",,"), "line 3: ''"),
         (CLEAN.replace("4808", "4,808"), "line 2 has 4 cells"),
         (dated("noon", "nan"), "line 2: 'noon'"),
+        (HEAD.replace("\n", ",Note\n") + '0,100,10,"5 inch\n1,100,10,\n', "line 2 has a quote"),
+        (HEAD.replace("\n", ",Note\n") + '0,100,10,"5 inch\n1,100,10,7"\n2,1,1,\n', "line 2 has a quote"),
+        (dated("0", "#N/A"), "line 3: '#N/A'"),
+        (dated("#VALUE!", "0"), "line 2: '#VALUE!'"),
+        (dated("45246.761851", "45246.762545"), "line 2.*--time-unit"),
+        (dated("999", '"1,000"'), "line 3: '1,000'.*thousands"),
+        (dated("999", "1.000", ";"), "line 3: '1.000'.*thousands"),
+        (dated("1.69888E+12", "1.69888E+12"), "line 2.*rounded"),
+        (dated("11/1/2023 23:59", "11/2/2023 00:01"), "line 2.*--dates"),
+        (dated("13/11/2023 23:59", "11/14/2023 00:01"), "line 2.*month-first"),
+        (dated("18:17:03", "18:17:04"), "line 2: '18:17:03'"),
+        (dated("2023-11-05 01:59 CST", "2023-11-05 02:00 CST"), "line 2"),
     ],
 )
 def test_a_traces_mistake_is_named(tmp_path, text, cause):
     (tmp_path / "trace").write_text(text)
     with pytest.raises(StartupError, match=cause):
         read_trace(tmp_path / "trace")
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (dated("45246.5", "45247.5"), {"unit": TimeUnit.DAYS}),
+        (dated("0", "86400000"), {"unit": TimeUnit.MS}),
+        (dated("11/1/2023 10:00", "11/2/2023 10:00"), {"order": DateOrder.MONTH_FIRST}),
+        (dated("01.11.2023 10:00", "02.11.2023 10:00"), {"order": DateOrder.DAY_FIRST}),
+        (dated("2023-11-01 10:00", "2023-11-02 10:00"), {"order": DateOrder.DAY_FIRST}),
+    ],
+)
+def test_an_option_settles_what_a_trace_leaves_open(tmp_path, text, options):
+    (tmp_path / "trace").write_text(text)
+    assert read_trace(tmp_path / "trace", **options)[1].at == 86_400
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

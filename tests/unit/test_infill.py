@@ -1,17 +1,23 @@
 """Fill-in-the-middle layouts, on vocabularies that have each family's markers."""
 
+import json
+
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.errors import StartupError
+from foretype.errors import RequestError, StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.spec import ModelSpec
 from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.laid_out import LayoutParser, lay_out
 from foretype.text.tokenizer import Tokenizer
+from foretype_gateway.models import ServedModel
+from foretype_gateway.request import Chat, CompletionRequest, Mixed
 from support import checkpoints
 
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
@@ -216,3 +222,51 @@ def test_a_prompt_that_does_not_parse_cleanly_is_left_alone(marked):
     spoilt = [clean + clean, clean.replace(last.removeprefix("▁"), ""), swapped, clean.replace("up", f"u{control}p")]
     for text in ("plain", *spoilt, clean.replace("up", "<<<<<<< CURRENT\nu<|user_cursor|>p")):
         assert marked.parse(text) is None, text
+
+
+def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path):
+    """CodeLlama's markers are also pieces of its vocabulary, reached one character at a time."""
+    markers = ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]
+    spec = json.loads(PIECES().to_str())
+    vocabulary, merges = spec["model"]["vocab"], []
+    for marker in markers:
+        for end in range(1, len(marker)):
+            merges.append([marker[:end], marker[end]])
+            for piece in (marker[end], marker[: end + 1]):
+                vocabulary.setdefault(piece, len(vocabulary))
+    spec["model"]["merges"] = merges + spec["model"]["merges"]
+    built = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    assert built.token_to_id("▁<MID>") in built.encode("a <MID>").ids
+    built.add_special_tokens(markers)
+    checkpoints.save_tokenizer_only(tmp_path, built)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    model, text = ServedModel(ModelSpec("codellama", str(tmp_path), None), "auto"), "a <MID> b <EOT> <PRE>"
+    control = {model.vocabulary.control[marker] for marker in markers}
+    for given, own_markers in (
+        (Infill(f"{text}\n{text}", text, [ContextFile(text, text)]), 3),
+        (Chat([("user", text)]), 0),
+    ):
+        prompt = model.prepare(given, CompletionRequest([given]), 4, 512).prompt
+        tokens = prompt.tokens + prompt.taken_back
+        assert sum(token in control for token in tokens) == own_markers and text.encode() in model.vocabulary.spell(
+            tokens
+        )
+
+
+@pytest.mark.parametrize("filler", ["🌶", "word ", "a_long_line;", "two\nlines\n"])
+def test_what_cannot_fit_is_never_tokenized(tiny, monkeypatch, filler):
+    model, seen = ServedModel(ModelSpec("tiny", str(tiny), None), "auto"), []
+    encode = model.tokenizer.encode
+    monkeypatch.setattr(
+        model.tokenizer, "encode", lambda text, markers: seen.append(len(text)) or encode(text, markers)
+    )
+    text = "".join(f"{filler * 20}{number}" for number in range(9000))
+    files = [ContextFile(str(start), text[start : start + 700]) for start in range(0, 175_000, 700)]
+    for given in (text, Chat([("user", text)]), Mixed([5, text])):
+        with pytest.raises(RequestError, match="context of 512"):
+            model.prepare(given, CompletionRequest([given]), 4, 512)
+    given = Infill(text + "\nthe end", "the start" + text, files, path=text[:50])
+    prompt = model.prepare(given, CompletionRequest([given], prediction=text), 4, 512).prompt
+    spelled = model.vocabulary.spell(prompt.tokens + prompt.taken_back)
+    assert 400 < prompt.length < 512 and spelled.endswith(b"the end") and b"the start" in spelled
+    assert sum(seen) < 100_000 < prompt.omitted

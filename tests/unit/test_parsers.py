@@ -51,7 +51,8 @@ values = st.recursive(
 FIELDS = """prompt suffix stop seed n max_tokens temperature top_p top_k min_p logprobs top_logprobs logit_bias echo
 best_of presence_penalty frequency_penalty repetition_penalty repeat_penalty prediction priority deadline_ms session
 stream_options token_healing context_files path messages max_completion_tokens input_prefix input_suffix input_extra
-n_predict n_cmpl n_indent t_max_predict_ms response_fields""".split()  # noqa: SIM905
+n_predict n_cmpl n_indent t_max_predict_ms response_fields n_probs post_sampling_probs repeat_last_n samplers
+mirostat json_schema response_format""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +63,15 @@ def serve(tiny):
         try:
             request = parse()
             request.validate(len(model.vocabulary.pieces))
+            request.logit_bias = model.biases(request)
             prepared = model.prepare(request.inputs[0], request, min(3, request.max_tokens or 0), 512)
         except RequestError as error:
             assert 0 < len(str(error).encode()) < 400
             return "refused"
         fields = {
             "tail": prepared.tail,
+            "stem": prepared.stem,
+            "score_prompt": request.scores_prompt,
             "draft": prepared.draft,
             "ending": prepared.ending,
             "logprobs": request.logprobs,

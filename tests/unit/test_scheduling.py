@@ -9,7 +9,19 @@ from hypothesis import strategies as st
 
 from foretype.broker.queues import Ticket
 from foretype.errors import Fault
-from foretype.messages import Cancel, Card, Microbatch, Placed, Priority, Progress, Refused, Role, Supersede, Superseded
+from foretype.messages import (
+    Adopt,
+    Cancel,
+    Card,
+    Microbatch,
+    Placed,
+    Priority,
+    Progress,
+    Refused,
+    Role,
+    Supersede,
+    Superseded,
+)
 from foretype.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
@@ -253,6 +265,53 @@ def test_a_request_that_would_be_late_is_refused_on_arrival():
     late, in_time = bench.submit(deadline=1.0), bench.submit(deadline=60.0)
     assert list(bench.told(Refused)) == [late] and bench.told(Refused)[late].retry_after_s > 0
     assert in_time in bench.dispatcher.tasks
+
+
+@pytest.mark.parametrize("shared_cores", [False, True])
+def test_a_burst_that_prefill_cannot_serve_in_time_is_refused_on_arrival(shared_cores):
+    bench = Bench(decode=8)
+    for card in bench.members.values():
+        card.backend = "cpu" if shared_cores else "cuda"
+    for _ in range(100):
+        bench.submit(prompt(1000), deadline=30.0)
+    refused = len(bench.told(Refused))
+    for done in itertools.count():
+        bench.wait(0.02)
+        bench.beat()
+        if done == len(placed := list(bench.told(Placed))):
+            break
+        bench.wait(0.98)
+        bench.finish(placed[done])
+    assert len(bench.told(Refused)) == refused and 20 <= done == 100 - refused < 30
+
+
+def test_a_request_that_would_wait_behind_long_streams_is_refused_on_arrival():
+    bench = Bench(max_running=2)
+    for _ in range(2):
+        bench.submit(max_tokens=400)
+    late, in_time = bench.submit(deadline=2.0), bench.submit(deadline=9.0)
+    assert list(bench.told(Refused)) == [late] and in_time in bench.dispatcher.tasks
+
+
+def test_resumed_work_goes_first_and_is_never_shed():
+    bench = Bench(max_running=1, max_queue=2, max_queue_wait_s=5)
+    running, new = bench.submit(), [bench.submit() for _ in range(3)]
+    resumed = [bench.submit(resumed=True, deadline=1000.0) for _ in range(10)]
+    assert list(bench.told(Refused)) == new[2:]
+    bench.wait(6)
+    assert bench.serve_one_by_one() == [running, *resumed]
+
+
+def test_adopted_work_holds_its_place_and_its_session_until_it_ends():
+    bench, requests = Bench(max_running=2), [make_request(prompt(10), epoch="older", session=name) for name in "ab"]
+    for request in requests:
+        bench.tell(Adopt(request, "decode0"))
+    waiting = [bench.submit() for _ in range(2)]
+    assert not bench.told(Placed)
+    bench.tell(Cancel(requests[0].attempt, reached_workers=True))
+    bench.tell(Supersede("tenant", "b", 1))
+    assert list(bench.told(Placed)) == waiting
+    assert [each for each in bench.sent["decode0"] if isinstance(each, Cancel)] == [Cancel(requests[1].attempt)]
 
 
 def test_expired_cancelled_and_orphaned_work_is_never_placed():

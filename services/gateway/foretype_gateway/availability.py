@@ -50,12 +50,12 @@ class Availability:
             if self.revisions[name] or self.is_draining(name):
                 self._expected_until[name] = time.monotonic() + self._recovery_s
 
-    def choose(self, name: str, editor: str, previous: str) -> Revision | None:
+    def choose(self, name: str, editor: str, previous: str) -> Revision:
         """An editor keeps its `previous` one, and its cache. New editors are spread in proportion to the workers."""
         if kept := next((revision for revision in self.revisions[name] if revision.id == previous), None):
             return kept
         weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
-        return weighted[zlib.crc32(editor.encode()) % len(weighted)] if weighted else None
+        return weighted[zlib.crc32(editor.encode()) % len(weighted)]
 
     def is_awaited(self, name: str) -> bool:
         """Whether nothing serves it now, but something may well do so in a moment."""

@@ -90,7 +90,7 @@ class Completer:
         await self._wait_until_served(completion)
         created = self.relay.link.cluster_time(completion.began)  # a new gateway knows that clock only now
         async with self.access.within_limits(key, request.session):
-            keystroke = await self._recognize(name, request, key)
+            keystroke = await self._recognize(completion, request, key)
             completion.context = keystroke.revision.context
             prepared = await self._prepare(completion, request, keystroke)
             if isinstance(keystroke.inputs[0], Infill):
@@ -122,19 +122,19 @@ class Completer:
         if not self.availability.revisions[completion.model]:
             raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(completion.model), 1)
 
-    async def _recognize(self, name: str, request: CompletionRequest, key: ApiKey) -> _Keystroke:
+    async def _recognize(self, completion: Completion, request: CompletionRequest, key: ApiKey) -> _Keystroke:
+        name = completion.model
         model, roaming = self.catalog.models[name][0], self.relay.roaming
         inputs = model.take_apart(request)
         owner = (name, key.tenant) if request.session else (name, key.tenant, key.digest.hex())
         sighting = Sighting(owner, request.session, inputs[0])
         elsewhere, is_repeat = await roaming.fetch(sighting)
+        await self._wait_until_served(completion)  # again, as a failover may have begun while Redis was being asked
         is_window = len(inputs) == 1 and isinstance(inputs[0], Infill)
         anchored = is_window and self._settings.anchoring and request.anchoring and not request.echo
         place, cut = self._editors.visit(sighting, anchored, elsewhere)
         roaming.claim(sighting)
         revision = self.availability.choose(name, place.editor, place.revision)
-        if revision is None:
-            raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(name), 1)
         place.revision = revision.id
         if revision.model is not model and (own := revision.model.take_apart(request)) != inputs:
             inputs, cut = own, None  # these weights have other markers

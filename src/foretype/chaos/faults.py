@@ -3,14 +3,20 @@
 import asyncio
 import itertools
 import random
+import secrets
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import Any
 
+from foretype.broker import keys
+from foretype.broker.connection import connect, in_time
 from foretype.chaos.namespaces import Host
 from foretype.chaos.traffic import Gateway, Traffic
 from foretype.errors import StartupError
+from foretype.messages import Priority
+from foretype.model.spec import parse_model
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
@@ -28,7 +34,13 @@ class Faults:
 
     def endless(self) -> Iterator[Fault]:
         """Every kind once, in a seeded order, and then again."""
-        kinds: list[Fault] = [("restart Redis", self._restart_redis)]
+        kinds: list[Fault] = [
+            ("restart Redis", self._restart_redis),
+            ("fill Redis", self._fill_redis),
+            ("delete a key", self._delete_a_key),
+            ("trim unread entries", self._trim_unread),
+            ("fail the hand-offs", self._fail_handoffs),
+        ]
         for service in SERVICES:
             kinds += [
                 (f"kill a {service}", partial(self._kill, service)),
@@ -53,7 +65,7 @@ class Faults:
 
     async def _kill(self, service: str, how: signal.Signals = signal.SIGKILL) -> None:
         victim, spare = self._stack.children(service)
-        if service == "scheduler" and await self._leader() is spare:
+        if service == "scheduler" and await leader_of(self._stack) is spare:
             await self._freeze(spare, self._outage_s)
             await self.wait_for_recovery()
         elif service == "gateway":
@@ -66,7 +78,11 @@ class Faults:
         victim.start()
 
     async def _pause(self, service: str) -> None:
-        child = await self._leader() if service == "scheduler" else self._random.choice(self._stack.children(service))
+        child = (
+            await leader_of(self._stack)
+            if service == "scheduler"
+            else self._random.choice(self._stack.children(service))
+        )
         await self._freeze(child, self._outage_s * self._random.choice([0.3, 1, 1]))  # within its lease, or beyond
 
     async def _freeze(self, child: Child, seconds: float) -> None:
@@ -79,6 +95,54 @@ class Faults:
         redis.kill()
         await asyncio.sleep(self._random.uniform(0, 1))
         redis.start()
+
+    async def _fill_redis(self) -> None:
+        _, limit = await self._redis("CONFIG", "GET", "maxmemory")
+        await self._redis("CONFIG", "SET", "maxmemory", 1)
+        await asyncio.sleep(self._outage_s)
+        await self._redis("CONFIG", "SET", "maxmemory", limit)
+
+    async def _delete_a_key(self) -> None:
+        await self._redis("HSET", keys.MEMBERS, "note", "not a heartbeat")
+        cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
+        inbox = keys.inbox(self._random.choice(sorted(cluster.members)))
+        await self._redis("DEL", self._random.choice([inbox, inbox, inbox, keys.MEMBERS, keys.LEADER, self._queue()]))
+        await asyncio.sleep(1)
+
+    async def _trim_unread(self) -> None:
+        """Of a queue or of a worker's inbox. The reader is paused, for less than its lease, so that there are some."""
+        cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
+        member = self._random.choice([name for name, card in sorted(cluster.members.items()) if card.model])
+        if self._random.random() < 0.5:
+            reader, stream = await leader_of(self._stack), self._queue()
+        else:
+            reader = next(
+                each for each in self._stack.group.children if each.process.pid == cluster.members[member].pid
+            )
+            stream = keys.inbox(member)
+        reader.signal(signal.SIGSTOP)
+        await asyncio.sleep(self._outage_s / 4)
+        await self._redis("XTRIM", stream, "MAXLEN", 0)
+        reader.signal(signal.SIGCONT)
+        await asyncio.sleep(2)
+
+    async def _fail_handoffs(self) -> None:
+        """A prefill worker comes back with the wrong secret, so every receiver gives up on it."""
+        victim = self._stack.children("prefill-worker")[0]
+        variables = victim.variables
+        victim.variables = variables | {"FORETYPE_CLUSTER_SECRET": secrets.token_hex(16)}
+        await self._kill(victim.name, signal.SIGTERM)
+        await self.wait_for_recovery()
+        await asyncio.sleep(2 * self._outage_s)
+        victim.variables = variables
+        await self._kill(victim.name, signal.SIGTERM)
+
+    def _queue(self) -> str:
+        return keys.queue(parse_model(self._stack.settings.model).name, Priority.INTERACTIVE)
+
+    async def _redis(self, *command: str | int) -> Any:
+        async with connect(self._stack.settings) as client, in_time():
+            return await client.execute_command(*command)
 
     async def _cut_off(self) -> None:
         host = self._random.choice(self._hosts)
@@ -93,8 +157,9 @@ class Faults:
         for host in self._hosts:
             host.set_isolated(False)
 
-    async def _leader(self) -> Child:
-        cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
-        pid = cluster.members[cluster.leader].pid if cluster.leader else 0
-        schedulers = self._stack.children("scheduler")
-        return next((child for child in schedulers if child.process.pid == pid), schedulers[0])
+
+async def leader_of(stack: Stack) -> Child:
+    cluster = (await asyncio.to_thread(stack.snapshot)).cluster
+    pid = cluster.members[cluster.leader].pid if cluster.leader else 0
+    schedulers = stack.children("scheduler")
+    return next((child for child in schedulers if child.process.pid == pid), schedulers[0])

@@ -12,6 +12,7 @@ import psutil
 
 from foretype.bench.runner import console
 from foretype.bench.workloads import Workloads
+from foretype.chaos.crowd import run_crowd
 from foretype.chaos.faults import SERVICES, Faults
 from foretype.chaos.namespaces import Host, private_network
 from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
@@ -21,18 +22,19 @@ from foretype.stack.stack import Stack
 
 _CLIENTS = 8
 _CALM_S = 1.0  # between faults
-_SETTLING_S = 45.0  # longer than the lease on offered KV
+_SETTLING_S = 20.0
 _SETTINGS = {  # a small pool, so that blocks are evicted and reused; no type-through, so that the workers answer
     "kv_cache_tokens": 1024,
     "type_through_mb": 0,
     "direct_tail_tokens": 16,
     "backend": "cpu",
     "recovery_s": 60,
+    "handoff_lease_s": 3600,  # so that offered KV which nobody releases stays, and shows
 }
 
 
 def run_chaos(
-    model: str, workloads: Workloads, requests: int, faults: int, seed: int, namespaces: bool
+    model: str, workloads: Workloads, requests: int, faults: int, streams: int, seed: int, namespaces: bool
 ) -> dict[str, Any]:
     with ExitStack() as cleanup:
         address, hosts = cleanup.enter_context(private_network(4)) if namespaces else ("127.0.0.1", [])
@@ -49,7 +51,9 @@ def run_chaos(
             _disturb(stack, Traffic(gateways, workloads, seed), gateways, hosts, requests, faults, seed)
         )
         report["left_behind"] = _left_behind(stack)
-    report["passed"] = not (any(report["requests"][outcome] for outcome in BAD) or report["left_behind"])
+    report["crowd"] = run_crowd(model, streams, seed) if streams else {}
+    tallies = [report["requests"], *report["crowd"].values()]
+    report["passed"] = not (any(tally.get(outcome) for tally in tallies for outcome in BAD) or report["left_behind"])
     return report
 
 

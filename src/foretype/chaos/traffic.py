@@ -16,7 +16,7 @@ from foretype.stack.private import key_of
 
 TENANTS = 8  # no cache is shared between them, which keeps prefill and the hand-off busy
 GOOD = ("exact", "cancelled", "shed", "own_gateway_killed")
-BAD = ("wrong", "hung", "failed")
+BAD = ("wrong", "hung", "failed", "refused_after_admission")
 _QUESTIONS = 40
 _HUNG_S = 120.0
 
@@ -86,7 +86,9 @@ class Traffic:
             outcome, detail = "cancelled" if cancels else "hung", f"no end within {_HUNG_S:g} s"
         except ForetypeError as error:
             outcome, detail = "failed", f"{error.code.name}: {error}"
-            if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED):
+            if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED and heard_at:
+                outcome = "refused_after_admission"
+            elif error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED):
                 outcome = "shed"
             elif gateway.kills != kills:
                 outcome = "own_gateway_killed"

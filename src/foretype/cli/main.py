@@ -105,6 +105,7 @@ def chaos(
     settings: StudySettings,
     requests: Annotated[int, typer.Option(min=1, help="At least this many.")] = 2000,
     faults: Annotated[int, typer.Option(min=0)] = 33,
+    streams: Annotated[int, typer.Option(min=0, help="Open at once while the scheduler, and a worker, die.")] = 1500,
     namespaces: Annotated[bool, typer.Option(help="Give each worker its own address, and add partitions.")] = False,
 ) -> None:
     """Check every answer of a private cluster while its processes are killed and paused."""
@@ -112,7 +113,9 @@ def chaos(
     require_extra("bench", "psutil")
     from foretype.chaos.run import run_chaos
 
-    report = run_chaos(settings.model, settings.workloads("chaos"), requests, faults, settings.seed, namespaces)
+    report = run_chaos(
+        settings.model, settings.workloads("chaos"), requests, faults, streams, settings.seed, namespaces
+    )
     print(json.dumps(report, indent=2))
     raise typer.Exit(0 if report["passed"] else 1)
 

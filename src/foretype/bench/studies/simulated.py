@@ -51,7 +51,7 @@ class SimulatedWorker:
             token_s=step_s / 2048,
             kv_blocks=8192,
         )
-        self._token, self._epoch = token, ""
+        self._token = token
         self._running: list[tuple[Request, str]] = []  # each with its decode worker
         self._progress = Progress()
 
@@ -80,12 +80,11 @@ class SimulatedWorker:
             self.link.send(decode_worker, Offer(request, [], "", len(request.prompt)))
             self._progress.prefilled.append(request.attempt)
         if self._progress != Progress():
-            self.link.send(self._epoch, self._progress)
+            self.link.send(running[0][0].epoch, self._progress)
             self._progress = Progress()
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, Microbatch):
-            self._epoch = message.epoch
             self._running += [(job.request, job.decode_worker) for job in message.jobs]
         elif isinstance(message, Offer):
             self._running.append((message.request, ""))

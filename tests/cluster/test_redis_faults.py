@@ -1,0 +1,207 @@
+"""Slips in redis-cli, and a Redis that is full, demoted or unfit."""
+
+import re
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+import redis
+
+from foretype.client import ForetypeError
+from foretype.stack.redis_server import redis_command
+from support.cluster import eventually, running_cluster
+from support.deployment import ROOT
+from support.engines import make_engine
+from support.programs import foretype, needs
+from support.streams import Stream, busy, leader, slow_cluster
+
+QUEUE = "foretype:queue:tiny:interactive"
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with slow_cluster(tiny, decode=1, schedulers=2, lease_s=30, type_through_mb=0) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return make_engine(tiny)
+
+
+@pytest.fixture
+def client(cluster):
+    with cluster.redis() as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "inbox:gateway-*",
+        "inbox:scheduler-*",
+        "inbox:decode-*",
+        "inbox:prefill-*",
+        "members",
+        "leases",
+        "leader",
+        "queue:*",
+    ],
+)
+def test_a_deleted_key_loses_no_request(cluster, engine, client, pattern):
+    running = Stream(cluster.client, engine).read(2)
+    assert client.delete(*client.keys(f"foretype:{pattern}"))
+    Stream(cluster.client, engine, max_tokens=5).assert_undisturbed()
+    running.assert_undisturbed()
+
+
+@pytest.mark.parametrize("stream", ["queue", "inbox"])
+def test_unread_entries_that_are_trimmed_are_sent_again(cluster, engine, client, stream):
+    [worker] = cluster.stack.children("decode-worker")
+    reader, key = (leader(cluster), QUEUE) if stream == "queue" else (worker, client.keys("foretype:inbox:decode-*")[0])
+    with ThreadPoolExecutor() as pool:
+        reader.signal(signal.SIGSTOP)
+        try:
+            answers = []
+            for count in range(1, 4):  # one by one, as the first may meet a read that was already waiting
+                answers.append(pool.submit(Stream(cluster.client, engine, 5, 5).assert_undisturbed))
+                eventually(lambda count=count: client.xlen(key) >= count)
+            client.xtrim(key, 0, approximate=False)
+        finally:
+            reader.signal(signal.SIGCONT)
+        for answer in answers:
+            answer.result()
+
+
+def test_foreign_values_are_skipped_and_logged_once(cluster, engine, client):
+    client.hset("foretype:members", mapping={"note": "hello", b"\xff": b"\xff", "ghost": '{"role": "decode"}'})
+    client.zadd("foretype:leases", {b"\xfe": 1e15})
+    client.set("foretype:inbox:note", "hello")
+    try:
+        eventually(lambda: cluster.log().count("'note'") == 3)  # the gateway, and each scheduler
+        Stream(cluster.client, engine).assert_undisturbed()
+        assert foretype("status", "--redis-url", cluster.settings.redis_url).returncode == 0
+        assert cluster.log().count("'note'") == 3
+    finally:
+        client.hdel("foretype:members", "note", b"\xff", "ghost")
+        client.zrem("foretype:leases", b"\xfe")
+        client.delete("foretype:inbox:note")
+
+
+def test_a_queue_of_the_wrong_type_is_named_and_disturbs_no_other(cluster, engine, client):
+    queue = QUEUE.replace("interactive", "batch")
+    client.set(queue, "oops")
+    try:
+        with pytest.raises(ForetypeError, match=f"WRONGTYPE.*{queue}"):
+            cluster.client.complete([5], priority="batch")
+        eventually(lambda: f"{queue} is not a stream" in cluster.log())
+        Stream(cluster.client, engine).assert_undisturbed()
+    finally:
+        client.delete(queue)
+    Stream(cluster.client, engine, max_tokens=5, priority="batch").assert_undisturbed()
+
+
+def test_another_key_of_the_wrong_type_is_named_by_health(cluster, client):
+    client.set("foretype:members", "oops")
+    try:
+        eventually(lambda: b"foretype:members is a string" in cluster.request("/health").raw)
+    finally:
+        client.delete("foretype:members")
+    cluster.wait_until_ready()
+
+
+def test_a_full_redis_refuses_new_work_and_finishes_what_is_running(cluster, engine, client):
+    members, running = cluster.stack.snapshot().cluster.members.keys(), Stream(cluster.client, engine, max_tokens=100)
+    running.read(2), busy(cluster, "decode")
+    client.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(ForetypeError, match="maxmemory") as failure:
+            cluster.client.complete([5])
+        assert failure.value.code.name == "RESOURCE_EXHAUSTED" and cluster.post([5]).status == 429
+        running.assert_undisturbed()
+    finally:
+        client.config_set("maxmemory", "1gb")
+    assert cluster.stack.snapshot().cluster.members.keys() == members
+
+
+@contextmanager
+def moving_address(ports):
+    """Leads new connections to ports[0], as a name in DNS would, and leaves open ones where they are."""
+
+    def pump(source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+        source.close(), target.close()
+
+    def accept(listener):
+        with suppress(OSError):
+            while True:
+                pair = listener.accept()[0], socket.create_connection(("127.0.0.1", ports[0]))
+                for source, target in (pair, pair[::-1]):
+                    threading.Thread(target=pump, args=(source, target), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, args=(listener,), daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+def is_up(port):
+    with redis.Redis.from_url(f"redis://127.0.0.1:{port}") as client, suppress(redis.ConnectionError):
+        return client.ping()
+
+
+def start_redis(group, *options, program=None):
+    port = group.reserve_port()
+    command = redis_command(group.folder, port)
+    group.spawn("redis", [program or command[0], command[1], *options])
+    eventually(lambda: is_up(port))
+    return port
+
+
+def test_services_follow_the_address_when_the_old_primary_becomes_a_replica(tiny):
+    with running_cluster(own_redis=True, start=False, model=f"tiny={tiny}", prefill=0) as cluster:
+        ports = [start_redis(cluster.stack.group) for _ in range(2)]
+        with moving_address(ports) as port:
+            cluster.settings.redis_url = f"redis://127.0.0.1:{port}"
+            cluster.stack.start_services()
+            cluster.wait_until_ready()
+            old = ports.pop(0)
+            redis.Redis("127.0.0.1", old).replicaof("127.0.0.1", cluster.reserve_port())
+            assert cluster.client.complete([5], max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+
+
+def test_the_documented_acl_is_enough_and_a_missing_command_is_named(tiny, tmp_path, engine):
+    rules = re.search(r"ACL SETUSER (.*?)```", (ROOT / "docs/queues.md").read_text(), re.DOTALL)[1].split()
+    (tmp_path / "keys.toml").write_text('[[key]]\ntenant="a"\nsecret="k"\nmax_concurrent=5\nrequests_per_second=99')
+    with running_cluster(own_redis=True, start=False, model=f"tiny={tiny}", api_keys=tmp_path / "keys.toml") as cluster:
+        port = start_redis(cluster.stack.group)
+        admin = redis.Redis("127.0.0.1", port, protocol=2)
+        admin.execute_command("ACL", "SETUSER", *rules)
+        url = cluster.settings.redis_url = f"redis://{rules[0]}:PASSWORD@127.0.0.1:{port}"
+        cluster.stack.start_services()
+        cluster.stack.spawn("gateway", grpc_port=cluster.reserve_port(), http_port=cluster.reserve_port())
+        cluster.wait_until_ready()
+        cluster.use_key("k")
+        Stream(cluster.client, engine, session="s").assert_undisturbed()
+        assert {entry["object"] for entry in admin.acl_log()} <= {"info", "client|setinfo"}
+        for rule, named in (("-xdel", "XDEL"), ("-evalsha", "evalsha")):
+            admin.execute_command("ACL", "SETUSER", rules[0], rule)
+            result = foretype("scheduler", "--redis-url", url, timeout=120)
+            assert result.returncode == 1 and result.stderr.count("\n") == 1 and named in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["cluster", pytest.param("old", marks=needs("redis-server-6"))])
+def test_an_unfit_redis_is_refused_at_the_start_in_one_line(kind):
+    with running_cluster(own_redis=True, start=False) as cluster:
+        group = cluster.stack.group
+        if kind == "old":
+            port = start_redis(group, program="redis-server-6")
+        else:
+            port = start_redis(group, "--cluster-enabled", "yes", "--cluster-port", str(group.reserve_port()))
+        result = foretype("scheduler", "--redis-url", f"127.0.0.1:{port}", timeout=120)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1 and ("Redis 6." if kind == "old" else "Redis Cluster") in line

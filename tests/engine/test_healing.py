@@ -1,0 +1,100 @@
+"""The spelling of a healed tail, and the scoring of a prompt, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foretype.messages import Ending, Priority, Sampling
+from foretype.model.checkpoint import Checkpoint
+from foretype.text.prompt import text_prompt, usual_stem
+from foretype.text.tokenizer import Tokenizer
+from support import checkpoints
+from support.engines import answer_of, generate, make_engine, make_request, outputs_of
+
+cursors = st.integers(60, 9000)
+
+
+@pytest.fixture(scope="module")
+def healed(tiny):
+    """A request for the text before a cursor in a real file."""
+    tokenizer = Tokenizer(Checkpoint(str(tiny)))
+
+    def request(cursor, **fields):
+        prompt = text_prompt(tokenizer, checkpoints.source("textwrap")[cursor - 60 : cursor], heal=True)
+        tail = tokenizer.vocabulary.spell(prompt.taken_back)
+        return make_request(prompt.tokens, 4, tail=tail, stem=usual_stem(tokenizer, prompt), **fields)
+
+    return request
+
+
+def log_probabilities(oracle, tokens):
+    return torch.from_numpy(checkpoints.oracle_logits(oracle, tokens)).log_softmax(-1).numpy()
+
+
+def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokenizers(tiny, healed):
+    engine, oracle, forced_ones = make_engine(tiny), checkpoints.load_oracle(tiny), []
+    vocabulary = engine.vocabulary
+
+    @settings(max_examples=60)
+    @given(cursors)
+    def check(cursor):
+        request = healed(cursor)
+        answer, forced = answer_of(engine, request)
+        assert vocabulary.spell(answer).startswith(request.tail)
+        length = next(n for n in range(len(answer) + 1) if len(vocabulary.spell(answer[:n])) >= len(request.tail))
+        if not forced:
+            return checkpoints.assert_greedy(oracle, request.prompt + answer[:1], answer[1:])
+        forced_ones.append(cursor)
+        rows = log_probabilities(oracle, request.prompt + answer[:length])[len(request.prompt) - 1 :]
+        chosen, of_the_stem = sum(rows[index, token] for index, token in enumerate(answer[:length])), 0
+        rows = log_probabilities(oracle, request.prompt + request.stem)[len(request.prompt) - 1 :]
+        for index, row in enumerate(rows):
+            rest = request.tail[len(vocabulary.spell(request.stem[:index])) :]
+            assert chosen >= of_the_stem + max(row[vocabulary.starting_with(rest)], default=-np.inf) - 1e-3
+            of_the_stem += row[request.stem[index]] if index < len(request.stem) else 0
+
+    check()
+    assert len(forced_ones) > 15
+
+
+@pytest.mark.parametrize("kind", ["cpu", "reference"])
+def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, healed, kind):
+    alone = make_engine(tiny, kind=kind, speculate=False, prefix_cache=False)
+    crowded = make_engine(tiny, kind=kind, blocks=5, step_tokens=9, max_running=4)
+    crowded.pace.step_s, crowded.pace.token_s = 1.0, 1e-6
+    samplings = st.just(Sampling()) | st.builds(
+        Sampling, temperature=st.sampled_from([0.1, 1.0]), seed=st.integers(0, 9)
+    )
+
+    @settings(max_examples=40 if kind == "cpu" else 6)
+    @given(st.lists(st.tuples(cursors, samplings, st.sampled_from(Priority)), min_size=3, max_size=6))
+    def check(asks):
+        expected = [generate(alone, healed(cursor, sampling=sampling))[0] for cursor, sampling, _ in asks]
+        requests = [healed(cursor, sampling=sampling, priority=priority) for cursor, sampling, priority in asks]
+        assert generate(crowded, *requests) == expected
+
+    check()
+    assert crowded.counters["accepted_tokens"]
+
+
+def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed):
+    engine = make_engine(tiny)
+    for cursor in range(1000, 1060):
+        request = healed(cursor)
+        request.ending = Ending(4, room=len(request.stem) + 1)
+        assert engine.vocabulary.spell(answer_of(engine, request)[0]).startswith(request.tail)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("length", [1, 2, 48, 49, 130])
+def test_a_prompt_is_scored_as_transformers_scores_it_even_if_it_is_cached(tiny, max_tokens, length):
+    engine, prompt = make_engine(tiny), list(range(100, 100 + length))
+    [plain] = generate(engine, make_request(prompt, max_tokens))
+    outputs = outputs_of(engine, make_request(prompt, max_tokens, logprobs=2, score_prompt=True))
+    rows = log_probabilities(checkpoints.load_oracle(tiny), prompt)[:-1]
+    scores = outputs[0].prompt_logprobs
+    np.testing.assert_allclose([each.value for each in scores], rows[range(length - 1), prompt[1:]], atol=1e-3)
+    assert [each.alternatives[0][0] for each in scores] == rows.argmax(1).tolist()
+    assert [token for output in outputs for token in output.tokens] == plain
