@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import psutil
 import pytest
+import redis
 
 from foretype.client import Client
 from foretype.errors import StartupError
@@ -104,17 +105,23 @@ def test_only_its_owner_can_read_or_write_the_private_redis(tiny, folder, reserv
             call = [find_program("cli"), "-p", str(port), *command.split()]
             return subprocess.run(call, capture_output=True, text=True, timeout=60).stdout
 
-        for command in ("MONITOR", f"XRANGE {queue} - +", f"XINFO STREAM {queue}", f"DUMP {queue}", f"DEL {queue}",
-                        "CONFIG GET *", "ACL LIST", "SLOWLOG GET", "EVAL return 0", "SYNC"):  # fmt: skip
-            assert re.search("NOPERM|NOAUTH", stranger(command.replace("MONITOR", "ACL DRYRUN default MONITOR"))), (
-                command
-            )
+        with redis.Redis("127.0.0.1", port, protocol=2) as anybody:
+            readers = [
+                "MONITOR",
+                f"XRANGE {queue} - +",
+                f"XINFO STREAM {queue}",
+                f"DUMP {queue}",
+                "SYNC",
+                "SLOWLOG GET",
+            ]
+            for command in (*readers, f"DEL {queue}", "CONFIG GET *", "ACL LIST", "EVAL return 0"):
+                with pytest.raises((redis.exceptions.NoPermissionError, redis.AuthenticationError)):
+                    anybody.execute_command(*command.split())
         if not password:
             assert queue in stranger("--scan --pattern foretype:*") and stranger(f"XLEN {queue}") == "0\n"
             assert "scheduler-" in stranger(f"XINFO GROUPS {queue}") and '"decode"' in stranger(
                 "HVALS foretype:members"
             )
-            assert "permission" in foretype("redis-cli", "ACL", "DRYRUN", "default", "MONITOR", env=variables).stdout
         assert "entries-added" in foretype("redis-cli", "--raw", "XINFO", "STREAM", queue, env=variables).stdout
         assert len(workers_of(variables)) == 1
         [note] = folder.glob("foretype-*/stack-*")
@@ -202,14 +209,14 @@ def test_up_can_add_only_workers_to_a_cluster(tiny):
 
 def test_a_start_outlasts_a_silent_redis_but_not_a_lost_one():
     with running_cluster(own_redis=True, start=False, recovery_s=120) as cluster, ThreadPoolExecutor() as pool:
-        [redis] = cluster.stack.children("redis")
-        redis.signal(signal.SIGSTOP)
+        [server] = cluster.stack.children("redis")
+        server.signal(signal.SIGSTOP)
         start = pool.submit(cluster.stack.wait_until_joined)
         with pytest.raises(TimeoutError):
             start.result(4)  # longer than one look at Redis may take
-        redis.signal(signal.SIGCONT)
+        server.signal(signal.SIGCONT)
         start.result()
-        redis.kill()
+        server.kill()
         cluster.settings.recovery_s = 0.3
         with pytest.raises(StartupError, match="cannot use Redis"):
             cluster.stack.wait_until_joined()

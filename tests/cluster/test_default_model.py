@@ -79,11 +79,13 @@ def test_a_finished_word_goes_on_as_it_would_without_healing(cluster, prompt):
     assert cluster.post("import numpy as n", max_tokens=1).text == "p"
 
 
-@pytest.mark.parametrize("indentation", [" " * 4, " " * 8, " " * 12, " " * 17, "\t\t"])
-def test_healing_does_not_run_away_on_indentation(cluster, indentation):
-    file = "def f(path):\n    with open(path) as file:\n        return file.read()\n"
-    answer = cluster.post(file + indentation, stop="\n", max_tokens=12).text
-    assert len(answer) - len(answer.lstrip()) <= 8
+@pytest.mark.parametrize(
+    "before", ["def f(path):\n    with open(path) as file:\n        return file.read()\n", "x = 1"]
+)
+@pytest.mark.parametrize("indentation", [" " * 8, " " * 12, " " * 17, " " * 40, " " * 100, "\t\t"], ids=len)
+def test_healing_does_not_run_away_on_indentation(cluster, before, indentation):
+    answer = cluster.post(before + indentation, stop="\n", max_tokens=12).text
+    assert len(answer) - len(answer.lstrip()) <= (24 if before == "x = 1" else 8)  # there it aligns a comment
 
 
 def test_a_repeated_question_draws_anew(cluster):

@@ -141,7 +141,8 @@ def test_requests_wait_for_the_only_worker_while_it_drains(tiny):
 
 
 def test_an_answer_that_has_begun_does_not_go_on_with_other_weights(tiny, byte_tokenizer, tmp_path):
-    checkpoints.save(tmp_path, checkpoints.build_model("qwen2", byte_tokenizer, seed=1), byte_tokenizer)
+    other = checkpoints.build_model("qwen2", byte_tokenizer, seed=1, max_position_embeddings=4096)
+    checkpoints.save(tmp_path, other, byte_tokenizer)
     with slow_cluster(tiny, decode=1, prefill=0, recovery_s=1, max_output_tokens=4000) as cluster:
         [old], stream = (
             cluster.stack.children("decode-worker"),

@@ -242,11 +242,11 @@ def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     model, text = ServedModel(ModelSpec("codellama", str(tmp_path), None), "auto"), "a <MID> b <EOT> <PRE>"
     control = {model.vocabulary.control[marker] for marker in markers}
-    for given, own_markers in (
+    for asked, own_markers in (
         (Infill(f"{text}\n{text}", text, [ContextFile(text, text)]), 3),
         (Chat([("user", text)]), 0),
     ):
-        prompt = model.prepare(given, CompletionRequest([given]), 4, 512).prompt
+        prompt = model.prepare(asked, CompletionRequest([asked]), 4, 512).prompt
         tokens = prompt.tokens + prompt.taken_back
         assert sum(token in control for token in tokens) == own_markers and text.encode() in model.vocabulary.spell(
             tokens
@@ -262,11 +262,11 @@ def test_what_cannot_fit_is_never_tokenized(tiny, monkeypatch, filler):
     )
     text = "".join(f"{filler * 20}{number}" for number in range(9000))
     files = [ContextFile(str(start), text[start : start + 700]) for start in range(0, 175_000, 700)]
-    for given in (text, Chat([("user", text)]), Mixed([5, text])):
+    for asked in (text, Chat([("user", text)]), Mixed([5, text])):
         with pytest.raises(RequestError, match="context of 512"):
-            model.prepare(given, CompletionRequest([given]), 4, 512)
-    given = Infill(text + "\nthe end", "the start" + text, files, path=text[:50])
-    prompt = model.prepare(given, CompletionRequest([given], prediction=text), 4, 512).prompt
+            model.prepare(asked, CompletionRequest([asked]), 4, 512)
+    asked = Infill(text + "\nthe end", "the start" + text, files, path=text[:50])
+    prompt = model.prepare(asked, CompletionRequest([asked], prediction=text), 4, 512).prompt
     spelled = model.vocabulary.spell(prompt.tokens + prompt.taken_back)
     assert 400 < prompt.length < 512 and spelled.endswith(b"the end") and b"the start" in spelled
     assert sum(seen) < 100_000 < prompt.omitted

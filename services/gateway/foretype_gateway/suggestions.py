@@ -2,7 +2,8 @@
 
 A token is known without the model when the tokens before it, the options and the seed are the same as when it was
 chosen, and healing now allows a subset of what it allowed then that still holds it (see engine/sampler.py). That does
-not hold for a spelling that was forced, which a longer tail may lose to another (see engine/healing.py).
+not hold for a spelling that was forced, which may lose to another under a longer tail, or for indentation, where
+a longer tail allows other tokens (see engine/healing.py).
 """
 
 from array import array
@@ -16,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.messages import Sampling
-from foretype.text.vocabulary import Vocabulary
+from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
 _PER_PROMPT = 24
@@ -108,13 +109,14 @@ class Suggestions:
                 options = earlier.sampling
             aligned = same_start and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
             is_past_the_spelling = len(typed) - len(tail) >= len(earlier.tail)
-            is_settled = not earlier.forced or is_past_the_spelling or (is_same_question and not typed_tokens)
+            still_wins = (not earlier.forced or is_past_the_spelling) and not is_indentation(tail)
+            is_settled = still_wins or (is_same_question and not typed_tokens)
             is_alike = typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes
             if aligned and is_settled and is_alike:
                 known = _agreeing(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
                 if len(known) > len(best.known) and (best == Recall(sampling) or options == best.sampling):
-                    best = Recall(options, known, forced=earlier.forced and not is_past_the_spelling)
+                    best = Recall(options, known, forced=earlier.forced and not still_wins)
             elif best == Recall(sampling):
                 best = Recall(options, likely=suggested[len(typed) - len(tail) :])
         return best

@@ -54,7 +54,9 @@ def seconds_until_answered(task: Task, ahead: Work, decoders: Fleet, prefillers:
     tokens = prefiller.sizes[priority] + ahead.prefilled / len(prefillers.open) + task.work.prefilled
     prefill_s = tokens * prefiller.card.token_s
     if prefiller.card.backend == "cpu" and prefiller.card.host == decoder.card.host:
-        return prefill_s + decode_s  # they take turns on the same cores
+        # They share their cores. Prompts then reach the decode worker one by one, so its steps are hardly batched, and
+        # take up to half of the time.
+        return prefill_s + max(decode_s, min(ahead.steps * step_s, prefill_s))
     return max(prefill_s * task.needs_prefill + task.steps * step_s, decode_s)
 
 

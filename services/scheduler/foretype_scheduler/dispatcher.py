@@ -97,9 +97,10 @@ class Dispatcher:
             for task in [task for task in self.tasks.values() if task.request.gateway == name]:
                 self._cancel(task)
         # The workers' pace may have fallen, or more urgent work may have come. The last in line feel that first.
+        # They have been admitted, so now the doubt is in their favour.
         for deployment in self.deployments.values():
             for task in deployment.backlog.newest(_CHECKED_AGAIN):
-                self._refuse_if_it_would_wait_too_long(task, 1.0, now)
+                self._refuse_if_it_would_wait_too_long(task, 1 / admission.MARGIN, now)
 
     def on_request(self, request: Request, ticket: Ticket, now: float) -> None:
         for name in request.lost_workers:

@@ -28,10 +28,10 @@ Question = tuple[list[int], Options, list[int]]  # a prompt, and the tokens of i
 def run_crowd(model: str, streams: int, seed: int) -> dict[str, Any]:
     """On a cluster of its own, with the default queue, and two batches that hold the rest of the streams."""
     batch = max((streams - SchedulerSettings.model_fields["max_queue"].default) // 2 + 16, _LEAST_BATCH)
-    settings = {"max_running": batch, "kv_cache_tokens": 64 * batch, "max_open_requests": 2 * streams}
+    settings: dict[str, Any] = {"max_running": batch, "kv_cache_tokens": 64 * batch, "max_open_requests": 2 * streams}
     # A longer lease, as taking in the crowd keeps a small machine's gateway busy for a while.
-    common = {"type_through_mb": 0, "backend": "cpu", "lease_s": 5, "recovery_s": 60, "max_queue_wait_s": _HUNG_S}
-    with private_stack(model=model, **settings, **common) as stack:
+    settings |= {"type_through_mb": 0, "backend": "cpu", "lease_s": 5, "recovery_s": 60, "max_queue_wait_s": _HUNG_S}
+    with private_stack(model=model, **settings) as stack:
         for service in ("gateway", "scheduler", "scheduler", "decode-worker", "decode-worker"):
             stack.spawn(service)
         stack.wait_until_joined()

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from foretype.engine.batcher import Batcher, Features
 from foretype.engine.drafts import Drafter
 from foretype.engine.guesses import Guess, Guesser
-from foretype.engine.healing import Healing, Masks, Spelling, Stem
-from foretype.engine.sampler import Draw, Drawn, Logits, TokenIds
+from foretype.engine.healing import Healing, Spelling, Stem, find_masks
+from foretype.engine.sampler import Draw, Drawn, Logits
 from foretype.engine.sequence import Sequence
 from foretype.kernels.backend import Backend, Capacity, Span
 from foretype.kv import blocks_for
@@ -66,8 +66,8 @@ class Engine:
         self.pace = _measure_pace(backend, capacity)
         self._speculate = features.speculate
         self._guesser, self._drafter = Guesser(vocabulary), Drafter(self.pace)
-        self._masks = lru_cache(maxsize=256)(self._find_masks)
-        self._masks(b" ")  # sorts the vocabulary now, not during a request
+        self._masks = lru_cache(maxsize=256)(partial(find_masks, vocabulary))
+        self._masks(b" ", False)  # sorts the vocabulary now, not during a request
 
     def plan(self) -> Step | None:
         counts = self.batcher.next_step(self.pace)
@@ -211,14 +211,6 @@ class Engine:
         if spelling:
             sequence.healing = None
         return spelling
-
-    def _find_masks(self, text: bytes) -> Masks:
-        def mask(tokens: list[int]) -> TokenIds | None:
-            # In order of id, so that a tie falls the same way under every mask.
-            return np.sort(np.array(tokens, np.int64)) if tokens else None
-
-        covering = self.vocabulary.starting_with(text)
-        return Masks(mask(self.vocabulary.starts_of(text) + covering), mask(covering))
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

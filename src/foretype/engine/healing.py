@@ -18,8 +18,13 @@ from msgspec.structs import replace
 
 from foretype.engine.sampler import Draw, Drawn, TokenIds
 from foretype.messages import Request, Sampling
+from foretype.text.vocabulary import Vocabulary, is_indentation
 
 Stem = tuple[int, ...]
+
+# Typed indentation may be deepened by this many spaces. A longer run is likelier than any one word that could follow,
+# and after it the model writes nothing but spaces.
+_MOST_ADDED_INDENTATION = 8
 
 
 class Masks(NamedTuple):
@@ -27,6 +32,18 @@ class Masks(NamedTuple):
 
     agreeing: TokenIds | None
     covering: TokenIds | None  # those of them that reach its end
+
+
+def find_masks(vocabulary: Vocabulary, rest: bytes, in_indentation: bool) -> Masks:
+    def mask(tokens: list[int]) -> TokenIds | None:
+        # In order of id, so that a tie falls the same way under every mask.
+        return np.sort(np.array(tokens, np.int64)) if tokens else None
+
+    covering = vocabulary.starting_with(rest)
+    if in_indentation:
+        too_deep = rest + rest[-1:] * (_MOST_ADDED_INDENTATION + 1)
+        covering = [token for token in covering if not vocabulary.pieces[token].startswith(too_deep)]
+    return Masks(mask(vocabulary.starts_of(rest) + covering), mask(covering))
 
 
 class Spelling(NamedTuple):
@@ -43,7 +60,9 @@ class Need(NamedTuple):
 
 
 class Healing:
-    def __init__(self, request: Request, tail: bytes, pieces: list[bytes], masks: Callable[[bytes], Masks]) -> None:
+    def __init__(
+        self, request: Request, tail: bytes, pieces: list[bytes], masks: Callable[[bytes, bool], Masks]
+    ) -> None:
         self._request, self._tail, self._pieces, self._masks = request, tail, pieces, masks
         self._before = request.prompt + request.generated
         self._longest_stem = request.ending.room - len(request.generated) - 1
@@ -65,7 +84,11 @@ class Healing:
         """What is drawn from the row after a stem. The first one needs as much of the row as any."""
         request, rest = self._request, self.unspelled(stem)
         assert rest
-        masks, sampling, tokens = self._masks(rest), request.sampling, self._before + list(stem)
+        masks, sampling, tokens = (
+            self._masks(rest, is_indentation(self._tail)),
+            request.sampling,
+            self._before + list(stem),
+        )
         alternatives = request.logprobs if self._is_first_look else request.logprobs or 0
 
         def draw(allowed: TokenIds | None, options: Sampling = sampling, reported: int | None = alternatives) -> Draw:
@@ -88,7 +111,7 @@ class Healing:
         """Takes what one step has drawn. None if the model has to be run again, as `need` says."""
         if self._is_first_look:
             self._is_first_look, first = False, rows[()]["agreeing"]
-            if self.unspelled((first.token,)) is None:
+            if self._covers([first]):
                 return Spelling([first], forced=False)
             self.need = Need((), (first.token,))
             return None

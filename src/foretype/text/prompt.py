@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tokenizers import Encoding
 
 from foretype.text.tokenizer import Tokenizer
-from foretype.text.vocabulary import Vocabulary
+from foretype.text.vocabulary import Vocabulary, is_indentation
 
 MAX_TAIL_TOKENS = 8
 _LAST_WORD = re.compile(rb"(?: ?[A-Za-z\x80-\xff]+| ?[0-9]+| ?[^A-Za-z0-9\x80-\xff\s]+|\s+)\Z")
@@ -31,7 +31,7 @@ class Prompt:
 def usual_stem(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """The tokens that the tokenizer itself would put before the one that finishes the last word."""
     tail = tokenizer.vocabulary.spell(prompt.taken_back)
-    if tail.isspace() and tail.endswith((b" ", b"\t")):  # the last space of an indentation joins the word after it
+    if is_indentation(tail):  # its last space joins the word after it
         stem: list[int] = tokenizer.encode(tail[:-1].decode(), markers=False).ids
         if max(stem, default=0) < len(tokenizer.vocabulary.pieces):
             return stem

@@ -13,6 +13,10 @@ from foretype.text.families import FAMILIES, families_in
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
+def is_indentation(tail: bytes) -> bool:
+    return len(tail) > 1 and tail.isspace() and tail.endswith((b" ", b"\t"))
+
+
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         spec = checkpoint.read_json("tokenizer.json")
