@@ -43,7 +43,9 @@ class ServiceSettings(Settings):
     redis_url: RedisUrl = Field(
         DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS), unix://, or redis+sentinel://HOST:PORT,.../NAME."
     )
-    redis_password: SecretStr | None = Field(None, description="Redis's password, if it is not in the address.")
+    redis_password: SecretStr | None = Field(
+        None, description="Redis's password, if it is not in the address. `up` makes one up."
+    )
     redis_ca: Path | None = Field(None, description="CA certificate that rediss:// trusts.")
     lease_s: float = Field(2.0, ge=0.5, description="Seconds without a heartbeat before this process counts as dead.")
     drain_s: float = Field(30.0, ge=0, description="Seconds that SIGTERM waits for running requests.")

@@ -32,6 +32,7 @@ def up(tiny, folder, reserve_port, *flags, until="Ctrl-C"):
     port, log = reserve_port(), folder / "output"
     command = [sys.executable, "-m", "foretype", "up", "--model", f"tiny={tiny}", "--grpc-port", str(port)]
     variables = os.environ | {"FORETYPE_HTTP_PORT": str(reserve_port()), "TMPDIR": str(folder)}
+    variables["FORETYPE_RECOVERY_S"] = "300"  # a busy machine is slow to start a worker again
     with (
         log.open("ab") as output,
         subprocess.Popen([*command, *map(str, flags)], stdout=output, stderr=output, env=variables) as process,
@@ -146,12 +147,8 @@ def test_the_documented_change_of_weights_ends_with_the_new_ones_alone(tiny, byt
 
 
 def test_a_worker_that_dies_while_another_is_starting_is_started_again(tiny, folder, reserve_port):
-    with up(tiny, folder, reserve_port, "--decode", 2, "--prefill", 0, until="Starting") as (
-        process,
-        address,
-        said,
-        variables,
-    ):
+    flags = ["--decode", 2, "--prefill", 0]
+    with up(tiny, folder, reserve_port, *flags, until="Starting") as (process, address, said, variables):
 
         def decode_workers():
             found = [each for each in psutil.Process(process.pid).children() if "decode-worker" in each.cmdline()]

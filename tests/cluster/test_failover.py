@@ -84,7 +84,9 @@ def test_a_standby_scheduler_takes_over(cluster, engine, how):
 
 def test_running_streams_outlive_their_scheduler_without_being_sent_again(cluster, engine):
     old, computed = leader(cluster), cluster.counter("decode", "prompt_tokens_computed")
-    streams = [Stream(cluster.client, engine, max_tokens=300).read(2) for _ in range(3)]
+    streams = [Stream(cluster.client, engine, max_tokens=300) for _ in range(3)]
+    for stream in streams:
+        stream.read(2)
     abandoned = cluster.client.stream([5], max_tokens=2000, ignore_eos=True)
     next(abandoned)
     lost, generated = cluster.metric("foretype_attempts_lost_total"), cluster.cards("decode")
@@ -103,7 +105,9 @@ def test_running_streams_outlive_their_scheduler_without_being_sent_again(cluste
 
 def test_admitted_streams_are_not_refused_when_they_outnumber_the_queue(tiny, engine):
     with slow_cluster(tiny, prefill=0, max_running=6, max_queue=1) as cluster:
-        streams = [Stream(cluster.client, engine, prompt_tokens=5, max_tokens=250).read(1) for _ in range(12)]
+        streams = [Stream(cluster.client, engine, prompt_tokens=5, max_tokens=250) for _ in range(12)]
+        for stream in streams:
+            stream.read(1)
         cluster.stop(busy(cluster, "decode"))
         for stream in streams:
             stream.assert_undisturbed()

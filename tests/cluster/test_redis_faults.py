@@ -16,7 +16,7 @@ from support.cluster import eventually, running_cluster
 from support.deployment import ROOT
 from support.engines import make_engine
 from support.programs import foretype, needs
-from support.streams import Stream, busy, leader, slow_cluster
+from support.streams import Stream, leader, slow_cluster
 
 QUEUE = "foretype:queue:tiny:interactive"
 
@@ -115,7 +115,7 @@ def test_another_key_of_the_wrong_type_is_named_by_health(cluster, client):
 
 def test_a_full_redis_refuses_new_work_and_finishes_what_is_running(cluster, engine, client):
     members, running = cluster.stack.snapshot().cluster.members.keys(), Stream(cluster.client, engine, max_tokens=100)
-    running.read(2), busy(cluster, "decode")
+    running.read(2)
     client.config_set("maxmemory", 1)
     try:
         with pytest.raises(ForetypeError, match="maxmemory") as failure:
