@@ -117,9 +117,17 @@ def test_the_device_draws_what_the_host_draws():
     draws = [
         sampler.Draw(
             Sampling(
-                *(either(0, 0.1, 1, 2), either(1, 1, 0.8, 0), either(0, 0, 5, 10**6), either(0, 0, 0.1)),
-                int(random.integers(2**64, dtype=np.uint64)),
-                *(either(0, 0, 1.5), either(0, 0, -0.5), either(1, 1, 1.4), either((), ((7, 9.0),))),
+                temperature=either(0, 0.1, 1, 2),
+                top_p=either(1, 1, 0.8, 0),
+                top_k=either(0, 0, 5, 10**6),
+                min_p=either(0, 0, 0.1),
+                seed=int(random.integers(2**64, dtype=np.uint64)),
+                presence_penalty=either(0, 0, 1.5),
+                frequency_penalty=either(0, 0, -0.5),
+                repetition_penalty=either(1, 1, 1.4),
+                penalty_window=either(0, 0, 1, 64),
+                logit_bias=either((), ((7, 9.0),)),
+                reports_filtered=either(False, True),
             ),
             [*tokens(row, row), *[int(logits[row].argmax())] * 2],
             row // 2,
@@ -135,6 +143,7 @@ def test_the_device_draws_what_the_host_draws():
         if wanted:
             assert got.value == pytest.approx(wanted.value, abs=1e-4)
             np.testing.assert_allclose(got.alternatives, wanted.alternatives, atol=1e-4)
+            assert got.filtered == wanted.filtered
 
 
 @pytest.mark.parametrize("with_kernel", [True, False])

@@ -22,7 +22,7 @@ from foretype.kv.device_memory import DeviceMemory
 from foretype.messages import Sampling
 from foretype.model.config import parse_config
 
-SIZES = {"vocab_size": 2000, "max_position_embeddings": 512, "num_hidden_layers": 1}
+SIZES = {"vocab_size": 2000, "max_position_embeddings": 512, "num_hidden_layers": 1, "intermediate_size": 256}
 QWEN = {"model_type": "qwen2", "hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN3 = {"model_type": "qwen3", "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 BIGCODE = {"model_type": "gpt_bigcode", "n_embd": 6144, "n_head": 48, "n_layer": 1, "n_positions": 512}

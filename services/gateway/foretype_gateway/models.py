@@ -128,10 +128,8 @@ class ServedModel:
         return biases
 
     def guess_tokens(self, text: bytes) -> list[int]:
-        tokens = self.tokenizer.encode(text[:_MAX_PREDICTION_BYTES].decode(errors="ignore"), markers=False).ids[
-            :_MAX_PREDICTION_TOKENS
-        ]
-        return [token for token in tokens if token < len(self.vocabulary.pieces)]
+        tokens = self.tokenizer.encode(text[:_MAX_PREDICTION_BYTES].decode(errors="ignore"), markers=False).ids
+        return [token for token in tokens[:_MAX_PREDICTION_TOKENS] if token < len(self.vocabulary.pieces)]
 
     def _mixed_prompt(self, given: Mixed, context: int, check_text: Callable[[str], None]) -> Prompt:
         tokens = list(self.tokenizer.opening) if isinstance(given.parts[0], str) else []
