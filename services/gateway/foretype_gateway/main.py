@@ -1,6 +1,7 @@
 """Puts the gateway together."""
 
 import asyncio
+import resource
 
 from foretype.errors import StartupError
 from foretype.network import is_loopback
@@ -49,4 +50,7 @@ class Gateway:
 
 
 def serve(settings: GatewaySettings) -> None:
+    # Each HTTP client takes a file, and the usual soft limit of 1,024 is far below `max_open_requests`.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     run_service("gateway", settings, lambda: Gateway(settings))

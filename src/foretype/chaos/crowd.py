@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from foretype.bench.runner import console
 from foretype.chaos.faults import leader_of
 from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.messages import Role
@@ -89,4 +90,7 @@ async def _ask(client: AsyncClient, question: Question) -> str:
     except TimeoutError:
         return "hung"
     except ForetypeError as error:
-        return "refused_after_admission" if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED else "failed"
+        if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return "refused_after_admission"
+        console.print(f"A stream failed with {error.code.name}: {error}")
+        return "failed"

@@ -22,6 +22,7 @@ from foretype_gateway.rpc.translate import parse_request, to_response
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
 LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
 
+_SPARE_BACKLOG = 8192  # so that a burst beyond the limit of open requests is refused by name
 _QUIET_S = 0.25
 _QUIET_TRIES = 8  # a client that keeps its connection goes on calling until it is told to leave
 
@@ -43,10 +44,16 @@ class GrpcFrontEnd:
     def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
         self._settings, self._completer = settings, completer
         self._health = health.aio.HealthServicer()
+        backlog = settings.max_open_requests + _SPARE_BACKLOG
         self._server = grpc.aio.server(
             interceptors=[_GuardReflection(completer.access)],
-            # With so_reuseport, a second gateway would silently share the port.
-            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
+            options=[
+                ("grpc.so_reuseport", 0),  # or a second gateway would silently share the port
+                ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+                # By default gRPC drops calls at random, as a bare CANCELLED, once 1,000 wait for their handler.
+                ("grpc.server.max_pending_requests", backlog),
+                ("grpc.server.max_pending_requests_hard_limit", backlog),
+            ],
         )
         complete: Any = grpc.unary_stream_rpc_method_handler(
             self._complete, response_serializer=pb.CompleteResponse.SerializeToString
