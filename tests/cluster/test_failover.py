@@ -122,13 +122,10 @@ def test_a_failed_hand_off_is_computed_by_its_receiver_and_released_at_once(tiny
 
 
 def test_an_offer_that_is_never_pulled_is_released(tiny):
-    with slow_cluster(tiny, decode=1, handoff_lease_s=3600, lease_s=10) as cluster:
-        [decode] = cluster.stack.children("decode-worker")
-        decode.signal(signal.SIGSTOP)
-        cluster.client.complete(list(range(100, 300)), max_tokens=1, deadline_ms=4000)  # it ends at prefill
-        time.sleep(4)
-        decode.signal(signal.SIGCONT)
-        assert cluster.counter("decode", "handoffs") == 0
+    with slow_cluster(tiny, decode=1, mode="full", handoff_lease_s=3600, lease_s=10) as cluster:
+        cluster.client.complete(list(range(100, 300)), max_tokens=1, deadline_ms=8000)  # it ends at prefill
+        eventually(lambda: cluster.cards("decode")[0].waiting)
+        assert cluster.counter("decode", "handoffs") == 0  # which first waits until no block is in use
 
 
 def test_requests_wait_for_the_only_worker_while_it_drains(tiny):

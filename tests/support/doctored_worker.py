@@ -5,6 +5,7 @@ poison  as slow, and a step that holds the token POISON kills the process
 hang    as slow, and a step that holds the token POISON never ends
 greedy  as slow, and a step that holds the token POISON runs out of memory
 clumsy  as slow, and every hand-off raises an error that nothing expects, in its exchange or before it by turns
+full    as slow, and a decode worker never has room for what waits
 """
 
 import itertools
@@ -28,7 +29,7 @@ if __name__ == "__main__":
 
     def misbehave(self, spans, draws=()):
         time.sleep(0.02)
-        if mode not in ("slow", "clumsy") and any(POISON in span.tokens for span in spans):
+        if mode in ("poison", "hang", "greedy") and any(POISON in span.tokens for span in spans):
             if mode == "greedy":
                 raise MemoryError
             os._exit(1) if mode == "poison" else threading.Event().wait()
@@ -41,6 +42,11 @@ if __name__ == "__main__":
         pull, turns = Peers.pull, itertools.count()
         Peers.pull = lambda *arguments: pull(*arguments) if next(turns) % 2 else {}["unexpected"]
         Receiver._exchange = lambda *_: {}["unexpected"]
+
+    if mode == "full":
+        from foretype_decode.main import DecodeWorker
+
+        DecodeWorker.admit = lambda _: None
 
     CpuBackend.forward = misbehave
     sys.argv = ["foretype", sys.argv[-1]]
