@@ -6,7 +6,7 @@ That holds on a machine where they have to share cores with the load generator, 
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 import uvloop
@@ -27,6 +27,7 @@ from foretype.text.vocabulary import Vocabulary
 
 _SCHEDULER_RATE = 500  # requests a second that the simulated workers finish, however many they are
 _SCALES = ((4, 100), (64, 100), (4, 10_000), (64, 10_000))  # workers, queued
+_PATIENCE_S = 120
 
 
 def measure(model: str, workloads: Callable[[str], Workloads], seconds: float) -> Results:
@@ -43,7 +44,7 @@ def measure(model: str, workloads: Callable[[str], Workloads], seconds: float) -
     costs = {}
     for workers, queued in _SCALES:
         console.print(f"The scheduler, with {workers} simulated workers and {queued} queued ...")
-        with private_stack(model=model, max_queue=2 * queued + 1000, lease_s=10) as stack:
+        with private_stack(model=model, max_queue=2 * queued + 1000, max_queue_wait_s=3600, lease_s=10) as stack:
             stack.spawn("scheduler")
             stack.wait_until_joined()
             costs[f"{workers} workers, {queued} queued"] = uvloop.run(_scheduler_cost(stack, workers, queued, seconds))
@@ -72,6 +73,8 @@ async def _scheduler_cost(stack: Stack, workers: int, queued: int, seconds: floa
     async def run() -> int:
         before = gateway.answered
         await asyncio.sleep(seconds)
+        with suppress(TimeoutError):  # on a busy machine, a short run may end before its first answer
+            await asyncio.wait_for(until(lambda: gateway.answered > before), _PATIENCE_S)
         if gateway.refused or gateway.answered == before:
             raise StartupError("the simulated cluster fell behind on this machine, so there is no figure")
         return gateway.answered - before
