@@ -29,12 +29,12 @@ import tokenizers  # noqa: E402
 import transformers  # noqa: E402
 
 from foretype.client import AsyncClient  # noqa: E402
-from foretype.engine.sampler import Draw  # noqa: E402
 from foretype.kernels.backend import Span  # noqa: E402
+from foretype.kernels.sampler import SampleRequest  # noqa: E402
 from foretype.kv import blocks_for  # noqa: E402
-from foretype.messages import Role, Sampling  # noqa: E402
-from foretype.settings import WorkerSettings  # noqa: E402
+from foretype.protocol.messages import Role, SamplingParams  # noqa: E402
 from foretype.stack.private import key_of, serving_stack  # noqa: E402
+from foretype.startup.settings import WorkerSettings  # noqa: E402
 from foretype.worker.loading import load_model  # noqa: E402
 
 
@@ -95,7 +95,7 @@ def check_steps(settings: WorkerSettings, size: Size, copy_rate: float) -> list[
     if loaded.is_degraded:
         sys.exit("The self-check failed; its reason is above.")
     backend = loaded.engine.backend
-    model, draws = backend.model, [Draw(Sampling(), [], 0, None, None)]
+    model, draws = backend.model, [SampleRequest(SamplingParams(), [], 0, None, None)]
 
     def step_seconds(tokens: int, start: int) -> float:
         spans = [Span([1] * tokens, start, range(blocks_for(start + tokens)), 1)]
@@ -154,11 +154,11 @@ def check_pipeline(model: transformers.PreTrainedModel, given: dict, size: Size,
 
         def decode_counters() -> tuple[str, int]:
             time.sleep(0.6)
-            [card] = stack.snapshot().cluster.workers(Role.DECODE, given["model"])
-            if card.counters.get("handoffs_failed"):
+            [status] = stack.snapshot().cluster.workers(Role.DECODE, given["model"])
+            if status.counters.get("handoffs_failed"):
                 sys.exit("A hand-off failed.")
-            [transport] = card.transports.values()
-            return transport, card.counters[f"handoff_bytes_{transport}"]
+            [transport] = status.transports.values()
+            return transport, status.counters[f"handoff_bytes_{transport}"]
 
         port = stack.settings.grpc_port
         asyncio.run(with_foretype(port, warm_up))

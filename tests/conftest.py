@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from foretype.network import reserved_port
+from foretype.startup.network import reserved_port
 from support import checkpoints
 
 settings.register_profile(

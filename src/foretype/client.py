@@ -14,7 +14,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from foretype.network import is_this_host
+from foretype.startup.network import is_this_host
 from foretype.text.unicode import mend
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub

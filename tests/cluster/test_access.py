@@ -153,7 +153,7 @@ def test_keys_reload_and_a_broken_file_changes_nothing(cluster, keys_file):
     keys_file.write_text("[[key]]\ntenant = ")
     eventually(lambda: "keeping the previous keys" in cluster.log())
     assert cluster.post("x", "green-key", max_tokens=1).status == 200
-    eventually(lambda: all(card.keys_problem for card in cluster.cards("gateway")))
+    eventually(lambda: all(status.keys_problem for status in cluster.statuses("gateway")))
     assert "earlier keys" in foretype("status", "--redis-url", cluster.settings.redis_url).stdout
     assert cluster.metric("foretype_keys_stale") == 1 and "not valid TOML" in foretype("check-keys", keys_file).stderr
     keys_file.write_text(KEYS)
@@ -164,7 +164,7 @@ def test_keys_reload_and_a_broken_file_changes_nothing(cluster, keys_file):
 def test_a_reader_that_stalls_holds_up_nobody(cluster):
     before = cluster.counter("decode", "generated_tokens")
     with cluster.open_socket(prompt="x", stream=True, logprobs=20, n=2, **ENDLESS):
-        eventually(lambda: cluster.cards("decode")[0].counters["generated_tokens"] >= before + 8000)
+        eventually(lambda: cluster.statuses("decode")[0].counters["generated_tokens"] >= before + 8000)
         assert cluster.post("y", max_tokens=2).status == 200
 
 

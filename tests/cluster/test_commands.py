@@ -18,7 +18,7 @@ import pytest
 import redis
 
 from foretype.client import Client
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_program
 from support import checkpoints
@@ -198,10 +198,10 @@ def test_up_can_add_only_workers_to_a_cluster(tiny):
     with running_cluster(model=str(tiny), start=False) as cluster:
         cluster.stack.spawn("gateway"), cluster.stack.spawn("scheduler")
         workers = cluster.stack.spawn("up", workers_only=True)
-        eventually(lambda: len(cluster.cards("prefill", "decode")) == 2 and "have joined" in cluster.log(), 300)
-        assert cluster.post("x", max_tokens=2).status == 200 and len(cluster.cards("gateway", "scheduler")) == 2
+        eventually(lambda: len(cluster.statuses("prefill", "decode")) == 2 and "have joined" in cluster.log(), 300)
+        assert cluster.post("x", max_tokens=2).status == 200 and len(cluster.statuses("gateway", "scheduler")) == 2
         workers.signal(signal.SIGTERM)
-        assert workers.process.wait(60) == 0 and not cluster.cards("prefill", "decode")
+        assert workers.process.wait(60) == 0 and not cluster.statuses("prefill", "decode")
 
 
 def test_a_start_outlasts_a_silent_redis_but_not_a_lost_one():

@@ -89,7 +89,7 @@ def test_running_streams_outlive_their_scheduler_without_being_sent_again(cluste
         stream.read(2)
     abandoned = cluster.client.stream([5], max_tokens=2000, ignore_eos=True)
     next(abandoned)
-    lost, generated = cluster.metric("foretype_attempts_lost_total"), cluster.cards("decode")
+    lost, generated = cluster.metric("foretype_attempts_lost_total"), cluster.statuses("decode")
     old.kill()
     abandoned.close()  # its cancellation goes to a scheduler that is dead
     eventually(lambda: leader(cluster) is not old)
@@ -99,7 +99,7 @@ def test_running_streams_outlive_their_scheduler_without_being_sent_again(cluste
     old.start()
     cluster.wait_until_ready()
     assert cluster.counter("decode", "prompt_tokens_computed") == computed + 1
-    before = sum(card.counters.get("generated_tokens", 0) for card in generated)
+    before = sum(status.counters.get("generated_tokens", 0) for status in generated)
     assert cluster.counter("decode", "generated_tokens") < before + 1500
 
 
@@ -124,7 +124,7 @@ def test_a_failed_hand_off_is_computed_by_its_receiver_and_released_at_once(tiny
 def test_an_offer_that_is_never_pulled_is_released(tiny):
     with slow_cluster(tiny, decode=1, mode="full", handoff_lease_s=3600, lease_s=10) as cluster:
         cluster.client.complete(list(range(100, 300)), max_tokens=1, deadline_ms=8000)  # it ends at prefill
-        eventually(lambda: cluster.cards("decode")[0].waiting)
+        eventually(lambda: cluster.statuses("decode")[0].waiting)
         assert cluster.counter("decode", "handoffs") == 0  # which first waits until no block is in use
 
 
@@ -219,7 +219,7 @@ def test_a_dead_gateways_work_is_cancelled_and_its_keys_go(cluster):
 def test_sigterm_drains(cluster, engine, role):
     stream = Stream(cluster.client, engine, prompt_tokens=400).read(1)
     child = {"decode": lambda: busy(cluster, role), "scheduler": lambda: leader(cluster)}.get(
-        role, lambda: cluster.child(cluster.cards(role)[0])
+        role, lambda: cluster.child(cluster.statuses(role)[0])
     )()
     lost = cluster.metric("foretype_attempts_lost_total")
     with disturbed(cluster, child, signal.SIGTERM):
@@ -307,7 +307,9 @@ async def test_urgent_work_preempts_bulk_and_bulk_does_not_starve(tiny):
             [shed], _ = await asyncio.wait(queued, return_when=asyncio.FIRST_COMPLETED)
             assert shed.exception().code.name == "RESOURCE_EXHAUSTED" and shed.exception().retry_after_s > 0
             await client.complete([7], max_tokens=3)  # and afterwards both of the bulk are still going
-            await asyncio.to_thread(eventually, lambda: any(card.running == 2 for card in cluster.cards("decode")))
+            await asyncio.to_thread(
+                eventually, lambda: any(status.running == 2 for status in cluster.statuses("decode"))
+            )
             for task in queued:
                 task.cancel()
             for stream in bulk:
@@ -376,7 +378,7 @@ def test_queued_requests_move_to_weights_with_a_smaller_context_if_they_fit(tiny
                 pool.submit(cluster.client.complete, prompt, max_tokens=10, ignore_eos=True)
                 for prompt in (fitting, too_long)
             )
-            eventually(lambda: cluster.cards("gateway")[0].running == 2)
+            eventually(lambda: cluster.statuses("gateway")[0].running == 2)
             cluster.stack.spawn("decode-worker", model=f"tiny={tmp_path}")
             cluster.wait_until_ready()
             old.signal(signal.SIGTERM)

@@ -266,7 +266,7 @@ def test_the_log_tells_computed_cached_typed_through_and_cancelled_apart(cluster
     scheduler.signal(signal.SIGSTOP)
     try:
         with cluster.open_socket(prompt=[7] * 33):
-            eventually(lambda: cluster.cards("gateway")[0].running)
+            eventually(lambda: cluster.statuses("gateway")[0].running)
         line = eventually(
             lambda: next((each for each in log_lines(cluster) if each.get("cancelled_tokens") == 33), None)
         )
@@ -278,7 +278,7 @@ def test_the_log_tells_computed_cached_typed_through_and_cancelled_apart(cluster
 def test_a_superseded_answer_has_one_of_openais_finish_reasons(cluster):
     endless = {"model": "tiny", "session": "s", "max_tokens": 2000, "n": 8, "ignore_eos": True, "temperature": 1}
     with cluster.open_socket(prompt="x", **endless) as connection:
-        eventually(lambda: any(card.running for card in cluster.cards("decode")))
+        eventually(lambda: any(status.running for status in cluster.statuses("decode")))
         cluster.post("y", model="tiny", session="s", max_tokens=1)
         (response := HTTPResponse(connection)).begin()
         choice = openai.types.Completion.model_validate(Reply(response).json).choices[0]

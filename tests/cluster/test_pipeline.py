@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from foretype.client import ForetypeError
-from foretype.messages import Sampling
+from foretype.protocol.messages import SamplingParams
 from foretype.v1.completion_pb2 import FINISH_REASON_CANCELLED
 from support import checkpoints
 from support.cluster import eventually, running_cluster
@@ -40,7 +40,9 @@ async def test_every_way_gives_the_same_tokens(tiny, settings, transport):
     prompts = [fresh_prompt(length) for length in (3, 31, 32, 33, 64, 130, 200, 290)]
     asks = [(prompt, temperature) for prompt in prompts for temperature in (0.0, 1.0)]
     engine = make_engine(tiny, speculate=False)
-    expected = [generate(engine, make_request(prompt, 40, sampling=Sampling(heat, seed=5)))[0] for prompt, heat in asks]
+    expected = [
+        generate(engine, make_request(prompt, 40, sampling=SamplingParams(heat, seed=5)))[0] for prompt, heat in asks
+    ]
     with running_cluster(model=f"tiny={tiny}", type_through_mb=0, **settings) as cluster:
         async with cluster.async_client() as client:
 
@@ -53,7 +55,7 @@ async def test_every_way_gives_the_same_tokens(tiny, settings, transport):
             assert [await ask(*each) for each in asks] == expected  # alone, and cached where there was room
         assert cluster.counter("decode", "handoffs") >= (32 if "disaggregation" in settings else 3)
         assert cluster.counter("decode", "handoffs_failed") == 0
-        assert {name for card in cluster.cards("decode") for name in card.transports.values()} == {transport}
+        assert {name for status in cluster.statuses("decode") for name in status.transports.values()} == {transport}
 
 
 def test_the_reference_back_end_serves_too(tiny):

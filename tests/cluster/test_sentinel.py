@@ -6,10 +6,10 @@ import pytest
 import redis
 
 from foretype.broker.connection import connect
-from foretype.errors import StartupError
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import StartupError
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_redis_server, redis_command
+from foretype.startup.settings import ServiceSettings
 from support.cluster import eventually, running_cluster
 from support.doctored_worker import wrapper
 from support.engines import generate, make_engine, make_request

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.errors import StartupError
-from foretype.gpus import pool_bytes, spread
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cuda.inputs import StepInputs, buckets
+from foretype.protocol.errors import StartupError
+from foretype.startup.gpus import pool_bytes, spread
 
 INPUTS = StepInputs(Capacity(context=128, step_tokens=40, sequences=4, blocks=16), torch.device("cpu"))
 spans = st.builds(

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import foretype
-from foretype.engine import sampler
+from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
 from foretype.kv.device_memory import DeviceMemory
-from foretype.messages import Sampling
+from foretype.protocol.messages import SamplingParams
 from support import checkpoints
 from support.devices import DEVICE, DTYPES, TRITON
 from support.engines import generate, make_backend, make_engine, make_request
@@ -96,7 +96,7 @@ def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
     def requests(expected=None):
         return [
             make_request(tokens(9), 5, draft=expected[0][:3] if expected else []),
-            make_request([*tokens(9), 4], 4, sampling=Sampling(1.0, top_p=0.9, seed=3), tail=b" "),
+            make_request([*tokens(9), 4], 4, sampling=SamplingParams(1.0, top_p=0.9, seed=3), tail=b" "),
         ]
 
     expected = generate(make_engine(tiny), *requests())
@@ -115,8 +115,8 @@ def test_the_device_draws_what_the_host_draws():
         return values[random.integers(len(values))]
 
     draws = [
-        sampler.Draw(
-            Sampling(
+        sampler.SampleRequest(
+            SamplingParams(
                 temperature=either(0, 0.1, 1, 2),
                 top_p=either(1, 1, 0.8, 0),
                 top_k=either(0, 0, 5, 10**6),

@@ -5,12 +5,12 @@ import logging
 import pytest
 import torch
 
-from foretype.engine.shards import Shard
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cuda.check import checked_backend
 from foretype.kernels.torch_model import load_torch_model
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.shards import Shard
 from support.devices import DEVICE, TRITON, needs_gpus
 
 pytestmark = TRITON

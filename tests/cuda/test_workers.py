@@ -15,13 +15,13 @@ import pytest
 import torch
 
 from foretype.client import ForetypeError
-from foretype.engine.shards import Shard, shard_config
-from foretype.errors import StartupError
 from foretype.kernels.backend import Span
 from foretype.kernels.reference import ReferenceBackend
 from foretype.kernels.torch_model import load_torch_model
 from foretype.kv.memory import HostMemory
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.shards import Shard, shard_config
+from foretype.protocol.errors import StartupError
 from support import checkpoints
 from support.cluster import eventually, running_cluster
 from support.devices import GPUS, TRITON, needs_gpus
@@ -34,7 +34,7 @@ def prompt(length, seed=0):
 
 
 def transports(cluster):
-    return {name for card in cluster.cards("decode") for name in card.transports.values()}
+    return {name for status in cluster.statuses("decode") for name in status.transports.values()}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_the_cuda_back_end_serves_through_the_pipeline(tiny, transport):
     with running_cluster(model=f"tiny={tiny}", disaggregation="always", kv_cache_tokens=512, **options) as cluster:
         answer = cluster.client.complete(prompt(34), max_tokens=4, ignore_eos=True)
         assert [cluster.counter("decode", name) for name in ("handoffs", "prompt_tokens_computed")] == [1, 0]
-        assert {card.backend for card in cluster.cards("prefill", "decode")} == {"cuda"}
+        assert {status.backend for status in cluster.statuses("prefill", "decode")} == {"cuda"}
         assert transports(cluster) == {transport}
     checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt(34), answer.token_ids)
 

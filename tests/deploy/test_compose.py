@@ -20,8 +20,8 @@ import yaml
 
 from foretype.broker.snapshot import take_snapshot
 from foretype.client import Client, ForetypeError
-from foretype.settings import ServiceSettings
 from foretype.stack.processes import ProcessGroup
+from foretype.startup.settings import ServiceSettings
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
 from support import checkpoints

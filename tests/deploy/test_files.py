@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from foretype.settings import StackSettings
+from foretype.startup.settings import StackSettings
 from support.deployment import compose_config, kustomize
 from support.programs import needs
 

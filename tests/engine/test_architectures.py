@@ -12,11 +12,11 @@ import pytest
 import torch
 import transformers
 
-from foretype.engine.sampler import Draw
-from foretype.errors import StartupError
 from foretype.kernels.backend import Capacity, Span
-from foretype.messages import Sampling
+from foretype.kernels.sampler import SampleRequest
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import SamplingParams
 from support import checkpoints
 from support.engines import make_backend
 
@@ -109,7 +109,9 @@ def test_screening_the_head_changes_no_draw():
     tokens = checkpoints.load_oracle_tokenizer(checkpoints.SMOL)(checkpoints.source("bisect")).input_ids[:200]
     masks = [None, None, np.arange(20_000), *(np.sort(random.choice(49_152, size)) for size in (1, 5, 300))]
     draws = [
-        Draw(Sampling(random.choice([0, 0.01, 0.2]), top_k=row % 3 * 20, seed=row), [], 0, masks[row % 6], None)
+        SampleRequest(
+            SamplingParams(random.choice([0, 0.01, 0.2]), top_k=row % 3 * 20, seed=row), [], 0, masks[row % 6], None
+        )
         for row in range(200)
     ]
     spans = [Span(tokens, 0, range(7), 200)]

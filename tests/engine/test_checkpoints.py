@@ -14,12 +14,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from foretype.cache_folder import UNUSED_COPIES
-from foretype.errors import StartupError
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu.packing import PackedWeights
+from foretype.model.cache_folder import UNUSED_COPIES
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
-from foretype.settings import WorkerSettings
+from foretype.protocol.errors import StartupError
+from foretype.startup.settings import WorkerSettings
 from support import checkpoints
 from support.engines import make_backend
 from support.programs import foretype
@@ -172,8 +172,8 @@ def test_damaged_kernels_are_compiled_again(tiny, full_cache, pattern):
     for path in full_cache.rglob(pattern):
         path.write_bytes(DAMAGE["cut"](path.read_bytes()))
     result = subprocess.run([sys.executable, "-c", LOAD, tiny, full_cache], capture_output=True, text=True)
-    warning, ending = result.stderr.splitlines()
-    assert "damaged" in warning and ending == "compiling"
+    warning, stopping = result.stderr.splitlines()
+    assert "damaged" in warning and stopping == "compiling"
 
 
 def test_a_read_only_cache_is_used(tiny, full_cache):

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype.messages import Ending, Priority, Sampling
+from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from support import checkpoints
 from support.engines import add, generate, make_engine, make_request, step
 
 tokens = st.integers(3, 690)
-samplings = st.just(Sampling()) | st.builds(
-    Sampling,
+samplings = st.just(SamplingParams()) | st.builds(
+    SamplingParams,
     temperature=st.sampled_from([0.1, 0.8, 1.5]),
     top_p=st.sampled_from([1.0, 0.8]),
     top_k=st.sampled_from([0, 20]),
@@ -36,7 +36,7 @@ def plain(tiny):
 
 def drafting_engine(tiny, **options):
     engine = make_engine(tiny, **options)
-    engine.pace.step_s, engine.pace.token_s = 1.0, 1e-6  # rows are free, so every guess is drafted
+    engine.step_timer.step_s, engine.step_timer.token_s = 1.0, 1e-6  # rows are free, so every guess is drafted
     return engine
 
 
@@ -140,7 +140,7 @@ def test_earlier_answers_are_drafts_for_their_tenant_only(tiny):
 
 def test_drafting_backs_off_when_drafts_miss_and_returns_when_they_hit(tiny, plain):
     engine = make_engine(tiny)
-    engine.pace.step_s, engine.pace.token_s = 1.0, 0.3
+    engine.step_timer.step_s, engine.step_timer.token_s = 1.0, 0.3
 
     def drafted(prompts, draft_for):
         before = engine.counters["drafted_tokens"]
@@ -157,7 +157,7 @@ def test_drafting_backs_off_when_drafts_miss_and_returns_when_they_hit(tiny, pla
 
 def test_a_compute_bound_step_takes_no_drafts(tiny):
     engine = make_engine(tiny)
-    engine.pace.step_s, engine.pace.token_s = 0.01, 1.0
+    engine.step_timer.step_s, engine.step_timer.token_s = 0.01, 1.0
     generate(engine, *(make_request([first], 2, draft=[699]) for first in range(10, 26)))
     assert engine.counters["drafted_tokens"] == 0
 
@@ -208,7 +208,7 @@ def test_less_urgent_work_fills_what_a_step_can_carry_beside_a_keystroke(tiny, t
     for first in range(15):
         add(engine, make_request([10 + first], priority=Priority.STANDARD))
     urgent = add(engine, make_request([5]))
-    engine.pace.step_s, engine.pace.token_s = 1.0, token_s
+    engine.step_timer.step_s, engine.step_timer.token_s = 1.0, token_s
     planned = step(engine)
     assert urgent in planned.sequences and least <= planned.tokens <= most
 
@@ -254,5 +254,5 @@ def test_a_suspect_runs_alone_until_its_first_token(tiny):
 def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny):
     engine = drafting_engine(tiny, blocks=16)
     prompts = [[7] * 500, [7] * 490 + [8] * 10]
-    answers = generate(engine, *(make_request(prompt, ending=Ending(99, room=12)) for prompt in prompts))
+    answers = generate(engine, *(make_request(prompt, stopping=StopConditions(99, room=12)) for prompt in prompts))
     assert [len(answer) for answer in answers] == [12, 12]

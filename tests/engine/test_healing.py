@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype.messages import Ending, Priority, Sampling
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
@@ -63,9 +63,9 @@ def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokeniz
 def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, healed, kind):
     alone = make_engine(tiny, kind=kind, speculate=False, prefix_cache=False)
     crowded = make_engine(tiny, kind=kind, blocks=5, step_tokens=9, max_running=4)
-    crowded.pace.step_s, crowded.pace.token_s = 1.0, 1e-6
-    samplings = st.just(Sampling()) | st.builds(
-        Sampling, temperature=st.sampled_from([0.1, 1.0]), seed=st.integers(0, 9)
+    crowded.step_timer.step_s, crowded.step_timer.token_s = 1.0, 1e-6
+    samplings = st.just(SamplingParams()) | st.builds(
+        SamplingParams, temperature=st.sampled_from([0.1, 1.0]), seed=st.integers(0, 9)
     )
 
     @settings(max_examples=40 if kind == "cpu" else 6)
@@ -83,7 +83,7 @@ def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed)
     engine = make_engine(tiny)
     for cursor in range(1000, 1060):
         request = healed(cursor)
-        request.ending = Ending(4, room=len(request.stem) + 1)
+        request.stopping = StopConditions(4, room=len(request.stem) + 1)
         assert engine.vocabulary.spell(answer_of(engine, request)[0]).startswith(request.tail)
 
 

@@ -5,8 +5,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.engine import sampler
-from foretype.messages import Sampling
+from foretype.kernels import sampler
+from foretype.protocol.messages import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(size=24).astype(np.float32) * 1.5
 
@@ -27,12 +27,13 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, warper
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0].numpy()
     draws = [
-        sampler.choose(LOGITS, Sampling(0.8, seed=n // 50, **options), [0] * (n % 50), 0, None) for n in range(5000)
+        sampler.choose(LOGITS, SamplingParams(0.8, seed=n // 50, **options), [0] * (n % 50), 0, None)
+        for n in range(5000)
     ]
     shares = np.bincount(draws, minlength=len(LOGITS)) / len(draws)
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=0.02)
-    draw = sampler.Draw(Sampling(0.8, **options, reports_filtered=True), [0], 1, None, 20)
+    draw = sampler.SampleRequest(SamplingParams(0.8, **options, reports_filtered=True), [0], 1, None, 20)
     reported = dict(sampler.sample(LOGITS[None], [draw])[0].logprob.filtered.alternatives)
     assert len(reported) == min(np.count_nonzero(expected), 20)
     np.testing.assert_allclose(np.exp(list(reported.values())), expected[list(reported)], rtol=1e-4)
@@ -42,7 +43,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, warper
     st.integers(0, 2**64 - 1), st.sets(st.integers(0, 23), min_size=1), st.sets(st.integers(0, 23)), st.integers(0, 6)
 )
 def test_a_winner_still_wins_under_a_narrower_mask(seed, allowed, removed, top_k):
-    sampling = Sampling(1.0, top_p=0.8, top_k=top_k, seed=seed)
+    sampling = SamplingParams(1.0, top_p=0.8, top_k=top_k, seed=seed)
     winner = sampler.choose(LOGITS, sampling, [1], 1, np.array(sorted(allowed)))
     assert winner in allowed
     assert sampler.choose(LOGITS, sampling, [1], 1, np.array(sorted(allowed - removed | {winner}))) == winner
@@ -52,7 +53,7 @@ def test_penalties_and_bias():
     logits = np.array([3.0, 2.5, 2.2, 0.0], np.float32)
 
     def choice(tokens, prompt_length, **options):
-        return sampler.choose(logits, Sampling(**options), tokens, prompt_length, None)
+        return sampler.choose(logits, SamplingParams(**options), tokens, prompt_length, None)
 
     assert choice([0], 1, presence_penalty=1) == 0  # only the answer counts
     assert choice([3, 0], 1, presence_penalty=1) == 1

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype.messages import Sampling
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import SamplingParams
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.suggestions import Scope, Suggestions
@@ -16,8 +16,8 @@ from support import checkpoints
 from support.engines import answer_of, make_engine, make_request
 
 SCOPE = Scope("tenant", "revision", 0)
-samplings = st.just(Sampling()) | st.builds(
-    Sampling,
+samplings = st.just(SamplingParams()) | st.builds(
+    SamplingParams,
     temperature=st.sampled_from([0.1, 1.0]),
     top_p=st.sampled_from([1.0, 0.6]),
     top_k=st.sampled_from([0, 3]),
@@ -78,42 +78,44 @@ def typed(tiny):
 
 
 def test_an_unseeded_request_inherits_the_seed_only_while_typing_through(typed):
-    old, new = Sampling(temperature=0.2, seed=1), Sampling(temperature=0.2, seed=2)
+    old, new = SamplingParams(temperature=0.2, seed=1), SamplingParams(temperature=0.2, seed=2)
     assert (typed(" alpha be", old, new).sampling, len(typed(" alpha be", old, new).known)) == (old, 2)
     assert typed(" alpha xy", old, new).sampling == new
     assert typed(" alpha", old, new).sampling == new
 
 
-@pytest.mark.parametrize("old", [Sampling(), Sampling(temperature=0.7, seed=1), Sampling(1.0, top_k=5, seed=1)])
+@pytest.mark.parametrize(
+    "old", [SamplingParams(), SamplingParams(temperature=0.7, seed=1), SamplingParams(1.0, top_k=5, seed=1)]
+)
 def test_no_seed_is_inherited_from_a_suggestion_that_was_drawn_in_another_way(typed, old):
-    new = Sampling(temperature=1.0, seed=2)
+    new = SamplingParams(temperature=1.0, seed=2)
     assert typed(" alpha be", old, new).sampling == new
 
 
 def test_penalties_get_a_draft_and_no_answer(typed):
-    sampling = Sampling(presence_penalty=0.5)
+    sampling = SamplingParams(presence_penalty=0.5)
     recall = typed(" alpha be", sampling, sampling)
     assert (recall.known, recall.likely) == ([], b" beta gamma")
 
 
 @pytest.mark.parametrize("scope", [SCOPE._replace(tenant="other"), SCOPE._replace(revision="other")])
 def test_nothing_crosses_tenants_or_revisions(typed, scope):
-    recall = typed(" alpha be", Sampling(), Sampling(), scope)
+    recall = typed(" alpha be", SamplingParams(), SamplingParams(), scope)
     assert (recall.known, recall.likely) == ([], b"")
 
 
 def test_an_editors_suggestion_is_only_a_draft_once_its_anchor_has_moved(tiny):
     tokenizer, suggestions = Tokenizer(Checkpoint(str(tiny))), Suggestions(1 << 20)
     answer, prompt = tokenizer.encode(" beta gamma", True).ids, list(range(100, 200))
-    key = suggestions.remember(SCOPE, prompt, b"", Sampling(), answer, 10).key
+    key = suggestions.remember(SCOPE, prompt, b"", SamplingParams(), answer, 10).key
     for editors_own, likely in (([key], b" gamma"), ([], b"")):
         moved = prompt[20:] + answer[:1]
-        recall = suggestions.recall(SCOPE, tokenizer.vocabulary, moved, b"", Sampling(), False, editors_own)
+        recall = suggestions.recall(SCOPE, tokenizer.vocabulary, moved, b"", SamplingParams(), False, editors_own)
         assert (recall.known, recall.likely) == ([], likely)
 
 
 def test_memory_is_bounded_and_the_newest_survive():
     suggestions = Suggestions(50_000)
     for number in range(500):
-        suggestions.remember(SCOPE, [number % 300] * 100, b"", Sampling(), array("I"), 10)
+        suggestions.remember(SCOPE, [number % 300] * 100, b"", SamplingParams(), array("I"), 10)
         assert 0 < suggestions.size_bytes <= 50_000

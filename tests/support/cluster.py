@@ -13,8 +13,8 @@ import redis
 
 from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
-from foretype.settings import StackSettings
 from foretype.stack.stack import Stack
+from foretype.startup.settings import StackSettings
 
 REDIS_IMAGE = "redis:7.0-alpine"
 
@@ -120,16 +120,16 @@ class Cluster:
         lines = self.request("/metrics").raw.decode().splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
 
-    def cards(self, *roles):
-        return [card for card in self.stack.snapshot().cluster.members.values() if card.role in roles]
+    def statuses(self, *roles):
+        return [status for status in self.stack.snapshot().cluster.members.values() if status.role in roles]
 
     def counter(self, role, name):
         """Once the cluster is idle, so that the heartbeats are up to date."""
         self.assert_clean()
-        return sum(card.counters.get(name, 0) for card in self.cards(role))
+        return sum(status.counters.get(name, 0) for status in self.statuses(role))
 
-    def child(self, card):
-        return next(child for child in self.stack.group.children if child.process.pid == card.pid)
+    def child(self, status):
+        return next(child for child in self.stack.group.children if child.process.pid == status.pid)
 
     def stop(self, child):
         child.kill()
@@ -158,9 +158,9 @@ class Cluster:
                     return False
                 snapshot = self.stack.snapshot()
                 busy = [
-                    card
-                    for card in snapshot.cluster.members.values()
-                    if card.kv_blocks_in_use or card.running or card.waiting
+                    status
+                    for status in snapshot.cluster.members.values()
+                    if status.kv_blocks_in_use or status.running or status.waiting
                 ]
                 return not busy and not any(client.xlen(key) for key in client.scan_iter(_type="stream"))
 

@@ -13,14 +13,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from foretype.engine.sampler import Draw
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cuda import fused, sampling
 from foretype.kernels.cuda.backend import CudaBackend
+from foretype.kernels.sampler import SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv.device_memory import DeviceMemory
-from foretype.messages import Sampling
 from foretype.model.config import parse_config
+from foretype.protocol.messages import SamplingParams
 
 SIZES = {"vocab_size": 2000, "max_position_embeddings": 512, "num_hidden_layers": 1, "intermediate_size": 256}
 QWEN = {"model_type": "qwen2", "hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 2}
@@ -83,5 +83,5 @@ if __name__ == "__main__":
     launch_everything(QWEN, torch.bfloat16, False, (1, 300))
     launch_everything(QWEN3, torch.float16, True, (1, 40))
     launch_everything(BIGCODE, torch.bfloat16, False, (1,))
-    sampling.sample(torch.zeros(1, 2000), [Draw(Sampling(1.0), [], 0, np.arange(3), None)])
+    sampling.sample(torch.zeros(1, 2000), [SampleRequest(SamplingParams(1.0), [], 0, np.arange(3), None)])
     fused.copy_rows(*[torch.zeros(2, 4096, dtype=torch.uint8), torch.zeros(1, dtype=torch.int64)] * 2)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from foretype.handoff.config import HandoffConfig
 from foretype.handoff.sender import Sender
-from foretype.handoff.terms import Terms
 from foretype.handoff.transports import TRANSPORTS
 from foretype.kv.memory import HostMemory
 
@@ -43,7 +43,9 @@ if __name__ == "__main__":
     memory = make_memory(device)
     with memory.writing(4) as block:
         block[:] = b"\7" * BLOCK_BYTES
-    sender = Sender(Terms(b"secret", "layout", memory, [transport]), "127.0.0.1", 0, Path(folder), lambda _: None)
+    sender = Sender(
+        HandoffConfig(b"secret", "layout", memory, [transport]), "127.0.0.1", 0, Path(folder), lambda _: None
+    )
     sender.offer([4], "safe"), sender.offer([1, 2, 3], "fatal")
     print(msgspec.json.encode(sender.address).decode(), flush=True)
     threading.Event().wait()

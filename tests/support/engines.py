@@ -7,16 +7,16 @@ import torch
 from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
 from foretype.engine.sequence import Sequence
-from foretype.engine.shards import Shard
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cpu.backend import CpuBackend
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.reference import ReferenceBackend
 from foretype.kernels.torch_model import load_torch_model
 from foretype.kv.device_memory import DeviceMemory
-from foretype.messages import Ending, Priority, Request, Sampling
 from foretype.model.checkpoint import Checkpoint
-from foretype.settings import WorkerSettings
+from foretype.model.shards import Shard
+from foretype.protocol.messages import Priority, Request, SamplingParams, StopConditions
+from foretype.startup.settings import WorkerSettings
 from foretype.text.vocabulary import Vocabulary
 
 _attempts = itertools.count()
@@ -54,8 +54,8 @@ def make_request(prompt, max_tokens=12, **fields):
         "tenant": "tenant",
         "priority": Priority.INTERACTIVE,
         "created": 0.0,
-        "sampling": Sampling(),
-        "ending": Ending(max_tokens, room=512 - len(prompt)),
+        "sampling": SamplingParams(),
+        "stopping": StopConditions(max_tokens, room=512 - len(prompt)),
     }
     return Request(prompt=list(prompt), **defaults | fields)
 

@@ -4,7 +4,7 @@ import itertools
 import random
 from contextlib import contextmanager
 
-from foretype.messages import Sampling
+from foretype.protocol.messages import SamplingParams
 from support.cluster import eventually, running_cluster
 from support.doctored_worker import POISON, wrapper
 from support.engines import generate, make_request
@@ -31,7 +31,9 @@ class Stream:
     def __init__(self, client, engine, prompt_tokens=150, max_tokens=60, **options):
         for seed in _seeds:
             prompt = random.Random(seed).choices(range(3, 690), k=prompt_tokens)
-            [self._expected] = generate(engine, make_request(prompt, max_tokens, sampling=Sampling(1.0, seed=seed)))
+            [self._expected] = generate(
+                engine, make_request(prompt, max_tokens, sampling=SamplingParams(1.0, seed=seed))
+            )
             if POISON not in self._expected:
                 break
         self._stream = client.stream(
@@ -49,7 +51,9 @@ class Stream:
 
 
 def busy(cluster, role):
-    return cluster.child(eventually(lambda: next((card for card in cluster.cards(role) if card.running), None)))
+    return cluster.child(
+        eventually(lambda: next((status for status in cluster.statuses(role) if status.running), None))
+    )
 
 
 def leader(cluster):

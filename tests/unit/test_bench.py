@@ -9,8 +9,8 @@ from foretype.bench.sweep import sweep
 from foretype.bench.trace_file import Arrival, read_trace
 from foretype.bench.trace_times import DateOrder, TimeUnit
 from foretype.bench.workloads import Ask, Workloads
-from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.errors import StartupError
 from foretype.text.tokenizer import Tokenizer
 
 HEAD = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -16,8 +16,8 @@ from foretype.bench.results import summarize
 from foretype.bench.runner import Outcome
 from foretype.bench.sweep import most_editors
 from foretype.bench.workloads import Ask, Workloads
-from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.errors import StartupError
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
 

@@ -16,12 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.handoff import wire
+from foretype.handoff.config import HandoffConfig
 from foretype.handoff.peers import Peers
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
-from foretype.handoff.terms import Terms
 from foretype.handoff.transports import TRANSPORTS
-from foretype.messages import Address
+from foretype.protocol.messages import Address
 from support.devices import needs_gpus
 from support.doomed_sender import BLOCK_BYTES, make_memory
 
@@ -48,10 +48,10 @@ class Pair:
     def __init__(self, transports, devices, folder):
         self.source, self.target = map(make_memory, devices)
         fill(self.source, range(8))
-        self.terms, self.taken = Terms(b"secret", "layout", self.target, transports), []
-        self.sender = Sender(replace(self.terms, memory=self.source), "127.0.0.1", 0, Path(folder), self.taken.append)
+        self.config, self.taken = HandoffConfig(b"secret", "layout", self.target, transports), []
+        self.sender = Sender(replace(self.config, memory=self.source), "127.0.0.1", 0, Path(folder), self.taken.append)
         self.address = self.sender.address
-        self.receiver = Receiver(self.terms, self.address)
+        self.receiver = Receiver(self.config, self.address)
 
     def assert_works(self):
         fill(self.target, range(8), bytes)
@@ -82,7 +82,7 @@ def flexible_pair():
 
 
 def test_only_the_missing_blocks_move(pair):
-    assert pair.assert_works() == pair.terms.transports[0]
+    assert pair.assert_works() == pair.config.transports[0]
     pair.receiver.pull(pair.sender.offer([1]), 1, [])
     pair.assert_works()
 
@@ -99,7 +99,7 @@ def test_an_offer_can_be_taken_once_and_not_after_it_is_withdrawn(pair):
 
 def test_a_transfer_that_is_cancelled_in_mid_copy_is_not_trusted(pair, monkeypatch):
     pair.assert_works()
-    transfer, kind = pair.sender.offer([1, 2]), TRANSPORTS[pair.terms.transports[0]].load()
+    transfer, kind = pair.sender.offer([1, 2]), TRANSPORTS[pair.config.transports[0]].load()
     receive = kind.receive
 
     def receive_during_reuse(self, sources, targets):
@@ -120,7 +120,7 @@ def test_a_transfer_that_is_cancelled_in_mid_copy_is_not_trusted(pair, monkeypat
 def test_a_stranger_gets_no_kv(pair, change, reason):
     memory, transfer = make_memory("host"), pair.sender.offer([1])
     with pytest.raises(wire.HandoffError, match=reason):
-        Receiver(replace(pair.terms, memory=memory, **change), pair.address).pull(transfer, 0, [0])
+        Receiver(replace(pair.config, memory=memory, **change), pair.address).pull(transfer, 0, [0])
     assert not any(memory.read(0))
     pair.receiver.pull(transfer, 0, [0])
 
@@ -131,12 +131,12 @@ def test_a_pair_takes_the_best_transport_that_works(flexible_pair):
     elsewhere = msgspec.structs.replace(
         flexible_pair.address, socket_path=flexible_pair.address.socket_path + ".absent"
     )
-    flexible_pair.receiver = Receiver(flexible_pair.terms, elsewhere)
+    flexible_pair.receiver = Receiver(flexible_pair.config, elsewhere)
     assert flexible_pair.assert_works() == "gloo"
 
 
 def test_a_sender_that_joins_again_under_a_new_id_is_not_mapped_twice(flexible_pair):
-    peers = Peers(flexible_pair.terms)
+    peers = Peers(flexible_pair.config)
     for worker in ("before", "after"):
         address = msgspec.structs.replace(flexible_pair.address, worker=worker)
         peers.pull(address, flexible_pair.sender.offer([1]), 0, [0]).result()
@@ -157,25 +157,25 @@ def test_a_sender_is_killed_in_mid_transfer(way):
         subprocess.Popen([sys.executable, script, transport, theirs, folder], stdout=subprocess.PIPE) as sender,
     ):
         try:
-            terms = Terms(b"secret", "layout", make_memory(ours), [transport])
-            receiver = Receiver(terms, msgspec.json.decode(sender.stdout.readline(), type=Address))
+            config = HandoffConfig(b"secret", "layout", make_memory(ours), [transport])
+            receiver = Receiver(config, msgspec.json.decode(sender.stdout.readline(), type=Address))
             assert receiver.pull("safe", 0, [0]) == transport
             with pytest.raises(wire.HandoffError):
                 receiver.pull("fatal", 0, [1, 2, 3])
-            assert sender.wait(60) == -9 and terms.memory.read(0) == b"\7" * BLOCK_BYTES
+            assert sender.wait(60) == -9 and config.memory.read(0) == b"\7" * BLOCK_BYTES
         finally:
             sender.kill()
 
 
 def test_a_receiver_that_vanishes_in_mid_transfer_disturbs_no_other(pair, monkeypatch):
-    quitter, transfer = Receiver(pair.terms, pair.address), pair.sender.offer([1, 2])
+    quitter, transfer = Receiver(pair.config, pair.address), pair.sender.offer([1, 2])
     quitter.pull(pair.sender.offer([1]), 0, [0])
 
     def vanish(*_):
         raise ConnectionResetError
 
     with monkeypatch.context() as patch, pytest.raises(wire.HandoffError):
-        patch.setattr(TRANSPORTS[pair.terms.transports[0]].load(), "receive", vanish)
+        patch.setattr(TRANSPORTS[pair.config.transports[0]].load(), "receive", vanish)
         quitter.pull(transfer, 0, [0, 1])
     assert transfer not in pair.taken
     pair.assert_works()

@@ -7,9 +7,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.errors import RequestError, StartupError
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec
+from foretype.protocol.errors import RequestError, StartupError
 from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family

@@ -1,6 +1,6 @@
 import pytest
 
-from foretype.messages import Priority
+from foretype.protocol.messages import Priority
 from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 
 CLEAN = (

@@ -3,8 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from foretype.network import listen, reserved_port, stop_listening
 from foretype.stack.processes import ProcessGroup
+from foretype.startup.network import listen, reserved_port, stop_listening
 
 
 def can_be_taken(port):

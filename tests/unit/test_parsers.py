@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype import messages
-from foretype.errors import RequestError
 from foretype.model.spec import ModelSpec
+from foretype.protocol import messages
+from foretype.protocol.errors import RequestError
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.openai import ChatCompletions, Completions
@@ -73,7 +73,7 @@ def serve(tiny):
             "stem": prepared.stem,
             "score_prompt": request.scores_prompt,
             "draft": prepared.draft,
-            "ending": prepared.ending,
+            "stopping": prepared.stopping,
             "logprobs": request.logprobs,
         }
         attempt = make_request(

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.broker.queues import Ticket
-from foretype.errors import Fault
-from foretype.messages import (
+from foretype.protocol.errors import Fault
+from foretype.protocol.messages import (
     Adopt,
     Cancel,
-    Card,
+    MemberStatus,
     Microbatch,
     Placed,
     Priority,
@@ -22,7 +22,7 @@ from foretype.messages import (
     Supersede,
     Superseded,
 )
-from foretype.settings import SchedulerSettings
+from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
 from support.engines import make_request
@@ -39,14 +39,14 @@ class Bench:
     def __init__(self, prefill=1, decode=1, max_running=32, **settings):
         self.sent, self.entries, self.now = defaultdict(list), set(), 0.0
         self.dispatcher = Dispatcher("epoch", SchedulerSettings(**settings), self, Telemetry())
-        self.members = {"gateway": Card(role=Role.GATEWAY)}
+        self.members = {"gateway": MemberStatus(role=Role.GATEWAY)}
         for role, count in ((Role.PREFILL, prefill), (Role.DECODE, decode)):
             for number in range(count):
                 self.join(f"{role}{number}", role, max_running if role is Role.DECODE else 32)
 
     def join(self, name, role, max_running=32, revision="revision"):
         sizes = {"max_running": max_running, "step_tokens": 1024, "kv_blocks": 10_000, "step_s": 0.01, "token_s": 0.001}
-        self.members[name] = Card(role=role, model="model", revision=revision, **sizes)
+        self.members[name] = MemberStatus(role=role, model="model", revision=revision, **sizes)
         self.beat()
 
     def beat(self):
@@ -270,8 +270,8 @@ def test_a_request_that_would_be_late_is_refused_on_arrival():
 @pytest.mark.parametrize("shared_cores", [False, True])
 def test_a_burst_that_prefill_cannot_serve_in_time_is_refused_on_arrival(shared_cores):
     bench = Bench(decode=8)
-    for card in bench.members.values():
-        card.backend = "cpu" if shared_cores else "cuda"
+    for status in bench.members.values():
+        status.backend = "cpu" if shared_cores else "cuda"
     for _ in range(100):
         bench.submit(prompt(1000), deadline=30.0)
     refused = len(bench.told(Refused))
@@ -377,8 +377,8 @@ def test_every_request_is_placed_once_or_ended_and_nothing_is_left(events):
         elif event in ("kill", "drain"):
             name = list(bench.members)[1:][number % (len(bench.members) - 1)]
             bench.members[name].draining = True
-            card = bench.members.pop(name) if event == "kill" else bench.members[name]
-            bench.join(f"{name}+{bench.now}", card.role, 2)
+            status = bench.members.pop(name) if event == "kill" else bench.members[name]
+            bench.join(f"{name}+{bench.now}", status.role, 2)
         bench.wait(number / 1000 if event == "wait" else 0.001)
     for _ in attempts:
         bench.wait(0.02)

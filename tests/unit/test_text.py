@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import StopConditions
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.line_endings import Detokenizer
 from foretype.text.prompt import encoded_prompt, text_prompt
 from foretype.text.tokenizer import Tokenizer
-from foretype.text.transcript import Finish, Transcript
+from foretype.text.transcript import FinishReason, Transcript
 from support import checkpoints
 
 code = st.lists(
@@ -80,8 +80,8 @@ def test_tokens_and_chat_prompts_equal_transformers():
     assert b"What is <|im_end|>?" in tokenizer.vocabulary.spell(quoting)
 
 
-def transcribe(pieces, ending, tail=b""):
-    transcript, shown = Transcript(SimpleNamespace(pieces=pieces), ending, tail), []
+def transcribe(pieces, stopping, tail=b""):
+    transcript, shown = Transcript(SimpleNamespace(pieces=pieces), stopping, tail), []
     for token in range(len(pieces)):
         if not transcript.finish:
             transcript.push(token)
@@ -98,25 +98,25 @@ def test_stops_do_not_depend_on_tokens_and_never_leak(pieces, stops):
     ends = (end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops)))
     end = next(ends, None)
     expected = whole if end is None else whole[: end - max(len(stop) for stop in stops if whole[:end].endswith(stop))]
-    transcript, shown = transcribe(pieces, Ending(len(pieces), 99, tuple(stops)))
-    assert (shown[-1], transcript.finish) == (expected, Finish.LENGTH if end is None else Finish.STOP)
+    transcript, shown = transcribe(pieces, StopConditions(len(pieces), 99, tuple(stops)))
+    assert (shown[-1], transcript.finish) == (expected, FinishReason.LENGTH if end is None else FinishReason.STOP)
     assert all(expected.startswith(part) for part in shown)
 
 
 def test_held_text_is_released_as_soon_as_the_match_fails():
-    assert transcribe([b"x<", b"/", b"b", b"y"], Ending(9, 9, (b"</a>",)))[1] == [b"x", b"x", b"x</b", b"x</by"]
+    assert transcribe([b"x<", b"/", b"b", b"y"], StopConditions(9, 9, (b"</a>",)))[1] == [b"x", b"x", b"x</b", b"x</by"]
 
 
 def test_stops_and_max_tokens_apply_to_the_new_text_only():
     transcript, shown = transcribe(
-        [b"\n", b"  ", b"re", b"turn", b" x", b"y"], Ending(2, 99, (b"\n", b"ret")), tail=b"\n  ret"
+        [b"\n", b"  ", b"re", b"turn", b" x", b"y"], StopConditions(2, 99, (b"\n", b"ret")), tail=b"\n  ret"
     )
-    assert (shown[-1], transcript.count, transcript.finish) == (b"urn x", 2, Finish.LENGTH)
+    assert (shown[-1], transcript.count, transcript.finish) == (b"urn x", 2, FinishReason.LENGTH)
 
 
 def test_a_line_with_less_indentation_ends_the_answer():
-    transcript, shown = transcribe([b"a\n", b"    b\n\n", b"  ", b" c", b"d"], Ending(9, 9, min_indent=4))
-    assert (shown, transcript.finish) == ([b"a", *[b"a\n    b\n"] * 3], Finish.STOP)
+    transcript, shown = transcribe([b"a\n", b"    b\n\n", b"  ", b" c", b"d"], StopConditions(9, 9, min_indent=4))
+    assert (shown, transcript.finish) == ([b"a", *[b"a\n    b\n"] * 3], FinishReason.STOP)
 
 
 @given(code, st.integers(1, 5), st.booleans())

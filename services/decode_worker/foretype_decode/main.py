@@ -10,9 +10,9 @@ from foretype.engine.sequence import Sequence, State
 from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.messages import Card, Job, Message, Offer, Release, Role
-from foretype.service import run_service
-from foretype.settings import WorkerSettings
+from foretype.protocol.messages import Assignment, MemberStatus, Message, Offer, Release, Role
+from foretype.startup.service import run_service
+from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
 from foretype.telemetry.tracing import report_stage
 from foretype.worker.base import Worker
@@ -28,11 +28,11 @@ class DecodeWorker(Worker):
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
-        self._peers = Peers(self.terms)
+        self._peers = Peers(self.handoff_config)
         self._offers: dict[Sequence, Offer] = {}  # until their pulls begin
         self._pulls: set[asyncio.Task[None]] = set()
 
-    def take(self, job: Job) -> None:
+    def take(self, job: Assignment) -> None:
         self.start(job.request)
 
     def on_message(self, message: Message) -> None:
@@ -64,7 +64,7 @@ class DecodeWorker(Worker):
         """
         if all(each.handoff_s is not None and each.request.deadline is None for each in step.sequences):
             in_line, seconds_each = self.model.board.lined_up(step.urgency)
-            run_s = min(map(_steps_left, step.sequences)) * self.engine.pace.step_s
+            run_s = min(map(_steps_left, step.sequences)) * self.engine.step_timer.step_s
             if len(step.sequences) * seconds_each < (in_line - 1) * run_s:
                 return False
         return super().claim_cores(step)
@@ -77,10 +77,10 @@ class DecodeWorker(Worker):
         super().on_cluster(cluster)
         self._peers.forget_the_gone()
 
-    def card(self) -> Card:
-        card = super().card()
-        card.transports = self._peers.transports()
-        return card
+    def status(self) -> MemberStatus:
+        status = super().status()
+        status.transports = self._peers.transports()
+        return status
 
     def _decline(self, offer: Offer) -> None:
         self.link.send(offer.addresses[0].worker, Release(offer.transfer))
@@ -113,16 +113,19 @@ class DecodeWorker(Worker):
         transport = await asyncio.wrap_future(self._peers.pull(first, *what))
         self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
         self.progress[request.epoch].landed.append(request.attempt)
-        size, seconds = len(offer.addresses) * len(targets) * self.terms.memory.block_bytes, time.perf_counter() - began
+        size, seconds = (
+            len(offer.addresses) * len(targets) * self.handoff_config.memory.block_bytes,
+            time.perf_counter() - began,
+        )
         self.engine.counters.update({"handoffs": 1, f"handoff_bytes_{transport}": size})
         self.metrics.on_handoff(transport, size, seconds)
         report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
 
 
 def _steps_left(sequence: Sequence) -> int:
-    ending = sequence.request.ending
+    stopping = sequence.request.stopping
     return min(
-        ending.max_tokens - sequence.transcript.count, _STEPS_TO_A_STOP if ending.stops else _MOST_STEPS_FORESEEN
+        stopping.max_tokens - sequence.transcript.count, _STEPS_TO_A_STOP if stopping.stops else _MOST_STEPS_FORESEEN
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from foretype.broker.limits import Admission, KeyLimiter
 from foretype.broker.link import Link
-from foretype.errors import Fault, RequestError, StartupError
+from foretype.protocol.errors import Fault, RequestError, StartupError
 from foretype_gateway import metrics
 from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from foretype.broker.membership import Cluster
-from foretype.messages import Role
-from foretype.settings import GatewaySettings
+from foretype.protocol.messages import Role
+from foretype.startup.settings import GatewaySettings
 from foretype_gateway.models import Catalog, ServedModel
 
 
@@ -38,13 +38,13 @@ class Availability:
             self.revisions[name] = [
                 Revision(
                     revision,
-                    by_tokenizer[cards[0].tokenizer],
-                    context=min(card.context for card in cards),
-                    workers=len(cards),
-                    slots=sum(card.max_running for card in cards if card.role is Role.DECODE),
+                    by_tokenizer[statuses[0].tokenizer],
+                    context=min(status.context for status in statuses),
+                    workers=len(statuses),
+                    slots=sum(status.max_running for status in statuses if status.role is Role.DECODE),
                 )
-                for revision, cards in sorted(cluster.revisions(name).items() if cluster else ())
-                if cards[0].tokenizer in by_tokenizer
+                for revision, statuses in sorted(cluster.revisions(name).items() if cluster else ())
+                if statuses[0].tokenizer in by_tokenizer
             ]
             # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
             if self.revisions[name] or self.is_draining(name):
@@ -62,8 +62,8 @@ class Availability:
         return not self.revisions[name] and time.monotonic() < self._expected_until[name]
 
     def is_draining(self, name: str) -> bool:
-        cards = self._cluster.members.values() if self._cluster else ()
-        return any(card.draining and card.model == name for card in cards)
+        statuses = self._cluster.members.values() if self._cluster else ()
+        return any(status.draining and status.model == name for status in statuses)
 
     def able_to_take(self, model: ServedModel, context: int) -> list[str]:
         """The revisions that can run a request that was tokenized for `model` and needs `context` tokens."""

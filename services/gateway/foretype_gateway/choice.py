@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from foretype.errors import RequestError
-from foretype.messages import Logprob, Output, Request
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import Logprob, Output, Request
 from foretype.text.line_endings import Detokenizer
-from foretype.text.transcript import Finish, Transcript
+from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.models import Prepared, ServedModel
 from foretype_gateway.suggestions import Suggestion
 
@@ -27,7 +27,7 @@ class Chunk:
     index: int
     text: str
     tokens: list[Token]
-    finish: Finish | None
+    finish: FinishReason | None
 
     def apart(self) -> list["Chunk"]:
         """Some clients drop the text of an event that has a finish reason, so the finish comes by itself."""
@@ -79,9 +79,9 @@ class Choice:
         self.echo = prepared.echo
         self.prompt_logprobs: list[Logprob] | None = None
         self.suggestion: Suggestion | None = None  # shares `tokens`
-        self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
+        self.transcript = Transcript(model.vocabulary, request.stopping, request.tail)
         self.tokens = array("I")
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
         self.error: RequestError | None = None
         self.stages = Stages()
         self.record = Record()
@@ -122,7 +122,7 @@ class Choice:
                 logprob = output.logprobs[offset] if output.logprobs else None
                 text = self.model.vocabulary.pieces[token][hidden:]
                 self._unsent.append(Token(token, text, logprob, len(transcript.text)))
-        self.finish = transcript.finish or (Finish.LENGTH if self._is_out_of_time() else None)
+        self.finish = transcript.finish or (FinishReason.LENGTH if self._is_out_of_time() else None)
         self._notify()
 
     def _is_out_of_time(self) -> bool:
@@ -130,7 +130,7 @@ class Choice:
         return 0 < self._time_limit_s < time.monotonic() - self.stages.first_token and b"\n" in self.transcript.text
 
     def cancel(self) -> None:
-        self.finish = Finish.CANCELLED
+        self.finish = FinishReason.CANCELLED
         self._notify()
 
     def fail(self, error: RequestError) -> None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from foretype.errors import Fault, RequestError
-from foretype.messages import Output, Request, Supersede
-from foretype.service import until
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import Fault, RequestError
+from foretype.protocol.messages import Output, Request, Supersede
+from foretype.startup.service import until
+from foretype.startup.settings import GatewaySettings
 from foretype.text.anchors import Cut
 from foretype.text.infill import Infill
 from foretype_gateway import metrics
@@ -201,7 +201,7 @@ class Completer:
             stem=prepared.stem,
             draft=draft,
             sampling=recall.sampling,
-            ending=prepared.ending,
+            stopping=prepared.stopping,
             logprobs=request.logprobs,
             score_prompt=request.scores_prompt,
             traceparent=completion.traceparent,
@@ -209,10 +209,10 @@ class Completer:
         choice = Choice(index, template, model, prepared, request.time_limit_ms / 1000, completion.changed.set)
         completion.choices.append(choice)
         choice.suggestion = self._suggestions.remember(
-            scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.ending.max_tokens
+            scope, prompt, prepared.tail, recall.sampling, choice.tokens, prepared.stopping.max_tokens
         )
         place.note_suggestion(choice.suggestion.key)
-        if known and prepared.ending.max_tokens:
+        if known and prepared.stopping.max_tokens:
             choice.extend(Output(template.attempt, 0, known, forced=recall.forced))
         if choice.finish:
             choice.cached_tokens = choice.prompt_tokens

@@ -4,8 +4,8 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from foretype.errors import Fault, RequestError
-from foretype.text.transcript import Finish
+from foretype.protocol.errors import Fault, RequestError
+from foretype.text.transcript import FinishReason
 from foretype.text.vocabulary import Vocabulary
 from foretype_gateway.choice import Choice, Chunk, Token
 
@@ -83,7 +83,7 @@ class Completion:
 
     @property
     def was_superseded(self) -> bool:
-        return any(choice.finish is Finish.CANCELLED for choice in self.choices)
+        return any(choice.finish is FinishReason.CANCELLED for choice in self.choices)
 
     def usage(self) -> Usage:
         """A prompt that was cancelled before any answer to it began is not counted."""

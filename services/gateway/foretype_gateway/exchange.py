@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from foretype.errors import Fault, RequestError
+from foretype.protocol.errors import Fault, RequestError
 from foretype.telemetry.logs import fields
 from foretype.telemetry.tracing import Attributes, root_span
 from foretype_gateway import metrics

@@ -11,8 +11,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from foretype.errors import Fault, RequestError, StartupError
-from foretype.messages import Priority
+from foretype.protocol.errors import Fault, RequestError, StartupError
+from foretype.protocol.messages import Priority
 from foretype.text.unicode import read_text_file
 
 MAX_FILE_BYTES = 16 << 20

@@ -3,10 +3,10 @@
 import asyncio
 import resource
 
-from foretype.errors import StartupError
-from foretype.network import is_loopback
-from foretype.service import run_service, until
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import StartupError
+from foretype.startup.network import is_loopback
+from foretype.startup.service import run_service, until
+from foretype.startup.settings import GatewaySettings
 from foretype_gateway.completer import Completer
 from foretype_gateway.http.server import HttpFrontEnd
 from foretype_gateway.rpc.server import GrpcFrontEnd

@@ -5,7 +5,7 @@ from collections import deque
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from foretype.messages import Priority, Recent
+from foretype.protocol.messages import Priority, Recent
 from foretype.telemetry.metrics import SECONDS
 from foretype_gateway.completion import Completion
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from foretype.errors import Fault, RequestError, StartupError, invalid
-from foretype.messages import Ending
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec, parse_model, split_models
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
+from foretype.protocol.messages import StopConditions
+from foretype.startup.settings import GatewaySettings
 from foretype.text.anchors import Cut
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
@@ -34,7 +34,7 @@ class Prepared:
     prompt: Prompt
     tail: bytes
     stem: list[int]
-    ending: Ending
+    stopping: StopConditions
     draft: list[int]
     crlf: bool
     after_cr: bool  # the cursor is between a CR and its LF
@@ -102,8 +102,8 @@ class ServedModel:
         max_tokens = min(max_tokens, context - prompt.length)
         # No more than the answer can use, so that the request may move to weights with a smaller context.
         room = min(len(tail) + max_tokens, context - len(prompt.tokens))
-        ending, stem = self._ending(request, max_tokens, room, crlf), usual_stem(self.tokenizer, prompt)
-        prepared = Prepared(prompt, tail, stem, ending, draft, crlf, after_cr)
+        stopping, stem = self._stopping(request, max_tokens, room, crlf), usual_stem(self.tokenizer, prompt)
+        prepared = Prepared(prompt, tail, stem, stopping, draft, crlf, after_cr)
         if request.scores_prompt and isinstance(given, str):
             ends = [end for _, end in self.tokenizer.encode(before, markers=True).offsets]
             return replace(prepared, echo=split_as_sent(sent, [0] * (len(prompt.tokens) - len(ends)) + ends))
@@ -156,7 +156,7 @@ class ServedModel:
         infill = replace(given, suffix=to_model(given.suffix), files=files)
         return self._infill.prompt(infill, budget, request.token_healing, request.tenant, cut)
 
-    def _ending(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> Ending:
+    def _stopping(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> StopConditions:
         # Stops are matched in the model's text, which has LF only.
         stops = [stop.replace("\r\n", "\n") for stop in request.stop if stop]
         stops = [stop.replace("\r", "\n") for stop in stops] if crlf else stops
@@ -165,7 +165,7 @@ class ServedModel:
         if not request.ignore_eos:
             tokens += self.tokenizer.end_tokens + self._infill.end_tokens
         encoded = tuple(stop.encode() for stop in dict.fromkeys(stops))
-        return Ending(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent)
+        return StopConditions(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent)
 
 
 class Catalog:

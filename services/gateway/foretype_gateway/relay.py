@@ -14,14 +14,14 @@ from functools import partial
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
-from foretype.errors import Fault, RequestError
-from foretype.messages import (
+from foretype.protocol.errors import Fault, RequestError
+from foretype.protocol.messages import (
     Adopt,
     Cancel,
-    Card,
     EditorFound,
     FindEditor,
     Isolated,
+    MemberStatus,
     Message,
     Output,
     Placed,
@@ -31,8 +31,8 @@ from foretype.messages import (
     Superseded,
     Tokens,
 )
-from foretype.network import join_address
-from foretype.settings import GatewaySettings
+from foretype.startup.network import join_address
+from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.logs import about
 from foretype_gateway import metrics
 from foretype_gateway.availability import Availability
@@ -121,8 +121,8 @@ class Relay:
         if self._leader:
             self.link.send(self._leader, message)
 
-    def card(self) -> Card:
-        return Card(
+    def status(self) -> MemberStatus:
+        return MemberStatus(
             role=Role.GATEWAY,
             draining=self.draining,
             metrics=join_address(self._settings.host, self._settings.http_port),

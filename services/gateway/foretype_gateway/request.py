@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from foretype.errors import invalid
-from foretype.messages import Priority, Sampling
+from foretype.protocol.errors import invalid
+from foretype.protocol.messages import Priority, SamplingParams
 from foretype.text.infill import Infill
 
 MAX_BODY_BYTES = 4 << 20
@@ -109,12 +109,12 @@ class CompletionRequest:
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    def sampling(self, default_temperature: float) -> Sampling:
+    def sampling(self, default_temperature: float) -> SamplingParams:
         """Without the seed. Options that cannot matter are left out, so that equal answers have equal options."""
         temperature = default_temperature if self.temperature is None else self.temperature
-        filters = Sampling(temperature, self.top_p, self.top_k, self.min_p)
+        filters = SamplingParams(temperature, self.top_p, self.top_k, self.min_p)
         return replace(
-            filters if temperature >= _GREEDY_BELOW else Sampling(),
+            filters if temperature >= _GREEDY_BELOW else SamplingParams(),
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,

@@ -15,7 +15,7 @@ from foretype.broker.connection import BrokerError
 from foretype.broker.directory import EditorDirectory
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
-from foretype.messages import EditorFound, FindEditor, Role
+from foretype.protocol.messages import EditorFound, FindEditor, Role
 from foretype_gateway.editors import Editors, Place, Sighting
 from foretype_gateway.suggestions import Suggestion, Suggestions
 
@@ -55,7 +55,9 @@ class Roaming:
             self._directory.claim(sighting.fingerprints)
 
     def on_cluster(self, cluster: Cluster) -> None:
-        self._others = {name for name, card in cluster.members.items() if card.role is Role.GATEWAY} - {self._link.id}
+        self._others = {name for name, status in cluster.members.items() if status.role is Role.GATEWAY} - {
+            self._link.id
+        }
 
     def on_message(self, message: FindEditor | EditorFound) -> None:
         if isinstance(message, FindEditor):

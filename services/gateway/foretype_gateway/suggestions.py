@@ -16,7 +16,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foretype.messages import Sampling
+from foretype.protocol.messages import SamplingParams
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
@@ -41,7 +41,7 @@ class Suggestion(Struct):
     key: SuggestionKey
     prompt_digest: bytes
     tail: bytes
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: Sequence[int]  # shared with the running request, so a suggestion is of use before it is complete
     size: int
     forced: bool = False  # set by the running request, along with its first tokens
@@ -49,7 +49,7 @@ class Suggestion(Struct):
 
 @dataclass(frozen=True)
 class Recall:
-    sampling: Sampling  # with the seed to use
+    sampling: SamplingParams  # with the seed to use
     known: list[int] = field(default_factory=list)  # exactly what the model would give
     likely: bytes = b""  # otherwise, the rest of the suggestion, from the healed tail on
     forced: bool = False  # whether `known` begins with a forced spelling
@@ -62,7 +62,13 @@ class Suggestions:
         self._recent: OrderedDict[SuggestionKey, list[Suggestion]] = OrderedDict()
 
     def remember(
-        self, scope: Scope, prompt: list[int], tail: bytes, sampling: Sampling, tokens: Sequence[int], max_tokens: int
+        self,
+        scope: Scope,
+        prompt: list[int],
+        tail: bytes,
+        sampling: SamplingParams,
+        tokens: Sequence[int],
+        max_tokens: int,
     ) -> Suggestion:
         packed = _pack(prompt)
         size = 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
@@ -86,7 +92,7 @@ class Suggestions:
         vocabulary: Vocabulary,
         prompt: list[int],
         tail: bytes,
-        sampling: Sampling,
+        sampling: SamplingParams,
         seeded: bool,
         editors_own: Sequence[SuggestionKey] = (),
     ) -> Recall:

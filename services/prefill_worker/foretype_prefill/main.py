@@ -12,9 +12,9 @@ from foretype.engine.sequence import Sequence
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.messages import Job, Message, Microbatch, Offer, Release, Role
-from foretype.service import run_service
-from foretype.settings import WorkerSettings
+from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release, Role
+from foretype.startup.service import run_service
+from foretype.startup.settings import WorkerSettings
 from foretype.worker.base import Worker
 
 
@@ -36,7 +36,7 @@ class PrefillWorker(Worker):
         self._transfers: dict[str, Transfer] = {}
         self._backlogs: dict[str, int] = {}  # by scheduler
         self._sender = Sender(
-            self.terms, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
+            self.handoff_config, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
         )
         self._followers = self.model.followers.each
         self._addresses = [self._sender.address, *(follower.serve_kv() for follower in self._followers)]
@@ -48,7 +48,7 @@ class PrefillWorker(Worker):
         finally:
             self._sender.close()
 
-    def take(self, job: Job) -> None:
+    def take(self, job: Assignment) -> None:
         if sequence := self.start(job.request):
             sequence.decode_worker = job.decode_worker
 
@@ -72,7 +72,7 @@ class PrefillWorker(Worker):
         here = [each for each in self.batcher.sequences.values() if each.priority == step.priority]
         tokens = sum(len(each.tokens) - (each.cached_tokens or 0) for each in here) / len(here)
         self.model.board.claim(
-            step.urgency, len(here) + sum(self._backlogs.values()), tokens * self.engine.pace.token_s
+            step.urgency, len(here) + sum(self._backlogs.values()), tokens * self.engine.step_timer.token_s
         )
         return True
 

@@ -25,12 +25,12 @@ class AnswerLengths:
 
 def seconds_to_answer(task: Task, route: Route) -> float:
     priority, decode = task.request.priority, route.decode
-    seconds = task.steps * decode.pace.seconds(decode.counts[priority] + 1)
+    seconds = task.steps * decode.step_timer.seconds(decode.counts[priority] + 1)
     if route.prefill is None:
-        return seconds + route.uncached * decode.card.token_s
+        return seconds + route.uncached * decode.status.token_s
     # Workers do short prompts first, so a longer one delays this by about this one's own length.
     delays = (min(other.uncached, route.uncached) for other in route.prefill.rivals(priority))
-    return seconds + route.prefill.pace.seconds(route.uncached + sum(delays))
+    return seconds + route.prefill.step_timer.seconds(route.uncached + sum(delays))
 
 
 def is_idle(task: Task, route: Route) -> bool:
@@ -44,16 +44,16 @@ def seconds_until_answered(task: Task, ahead: Work, decoders: Fleet, prefillers:
     if not decoders.open:
         return 0.0
     [decoder] = decoders.least_loaded(priority)
-    step_s = decoder.pace.seconds(min(decoder.card.max_running, decoder.counts[priority] + 1))
+    step_s = decoder.step_timer.seconds(min(decoder.status.max_running, decoder.counts[priority] + 1))
     steps = _steps_until_a_free_slot(decoder, ahead.steps / len(decoders.open), priority, step_s, now) + task.steps
-    decode_s = steps * step_s + (ahead.direct / len(decoders.open) + task.work.direct) * decoder.card.token_s
+    decode_s = steps * step_s + (ahead.direct / len(decoders.open) + task.work.direct) * decoder.status.token_s
     if not (prefillers.open and ahead.prefilled + task.work.prefilled):
         return decode_s
 
     [prefiller] = prefillers.least_loaded(priority)
     tokens = prefiller.sizes[priority] + ahead.prefilled / len(prefillers.open) + task.work.prefilled
-    prefill_s = tokens * prefiller.card.token_s
-    if prefiller.card.backend == "cpu" and prefiller.card.host == decoder.card.host:
+    prefill_s = tokens * prefiller.status.token_s
+    if prefiller.status.backend == "cpu" and prefiller.status.host == decoder.status.host:
         # They share their cores. Prompts then reach the decode worker one by one, so its steps are hardly batched, and
         # take up to half of the time.
         return prefill_s + max(decode_s, min(ahead.steps * step_s, prefill_s))
@@ -65,7 +65,7 @@ def _steps_until_a_free_slot(
 ) -> float:
     """The steps ahead are shared out over the slots as those become free."""
     running = [max(task.steps - (now - task.placed_at) / step_s, 0) for task in decoder.rivals(priority)]
-    free_at = [0.0] * max(decoder.card.max_running - len(running), 0) + sorted(running)
+    free_at = [0.0] * max(decoder.status.max_running - len(running), 0) + sorted(running)
     total, soonest = steps_ahead, math.inf
     for slots, steps in enumerate(free_at, start=1):
         total += steps

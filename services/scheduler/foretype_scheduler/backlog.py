@@ -6,7 +6,7 @@ from itertools import islice
 
 from sortedcontainers import SortedKeyList
 
-from foretype.messages import Priority
+from foretype.protocol.messages import Priority
 from foretype_scheduler.task import Task, Work
 
 _ASSUMED_DEADLINE_S = 10.0  # for ordering only, so that requests without one are not passed for ever

@@ -8,12 +8,12 @@ from typing import Protocol
 from sortedcontainers import SortedKeyList
 
 from foretype.broker.queues import Ticket
-from foretype.errors import Fault
-from foretype.messages import (
+from foretype.protocol.errors import Fault
+from foretype.protocol.messages import (
     Adopt,
+    Assignment,
     Cancel,
-    Card,
-    Job,
+    MemberStatus,
     Message,
     Microbatch,
     Placed,
@@ -24,8 +24,8 @@ from foretype.messages import (
     Supersede,
     Superseded,
 )
-from foretype.settings import SchedulerSettings
-from foretype.tombstones import Tombstones
+from foretype.protocol.tombstones import Tombstones
+from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import admission
 from foretype_scheduler.backlog import Backlog
 from foretype_scheduler.fleet import Fleet, WorkerLoad
@@ -86,12 +86,12 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def on_members(self, members: dict[str, Card], as_of: float, now: float) -> None:
+    def on_members(self, members: dict[str, MemberStatus], as_of: float, now: float) -> None:
         for name in self._workers.keys() - members.keys():
             self._lose_worker(name, now)
-        for name, card in members.items():
-            if card.role in (Role.PREFILL, Role.DECODE) and name not in self._lost_workers:
-                self._update_worker(name, card)
+        for name, status in members.items():
+            if status.role in (Role.PREFILL, Role.DECODE) and name not in self._lost_workers:
+                self._update_worker(name, status)
         for name in [name for name, heard in self._gateways.items() if name not in members and heard < as_of]:
             del self._gateways[name]
             for task in [task for task in self.tasks.values() if task.request.gateway == name]:
@@ -132,7 +132,7 @@ class Dispatcher:
             self._join_session(task)
 
     def _new_task(self, request: Request, ticket: Ticket | None, now: float) -> Task:
-        may_stop = bool(request.ending.stops or request.ending.stop_tokens)
+        may_stop = bool(request.stopping.stops or request.stopping.stop_tokens)
         steps = self._deployment(request.model, request.revision).lengths.expected(request.tokens_left, may_stop)
         task = self.tasks[request.attempt] = Task(request, ticket, now, next(self._serials), steps)
         self._gateways.setdefault(request.gateway, now)
@@ -213,7 +213,7 @@ class Dispatcher:
             placed = Placed(task.request.attempt, task.decode.id, task.prefill.id if task.prefill else None)
             self._outbox.send(task.request.gateway, placed)
             self._remove_entry(task)
-            jobs.append(Job(task.request, task.decode.id))
+            jobs.append(Assignment(task.request, task.decode.id))
         deployment = self._deployment_of(tasks[0])
         backlog = deployment.backlog.count(tasks[0].request.priority) // max(len(deployment.prefillers.open), 1)
         self._outbox.send(worker.id, Microbatch(self._epoch, jobs, backlog))
@@ -284,20 +284,20 @@ class Dispatcher:
             deployment.prefillers.lift(task.prefill, task)
             self._microbatches.discard(task.prefill, task)
 
-    def _update_worker(self, name: str, card: Card) -> None:
-        fleet = self._deployment(card.model, card.revision).fleet(card.role)
+    def _update_worker(self, name: str, status: MemberStatus) -> None:
+        fleet = self._deployment(status.model, status.revision).fleet(status.role)
         if name not in self._workers:
-            self._workers[name] = WorkerLoad(name, card)
+            self._workers[name] = WorkerLoad(name, status)
             fleet.add(self._workers[name])
-        self._workers[name].card = card
-        if card.draining:
+        self._workers[name].status = status
+        if status.draining:
             fleet.close(self._workers[name])
 
     def _lose_worker(self, name: str, now: float) -> None:
         """Each gateway notices the loss itself, and submits new attempts."""
         self._lost_workers.add(name, now)
         if worker := self._workers.pop(name, None):
-            self._deployment(worker.card.model, worker.card.revision).fleet(worker.card.role).close(worker)
+            self._deployment(worker.status.model, worker.status.revision).fleet(worker.status.role).close(worker)
             for task in [task for task in worker.tasks if task.decode is worker and task.ticket is None]:
                 self._cancel(task)
 

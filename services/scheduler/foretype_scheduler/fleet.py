@@ -6,8 +6,8 @@ from itertools import islice
 
 from sortedcontainers import SortedList
 
-from foretype.messages import Card, Priority, Role
-from foretype.pace import Pace
+from foretype.protocol.messages import MemberStatus, Priority, Role
+from foretype.protocol.step_timer import StepTimer
 from foretype_scheduler.prefixes import PrefixIndex
 from foretype_scheduler.task import Task
 
@@ -21,33 +21,33 @@ class WorkerLoad:
     """Figures are by priority, and count that priority and those above it: less urgent work is room."""
 
     id: str
-    card: Card
+    status: MemberStatus
     tasks: dict[Task, None] = field(default_factory=dict)
     counts: list[int] = field(default_factory=lambda: [0] * len(Priority))
     sizes: list[int] = field(default_factory=lambda: [0] * len(Priority))  # decode: blocks; prefill: tokens
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self.card.step_s, self.card.token_s)
+    def step_timer(self) -> StepTimer:
+        return StepTimer(self.status.step_s, self.status.token_s)
 
     def load(self, priority: int) -> tuple[int, int, str]:
-        figures = self.sizes if self.card.role is Role.PREFILL else self.counts
+        figures = self.sizes if self.status.role is Role.PREFILL else self.counts
         return figures[priority], figures[-1], self.id
 
     def has_room(self, task: Task, uncached: int) -> bool:
-        priority, card = task.request.priority, self.card
+        priority, status = task.request.priority, self.status
         if not self.counts[priority]:
             return True
-        if self.counts[priority] >= card.max_running:
+        if self.counts[priority] >= status.max_running:
             return False
-        if card.role is Role.DECODE:
-            return self.sizes[priority] + task.blocks <= card.kv_blocks
+        if status.role is Role.DECODE:
+            return self.sizes[priority] + task.blocks <= status.kv_blocks
         # Long prompts have places of their own, so that they never keep a short one out.
-        long = _LONG_PROMPT_STEPS * card.step_tokens
+        long = _LONG_PROMPT_STEPS * status.step_tokens
         alike = [other.uncached for other in self.rivals(priority) if (other.uncached > long) == (uncached > long)]
         if uncached > long:
             return len(alike) < _LONG_PROMPTS
-        return sum(alike[1:]) < _PREFILL_STEPS_AHEAD * card.step_tokens
+        return sum(alike[1:]) < _PREFILL_STEPS_AHEAD * status.step_tokens
 
     def rivals(self, priority: int) -> list[Task]:
         return [task for task in self.tasks if task.request.priority <= priority]
@@ -81,7 +81,7 @@ class Fleet:
 
     def remember(self, worker: WorkerLoad, task: Task) -> None:
         if worker.id in self.open:
-            self.cache.record(worker.id, task.prefixes, worker.card.kv_blocks)
+            self.cache.record(worker.id, task.prefixes, worker.status.kv_blocks)
 
     def uncached(self, worker: WorkerLoad, task: Task) -> int:
         return task.request.length - self.cache.cached_tokens(worker.id, task.prefixes)
@@ -95,7 +95,7 @@ class Fleet:
         return list(dict.fromkeys(named + self.least_loaded(task.request.priority, 2)))
 
     def _account(self, worker: WorkerLoad, task: Task, sign: int) -> None:
-        size = task.uncached if worker.card.role is Role.PREFILL else task.blocks
+        size = task.uncached if worker.status.role is Role.PREFILL else task.blocks
         self._unlist(worker)
         for priority in range(task.request.priority, len(Priority)):
             worker.counts[priority] += sign

@@ -6,9 +6,9 @@ import logging
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster, Lapsed
 from foretype.broker.queues import QueueConsumer, Ticket
-from foretype.messages import Card, Message, Request, Role
-from foretype.service import run_service, until
-from foretype.settings import SchedulerSettings
+from foretype.protocol.messages import MemberStatus, Message, Request, Role
+from foretype.startup.service import run_service, until
+from foretype.startup.settings import SchedulerSettings
 from foretype.telemetry.metrics import Monitor
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
@@ -45,8 +45,8 @@ class Scheduler:
         self._draining = True
         await until(lambda: self._has_standby or not (self._dispatcher and self._dispatcher.waiting))
 
-    def card(self) -> Card:
-        return Card(
+    def status(self) -> MemberStatus:
+        return MemberStatus(
             role=Role.SCHEDULER,
             draining=self._draining,
             metrics=self._monitor.address,
@@ -56,8 +56,10 @@ class Scheduler:
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._telemetry.on_cluster(cluster, self._dispatcher)
-        cards = cluster.members.values()
-        self._has_standby = any(card.role is Role.SCHEDULER and not card.draining for card in cards) and self._draining
+        statuses = cluster.members.values()
+        self._has_standby = (
+            any(status.role is Role.SCHEDULER and not status.draining for status in statuses) and self._draining
+        )
         if cluster.leader != self._link.id:
             if self._dispatcher:
                 raise Lapsed("it no longer leads")  # somebody removed or changed the leader's key
@@ -66,7 +68,7 @@ class Scheduler:
             log.info("leading")
             self._dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
         self._dispatcher.on_members(cluster.members, self._link.cluster_time(cluster.as_of), self._link.now())
-        self._queues.follow(card.model for card in cards if card.model)
+        self._queues.follow(status.model for status in statuses if status.model)
         self._wake.set()
 
     def on_message(self, message: Message) -> None:

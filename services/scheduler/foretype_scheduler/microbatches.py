@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from foretype.settings import SchedulerSettings
+from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.fleet import WorkerLoad
 from foretype_scheduler.task import Task
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from foretype.settings import SchedulerSettings
+from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.task import Task
 

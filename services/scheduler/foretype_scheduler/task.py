@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from foretype.broker.queues import Ticket
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.messages import Request
+from foretype.protocol.messages import Request
 
 if TYPE_CHECKING:
     from foretype_scheduler.fleet import WorkerLoad

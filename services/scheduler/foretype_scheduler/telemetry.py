@@ -6,7 +6,7 @@ from collections import Counter as Tally
 from prometheus_client import Counter, Gauge, Histogram
 
 from foretype.broker.membership import Cluster
-from foretype.messages import Priority, Role
+from foretype.protocol.messages import Priority, Role
 from foretype.telemetry.logs import about
 from foretype.telemetry.metrics import COUNTS, SECONDS
 from foretype.telemetry.tracing import report_stage
@@ -50,7 +50,7 @@ class Telemetry:
 
     def on_cluster(self, cluster: Cluster, dispatcher: Dispatcher | None) -> None:
         _LEADER.set(dispatcher is not None)
-        workers = Tally((card.model, card.role) for card in cluster.members.values() if not card.draining)
+        workers = Tally((status.model, status.role) for status in cluster.members.values() if not status.draining)
         self._models.update(model for model, _ in workers if model)
         depths: Tally[tuple[str, Priority]] = Tally()
         for (model, _), deployment in dispatcher.deployments.items() if dispatcher else ():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.text.unicode import read_text_file
 
 MOST_FILES = 512

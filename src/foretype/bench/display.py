@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from foretype.bench.results import Point, Results, Series
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 _COLUMNS = {
     "editors": "Editors",

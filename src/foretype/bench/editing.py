@@ -10,7 +10,7 @@ from foretype.bench.invented_edits import invent_recording
 from foretype.bench.plugins import OTHER_FILE_LINES, Plugin
 from foretype.bench.recordings import Moment, Recording, play
 from foretype.bench.workloads import SUGGESTION_TOKENS, Ask, Plan, Workloads
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 _LOOK_AHEAD = 300  # edits that are searched for what a line became
 _INVENTED_CHARACTERS = 60_000  # the least in a file, so that even the largest window slides

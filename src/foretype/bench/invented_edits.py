@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from foretype.bench.recordings import Edit, Patch, Recording
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 _MOVES = {5: 0.62, 24: 0.17, 96: 0.1, 1000: 0.11}  # to the next piece: at most so many lines, and how often
 _NEW_LINE = 0.14  # of pieces; the others are a few words of a line

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 MOST_BYTES = 128 << 20  # once unpacked
 

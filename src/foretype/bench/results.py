@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, field
 
 from foretype.bench.runner import Outcome
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.text.unicode import read_text_file
 
 FORMAT = 1

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from foretype.bench.targets import PromptUsage, Stream, Target, Unanswered
 from foretype.bench.workloads import Ask, Plan
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 TIMEOUT_S = 600.0
 _BACKGROUND_LEAD_S = 0.5

@@ -11,7 +11,7 @@ import grpc
 
 from foretype.bench.workloads import Ask
 from foretype.client import AsyncClient, ForetypeError, Options
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 
 class PromptUsage(NamedTuple):

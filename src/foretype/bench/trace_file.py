@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foretype.bench.trace_times import DateOrder, TimeUnit, read_times
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.text.unicode import read_text_file
 
 MOST_BYTES = 256 << 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from foretype.bench.plugins import Layout
 from foretype.bench.trace_file import Arrival
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.text.families import choose_family
 from foretype.text.laid_out import lay_out
 from foretype.text.tokenizer import Tokenizer

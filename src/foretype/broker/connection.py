@@ -12,9 +12,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError, RedisError, ResponseError
 
-from foretype.errors import Fault, RequestError, StartupError
-from foretype.messages import VERSION
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import Fault, RequestError, StartupError
+from foretype.protocol.messages import VERSION
+from foretype.startup.settings import ServiceSettings
 
 BrokerError = (RedisError, OSError)
 Command = tuple[str | bytes | int, ...]

@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from foretype.messages import Priority
+from foretype.protocol.messages import Priority
 
 MEMBERS = "foretype:members"
 LEASES = "foretype:leases"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError, as_refusal, in_time
 from foretype.broker.link import Link
-from foretype.errors import Fault, RequestError
+from foretype.protocol.errors import Fault, RequestError
 
 # The hash holds a token bucket, and each gateway's count of open requests. A dead gateway's count is dropped.
 # A session's open requests are a set. One more is let in even at the limit, since it is about to cancel them.

@@ -16,7 +16,6 @@ from typing import Any, Protocol
 import msgspec
 from redis.exceptions import OutOfMemoryError
 
-from foretype import messages
 from foretype.broker import keys
 from foretype.broker.connection import (
     BODY_FIELD,
@@ -29,9 +28,10 @@ from foretype.broker.connection import (
     in_time,
 )
 from foretype.broker.membership import Cluster, Lapsed, Membership
-from foretype.errors import RequestError
-from foretype.messages import Card, Message, Role
-from foretype.settings import ServiceSettings
+from foretype.protocol import messages
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import MemberStatus, Message, Role
+from foretype.startup.settings import ServiceSettings
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ OnRefused = Callable[[RequestError], None]
 
 
 class Member(Protocol):
-    def card(self) -> Card: ...
+    def status(self) -> MemberStatus: ...
 
     def on_message(self, message: Message) -> None: ...
 
@@ -139,7 +139,7 @@ class Link:
 
     async def _live(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
         new_id = f"{self._role}-{secrets.token_hex(5)}"
-        cluster = await self._membership.beat(new_id, self._member.card(), replacing=self.id)
+        cluster = await self._membership.beat(new_id, self._member.status(), replacing=self.id)
         self.id, self.connected, self._entries_read = new_id, True, 0
         log.info("joined the cluster as %s", self.id)
         self._member.on_cluster(cluster)
@@ -160,7 +160,7 @@ class Link:
             await asyncio.sleep(min(BEAT_S, self._settings.lease_s / 4))
             if len(self._unsent) + len(self._unsubmitted) > _MAX_UNSENT:
                 raise Lapsed("Redis does not keep up with what this process sends")
-            cluster = await self._membership.beat(self.id, self._member.card())
+            cluster = await self._membership.beat(self.id, self._member.status())
             if self._membership.removed_from_inbox > self._entries_read:
                 raise Lapsed("unread entries were removed from its inbox")
             self._member.on_cluster(cluster)

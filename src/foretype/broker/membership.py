@@ -12,14 +12,14 @@ from redis.asyncio import Redis
 
 from foretype.broker import keys
 from foretype.broker.connection import in_time
-from foretype.messages import Card, Role
+from foretype.protocol.messages import MemberStatus, Role
 
 log = logging.getLogger(__name__)
 
 # allow-oom: a full Redis must not make healthy processes look dead.
 _BEAT = """#!lua flags=allow-oom
 local members, leases, leader_key = KEYS[1], KEYS[2], KEYS[3]
-local inboxes, id, card, lease_ms, joining, stands, watches, former = unpack(ARGV)
+local inboxes, id, status, lease_ms, joining, stands, watches, former = unpack(ARGV)
 for key, wanted in pairs({[members] = 'hash', [leases] = 'zset', [leader_key] = 'string'}) do
     local found = redis.call('TYPE', key).ok
     if found ~= wanted and found ~= 'none' then
@@ -54,7 +54,7 @@ elseif redis.call('TYPE', inbox).ok ~= 'stream' then
     return 'its inbox was removed'
 end
 redis.call('ZADD', leases, now + lease_ms, id)
-redis.call('HSET', members, id, card)
+redis.call('HSET', members, id, status)
 if not leader and stands == '1' then
     leader = id
     redis.call('SET', leader_key, id)
@@ -65,22 +65,22 @@ for _, key in ipairs({members, leases, leader_key, inbox}) do redis.call('PEXPIR
 local stream, facts = redis.call('XINFO', 'STREAM', inbox), {}
 for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
 local removed = facts['entries-added'] - facts['length'] - 1  -- but for the entry that created it
-local cards = watches == '1' and redis.call('HGETALL', members) or {}
-return {now, leader or '', removed, redis.call('ZRANGE', leases, 0, -1), cards}
+local statuses = watches == '1' and redis.call('HGETALL', members) or {}
+return {now, leader or '', removed, redis.call('ZRANGE', leases, 0, -1), statuses}
 """
 
-_decode_card = msgspec.json.Decoder(Card).decode
+_decode_status = msgspec.json.Decoder(MemberStatus).decode
 
 
-def read_cards(stored: Mapping[bytes, bytes], alive: Iterable[bytes]) -> dict[str, Card]:
+def read_statuses(stored: Mapping[bytes, bytes], alive: Iterable[bytes]) -> dict[str, MemberStatus]:
     """Of the members that have a lease. Anybody with redis-cli may have put something else among them."""
-    cards = {}
+    statuses = {}
     for name, value in stored.items():
         try:
-            cards[name] = _decode_card(value)
+            statuses[name] = _decode_status(value)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             _complain_once(name[:64])
-    return {name.decode(errors="replace"): cards[name] for name in alive if name in cards}
+    return {name.decode(errors="replace"): statuses[name] for name in alive if name in statuses}
 
 
 @lru_cache(maxsize=4096)
@@ -93,29 +93,33 @@ class Cluster:
     """A view of the cluster. Whoever joined before `as_of` (on the monotonic clock) and is missing, is dead."""
 
     leader: str | None = None
-    members: dict[str, Card] = field(default_factory=dict)
+    members: dict[str, MemberStatus] = field(default_factory=dict)
     as_of: float = 0.0
-    alive: frozenset[str] = frozenset()  # every member's id; workers get these, and no cards
+    alive: frozenset[str] = frozenset()  # every member's id; workers get these, and no statuses
 
-    def workers(self, role: Role, model: str) -> list[Card]:
+    def workers(self, role: Role, model: str) -> list[MemberStatus]:
         """Those that take new work."""
         return [
-            card for card in self.members.values() if (card.role, card.model, card.draining) == (role, model, False)
+            status
+            for status in self.members.values()
+            if (status.role, status.model, status.draining) == (role, model, False)
         ]
 
-    def revisions(self, model: str) -> dict[str, list[Card]]:
+    def revisions(self, model: str) -> dict[str, list[MemberStatus]]:
         """The revisions of a model for which a request would be served now, each with its workers."""
         if self.leader not in self.members:
             return {}
-        found: dict[str, list[Card]] = {}
-        for card in self.workers(Role.DECODE, model):
-            found.setdefault(card.revision, []).append(card)
+        found: dict[str, list[MemberStatus]] = {}
+        for status in self.workers(Role.DECODE, model):
+            found.setdefault(status.revision, []).append(status)
         prefilled = set()
-        for card in self.workers(Role.PREFILL, model):
-            found.get(card.revision, []).append(card)
-            prefilled.add(card.revision)
+        for status in self.workers(Role.PREFILL, model):
+            found.get(status.revision, []).append(status)
+            prefilled.add(status.revision)
         needs_prefill = self.members[self.leader].needs_prefill
-        return {revision: cards for revision, cards in found.items() if revision in prefilled or not needs_prefill}
+        return {
+            revision: statuses for revision, statuses in found.items() if revision in prefilled or not needs_prefill
+        }
 
 
 class Lapsed(Exception):
@@ -129,19 +133,19 @@ class Membership:
         self.clock_offset = time.time() - time.monotonic()
         self.removed_from_inbox = 0  # entries, by this process or by anyone else
 
-    async def beat(self, member: str, card: Card, replacing: str | None = None) -> Cluster:
+    async def beat(self, member: str, status: MemberStatus, replacing: str | None = None) -> Cluster:
         """`replacing` makes this a joining: it is the member's former id, or "" if it had none."""
-        stands = card.role is Role.SCHEDULER and not card.draining
-        watches = card.role in (Role.GATEWAY, Role.SCHEDULER)
+        stands = status.role is Role.SCHEDULER and not status.draining
+        watches = status.role in (Role.GATEWAY, Role.SCHEDULER)
         flags = [int(flag) for flag in (replacing is not None, stands, watches)]
         asked = time.monotonic()
-        reply = await self._call(member, msgspec.json.encode(card), self._lease_ms, *flags, replacing or "")
+        reply = await self._call(member, msgspec.json.encode(status), self._lease_ms, *flags, replacing or "")
         if isinstance(reply, bytes):
             raise Lapsed(reply.decode())
-        now_ms, leader, self.removed_from_inbox, alive, cards = reply
+        now_ms, leader, self.removed_from_inbox, alive, statuses = reply
         if replacing is not None or time.monotonic() - asked < 0.005:  # a slow reply says little about the clock
             self.clock_offset = now_ms / 1000 - asked
-        members = read_cards(dict(zip(cards[::2], cards[1::2], strict=True)), alive)
+        members = read_statuses(dict(zip(statuses[::2], statuses[1::2], strict=True)), alive)
         names = frozenset(name.decode(errors="replace") for name in alive)
         return Cluster(leader.decode(errors="replace") or None, members, asked, names)
 

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from foretype import messages
 from foretype.broker import keys
 from foretype.broker.connection import BODY_FIELD, StreamReader, in_time
 from foretype.broker.link import Link, OnRefused, parse
 from foretype.broker.membership import Lapsed
-from foretype.messages import Priority, Request
+from foretype.protocol import messages
+from foretype.protocol.messages import Priority, Request
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def enqueue(link: Link, request: Request, on_refused: OnRefused) -> None:
     queue = keys.queue(request.model, request.priority)
     readable = ("attempt", request.attempt, "tenant", request.tenant, "prompt_tokens", len(request.prompt))
     body = (BODY_FIELD, messages.encode(request))
-    link.submit(("XADD", queue, "*", *readable, "max_tokens", request.ending.max_tokens, *body), on_refused)
+    link.submit(("XADD", queue, "*", *readable, "max_tokens", request.stopping.max_tokens, *body), on_refused)
     link.submit(("PEXPIRE", queue, _ORPHAN_MS), lambda _: None)
 
 

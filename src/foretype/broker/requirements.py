@@ -8,8 +8,8 @@ from redis.exceptions import NoPermissionError, ResponseError
 
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError, connect, explain, in_time
-from foretype.errors import StartupError
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import StartupError
+from foretype.startup.settings import ServiceSettings
 
 # One valid call of each command that a service or `foretype status` makes. docs/queues.md gives them as an ACL.
 _CALLS = """

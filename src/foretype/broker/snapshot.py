@@ -6,10 +6,10 @@ from typing import Any
 
 from foretype.broker import keys
 from foretype.broker.connection import BrokerError, connect, explain, in_time
-from foretype.broker.membership import Cluster, read_cards
-from foretype.errors import StartupError
-from foretype.messages import Priority
-from foretype.settings import ServiceSettings
+from foretype.broker.membership import Cluster, read_statuses
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Priority
+from foretype.startup.settings import ServiceSettings
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
         async with connect(settings) as client, in_time():
             reads: Any = client.pipeline()
             reads.time().zrange(keys.LEASES, 0, -1, withscores=True).hgetall(keys.MEMBERS).get(keys.LEADER)
-            (seconds, microseconds), leases, cards, leader = await reads.execute()
+            (seconds, microseconds), leases, statuses, leader = await reads.execute()
             now_ms = seconds * 1000 + microseconds / 1000
-            members = read_cards(cards, (name for name, expiry in sorted(leases) if expiry > now_ms))
-            models = sorted({card.model for card in members.values() if card.model})
+            members = read_statuses(statuses, (name for name, expiry in sorted(leases) if expiry > now_ms))
+            models = sorted({status.model for status in members.values() if status.model})
             queues = [(model, priority) for model in models for priority in Priority]
             for model, priority in queues:
                 reads.xlen(keys.queue(model, priority))

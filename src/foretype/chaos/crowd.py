@@ -11,11 +11,11 @@ import grpc
 from foretype.bench.runner import console
 from foretype.chaos.faults import leader_of
 from foretype.client import AsyncClient, ForetypeError, Options
-from foretype.messages import Role
-from foretype.settings import SchedulerSettings
+from foretype.protocol.messages import Role
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
+from foretype.startup.settings import SchedulerSettings
 
 _QUESTIONS = 16
 _ANSWER_TOKENS = 24
@@ -78,8 +78,8 @@ async def _through_a_death(
 
 
 async def _admitted(stack: Stack) -> int:
-    cards = (await asyncio.to_thread(stack.snapshot)).cluster.members.values()
-    return sum(card.running + card.waiting for card in cards if card.role is not Role.GATEWAY)
+    statuses = (await asyncio.to_thread(stack.snapshot)).cluster.members.values()
+    return sum(status.running + status.waiting for status in statuses if status.role is not Role.GATEWAY)
 
 
 async def _ask(client: AsyncClient, question: Question) -> str:

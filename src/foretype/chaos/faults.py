@@ -14,9 +14,9 @@ from foretype.broker import keys
 from foretype.broker.connection import connect, in_time
 from foretype.chaos.namespaces import Host
 from foretype.chaos.traffic import Gateway, Traffic
-from foretype.errors import StartupError
-from foretype.messages import Priority
 from foretype.model.spec import parse_model
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Priority
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
@@ -112,7 +112,7 @@ class Faults:
     async def _trim_unread(self) -> None:
         """Of a queue or of a worker's inbox. The reader is paused, for less than its lease, so that there are some."""
         cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
-        member = self._random.choice([name for name, card in sorted(cluster.members.items()) if card.model])
+        member = self._random.choice([name for name, status in sorted(cluster.members.items()) if status.model])
         if self._random.random() < 0.5:
             reader, stream = await leader_of(self._stack), self._queue()
         else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 
 def _run(*command: str) -> None:

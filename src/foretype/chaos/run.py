@@ -16,9 +16,9 @@ from foretype.chaos.crowd import run_crowd
 from foretype.chaos.faults import SERVICES, Faults
 from foretype.chaos.namespaces import Host, private_network
 from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
-from foretype.service import until
 from foretype.stack.private import private_stack
 from foretype.stack.stack import Stack
+from foretype.startup.service import until
 
 _CLIENTS = 8
 _CALM_S = 1.0  # between faults
@@ -97,10 +97,10 @@ def _left_behind(stack: Stack) -> dict[str, int]:
     while True:
         time.sleep(0.5)
         snapshot = stack.snapshot()
-        cards = snapshot.cluster.members.values()
+        statuses = snapshot.cluster.members.values()
         left = {
-            "blocks": sum(card.kv_blocks_in_use for card in cards),
-            "sequences": sum(card.running + card.waiting for card in cards),
+            "blocks": sum(status.kv_blocks_in_use for status in statuses),
+            "sequences": sum(status.running + status.waiting for status in statuses),
             "entries": sum(snapshot.queues.values()) + snapshot.unread,
         }
         if not any(left.values()) or time.monotonic() > deadline:

@@ -11,9 +11,9 @@ import typer
 from foretype.bench.trace_times import DateOrder, TimeUnit
 from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings
 from foretype.cli.options import with_settings
-from foretype.errors import StartupError
-from foretype.extras import require_extra
-from foretype.settings import Settings
+from foretype.protocol.errors import StartupError
+from foretype.startup.extras import require_extra
+from foretype.startup.settings import Settings
 
 if TYPE_CHECKING:
     from foretype.bench.targets import Target

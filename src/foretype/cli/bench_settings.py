@@ -10,10 +10,10 @@ from pydantic import Field, SecretStr
 from pydantic_settings import SettingsConfigDict
 
 from foretype.bench.plugins import PLUGINS, Layout
-from foretype.errors import StartupError
-from foretype.extras import require_extra
 from foretype.model.spec import DEFAULT_MODEL, parse_model
-from foretype.settings import Settings
+from foretype.protocol.errors import StartupError
+from foretype.startup.extras import require_extra
+from foretype.startup.settings import Settings
 
 if TYPE_CHECKING:
     from foretype.bench.editing import Editing

@@ -5,7 +5,7 @@ import sys
 import grpc
 
 from foretype.client import Client, ForetypeError, Options
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 from foretype.text.unicode import decode_leniently
 
 

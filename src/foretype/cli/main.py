@@ -12,10 +12,10 @@ import typer
 from foretype.cli import bench
 from foretype.cli.bench_settings import StudySettings
 from foretype.cli.options import with_settings
-from foretype.errors import StartupError
-from foretype.extras import require_extra
-from foretype.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
+from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import join_running_stack
+from foretype.startup.extras import require_extra
+from foretype.startup.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
 
 app = typer.Typer(
     help="An inference server for autocomplete. Every flag of a service is also a FORETYPE_* variable.",

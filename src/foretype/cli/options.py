@@ -9,8 +9,8 @@ import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from foretype.errors import StartupError
-from foretype.settings import Settings
+from foretype.protocol.errors import StartupError
+from foretype.startup.settings import Settings
 
 _SomeSettings = TypeVar("_SomeSettings", bound=Settings)
 

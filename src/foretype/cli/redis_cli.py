@@ -4,10 +4,10 @@ import os
 from typing import NoReturn
 from urllib.parse import unquote, urlsplit
 
-from foretype.errors import StartupError
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import join_running_stack
 from foretype.stack.redis_server import find_program
+from foretype.startup.settings import ServiceSettings
 
 
 def run_redis_cli(settings: ServiceSettings, arguments: list[str]) -> NoReturn:

@@ -18,10 +18,10 @@ from rich.text import Text
 
 from foretype.broker import keys
 from foretype.broker.snapshot import Snapshot, take_snapshot
-from foretype.errors import StartupError
-from foretype.messages import Role
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
 from foretype.stack.discovery import join_running_stack
+from foretype.startup.settings import ServiceSettings
 
 _WATCH_S = 1.0
 
@@ -59,8 +59,12 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     cluster = snapshot.cluster
 
     def members(*roles: Role, fields: tuple[str, ...] = ()) -> list[dict[str, Any]]:
-        cards = {name: msgspec.to_builtins(card) for name, card in cluster.members.items() if card.role in roles}
-        return [{"id": name} | {field: card[field] for field in fields or card} for name, card in cards.items()]
+        statuses = {
+            name: msgspec.to_builtins(status) for name, status in cluster.members.items() if status.role in roles
+        }
+        return [
+            {"id": name} | {field: status[field] for field in fields or status} for name, status in statuses.items()
+        ]
 
     common = ("host", "pid", "draining", "metrics")
     return {

@@ -11,15 +11,15 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model, split_models
-from foretype.network import join_address, listen
-from foretype.settings import StackSettings
+from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import advertised
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 from foretype.stack.supervisor import supervised
+from foretype.startup.network import join_address, listen
+from foretype.startup.settings import StackSettings
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.pool import BlockPool
-from foretype.messages import Priority
-from foretype.pace import Pace
+from foretype.protocol.messages import Priority
+from foretype.protocol.step_timer import StepTimer
 
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute anyway
 _BACKGROUND_STRETCH = 1.25  # less urgent work may make a step take this much longer
@@ -70,7 +70,7 @@ class Batcher:
                 admitted.append(sequence)
         return admitted
 
-    def next_step(self, pace: Pace) -> dict[Sequence, int]:
+    def next_step(self, step_timer: StepTimer) -> dict[Sequence, int]:
         """How many of its pending tokens each sequence computes."""
         running = list(self._with_room_to_grow())
         if not running:
@@ -81,7 +81,7 @@ class Batcher:
         counts = _share(urgent, self.step_tokens)
         used = sum(counts.values())
         # A small step's time goes into reading the weights, so it carries several more tokens almost for free.
-        spare = int(pace.tokens_within(_BACKGROUND_STRETCH * pace.seconds(used))) - used
+        spare = int(step_timer.tokens_within(_BACKGROUND_STRETCH * step_timer.seconds(used))) - used
         budget = min(max(spare, _LEAST_BACKGROUND), self.step_tokens - used)
         for _, equals in groupby(running[len(urgent) :], _rank):
             if budget > 0:

@@ -1,7 +1,7 @@
 """How much of each guess is worth adding to a step."""
 
 from foretype.engine.guesses import Guess, Kind
-from foretype.pace import Pace
+from foretype.protocol.step_timer import StepTimer
 
 _LEARNING_RATE = 0.02
 _ATTENTION_SAVED = 1.3  # an accepted token also saves a pass over its sequence's cache
@@ -10,8 +10,8 @@ _ATTENTION_SAVED = 1.3  # an accepted token also saves a pass over its sequence'
 class Drafter:
     """Learns how often each kind of guess holds, and drafts only what is likely to repay its row in the step."""
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, step_timer: StepTimer) -> None:
+        self._pace = step_timer
         self._hit_rates: dict[Kind, float] = {}
 
     def lengths(self, guesses: list[Guess], step_tokens: int, budget: int) -> list[int]:

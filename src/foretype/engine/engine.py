@@ -13,13 +13,13 @@ from foretype.engine.batcher import Batcher, Features
 from foretype.engine.drafts import Drafter
 from foretype.engine.guesses import Guess, Guesser
 from foretype.engine.healing import Healing, Spelling, Stem, find_masks
-from foretype.engine.sampler import Draw, Drawn, Logits
 from foretype.engine.sequence import Sequence
 from foretype.kernels.backend import Backend, Capacity, Span
+from foretype.kernels.sampler import Logits, Sample, SampleRequest
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockPool
-from foretype.messages import Output, Priority, Sampling
-from foretype.pace import Pace
+from foretype.protocol.messages import Output, Priority, SamplingParams
+from foretype.protocol.step_timer import StepTimer
 from foretype.text.vocabulary import Vocabulary
 
 _NEXT = "next"  # the one draw of an ordinary row. Healing makes several from a row, under names of its own.
@@ -28,7 +28,7 @@ _NEXT = "next"  # the one draw of an ordinary row. Healing makes several from a 
 class Row(NamedTuple):
     """What a step gave for one position."""
 
-    drawn: dict[str, Drawn]
+    drawn: dict[str, Sample]
     logits: Logits | None  # unless they are on a device
 
 
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 class Step:
     sequences: list[Sequence]
     spans: list[Span]
-    draws: list[dict[str, Draw]]  # for each wanted row
+    draws: list[dict[str, SampleRequest]]  # for each wanted row
     guesses: dict[Sequence, Guess]  # for the sequences that reach their end in this step
 
     @property
@@ -63,14 +63,14 @@ class Engine:
         self.counters: Counter[str] = Counter()
         self.pool = BlockPool(capacity.blocks, backend.copy_block)
         self.batcher = Batcher(self.pool, capacity.step_tokens, capacity.sequences, features, self.counters)
-        self.pace = _measure_pace(backend, capacity)
+        self.step_timer = _measure_step_timer(backend, capacity)
         self._speculate = features.speculate
-        self._guesser, self._drafter = Guesser(vocabulary), Drafter(self.pace)
+        self._guesser, self._drafter = Guesser(vocabulary), Drafter(self.step_timer)
         self._masks = lru_cache(maxsize=256)(partial(find_masks, vocabulary))
         self._masks(b" ", False)  # sorts the vocabulary now, not during a request
 
     def plan(self) -> Step | None:
-        counts = self.batcher.next_step(self.pace)
+        counts = self.batcher.next_step(self.step_timer)
         if not counts:
             return None
         for sequence in counts:
@@ -82,7 +82,7 @@ class Engine:
         lengths = self._drafter.lengths(list(guesses.values()), used, self.capacity.step_tokens - used)
         drafts = {each: guesses[each].tokens[:length] for each, length in zip(guesses, lengths, strict=True)}
         spans: list[Span] = []
-        draws: list[dict[str, Draw]] = []
+        draws: list[dict[str, SampleRequest]] = []
         for sequence, count in counts.items():
             assert sequence.table
             draft = drafts.get(sequence, [])
@@ -149,7 +149,7 @@ class Engine:
         may_draft = self._speculate and not sequence.transcript.finish and not sequence.suspect
         return self._guesser.guess(sequence) if may_draft else Guess([], [])
 
-    def _draws(self, sequence: Sequence, draft: list[int]) -> Iterator[dict[str, Draw]]:
+    def _draws(self, sequence: Sequence, draft: list[int]) -> Iterator[dict[str, SampleRequest]]:
         """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
         request, healing = sequence.request, sequence.healing
         for index in range(len(draft) + 1):
@@ -158,7 +158,7 @@ class Engine:
                 yield healing.draws(stem)
             else:
                 tokens = sequence.tokens + draft[:index] if index else sequence.tokens
-                yield {_NEXT: Draw(request.sampling, tokens, len(request.prompt), None, request.logprobs)}
+                yield {_NEXT: SampleRequest(request.sampling, tokens, len(request.prompt), None, request.logprobs)}
 
     def _extend(self, sequence: Sequence, rows: list[Row], draft: list[int], guess: Guess) -> Output | None:
         """Takes row after row for as long as the draft turns out to be what was sampled. None while it is healing."""
@@ -220,7 +220,7 @@ def _common_length(one: list[int], other: list[int]) -> int:
     return next(index for index in range(shorter) if one[index] != other[index])
 
 
-def _push(sequence: Sequence, output: Output, drawn: Drawn) -> None:
+def _push(sequence: Sequence, output: Output, drawn: Sample) -> None:
     sequence.tokens.append(drawn.token)
     sequence.transcript.push(drawn.token)
     output.tokens.append(drawn.token)
@@ -228,25 +228,25 @@ def _push(sequence: Sequence, output: Output, drawn: Drawn) -> None:
         output.logprobs.append(drawn.logprob)
 
 
-def _scoring_draws(sequence: Sequence, end: int) -> Iterator[dict[str, Draw]]:
+def _scoring_draws(sequence: Sequence, end: int) -> Iterator[dict[str, SampleRequest]]:
     """For the rows before `end` that precede a token of the prompt. A mask of that one token makes it the draw."""
     if sequence.prompt_logprobs is not None:
         request = sequence.request
         for token in request.prompt[len(sequence.prompt_logprobs) + 1 : end + 1]:
-            yield {_NEXT: Draw(Sampling(), [], 0, np.array([token], np.int64), request.logprobs or 0)}
+            yield {_NEXT: SampleRequest(SamplingParams(), [], 0, np.array([token], np.int64), request.logprobs or 0)}
 
 
-def _measure_pace(backend: Backend, capacity: Capacity) -> Pace:
+def _measure_step_timer(backend: Backend, capacity: Capacity) -> StepTimer:
     """Also brings the weights into memory before the first request."""
 
     def fastest(tokens: int, runs: int) -> float:
         times = []
         for _ in range(runs):
             began = time.perf_counter()
-            draws = [Draw(Sampling(), [], 0, None, None)]
+            draws = [SampleRequest(SamplingParams(), [], 0, None, None)]
             backend.sample(backend.forward([Span([0] * tokens, 0, range(blocks_for(tokens)), 1)], draws), draws)
             times.append(time.perf_counter() - began)
         return min(times)
 
     large = min(max(capacity.step_tokens // 2, 1), capacity.context)
-    return Pace(step_s=fastest(1, 4), token_s=fastest(large, 2) / large)
+    return StepTimer(step_s=fastest(1, 4), token_s=fastest(large, 2) / large)

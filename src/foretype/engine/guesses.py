@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from foretype.engine.sampler import Logits
 from foretype.engine.sequence import Sequence
+from foretype.kernels.sampler import Logits
 from foretype.text.vocabulary import Vocabulary
 
 MAX_DRAFT = 12
@@ -53,8 +53,8 @@ class Guesser:
                 guess = _run(list(ahead), "stem", 0)
         # The last token of an answer is never fed back, so there is no point in drafting it.
         left = min(
-            request.ending.room - (len(sequence.tokens) - len(request.prompt)),
-            request.ending.max_tokens - transcript.count + len(sequence.unspelled),
+            request.stopping.room - (len(sequence.tokens) - len(request.prompt)),
+            request.stopping.max_tokens - transcript.count + len(sequence.unspelled),
         )
         ends = (i for i, token in enumerate(guess.tokens) if transcript.would_end_on(token))
         length = min(next(ends, MAX_DRAFT), left - 1, MAX_DRAFT)

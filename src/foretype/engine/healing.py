@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from foretype.engine.sampler import Draw, Drawn, TokenIds
-from foretype.messages import Request, Sampling
+from foretype.kernels.sampler import Sample, SampleRequest, TokenIds
+from foretype.protocol.messages import Request, SamplingParams
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 Stem = tuple[int, ...]
@@ -47,7 +47,7 @@ def find_masks(vocabulary: Vocabulary, rest: bytes, in_indentation: bool) -> Mas
 
 
 class Spelling(NamedTuple):
-    tokens: list[Drawn]
+    tokens: list[Sample]
     forced: bool  # the model's own way departed from the tail
 
 
@@ -65,10 +65,10 @@ class Healing:
     ) -> None:
         self._request, self._tail, self._pieces, self._masks = request, tail, pieces, masks
         self._before = request.prompt + request.generated
-        self._longest_stem = request.ending.room - len(request.generated) - 1
+        self._longest_stem = request.stopping.room - len(request.generated) - 1
         self._usual = () if request.generated else tuple(request.stem[: self._longest_stem])
         self._biases = dict(request.sampling.logit_bias)
-        self._rows: dict[Stem, dict[str, Drawn]] = {}
+        self._rows: dict[Stem, dict[str, Sample]] = {}
         self.start = len(self._before)  # where the spelling begins among the sequence's tokens
         self.need = Need((), self._usual)
         # A word of one token is nearly always spelled by the first draw. That needs no probabilities, which cost more.
@@ -80,7 +80,7 @@ class Healing:
         is_stem = len(spelled) < len(self._tail) and self._tail.startswith(spelled) and len(stem) <= self._longest_stem
         return self._tail[len(spelled) :] if is_stem and all(self._pieces[token] for token in stem) else None
 
-    def draws(self, stem: Stem) -> dict[str, Draw]:
+    def draws(self, stem: Stem) -> dict[str, SampleRequest]:
         """What is drawn from the row after a stem. The first one needs as much of the row as any."""
         request, rest = self._request, self.unspelled(stem)
         assert rest
@@ -91,8 +91,10 @@ class Healing:
         )
         alternatives = request.logprobs if self._is_first_look else request.logprobs or 0
 
-        def draw(allowed: TokenIds | None, options: Sampling = sampling, reported: int | None = alternatives) -> Draw:
-            return Draw(options, tokens, len(request.prompt), allowed, reported)
+        def draw(
+            allowed: TokenIds | None, options: SamplingParams = sampling, reported: int | None = alternatives
+        ) -> SampleRequest:
+            return SampleRequest(options, tokens, len(request.prompt), allowed, reported)
 
         draws = {"agreeing": draw(masks.agreeing)}
         if self._is_first_look:
@@ -107,7 +109,7 @@ class Healing:
             draws["usual"] = draw(np.array([self._usual[len(stem)]], np.int64))
         return draws
 
-    def advance(self, rows: dict[Stem, dict[str, Drawn]]) -> Spelling | None:
+    def advance(self, rows: dict[Stem, dict[str, Sample]]) -> Spelling | None:
         """Takes what one step has drawn. None if the model has to be run again, as `need` says."""
         if self._is_first_look:
             self._is_first_look, first = False, rows[()]["agreeing"]
@@ -123,7 +125,7 @@ class Healing:
         return outcome
 
     def _follow_the_model(self) -> Spelling | Need | None:
-        path: list[Drawn] = []
+        path: list[Sample] = []
         while (row := self._rows.get(stem := _stem(path))) is not None:
             if stem and row["free"].token != row["agreeing"].token:
                 return None
@@ -133,10 +135,10 @@ class Healing:
         return Need(stem, self._usual_after(stem))
 
     def _compare(self) -> Spelling | Need:
-        best: list[Drawn] = []
+        best: list[Sample] = []
         best_score = -math.inf
         for way in ("usual", "agreeing"):
-            path: list[Drawn] = []
+            path: list[Sample] = []
             score = 0.0
             # No spelling is likelier than its stem, so a stem that has fallen behind is not followed.
             while score > best_score and self.unspelled(stem := _stem(path)) is not None:
@@ -155,13 +157,13 @@ class Healing:
     def _usual_after(self, stem: Stem) -> Stem:
         return self._usual[len(stem) :] if stem == self._usual[: len(stem)] else ()
 
-    def _covers(self, path: list[Drawn]) -> bool:
+    def _covers(self, path: list[Sample]) -> bool:
         return sum(len(self._pieces[drawn.token]) for drawn in path) >= len(self._tail)
 
-    def _score(self, drawn: Drawn) -> float:
+    def _score(self, drawn: Sample) -> float:
         assert drawn.logprob
         return min(drawn.logprob.value + self._biases.get(drawn.token, 0), 0)
 
 
-def _stem(path: list[Drawn]) -> Stem:
+def _stem(path: list[Sample]) -> Stem:
     return tuple(drawn.token for drawn in path)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from foretype.engine.healing import Healing, Stem
 from foretype.kv.pool import BlockTable
-from foretype.messages import Logprob, Request
+from foretype.protocol.messages import Logprob, Request
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary
 
@@ -22,7 +22,7 @@ class Sequence:
     def __init__(self, request: Request, vocabulary: Vocabulary, offered_tokens: int = 0) -> None:
         self.request = request
         self.tokens = request.prompt + request.generated
-        self.transcript = Transcript(vocabulary, request.ending, request.tail)
+        self.transcript = Transcript(vocabulary, request.stopping, request.tail)
         for token in request.generated:
             self.transcript.push(token)
         self.state = State.WAITING

@@ -17,7 +17,7 @@ from torch import Tensor
 from foretype.handoff import wire
 from foretype.handoff.transports import Transport
 from foretype.kv.device_memory import DeviceMemory, as_tensor, upload
-from foretype.process_group import open_group
+from foretype.kv.process_group import open_group
 
 _OPEN_S = 30.0  # NCCL takes seconds to set a pair up
 _STAGING_BYTES = 64 << 20

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from foretype.handoff.config import HandoffConfig
 from foretype.handoff.receiver import Receiver
-from foretype.handoff.terms import Terms
-from foretype.messages import Address
+from foretype.protocol.messages import Address
 
 
 @dataclass
@@ -22,8 +22,8 @@ class _Peer:
 class Peers:
     """Each has a thread, so its transfers keep their order and a silent one holds up no other."""
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, config: HandoffConfig) -> None:
+        self._config = config
         self._peers: dict[Address, _Peer] = {}
         self._lock = threading.Lock()
 
@@ -36,7 +36,7 @@ class Peers:
         """Gives the transport's name, or raises HandoffError."""
         with self._lock:
             place = replace(address, worker="")  # a worker that joins again has a new id, and the same connection
-            peer = self._peers.get(place) or self._peers.setdefault(place, _Peer(Receiver(self._terms, address)))
+            peer = self._peers.get(place) or self._peers.setdefault(place, _Peer(Receiver(self._config, address)))
             peer.worker = address.worker
             peer.last_pull = peer.thread.submit(peer.receiver.pull, transfer, first_block, targets)
             return peer.last_pull

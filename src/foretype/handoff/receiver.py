@@ -9,9 +9,9 @@ import socket
 import time
 
 from foretype.handoff import wire
-from foretype.handoff.terms import Terms
+from foretype.handoff.config import HandoffConfig
 from foretype.handoff.transports import TRANSPORTS, Transport
-from foretype.messages import Address
+from foretype.protocol.messages import Address
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ _RETRY_S = 2.0  # after a failure, transfers fail at once for this long, and do 
 class Receiver:
     """Blocking, and for one thread at a time."""
 
-    def __init__(self, terms: Terms, address: Address) -> None:
-        self._terms, self._address = terms, address
+    def __init__(self, config: HandoffConfig, address: Address) -> None:
+        self._config, self._address = config, address
         self._open: tuple[socket.socket, Transport] | None = None
         self._failure, self._retry_at = "", 0.0
         self.transport_name = ""
@@ -72,7 +72,7 @@ class Receiver:
 
     def _probe(self) -> tuple[socket.socket, Transport]:
         failures = []
-        for name in self._terms.transports:
+        for name in self._config.transports:
             try:
                 opened = self._connect(name)
             except Exception as error:  # such as a missing library; the next transport may still work
@@ -85,23 +85,23 @@ class Receiver:
         raise wire.HandoffError(f"no transport works ({'; '.join(failures)})")
 
     def _connect(self, name: str) -> tuple[socket.socket, Transport]:
-        kind, terms, address = TRANSPORTS[name], self._terms, self._address
+        kind, config, address = TRANSPORTS[name], self._config, self._address
         make_transport = kind.load()  # before the peer is kept waiting for an import
         if kind.local:
             connection = socket.socket(socket.AF_UNIX)
         else:
             connection = socket.create_connection((address.host, address.port), wire.TIMEOUT_S)
-        transport = make_transport(connection, terms.memory)
+        transport = make_transport(connection, config.memory)
         try:
             wire.prepare(connection)
             if kind.local:
                 connection.connect(address.socket_path)
             challenge = wire.receive_frame(connection, wire.Challenge).nonce
             nonce = secrets.token_bytes(wire.NONCE_BYTES)
-            proof = wire.prove(terms.secret, "receiver", challenge, nonce)
-            wire.send_frame(connection, wire.Hello(nonce, proof, terms.layout, name))
+            proof = wire.prove(config.secret, "receiver", challenge, nonce)
+            wire.send_frame(connection, wire.Hello(nonce, proof, config.layout, name))
             welcome = wire.receive_frame(connection, wire.Welcome)
-            if not hmac.compare_digest(welcome.proof, wire.prove(terms.secret, "sender", challenge, nonce)):
+            if not hmac.compare_digest(welcome.proof, wire.prove(config.secret, "sender", challenge, nonce)):
                 raise wire.HandoffError("the sender does not know the cluster secret")
             transport.open(sending=False)
             self._try_out(name, transport, welcome)
@@ -111,7 +111,7 @@ class Receiver:
         return connection, transport
 
     def _try_out(self, name: str, transport: Transport, welcome: wire.Welcome) -> None:
-        memory = self._terms.memory
+        memory = self._config.memory
         with memory.spare_lock:
             with memory.writing(memory.spare) as block:
                 block[:] = bytes(len(block))

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from foretype.errors import StartupError
 from foretype.handoff import wire
-from foretype.handoff.terms import Terms
+from foretype.handoff.config import HandoffConfig
 from foretype.handoff.transports import TRANSPORTS, Transport
-from foretype.messages import Address
-from foretype.network import listen
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Address
+from foretype.startup.network import listen
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,15 @@ MAX_CONNECTIONS = 512
 class Sender:
     """Offered blocks must stay as they are until `on_taken` names the transfer, or it is withdrawn."""
 
-    def __init__(self, terms: Terms, host: str, port: int, run_dir: Path, on_taken: Callable[[str], None]) -> None:
-        self._terms, self._on_taken = terms, on_taken
+    def __init__(
+        self, config: HandoffConfig, host: str, port: int, run_dir: Path, on_taken: Callable[[str], None]
+    ) -> None:
+        self._config, self._on_taken = config, on_taken
         self._offers: dict[str, list[int]] = {}  # single dict operations are atomic, which is all the locking needed
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._listeners = [listen(host, port, "--handoff-port"), _listen_locally(run_dir)]
         self.address = Address("", host, self._listeners[0].getsockname()[1], self._listeners[1].getsockname())
-        with terms.memory.writing(terms.memory.spare) as trial:
+        with config.memory.writing(config.memory.spare) as trial:
             trial[:] = secrets.token_bytes(len(trial))
             self._trial_digest = hashlib.sha256(trial).digest()
         for listener in self._listeners:
@@ -72,7 +74,7 @@ class Sender:
             wire.prepare(connection)
             transport = self._greet(connection)
             transport.open(sending=True)
-            transport.send([self._terms.memory.spare])
+            transport.send([self._config.memory.spare])
             while True:
                 connection.settimeout(None)  # a receiver may be idle for any time; keep-alives notice a dead one
                 if not connection.recv(1, socket.MSG_PEEK):
@@ -89,19 +91,19 @@ class Sender:
             self._slots.release()
 
     def _greet(self, connection: socket.socket) -> Transport:
-        terms, challenge = self._terms, secrets.token_bytes(wire.NONCE_BYTES)
+        config, challenge = self._config, secrets.token_bytes(wire.NONCE_BYTES)
         wire.send_frame(connection, wire.Challenge(challenge))
         hello = wire.receive_frame(connection, wire.Hello)
-        if not hmac.compare_digest(hello.proof, wire.prove(terms.secret, "receiver", challenge, hello.nonce)):
+        if not hmac.compare_digest(hello.proof, wire.prove(config.secret, "receiver", challenge, hello.nonce)):
             raise wire.HandoffError("the workers have different cluster secrets")
-        if hello.layout != terms.layout:
+        if hello.layout != config.layout:
             raise wire.HandoffError("the workers have different weights, back ends or --tensor-parallel")
-        kind = TRANSPORTS[hello.transport] if hello.transport in terms.transports else None
+        kind = TRANSPORTS[hello.transport] if hello.transport in config.transports else None
         if kind is None or (kind.local and connection.family != socket.AF_UNIX):
-            raise wire.HandoffError(f"the sender offers only {', '.join(terms.transports)}")
-        proof = wire.prove(terms.secret, "sender", challenge, hello.nonce)
-        wire.send_frame(connection, wire.Welcome(proof, terms.memory.spare, self._trial_digest))
-        return kind.load()(connection, terms.memory)
+            raise wire.HandoffError(f"the sender offers only {', '.join(config.transports)}")
+        proof = wire.prove(config.secret, "sender", challenge, hello.nonce)
+        wire.send_frame(connection, wire.Welcome(proof, config.memory.spare, self._trial_digest))
+        return kind.load()(connection, config.memory)
 
     def _transfer(self, connection: socket.socket, transport: Transport, pull: wire.Pull) -> None:
         blocks = self._offers.get(pull.transfer)

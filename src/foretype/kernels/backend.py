@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from foretype.engine.sampler import Draw, Drawn
+from foretype.kernels.sampler import Sample, SampleRequest
 from foretype.kv.memory import BlockMemory
 
 
@@ -36,13 +36,13 @@ class Backend(Protocol):
     """Two back ends with the same model and layout can exchange blocks byte for byte."""
     memory: BlockMemory
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Any:
+    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Any:
         """The wanted rows' logits, where they were computed, valid until the next call. None if interrupted.
 
         Given the draws that they are for, logits that cannot affect those may be approximate.
         """
 
-    def sample(self, logits: Any, draws: Sequence[Draw]) -> list[Drawn]:
+    def sample(self, logits: Any, draws: Sequence[SampleRequest]) -> list[Sample]:
         """A token for each row. When it returns, the step's KV is in place."""
 
     def copy_block(self, source: int, target: int) -> None: ...

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foretype.engine import sampler
-from foretype.engine.decoder import decode
-from foretype.engine.sampler import Draw, Drawn, Logits
+from foretype.kernels import sampler
 from foretype.kernels.backend import Span
+from foretype.kernels.sampler import Logits, Sample, SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.memory import BlockMemory
+from foretype.model.decoder import decode
 
 
 class ReferenceBackend:
@@ -22,12 +22,12 @@ class ReferenceBackend:
         self.model, self.memory, self.layout = model, memory, model.layout
         self._cache = model.cache_in(memory)
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Logits:
+    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Logits:
         with self.model.computing(), self.model.device:
             logits: Logits = decode(self.model.config, _Step(self.model, self._cache, spans)).float().cpu().numpy()
         return logits
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
+    def sample(self, logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
         if self._cache.is_cuda:  # reading no logits has not waited for the step
             torch.cuda.current_stream(self.model.device).synchronize()
         return sampler.sample(logits, draws)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foretype.engine import weights as stored
-from foretype.engine.quantize import to_int8
-from foretype.engine.rope import rotary_table
-from foretype.engine.shards import Shard, shard_config, shard_tensor
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import as_tensor
 from foretype.kv.memory import BlockMemory
+from foretype.model import weights as stored
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
+from foretype.model.quantize import to_int8
+from foretype.model.rope import rotary_table
+from foretype.model.shards import Shard, shard_config, shard_tensor
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from foretype.cache_folder import remove_oldest, written_whole
-from foretype.errors import StartupError
+from foretype.model.cache_folder import remove_oldest, written_whole
 from foretype.model.config import Json, parse_config
 from foretype.model.hub import download
+from foretype.protocol.errors import StartupError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DESCRIPTION_FILES = [

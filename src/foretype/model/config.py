@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 Json = dict[str, Any]
 

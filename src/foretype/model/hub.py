@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import quote, urlsplit
 
-from foretype.network import is_this_host
-from foretype.settings import ServiceSettings, default_run_dir, private_folder
+from foretype.startup.network import is_this_host
+from foretype.startup.settings import ServiceSettings, default_run_dir, private_folder
 
 
 @contextmanager

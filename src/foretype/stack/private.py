@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from foretype.settings import StackSettings
 from foretype.stack.stack import Stack
+from foretype.startup.settings import StackSettings
 
 
 @contextmanager

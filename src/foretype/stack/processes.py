@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Self
 
-from foretype.network import reserved_port
+from foretype.startup.network import reserved_port
 
 # Leads the children's process group. Its input ends when the parent does, even by SIGKILL.
 _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 OWNER = "foretype"  # the Redis user of the services
 # What anybody may do without a password. None of it shows an entry of a stream, which is where prompts are.

@@ -15,13 +15,13 @@ from pydantic import SecretStr
 from foretype.broker.link import BEAT_S
 from foretype.broker.requirements import check_redis
 from foretype.broker.snapshot import Snapshot, take_snapshot
-from foretype.errors import StartupError
-from foretype.gpus import count_gpus, spread
 from foretype.model.spec import split_models
-from foretype.network import listen
-from foretype.settings import StackSettings
+from foretype.protocol.errors import StartupError
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import OWNER, redis_command
+from foretype.startup.gpus import count_gpus, spread
+from foretype.startup.network import listen
+from foretype.startup.settings import StackSettings
 
 _Result = TypeVar("_Result")
 
@@ -109,7 +109,9 @@ class Stack:
 
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
-        joined = {card.pid for card in self.snapshot().cluster.members.values() if card.host == socket.gethostname()}
+        joined = {
+            status.pid for status in self.snapshot().cluster.members.values() if status.host == socket.gethostname()
+        }
         for child in self.group.children:
             child.has_joined |= child.process.pid in joined
         return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from foretype.errors import StartupError
-from foretype.messages import Role
 from foretype.model.spec import parse_model
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
@@ -49,5 +49,5 @@ def _was_replaced(stack: Stack, child: Child) -> bool:
     with suppress(StartupError):
         cluster = stack.snapshot(patience_s=0).cluster
         roles = {Role.DECODE, Role(child.name.removesuffix("-worker"))}
-        return any((card.host, card.pid) not in own for role in roles for card in cluster.workers(role, model))
+        return any((status.host, status.pid) not in own for role in roles for status in cluster.workers(role, model))
     return False

@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
-from foretype.settings import ServiceSettings
+from foretype.startup.settings import ServiceSettings
 
 
 def fields(**values: object) -> dict[str, object]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from foretype.errors import StartupError
-from foretype.network import is_this_host
-from foretype.settings import ServiceSettings
+from foretype.protocol.errors import StartupError
+from foretype.startup.network import is_this_host
+from foretype.startup.settings import ServiceSettings
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context

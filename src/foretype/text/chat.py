@@ -9,8 +9,8 @@ from typing import NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from foretype.errors import StartupError, invalid
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.errors import StartupError, invalid
 from foretype.text.prompt import Prompt
 from foretype.text.tokenizer import Tokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 
 @dataclass(frozen=True)

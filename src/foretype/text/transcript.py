@@ -3,29 +3,29 @@
 import re
 from enum import StrEnum
 
-from foretype.messages import Ending
+from foretype.protocol.messages import StopConditions
 from foretype.text.vocabulary import Vocabulary
 
 _OPEN_INDENT = re.compile(rb"\n[ \t]*\Z")
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     CANCELLED = "cancelled"  # by a newer request in the same session
 
 
 class Transcript:
-    def __init__(self, vocabulary: Vocabulary, ending: Ending, tail: bytes = b"") -> None:
+    def __init__(self, vocabulary: Vocabulary, stopping: StopConditions, tail: bytes = b"") -> None:
         self._pieces = vocabulary.pieces
-        self._ending = ending
-        self._outdent = re.compile(rb"\n[ \t]{0,%d}\S" % (ending.min_indent - 1)) if ending.min_indent else None
+        self._stopping = stopping
+        self._outdent = re.compile(rb"\n[ \t]{0,%d}\S" % (stopping.min_indent - 1)) if stopping.min_indent else None
         self.unspelled = tail  # the part of the healed tail that the next tokens must agree with
         self.text = bytearray()  # new text only, cut at the stop
         self.total = 0  # every token
         self.count = 0  # the tokens that went beyond the tail
         self.stop = b""  # the stop string that ended it, if one did
-        self.finish = None if ending.max_tokens else Finish.LENGTH
+        self.finish = None if stopping.max_tokens else FinishReason.LENGTH
 
     def push(self, token: int) -> None:
         self.total += 1
@@ -34,19 +34,19 @@ class Transcript:
             self.unspelled = self.unspelled[len(piece) :]
         else:
             self.count += 1
-            if token in self._ending.stop_tokens:
-                self.finish = Finish.STOP
+            if token in self._stopping.stop_tokens:
+                self.finish = FinishReason.STOP
             else:
                 self._append(piece[len(self.unspelled) :])
             self.unspelled = b""
-        if not self.finish and (self.count >= self._ending.max_tokens or self.total >= self._ending.room):
-            self.finish = Finish.LENGTH
+        if not self.finish and (self.count >= self._stopping.max_tokens or self.total >= self._stopping.room):
+            self.finish = FinishReason.LENGTH
 
     def would_end_on(self, token: int) -> bool:
         """A cheap guess, for keeping drafts short."""
         piece = self._pieces[token]
-        return token in self._ending.stop_tokens or (
-            not self.unspelled and any(stop in piece for stop in self._ending.stops)
+        return token in self._stopping.stop_tokens or (
+            not self.unspelled and any(stop in piece for stop in self._stopping.stops)
         )
 
     def settled(self) -> int:
@@ -55,12 +55,12 @@ class Transcript:
         end = len(text)
         if self.finish:
             return end
-        for stop in self._ending.stops:
+        for stop in self._stopping.stops:
             start = text.find(stop[0], max(len(text) - len(stop) + 1, 0), end)
             while start >= 0 and not stop.startswith(text[start:]):
                 start = text.find(stop[0], start + 1, end)
             end = end if start < 0 else start
-        if self._outdent and (indent := _OPEN_INDENT.search(text, max(len(text) - self._ending.min_indent, 0))):
+        if self._outdent and (indent := _OPEN_INDENT.search(text, max(len(text) - self._stopping.min_indent, 0))):
             end = min(end, indent.start())
         return end
 
@@ -69,14 +69,14 @@ class Transcript:
         self.text += piece
         matches = [
             (start + len(stop), start)
-            for stop in self._ending.stops
+            for stop in self._stopping.stops
             if (start := self.text.find(stop, max(before - len(stop) + 1, 0))) >= 0
         ]
-        if self._outdent and (outdent := self._outdent.search(self.text, max(before - self._ending.min_indent, 0))):
+        if self._outdent and (outdent := self._outdent.search(self.text, max(before - self._stopping.min_indent, 0))):
             matches.append((outdent.end(), outdent.start()))
         if matches:
             # The stop that is complete first wins, so the result does not depend on where tokens begin.
             end, start = min(matches)
-            self.stop = bytes(self.text[start:end]) if self.text[start:end] in self._ending.stops else b""
+            self.stop = bytes(self.text[start:end]) if self.text[start:end] in self._stopping.stops else b""
             del self.text[start:]
-            self.finish = Finish.STOP
+            self.finish = FinishReason.STOP

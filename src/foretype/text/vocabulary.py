@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from functools import cached_property
 
-from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.errors import StartupError
 from foretype.text.families import FAMILIES, families_in
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -13,13 +13,13 @@ from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
 from foretype.engine.engine import Row, Step
 from foretype.engine.sequence import Sequence, State
-from foretype.errors import Fault
-from foretype.handoff.terms import agree_terms, cluster_secret
-from foretype.messages import (
+from foretype.handoff.config import cluster_secret, make_handoff_config
+from foretype.protocol.errors import Fault
+from foretype.protocol.messages import (
+    Assignment,
     Cancel,
-    Card,
     Isolated,
-    Job,
+    MemberStatus,
     Message,
     Microbatch,
     Output,
@@ -29,13 +29,13 @@ from foretype.messages import (
     Role,
     Tokens,
 )
-from foretype.network import address_towards
-from foretype.service import until
-from foretype.settings import WorkerSettings
+from foretype.protocol.tombstones import Tombstones
+from foretype.startup.network import address_towards
+from foretype.startup.service import until
+from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
 from foretype.telemetry.metrics import Monitor
 from foretype.telemetry.tracing import report_stage
-from foretype.tombstones import Tombstones
 from foretype.worker.loading import load_model
 from foretype.worker.metrics import WorkerMetrics
 
@@ -55,7 +55,9 @@ class Worker(ABC):
         self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)
         self.model = model = load_model(settings, self.role)
         self.engine, self.batcher = model.engine, model.engine.batcher
-        self.terms = agree_terms(settings, model.revision, self.engine.backend)
+        self.handoff_config = make_handoff_config(
+            settings, model.revision, self.engine.backend.layout, self.engine.backend.memory
+        )
         self.metrics = WorkerMetrics(self.engine, model.name, self.role, model.gpus, model.is_degraded)
         self.link = Link(settings, self.role, self)
         self.progress: defaultdict[str, Progress] = defaultdict(Progress)  # for each scheduler, after the step
@@ -90,7 +92,7 @@ class Worker(ABC):
                 self._publish(self.engine.commit(step, drawn))
 
     @abstractmethod
-    def take(self, job: Job) -> None: ...
+    def take(self, job: Assignment) -> None: ...
 
     @abstractmethod
     def after_output(self, sequence: Sequence) -> None:
@@ -164,12 +166,12 @@ class Worker(ABC):
     def on_disconnect(self) -> None:
         self.cancel_everything()
 
-    def card(self) -> Card:
+    def status(self) -> MemberStatus:
         self._exit_if_hung()
         self.model.board.renew()
         engine, model = self.engine, self.model
         waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
-        return Card(
+        return MemberStatus(
             role=self.role,
             draining=self._draining,
             metrics=self._monitor.address,
@@ -180,8 +182,8 @@ class Worker(ABC):
             context=engine.capacity.context,
             max_running=engine.capacity.sequences,
             step_tokens=engine.capacity.step_tokens,
-            step_s=engine.pace.step_s,
-            token_s=engine.pace.token_s,
+            step_s=engine.step_timer.step_s,
+            token_s=engine.step_timer.token_s,
             running=len(self.batcher.sequences) - waiting,
             waiting=waiting,
             kv_blocks=engine.pool.size,
@@ -204,7 +206,7 @@ class Worker(ABC):
         self._step, self._may_interrupt = None, drawn is not None
         if drawn is not None:
             seconds = time.perf_counter() - began
-            self.engine.pace.observe(step.tokens, seconds)
+            self.engine.step_timer.observe(step.tokens, seconds)
             self.metrics.on_step(step, seconds)
         return drawn
 
@@ -257,7 +259,7 @@ class Worker(ABC):
         """Counts heartbeats, not seconds: a process that was merely paused has not hung."""
         if self._step:
             self._beats_in_step += 1
-            patience_s = max(self.settings.hang_s, _HANG_FACTOR * self.engine.pace.seconds(self._step.tokens))
+            patience_s = max(self.settings.hang_s, _HANG_FACTOR * self.engine.step_timer.seconds(self._step.tokens))
             if self._beats_in_step * BEAT_S > patience_s:
                 log.critical("a step has run for over %.0f s; exiting, so that its requests move on", patience_s)
                 os._exit(os.EX_SOFTWARE)

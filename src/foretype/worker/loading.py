@@ -8,14 +8,14 @@ from filelock import FileLock
 
 from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
-from foretype.errors import StartupError
-from foretype.extras import require_extra
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cpu.cores import CoreBoard, usable_cores
-from foretype.messages import Role
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
 from foretype.model.spec import parse_model
-from foretype.settings import WorkerSettings, private_folder
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
+from foretype.startup.extras import require_extra
+from foretype.startup.settings import WorkerSettings, private_folder
 from foretype.text.vocabulary import Vocabulary
 from foretype.worker.ranks import Followers, ParallelBackend
 from foretype.worker.sizing import choose_backend, plan_capacity
@@ -84,7 +84,7 @@ def _load_with_torch(
     settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capacity, followers: Followers
 ) -> tuple[Backend, Capacity, list[str]]:
     require_extra("worker", "torch")
-    from foretype.engine.shards import shard_config
+    from foretype.model.shards import shard_config
     from foretype.worker.torch_loading import load_rank
 
     meeting = followers.meeting

@@ -17,15 +17,15 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from foretype.engine.sampler import Draw, Drawn
+from foretype.handoff.config import make_handoff_config
 from foretype.handoff.peers import Peers
 from foretype.handoff.sender import Sender
-from foretype.handoff.terms import agree_terms
 from foretype.handoff.wire import HandoffError
 from foretype.kernels.backend import Backend, Capacity, Span
-from foretype.messages import Address
+from foretype.kernels.sampler import Sample, SampleRequest
 from foretype.model.checkpoint import Checkpoint
-from foretype.settings import WorkerSettings
+from foretype.protocol.messages import Address
+from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import start_logging
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,8 @@ class Follower:
         self._settings, self._rank = settings, rank
         self._backend = load_rank(settings, checkpoint, capacity, rank, meeting).backend
         revision = checkpoint.fingerprint(settings.cache_dir, settings.quantize == "int8")
-        self._terms = agree_terms(settings, revision, self._backend, rank)
-        self._peers = Peers(self._terms)
+        self._config = make_handoff_config(settings, revision, self._backend.layout, self._backend.memory, rank)
+        self._peers = Peers(self._config)
         _tidying.append(self._peers.forget_the_gone)
 
     def step(self, spans: Sequence[Span]) -> None:
@@ -59,7 +59,7 @@ class Follower:
     def serve_kv(self) -> Address:
         settings = self._settings
         port = settings.handoff_port and settings.handoff_port + self._rank
-        self._sender = Sender(self._terms, settings.handoff_host, port, settings.run_dir, lambda _: None)
+        self._sender = Sender(self._config, settings.handoff_host, port, settings.run_dir, lambda _: None)
         return self._sender.address
 
     def offer(self, blocks: list[int], transfer: str) -> None:
@@ -153,7 +153,7 @@ class ParallelBackend:
         self._own, self._followers = own, followers
         self.name, self.layout, self.memory = own.name, own.layout, own.memory
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Any:
+    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Any:
         steps = self._followers.on_each(lambda follower, _: follower.step(spans))
         try:
             logits = self._own.forward(spans)
@@ -162,7 +162,7 @@ class ParallelBackend:
         wait(steps)
         return logits
 
-    def sample(self, logits: Any, draws: Sequence[Draw]) -> list[Drawn]:
+    def sample(self, logits: Any, draws: Sequence[SampleRequest]) -> list[Sample]:
         return self._own.sample(logits, draws)
 
     def copy_block(self, source: int, target: int) -> None:

@@ -4,13 +4,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from foretype.errors import StartupError
-from foretype.gpus import count_gpus
 from foretype.kernels.backend import Capacity
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.messages import Role
 from foretype.model.config import ModelConfig
-from foretype.settings import WorkerSettings
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
+from foretype.startup.gpus import count_gpus
+from foretype.startup.settings import WorkerSettings
 
 _MOST_DEFAULT_TOKENS = 1 << 20
 

@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foretype.engine.shards import Shard
-from foretype.errors import StartupError
-from foretype.gpus import pool_bytes
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cuda.check import checked_backend
 from foretype.kernels.reference import ReferenceBackend
@@ -17,9 +14,12 @@ from foretype.kernels.torch_model import TorchModel, load_torch_model
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import DeviceMemory
 from foretype.kv.memory import HostMemory
+from foretype.kv.process_group import open_group
 from foretype.model.checkpoint import Checkpoint
-from foretype.process_group import open_group
-from foretype.settings import WorkerSettings
+from foretype.model.shards import Shard
+from foretype.protocol.errors import StartupError
+from foretype.startup.gpus import pool_bytes
+from foretype.startup.settings import WorkerSettings
 from foretype.worker.sizing import choose_backend
 
 log = logging.getLogger(__name__)

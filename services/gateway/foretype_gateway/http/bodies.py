@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from foretype.errors import invalid
-from foretype.messages import Priority
+from foretype.protocol.errors import invalid
+from foretype.protocol.messages import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently, mend
 from foretype_gateway.request import MAX_ITEMS, CompletionRequest, Input, check_counts, check_size

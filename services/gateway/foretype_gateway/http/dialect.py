@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from foretype.errors import RequestError
+from foretype.protocol.errors import RequestError
 from foretype_gateway.choice import Chunk
 from foretype_gateway.completion import Completion
 from foretype_gateway.http.bodies import Body

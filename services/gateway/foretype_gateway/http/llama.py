@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from foretype.errors import RequestError
-from foretype.messages import Sampling
-from foretype.text.transcript import Finish
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import SamplingParams
+from foretype.text.transcript import FinishReason
 from foretype_gateway.choice import Choice, Chunk, Token
 from foretype_gateway.completion import Completion
 from foretype_gateway.http.bodies import File, as_infills, parse_body
@@ -52,13 +52,15 @@ class LlamaCompletion(Dialect):
             event["timings"] = _timings(completion, choice)
         return event | self._summary(completion, choice, chunk.finish) if chunk.finish else event
 
-    def _summary(self, completion: Completion, choice: Choice, finish: Finish) -> Json:
+    def _summary(self, completion: Completion, choice: Choice, finish: FinishReason) -> Json:
         request, fields = choice.request, self.body.response_fields
-        ended_itself = finish is Finish.STOP and choice.tokens[-1] in request.ending.stop_tokens
-        settings = sampling_settings(request.sampling, request.ending.max_tokens, self.body.seed)
+        ended_itself = finish is FinishReason.STOP and choice.tokens[-1] in request.stopping.stop_tokens
+        settings = sampling_settings(request.sampling, request.stopping.max_tokens, self.body.seed)
         summary = {
             "model": completion.model,
-            "stop_type": "eos" if ended_itself else {Finish.STOP: "word", Finish.LENGTH: "limit"}.get(finish, "none"),
+            "stop_type": "eos"
+            if ended_itself
+            else {FinishReason.STOP: "word", FinishReason.LENGTH: "limit"}.get(finish, "none"),
             "stopping_word": choice.transcript.stop.decode(),
             "has_new_line": b"\n" in choice.transcript.text,
             "truncated": False,  # there it means that the answer overran the context, which cannot happen here
@@ -103,7 +105,7 @@ class LlamaInfill(LlamaCompletion):
         return as_infills([body.input_prefix + line if isinstance(line, str) else []], body.input_suffix, files, "")
 
 
-def sampling_settings(sampling: Sampling, max_tokens: int, seed: int | None = None) -> Json:
+def sampling_settings(sampling: SamplingParams, max_tokens: int, seed: int | None = None) -> Json:
     """As they are in force, under llama-server's names."""
     return {
         "n_predict": max_tokens,

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from foretype.errors import invalid
+from foretype.protocol.errors import invalid
 from foretype_gateway.http.bodies import Body, are_token_ids
 from foretype_gateway.request import CompletionRequest, Input, Mixed
 

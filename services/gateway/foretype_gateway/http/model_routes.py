@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from aiohttp import web
 from msgspec import Struct, field
 
-from foretype.messages import Sampling
-from foretype.settings import GatewaySettings
+from foretype.protocol.messages import SamplingParams
+from foretype.startup.settings import GatewaySettings
 from foretype_gateway.completer import Completer
 from foretype_gateway.http.bodies import parse_body
 from foretype_gateway.http.dialect import Json
@@ -57,7 +57,7 @@ class ModelRoutes:
 
     def props(self, query: Mapping[str, str]) -> web.Response:
         name, settings = self._catalog.resolve(query.get("model", ""), is_a_hint=True), self._settings
-        defaults = sampling_settings(Sampling(settings.default_temperature), settings.default_max_tokens)
+        defaults = sampling_settings(SamplingParams(settings.default_temperature), settings.default_max_tokens)
         return json_reply(
             {
                 "default_generation_settings": {"n_ctx": self._context(name), "params": defaults},

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
-from foretype.errors import RequestError, invalid
-from foretype.text.transcript import Finish
+from foretype.protocol.errors import RequestError, invalid
+from foretype.text.transcript import FinishReason
 from foretype_gateway.choice import Chunk, Token
 from foretype_gateway.completion import Completion
 from foretype_gateway.http.bodies import Body, File, Part, as_infills, inputs_of, parse_body, text_of
@@ -178,9 +178,9 @@ class ChatCompletions(_OpenAi):
 
 def _finish(reason: str | None) -> Json:
     """Strict clients take only OpenAI's own reasons. Of those, "length" is the one for an answer that was cut short."""
-    if reason in (None, Finish.STOP, Finish.LENGTH):
+    if reason in (None, FinishReason.STOP, FinishReason.LENGTH):
         return {"finish_reason": reason}
-    return {"finish_reason": Finish.LENGTH, "native_finish_reason": reason}
+    return {"finish_reason": FinishReason.LENGTH, "native_finish_reason": reason}
 
 
 def _with_prompt(completion: Completion, chunk: Chunk) -> Chunk:

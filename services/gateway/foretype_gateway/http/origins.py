@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from foretype.errors import Fault, RequestError
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import Fault, RequestError
+from foretype.startup.settings import GatewaySettings
 
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 

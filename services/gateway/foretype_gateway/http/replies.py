@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from foretype.errors import Fault, RequestError, invalid
+from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype_gateway.http.dialect import describe
 
 log = logging.getLogger("foretype.gateway")

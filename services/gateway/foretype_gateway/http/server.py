@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from foretype.errors import Fault, RequestError, StartupError, invalid
-from foretype.network import listen
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
+from foretype.startup.network import listen
+from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
 from foretype_gateway.completion import Completion

@@ -9,9 +9,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from foretype.errors import Fault, RequestError, StartupError
-from foretype.network import join_address, listen, stop_listening
-from foretype.settings import GatewaySettings
+from foretype.protocol.errors import Fault, RequestError, StartupError
+from foretype.startup.network import join_address, listen, stop_listening
+from foretype.startup.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.access import Access
 from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer

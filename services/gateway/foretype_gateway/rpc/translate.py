@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from foretype.errors import invalid
-from foretype.messages import Priority
+from foretype.protocol.errors import invalid
+from foretype.protocol.messages import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb

@@ -16,13 +16,13 @@ from foretype.bench.runner import console, run_plan
 from foretype.bench.studies.simulated import SLOTS, STEPS, TOKENS_A_STEP, SimulatedGateway, SimulatedWorker
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Plan, Workloads
-from foretype.errors import StartupError
-from foretype.messages import Role
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
-from foretype.service import until
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.stack import Stack
+from foretype.startup.service import until
 from foretype.text.vocabulary import Vocabulary
 
 _SCHEDULER_RATE = 500  # requests a second that the simulated workers finish, however many they are

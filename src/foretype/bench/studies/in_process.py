@@ -11,14 +11,14 @@ from foretype.bench.results import Results
 from foretype.bench.runner import progress_bar
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Workloads
-from foretype.engine.sampler import Draw
 from foretype.engine.sequence import Sequence
-from foretype.errors import StartupError
 from foretype.kernels.backend import Span
+from foretype.kernels.sampler import SampleRequest
 from foretype.kv import blocks_for
-from foretype.messages import Ending, Priority, Request, Role, Sampling
-from foretype.settings import WorkerSettings
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Priority, Request, Role, SamplingParams, StopConditions
 from foretype.stack.private import key_of, serving_stack
+from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loading import LoadedModel, load_model
@@ -46,7 +46,7 @@ def measure_overhead(model: str, tokenizer: Tokenizer, workloads: Callable[[str]
         loaded = load_model(WorkerSettings(model=model, gpu_memory_fraction=0.3), Role.DECODE)
         asyncio.run(alternate(Target("", f"grpc://127.0.0.1:{stack.settings.grpc_port}", key_of(0)), loaded))
         time.sleep(0.5)
-        handoffs = sum(card.counters.get("handoffs", 0) for card in stack.snapshot().cluster.members.values())
+        handoffs = sum(status.counters.get("handoffs", 0) for status in stack.snapshot().cluster.members.values())
     figures = {f"{way}_ms": round(1000 * total / requests, 1) for way, total in seconds.items()}
     added = round(seconds["through_the_services"] / seconds["in_process"] - 1, 4)
     options = {"requests": requests}
@@ -62,8 +62,8 @@ def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
         prompt=prompt.tokens,
         tail=engine.vocabulary.spell(prompt.taken_back),
         draft=prompt.taken_back[:-1],
-        sampling=Sampling(),
-        ending=Ending(ask.max_tokens, engine.capacity.context - len(prompt.tokens)),
+        sampling=SamplingParams(),
+        stopping=StopConditions(ask.max_tokens, engine.capacity.context - len(prompt.tokens)),
     )
     engine.batcher.add(sequence := Sequence(request, engine.vocabulary))
     engine.batcher.admit()
@@ -72,7 +72,7 @@ def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
         began = time.perf_counter()
         drawn = engine.run(step) or []
         if sequence.transcript.count:  # the steps that a decode worker learns from, so that both ways draft alike
-            engine.pace.observe(step.tokens, time.perf_counter() - began)
+            engine.step_timer.observe(step.tokens, time.perf_counter() - began)
         engine.commit(step, drawn)
     loaded.board.rest()
     engine.batcher.remove(sequence)
@@ -106,6 +106,6 @@ def _logprobs(loaded: LoadedModel, tokens: list[int]) -> list[float]:
     for start in range(0, len(tokens) - 1, capacity.step_tokens):
         following = tokens[start + 1 : start + 1 + capacity.step_tokens]
         span = Span(tokens[start : start + len(following)], start, range(blocks_for(len(tokens))), len(following))
-        draws = [Draw(Sampling(), [], 0, np.array([token]), 0) for token in following]
+        draws = [SampleRequest(SamplingParams(), [], 0, np.array([token]), 0) for token in following]
         logs += [drawn.logprob.value for drawn in backend.sample(backend.forward([span]), draws) if drawn.logprob]
     return logs

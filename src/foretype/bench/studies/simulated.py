@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
-from foretype.messages import (
-    Card,
-    Ending,
+from foretype.protocol.messages import (
+    MemberStatus,
     Message,
     Microbatch,
     Offer,
@@ -20,10 +19,11 @@ from foretype.messages import (
     Refused,
     Request,
     Role,
-    Sampling,
+    SamplingParams,
+    StopConditions,
     Tokens,
 )
-from foretype.settings import ServiceSettings
+from foretype.startup.settings import ServiceSettings
 
 REVISION = "simulated"
 STEPS, TOKENS_A_STEP = 4, 2  # of every answer
@@ -37,7 +37,7 @@ class SimulatedWorker:
         self, settings: ServiceSettings, role: Role, model: str, tokenizer: str, token: int, step_s: float
     ) -> None:
         self.link = Link(settings, role, self)
-        self._card = Card(
+        self._status = MemberStatus(
             role=role,
             host="simulated",
             model=model,
@@ -57,9 +57,9 @@ class SimulatedWorker:
 
     async def keep_stepping(self) -> None:
         clock = asyncio.get_running_loop().time
-        due = clock() + random.random() * self._card.step_s
+        due = clock() + random.random() * self._status.step_s
         while True:
-            due = max(due + self._card.step_s, clock())
+            due = max(due + self._status.step_s, clock())
             await asyncio.sleep(due - clock())
             if self._running:
                 self._step()
@@ -73,10 +73,10 @@ class SimulatedWorker:
             request.generated = request.generated + tokens
             if done:
                 self._progress.finished[request.attempt] = len(request.generated)
-            elif self._card.role is Role.DECODE:
+            elif self._status.role is Role.DECODE:
                 self._running.append((request, decode_worker))
         self.link.send(running[0][0].gateway, Tokens(self.link.id, outputs))
-        for request, decode_worker in running if self._card.role is Role.PREFILL else ():
+        for request, decode_worker in running if self._status.role is Role.PREFILL else ():
             self.link.send(decode_worker, Offer(request, [], "", len(request.prompt)))
             self._progress.prefilled.append(request.attempt)
         if self._progress != Progress():
@@ -90,8 +90,8 @@ class SimulatedWorker:
             self._running.append((message.request, ""))
             self._progress.landed.append(message.request.attempt)
 
-    def card(self) -> Card:
-        return self._card
+    def status(self) -> MemberStatus:
+        return self._status
 
     def on_cluster(self, cluster: Cluster) -> None:
         """It has no use for the news."""
@@ -128,8 +128,8 @@ class SimulatedGateway:
                 priority=Priority.INTERACTIVE,
                 created=self.link.now(),
                 prompt=[*files[editor], serial % 40_000],
-                sampling=Sampling(),
-                ending=Ending(STEPS * TOKENS_A_STEP, 1024),
+                sampling=SamplingParams(),
+                stopping=StopConditions(STEPS * TOKENS_A_STEP, 1024),
             )
 
     def on_message(self, message: Message) -> None:
@@ -138,8 +138,8 @@ class SimulatedGateway:
             self.answered += 1
             self.submit()
 
-    def card(self) -> Card:
-        return Card(role=Role.GATEWAY, host="simulated")
+    def status(self) -> MemberStatus:
+        return MemberStatus(role=Role.GATEWAY, host="simulated")
 
     def on_cluster(self, cluster: Cluster) -> None:
         self.leader = cluster.leader or ""

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foretype.engine import sampler
-from foretype.engine.rope import rotary_table
-from foretype.engine.sampler import Draw, Drawn, Logits
+from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import attention, dense, execute, records, screen
 from foretype.kernels.cpu.compiling import compile_kernels
@@ -17,9 +15,11 @@ from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.flatten import flatten, largest_sizes
+from foretype.kernels.sampler import Logits, Sample, SampleRequest
 from foretype.kv import blocks_for
 from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.rope import rotary_table
 
 # This much of the pool is paged in at the start, so that the first burst does not wait for it.
 _READY_TOKENS, _MOST_READY_BYTES = 8192, 512 << 20
@@ -72,7 +72,7 @@ class CpuBackend:
         for rank, alarm in enumerate(self._alarms, start=1):
             threading.Thread(target=self._help, args=(rank, alarm), name=f"kernel-{rank}", daemon=True).start()
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> Logits | None:
+    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Logits | None:
         self._control[execute.INTERRUPTED // 8] = 0
         wanted = self._describe(spans)
         self._step["head"] = records.SCREENED if self._describe_draws(draws) else records.UNSCREENED
@@ -80,7 +80,7 @@ class CpuBackend:
             alarm.set()
         return self._plan.logits[:wanted] if execute.work(*self._arguments[0]) else None
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
+    def sample(self, logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
         return sampler.sample(logits, draws)
 
     def copy_block(self, source: int, target: int) -> None:
@@ -104,7 +104,7 @@ class CpuBackend:
             array[: len(values)] = values
         return len(step.wanted)
 
-    def _describe_draws(self, draws: Sequence[Draw]) -> bool:
+    def _describe_draws(self, draws: Sequence[SampleRequest]) -> bool:
         """Whether all of them read only the top of their rows."""
         for row, draw in enumerate(draws):
             if (reach := screen.reach(draw)) is None:

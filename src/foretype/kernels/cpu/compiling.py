@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numba
 
-from foretype.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
 from foretype.kernels.cpu import execute
+from foretype.model.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
 
 log = logging.getLogger(__name__)
 

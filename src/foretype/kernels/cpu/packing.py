@@ -11,15 +11,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from foretype.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
-from foretype.engine.quantize import to_int8
-from foretype.engine.weights import Tensor, read_weights
 from foretype.kernels.cpu.records import address
 from foretype.kernels.cpu.screen import screen_tensors
 from foretype.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STRIP
 from foretype.kernels.cpu.vectors import LANES
 from foretype.kv.memory import prefer_huge_pages
+from foretype.model.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.quantize import to_int8
+from foretype.model.weights import Tensor, read_weights
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foretype.engine.decoder import decode
-from foretype.errors import StartupError
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cpu import records
 from foretype.kernels.cpu.attention import page_bytes
@@ -15,6 +13,8 @@ from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.tile import INT8, STRIP
 from foretype.kernels.cpu.vectors import LANES
 from foretype.model.config import ModelConfig
+from foretype.model.decoder import decode
+from foretype.protocol.errors import StartupError
 
 
 class Buffer(NamedTuple):

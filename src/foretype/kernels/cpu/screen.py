@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foretype.engine.quantize import to_int8
-from foretype.engine.sampler import HOPELESS, Draw
-from foretype.engine.weights import Tensor
 from foretype.kernels.cpu import dense
 from foretype.kernels.cpu.native import floats, ints, kernel, longs
 from foretype.kernels.cpu.records import Record
 from foretype.kernels.cpu.tile import STRIP
 from foretype.kernels.cpu.vectors import LANES, fma, lane_max, lane_sum, load, maximum, splat
+from foretype.kernels.sampler import HOPELESS, SampleRequest
+from foretype.model.quantize import to_int8
+from foretype.model.weights import Tensor
 
 _WARMEST = 0.2  # above this temperature too many tokens could be chosen
 _ROUNDING = 0.01  # in logits, for the float32 arithmetic of the bound and of the sampler
@@ -37,7 +37,7 @@ def screen_tensors(head: Tensor) -> Iterator[tuple[str, Tensor]]:
     yield from (("screen", rounded), ("screen.scale", scales), ("screen.margin", margins))
 
 
-def reach(draw: Draw) -> float | None:
+def reach(draw: SampleRequest) -> float | None:
     """How far below the best a logit can matter to this draw. None if it needs them all."""
     sampling = draw.sampling
     if draw.alternatives is not None or sampling.penalizes or sampling.logit_bias or sampling.temperature > _WARMEST:

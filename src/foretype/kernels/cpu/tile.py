@@ -163,7 +163,16 @@ def _tile_for(storage: int) -> Any:
         for index in range(tiles):
             height, ahead = (rows - row) // (tiles - index), upcoming + index * stream_bytes * depth // tiles
             tile(
-                height, x + row * x_stride, x_stride, strip, depth, out + row * out_stride, out_stride, add, ahead, pace
+                height,
+                x + row * x_stride,
+                x_stride,
+                strip,
+                depth,
+                out + row * out_stride,
+                out_stride,
+                add,
+                ahead,
+                pace,
             )
             row += height
 

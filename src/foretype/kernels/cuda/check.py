@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from foretype.engine import sampler
-from foretype.engine.sampler import Draw, Logits
-from foretype.errors import StartupError
+from foretype.kernels import sampler
 from foretype.kernels.backend import Backend, Capacity, Span
 from foretype.kernels.cuda.inputs import SMALL_STEP
 from foretype.kernels.reference import ReferenceBackend
+from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv import blocks_for
 from foretype.kv.device_memory import DeviceMemory
-from foretype.messages import Sampling
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +89,15 @@ def _error(logits: Logits, exact: Logits) -> float:
 
 def _check_sampling(backend: Backend, logits: Logits, device: torch.device) -> None:
     mask = np.arange(0, logits.shape[1], 7)
-    options = [Sampling(), Sampling(1.0, top_k=20, seed=1), Sampling(0.5, top_p=0.9, seed=2), Sampling(1.0, seed=3)]
+    options = [
+        SamplingParams(),
+        SamplingParams(1.0, top_k=20, seed=1),
+        SamplingParams(0.5, top_p=0.9, seed=2),
+        SamplingParams(1.0, seed=3),
+    ]
     draws = [
-        Draw(each, [0], 1, mask if row % 3 == 0 else None, None) for row, each in enumerate(options[: len(logits)])
+        SampleRequest(each, [0], 1, mask if row % 3 == 0 else None, None)
+        for row, each in enumerate(options[: len(logits)])
     ]
     if backend.sample(torch.from_numpy(logits).to(device), draws) != sampler.sample(logits, draws):
         raise Mismatch("the device draws other tokens than the host")

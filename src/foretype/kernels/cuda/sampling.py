@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foretype.engine.sampler import HOPELESS, Draw, Drawn, filtered_logprob, noise_streams, penalized
+from foretype.kernels.sampler import HOPELESS, Sample, SampleRequest, filtered_logprob, noise_streams, penalized
 from foretype.kv.device_memory import upload
-from foretype.messages import Logprob
+from foretype.protocol.messages import Logprob
 
 ROWS_AT_ONCE = 64  # bounds the float32 and sorted copies of the logits
 _CHUNK = 1024
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+def sample(logits: Tensor, draws: Sequence[SampleRequest]) -> list[Sample]:
     most = max((draw.alternatives for draw in draws if draw.alternatives is not None), default=None)
     results = []
     for first in range(0, len(draws), ROWS_AT_ONCE):
@@ -38,11 +38,11 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
             logprob = Logprob(rest[0], list(alternatives))
             if draw.sampling.reports_filtered:  # seldom asked for, and so left to the host
                 logprob.filtered = filtered_logprob(logits[row].float().cpu().numpy(), int(token), draw)
-        drawn.append(Drawn(int(token), logprob))
+        drawn.append(Sample(int(token), logprob))
     return drawn
 
 
-def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     logits, forbidden = _adjust(logits, draws), _forbidden(logits, draws)
     best = (logits if forbidden is None else logits.masked_fill(forbidden, -math.inf)).argmax(1)
     if not any(draw.sampling.temperature for draw in draws):
@@ -59,7 +59,7 @@ def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return torch.where(winners.values > -math.inf, winners.indices, best)
 
 
-def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _adjust(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     divisors: dict[int, float] = {}  # by place in the flattened logits
     offsets: dict[int, float] = {}
     for row, (sampling, tokens, prompt_length, _, _) in enumerate(draws):
@@ -84,7 +84,7 @@ def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return flat.index_add_(0, *on_device(offsets)).view_as(logits)
 
 
-def _forbidden(logits: Tensor, draws: Sequence[Draw]) -> Tensor | None:
+def _forbidden(logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor | None:
     places = [row * logits.shape[1] + draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None]
     if not places:
         return None
@@ -94,7 +94,7 @@ def _forbidden(logits: Tensor, draws: Sequence[Draw]) -> Tensor | None:
     return mask
 
 
-def _floors(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _floors(scores: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     """For each row, the lowest score that may be drawn. A greedy row's is out of reach, which leaves it its best."""
     options, size = [draw.sampling for draw in draws], scores.shape[1]
     lowest = [

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foretype.engine.weights import Tensor
-from foretype.errors import StartupError
 from foretype.model.config import ModelConfig
+from foretype.model.weights import Tensor
+from foretype.protocol.errors import StartupError
 
 
 class Shard(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Protocol
 import uvloop
 
 from foretype.broker.requirements import check_redis
-from foretype.settings import ServiceSettings
+from foretype.startup.settings import ServiceSettings
 from foretype.telemetry.logs import start_logging
 from foretype.telemetry.tracing import start_tracing
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

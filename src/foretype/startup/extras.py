@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 # torch is left out: the CPU back end runs without it, and the others ask for it when they load.
 _MODULES = {"worker": ("numba", "ml_dtypes", "safetensors", "filelock"), "bench": ("matplotlib", "psutil")}

@@ -7,7 +7,7 @@ from enum import IntEnum, StrEnum
 import msgspec
 from msgspec import Struct, field
 
-from foretype.errors import Fault
+from foretype.protocol.errors import Fault
 
 VERSION = 1
 """Unknown fields are ignored, so adding one with a default needs no new version."""
@@ -30,7 +30,7 @@ class Role(StrEnum):
     DECODE = "decode"
 
 
-class Sampling(Struct, frozen=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -48,7 +48,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-class Ending(Struct, frozen=True, omit_defaults=True):
+class StopConditions(Struct, frozen=True, omit_defaults=True):
     """When an answer is over."""
 
     max_tokens: int  # of new text; tokens that only spell the healed tail again are free
@@ -82,8 +82,8 @@ class Request(Message, kw_only=True):
     stem: list[int] = field(default_factory=list)  # how the tokenizer spells the tail, up to its last token
     generated: list[int] = field(default_factory=list)  # the answer so far, from earlier attempts or type-through
     draft: list[int] = field(default_factory=list)  # a guess at what follows `generated`
-    sampling: Sampling
-    ending: Ending
+    sampling: SamplingParams
+    stopping: StopConditions = field(name="ending")
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False  # report them for the prompt's tokens too. It needs `logprobs`, and no `tail`.
     resumed: bool = False  # an earlier attempt was lost. It has been admitted, so it is not shed for lack of room.
@@ -98,11 +98,11 @@ class Request(Message, kw_only=True):
     @property
     def context(self) -> int:
         """The least that a worker must have to take it."""
-        return len(self.prompt) + self.ending.room
+        return len(self.prompt) + self.stopping.room
 
     @property
     def tokens_left(self) -> int:
-        return max(self.ending.max_tokens - len(self.generated), 1)
+        return max(self.stopping.max_tokens - len(self.generated), 1)
 
     def draft_after(self, new: list[int]) -> list[int] | None:
         """What is left of the draft after these further tokens, or None if they depart from it."""
@@ -151,7 +151,7 @@ class EditorFound(Message):
     memories: bytes  # msgpack, which only gateways read
 
 
-class Job(Struct):
+class Assignment(Struct):
     request: Request
     decode_worker: str
 
@@ -160,7 +160,7 @@ class Microbatch(Message):
     """Scheduler to worker."""
 
     epoch: str
-    jobs: list[Job]
+    jobs: list[Assignment]
     backlog: int = 0  # this worker's part of the equally urgent requests that are still queued
 
 
@@ -261,7 +261,7 @@ class Recent(Struct):
     total_p95_ms: float
 
 
-class Card(Struct, kw_only=True):
+class MemberStatus(Struct, kw_only=True):
     """What a process says of itself in every heartbeat."""
 
     role: Role

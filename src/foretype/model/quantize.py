@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from foretype.engine.weights import Tensor
+from foretype.model.weights import Tensor
 
 LARGEST = 127
 _ROWS_AT_ONCE = 4096  # keeps the float32 copy small

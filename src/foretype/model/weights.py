@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from foretype.errors import StartupError
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
+from foretype.protocol.errors import StartupError
 
 Tensor = NDArray[Any]
 

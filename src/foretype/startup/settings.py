@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from foretype.errors import StartupError
 from foretype.model.spec import DEFAULT_MODEL
+from foretype.protocol.errors import StartupError
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foretype.messages import Logprob, Sampling
+from foretype.protocol.messages import Logprob, SamplingParams
 
 Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]
@@ -21,34 +21,34 @@ TokenIds = NDArray[np.int64]
 HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """How to choose from one row."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: Sequence[int]  # all that come before the one to choose
     prompt_length: int
     allowed: TokenIds | None  # the healing mask
     alternatives: int | None  # how many to report with its log-probability; None for no log-probability
 
 
-class Drawn(NamedTuple):
+class Sample(NamedTuple):
     token: int
     logprob: Logprob | None
 
 
-def sample(logits: Logits, draws: Sequence[Draw]) -> list[Drawn]:
+def sample(logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
     drawn = []
     for row, draw in zip(logits, draws, strict=True):
         token = choose(row, draw.sampling, draw.tokens, draw.prompt_length, draw.allowed)
         reported = None if draw.alternatives is None else logprob(row, token, draw.alternatives)
         if reported and draw.sampling.reports_filtered:
             reported.filtered = filtered_logprob(row, token, draw)
-        drawn.append(Drawn(token, reported))
+        drawn.append(Sample(token, reported))
     return drawn
 
 
 def choose(
-    logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int, allowed: TokenIds | None
+    logits: Logits, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int, allowed: TokenIds | None
 ) -> int:
     """The token to follow `tokens`."""
     logits = _adjust(logits, sampling, tokens, prompt_length)
@@ -67,7 +67,7 @@ def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
     return Logprob(float(logs[token]), sorted(((each, float(logs[each])) for each in best), key=lambda pair: -pair[1]))
 
 
-def filtered_logprob(logits: Logits, token: int, draw: Draw) -> Logprob:
+def filtered_logprob(logits: Logits, token: int, draw: SampleRequest) -> Logprob:
     """From the distribution that the token was drawn from. Tokens that could not be drawn are left out."""
     sampling, scores = draw.sampling, np.full_like(logits, -np.inf)
     scores[token] = 0
@@ -80,19 +80,21 @@ def filtered_logprob(logits: Logits, token: int, draw: Draw) -> Logprob:
     return Logprob(whole.value, [pair for pair in whole.alternatives if pair[1] > -math.inf])
 
 
-def penalized(sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> tuple[Sequence[int], Sequence[int]]:
+def penalized(
+    sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
+) -> tuple[Sequence[int], Sequence[int]]:
     """The tokens that the repetition penalty counts, and those that the presence and frequency penalties count."""
     if sampling.penalty_window:
         return (tokens[-sampling.penalty_window :],) * 2
     return tokens, tokens[prompt_length:]
 
 
-def _candidates(scores: Logits, sampling: Sampling, allowed: TokenIds | None) -> TokenIds:
+def _candidates(scores: Logits, sampling: SamplingParams, allowed: TokenIds | None) -> TokenIds:
     floor = _floor(scores, sampling)
     return np.flatnonzero(scores >= floor) if allowed is None else allowed[scores[allowed] >= floor]
 
 
-def _adjust(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Logits:
+def _adjust(logits: Logits, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Logits:
     if not (sampling.penalizes or sampling.logit_bias):
         return logits
     logits = logits.copy()
@@ -108,7 +110,7 @@ def _adjust(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_le
     return logits
 
 
-def _floor(scores: Logits, sampling: Sampling) -> float:
+def _floor(scores: Logits, sampling: SamplingParams) -> float:
     """The lowest score that top-k, then top-p, and min-p let through."""
     floor = HOPELESS
     if sampling.top_k or sampling.top_p < 1:

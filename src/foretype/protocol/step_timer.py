@@ -7,7 +7,7 @@ _MEMORY_S = 3.0
 
 
 @dataclass
-class Pace:
+class StepTimer:
     step_s: float  # one token: the time to read the weights
     token_s: float  # each token of a large step: the time to multiply
 

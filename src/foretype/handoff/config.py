@@ -4,27 +4,26 @@ import os
 import secrets
 from dataclasses import dataclass, field
 
-from foretype.errors import StartupError
 from foretype.handoff.transports import TRANSPORTS
-from foretype.kernels.backend import Backend
 from foretype.kv.memory import BlockMemory
-from foretype.network import is_loopback
-from foretype.settings import WorkerSettings, private_folder
+from foretype.protocol.errors import StartupError
+from foretype.startup.network import is_loopback
+from foretype.startup.settings import WorkerSettings, private_folder
 
 
 @dataclass(frozen=True)
-class Terms:
+class HandoffConfig:
     secret: bytes = field(repr=False)
     layout: str
     memory: BlockMemory
     transports: list[str]  # the best first
 
 
-def agree_terms(settings: WorkerSettings, revision: str, backend: Backend, rank: int = 0) -> Terms:
-    layout = f"{revision}/{backend.layout}/{rank} of {settings.tensor_parallel}"
-    return Terms(
-        cluster_secret(settings), layout, backend.memory, usable_transports(settings.transport, backend.memory)
-    )
+def make_handoff_config(
+    settings: WorkerSettings, revision: str, block_layout: str, memory: BlockMemory, rank: int = 0
+) -> HandoffConfig:
+    layout = f"{revision}/{block_layout}/{rank} of {settings.tensor_parallel}"
+    return HandoffConfig(cluster_secret(settings), layout, memory, usable_transports(settings.transport, memory))
 
 
 def usable_transports(setting: str, memory: BlockMemory) -> list[str]:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from foretype.errors import StartupError
+from foretype.protocol.errors import StartupError
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 

@@ -1,0 +1,57 @@
+"""The decoder's operations as Triton kernels and torch products."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foretype.kernels.cuda import attention, fused, int8
+from foretype.kernels.cuda.inputs import StepView
+from foretype.kernels.torch_model import TorchModel
+from foretype.model.decoder import decode
+
+_PROGRAMS_IN_INTERPRETER = 8  # few, but enough that small steps are split there too
+
+
+def forward(model: TorchModel, cache: Tensor, step: StepView) -> Tensor:
+    """Queues a step, and gives the logits of its wanted rows. It never waits for the device, so it can be recorded."""
+    return decode(model.config, _Operations(model, cache, step))
+
+
+class _Operations:
+    def __init__(self, model: TorchModel, cache: Tensor, step: StepView) -> None:
+        self.model, self.config, self.cache, self.step = model, model.config, cache, step
+        self.programs = _PROGRAMS_IN_INTERPRETER  # how many fill the device
+        if model.device.type == "cuda":
+            self.programs = 2 * torch.cuda.get_device_properties(model.device).multi_processor_count
+        width = self.config.heads * self.config.head_dim
+        # Zeros, as attention leaves padding rows alone.
+        self.attended = torch.zeros(len(step.tokens), width, dtype=self.model.dtype, device=self.model.device)
+
+    def embed(self) -> Tensor:
+        x = self.model.rows("embed", self.step.tokens)
+        return x if self.config.rope else x + self.model.rows("positions", self.step.positions)
+
+    def norm(self, x: Tensor, weight: str) -> Tensor:
+        return fused.norm(x, self.model.weights[weight], self.model.weights.get(f"{weight}.bias"), self.config)
+
+    def linear(self, x: Tensor, weight: str, add_to: Tensor | None = None) -> Tensor:
+        matrix, bias, scales = (self.model.weights.get(weight + part) for part in ("", ".bias", ".scale"))
+        assert matrix is not None
+        if scales is not None:
+            return self.model.add(add_to, int8.linear(x, matrix, scales, bias))
+        if add_to is not None and bias is None and not self.model.sum_over_ranks:
+            return add_to.addmm_(x, matrix.T)
+        return self.model.add(add_to, functional.linear(x, matrix, bias))
+
+    def activated_linear(self, x: Tensor, weight: str) -> Tensor:
+        return fused.activate(self.linear(x, weight), self.config)
+
+    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+        cache, config = self.cache[:, layer], self.config
+        norms = [self.model.weights.get(f"{layer}.{name}") for name in ("query_norm", "key_norm")]
+        fused.rotate_and_store(qkv, cache, self.step, config, self.model.rotary, norms)
+        attention.attend(qkv, cache, self.attended, self.step, config, config.windows[layer], self.programs)
+        return self.attended
+
+    def wanted(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.step.wanted)
