@@ -7,37 +7,68 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cuda.inputs import StepInputs, buckets
+from foretype.kernels.backend import Capacity
 from foretype.protocol.errors import StartupError
+from foretype.runner.cuda.graphs import buckets
+from foretype.runner.cuda.slots import DeviceSlots
+from foretype.runner.cuda.staging import Staging
+from foretype.runner.plan import BlockUpdate, SlotSpan, StepPlan
 from foretype.startup.gpus import pool_bytes, spread
 
-INPUTS = StepInputs(Capacity(context=128, step_tokens=40, sequences=4, blocks=16), torch.device("cpu"))
-spans = st.builds(
-    lambda count, start, wanted, blocks: Span(list(range(1, count + 1)), start, blocks[:4], min(wanted, count)),
-    *(st.integers(1, 10), st.integers(0, 100), st.integers(0, 3), st.permutations(range(16))),
+CAPACITY, CPU = Capacity(context=160, step_tokens=40, sequences=4, blocks=16), torch.device("cpu")
+STAGING, SLOTS = Staging(CAPACITY, CPU), DeviceSlots(CAPACITY, CPU)
+# A span's rows, start, wanted rows, blocks, and how many of its drafted tokens hold.
+spans = st.tuples(
+    st.integers(1, 10), st.integers(0, 100), st.integers(1, 3), st.permutations(range(16)), st.integers(0, 2)
 )
 
 
-@given(st.lists(spans, min_size=1, max_size=4), st.integers(1, 5))
-def test_a_graphs_views_see_each_new_step_and_nothing_of_the_last(step, run_tokens):
-    rows = sum(len(span.tokens) for span in step)
-    bucket = min(size for size in buckets(40) if size >= rows)
-    recorded = INPUTS.fill([], run_tokens, bucket)
-    INPUTS.fill([Span([99] * 10, 100, [15] * 4, 10)] * 4, 1)
-    INPUTS.fill(step, run_tokens, bucket)
+def run(recorded, step, run_tokens):
+    STAGING.fill([SlotSpan(slot, 100, [99] * 10, 10) for slot in range(4)], 1)  # none of which may remain
+    STAGING.fill(step, run_tokens, len(recorded.tokens))
+    return SLOTS.begin_step(recorded, run_tokens)
 
-    tokens, positions, tables, wanted, runs, blocks = (view.tolist() for view in recorded[:6])
+
+@given(st.lists(spans, min_size=1, max_size=4), st.permutations(range(4)), st.integers(1, 5))
+def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draft(drawn, slots, run_tokens):
+    step, plan, samples, left_off = [], StepPlan(), [], []
+    for slot, (count, start, wanted, blocks, holds) in zip(slots, drawn, strict=False):
+        span = SlotSpan(slot, start, list(range(1, count + 1)), min(wanted, count))
+        holds, first = min(holds, span.wanted - 1), count - span.wanted
+        # Samples after the miss agree with the draft again, and the last is the next span's first token.
+        own = [*span.tokens[first + 1 :], 1]
+        if holds < span.wanted - 1:
+            own[holds] = 77
+        step.append(span)
+        samples += own
+        left_off.append((own[holds], start + first + holds + 1))
+        plan.block_updates.append(BlockUpdate(slot, 0, blocks[:4]))
+    SLOTS.update(plan)
+    rows = sum(len(span.tokens) for span in step)
+    bucket = min(size for size in buckets(40, 4) if size >= rows)
+    recorded = STAGING.view(bucket, bucket, bucket)
+    view = run(recorded, step, run_tokens)
+
+    tokens, positions, tables, wanted, runs, blocks = (each.tolist() for each in view[:6])
     assert [len(each) for each in (tokens, positions, tables, wanted, runs)] == [bucket] * 4 + [bucket + 1]
-    expected = [(token, span.start + i, span.blocks) for span in step for i, token in enumerate(span.tokens)]
-    assert [(tokens[row], positions[row], blocks[tables[row] :][:4]) for row in range(rows)] == expected
+    assert [(tokens[row], positions[row], blocks[tables[row] :][:4]) for row in range(rows)] == [
+        (token, span.start + i, update.blocks)
+        for span, update in zip(step, plan.block_updates, strict=True)
+        for i, token in enumerate(span.tokens)
+    ]
     assert set(tables[rows:]) <= {-1} and not any(tokens[rows:] + positions[rows:])
-    assert [tokens[row] for row in wanted[: sum(span.wanted for span in step)]] == [
+    assert [tokens[row] for row in wanted[: len(samples)]] == [
         token for span in step for token in span.tokens[len(span.tokens) - span.wanted :]
     ]
     assert max(wanted) < rows and (runs[0], runs[-1]) == (0, rows)
     assert all(0 <= end - first <= run_tokens and len(set(tables[first:end])) <= 1 for first, end in pairwise(runs))
-    assert all(view.data_ptr() % 16 == 0 for view in recorded[:6])
+    assert all(each.data_ptr() % 16 == 0 for each in recorded)
+
+    SLOTS.end_step(recorded, view, torch.tensor([*samples, 0], dtype=torch.int32))
+    following = run(STAGING.view(8, 8, 8), [SlotSpan(span.slot, None, [55], 2) for span in step], run_tokens)
+    assert list(zip(following.tokens.tolist(), following.positions.tolist(), strict=True))[: 2 * len(step)] == [
+        row for token, position in left_off for row in ((token, position), (55, position + 1))
+    ]
 
 
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 4))

@@ -93,57 +93,108 @@ def test_int8_weights(tiny, dtype):
 
 
 def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
+    """Each step is planned before the last is collected, so drafts, healing and penalties depend on the device."""
+    penalized = SamplingParams(1.0, top_p=0.9, seed=3, repetition_penalty=1.5, frequency_penalty=1)
+
     def requests(expected=None):
+        right_then_wrong = [*expected[0][:3], 699, *expected[0][4:]] if expected else []
         return [
-            make_request(tokens(9), 5, draft=expected[0][:3] if expected else []),
-            make_request([*tokens(9), 4], 4, sampling=SamplingParams(1.0, top_p=0.9, seed=3), tail=b" "),
+            make_request(tokens(9), 7, draft=right_then_wrong),
+            make_request([*tokens(9), 4], 4, sampling=penalized, tail=b" "),
+            make_request([5], 2, tail=b" gammaz"),
         ]
 
     expected = generate(make_engine(tiny), *requests())
-    engine = make_engine(tiny, step_tokens=16, kind="cuda", device=DEVICE)
+    engine = make_engine(tiny, step_tokens=24, max_running=3, kind="cuda", device=DEVICE)
     assert generate(engine, *requests(expected)) == expected
+    assert 0 < engine.counters["accepted_tokens"] < engine.counters["drafted_tokens"]
     checkpoints.assert_greedy(checkpoints.load_oracle(tiny), tokens(9), expected[0])
 
 
-def test_the_device_draws_what_the_host_draws():
+def sample_on_device(logits, requests):
+    """Each row has a slot of its own, and a rule unless its request allows every token."""
     from foretype.kernels.cuda import sampling
 
+    def on_device(values):
+        return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
+
+    slots = np.zeros((len(requests), sampling.OPTION_WORDS + 200), np.int32)
+    rules, first_rules = [], []
+    for line, request in zip(slots, requests, strict=True):
+        options = sampling.pack_options(request.sampling, request.prompt_length, request.alternatives)
+        line[: len(options)] = options
+        line[sampling.OPTION_WORDS :][: len(request.tokens)] = request.tokens
+        first_rules.append(-1 if request.allowed is None else len(rules))
+        if request.allowed is not None:
+            rules.append((on_device(request.allowed), request.alternatives, False))
+    device = sampling.Sampler(len(requests), 1, logits.shape[1], torch.device(DEVICE))
+    if rules:
+        device.set_rules(rules)
+    positions, numbers = [len(request.tokens) - 1 for request in requests], np.arange(len(requests) + 1)
+    rows = sampling.Rows(*map(on_device, (numbers[:-1], positions, numbers, first_rules)))
+    device.sample(torch.from_numpy(logits).to(DEVICE), rows, on_device(slots))
+    reports = [
+        None
+        if each.alternatives is None
+        else sampling.read_logprob(report, each.alternatives, each.sampling.reports_filtered)
+        for each, report in zip(requests, device.logprobs.cpu().numpy(), strict=False)
+    ]
+    return device.tokens.tolist()[:-1], reports, device.rankings.cpu().numpy()
+
+
+@pytest.mark.parametrize(("rows", "vocabulary", "has_ties"), [(100, 1500, False), (30, 9000, True)])
+def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
     random = np.random.default_rng(0)
-    logits = random.normal(size=(150, 1500)).astype(np.float32) * 3
+    logits = random.normal(size=(rows, vocabulary)).astype(np.float32) * 3
+    if has_ties:  # as logits in 16 bits have
+        logits = np.round(logits * 2) / 2
 
     def either(*values):
         return values[random.integers(len(values))]
 
-    draws = [
+    requests = [
         sampler.SampleRequest(
             SamplingParams(
                 temperature=either(0, 0.1, 1, 2),
-                top_p=either(1, 1, 0.8, 0),
-                top_k=either(0, 0, 5, 10**6),
+                top_p=either(1, 0.95, 0.8, 0),
+                top_k=either(0, 0, 5, 40, 10**6),
                 min_p=either(0, 0, 0.1),
                 seed=int(random.integers(2**64, dtype=np.uint64)),
                 presence_penalty=either(0, 0, 1.5),
                 frequency_penalty=either(0, 0, -0.5),
                 repetition_penalty=either(1, 1, 1.4),
                 penalty_window=either(0, 0, 1, 64),
-                logit_bias=either((), ((7, 9.0),)),
+                logit_bias=either((), ((7, 9.0), (int(logits[row].argmax()), -2.0))),
                 reports_filtered=either(False, True),
             ),
             [*tokens(row, row), *[int(logits[row].argmax())] * 2],
             row // 2,
-            either(None, np.sort(random.choice(1500, either(1, 40), replace=False))),
+            either(None, np.sort(random.choice(vocabulary, either(1, 40, vocabulary // 2), replace=False))),
             either(None, 0, 3),
         )
-        for row in range(len(logits))
+        for row in range(rows)
     ]
-    drawn, expected = sampling.sample(torch.from_numpy(logits).to(DEVICE), draws), sampler.sample(logits, draws)
-    assert [each.token for each in drawn] == [each.token for each in expected]
-    for (_, got), (_, wanted) in zip(drawn, expected, strict=True):
+    sampled, reports, rankings = sample_on_device(logits, requests)
+    expected = list(map(sampler.sample, logits, requests))
+    assert sampled == [each.token for each in expected]
+
+    def assert_same(got, wanted):
         assert (got is None) == (wanted is None)
         if wanted:
             assert got.value == pytest.approx(wanted.value, abs=1e-4)
-            np.testing.assert_allclose(got.alternatives, wanted.alternatives, atol=1e-4)
-            assert got.filtered == wanted.filtered
+            columns = slice(1, 2) if has_ties else slice(2)  # tied tokens may come in any order
+            pairs = (np.reshape(each.alternatives, (-1, 2))[:, columns] for each in (got, wanted))
+            np.testing.assert_allclose(*pairs, atol=1e-4)
+            assert_same(got.filtered, wanted.filtered)
+
+    for got, (_, wanted) in zip(reports, expected, strict=True):
+        assert_same(got, wanted)
+    ranked = np.take_along_axis(logits, rankings, axis=1)
+    assert (np.diff(ranked) <= 0).all()
+    assert (
+        np.mean([np.isin(np.argsort(-row)[:10], best).mean() for row, best in zip(logits, rankings, strict=True)])
+        > 0.95
+    )
 
 
 @pytest.mark.parametrize("with_kernel", [True, False])
@@ -159,7 +210,8 @@ def test_scattered_blocks_are_copied(with_kernel):
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90(request):
     sources = "".join(path.read_text() for path in (Path(foretype.__file__).parent / "kernels/cuda").glob("*.py"))
-    kernels = set(re.findall(r"@triton\.jit.*\ndef (\w+)", sources)) - {"_either"}
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
+    kernels = {name for name in defined if f"{name}[" in sources}  # the others are called by kernels
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     variables["TRITON_CACHE_DIR"] = str(request.config.cache.mkdir("triton"))
     command = [sys.executable, Path(__file__).parents[1] / "support/compile_kernels.py"]

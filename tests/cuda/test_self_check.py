@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from foretype.kernels.backend import Capacity
-from foretype.kernels.cuda.check import checked_backend
 from foretype.kernels.torch_model import load_torch_model
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard
+from foretype.runner.cuda.self_check import checked_runner
 from support.devices import DEVICE, TRITON, needs_gpus
 
 pytestmark = TRITON
@@ -19,7 +19,7 @@ pytestmark = TRITON
 def chosen(tiny, dtype=torch.float32):
     model = load_torch_model(Checkpoint(str(tiny)), 512, torch.device(DEVICE), dtype, False, Shard())
     memory = DeviceMemory(16, model.block_bytes, model.device)
-    return checked_backend(model, memory, Capacity(512, 6, 4, 16), True, bool).name
+    return checked_runner(model, memory, Capacity(512, 6, 4, 16), True, bool).name
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=needs_gpus())], ids=str)
@@ -28,8 +28,8 @@ def test_sound_kernels_pass(tiny, dtype, caplog):
 
 
 def stale_graph(recorder, run):
-    result = run()
-    return lambda: result
+    run()
+    return lambda: None
 
 
 def failing_compiler(*_):
@@ -39,14 +39,15 @@ def failing_compiler(*_):
 @pytest.mark.parametrize(
     ("broken", "replacement", "fallback"),
     [
-        ("graphs.Recorder.record", stale_graph, "cuda-without-graphs"),
-        ("fused.rotate_and_store", lambda *_: None, "reference"),
-        ("fused.norm", failing_compiler, "reference"),
-        ("sampling._forbidden", lambda *_: None, "reference"),
+        ("runner.cuda.graphs.Recorder.record", stale_graph, "cuda-without-graphs"),
+        ("kernels.cuda.fused.rotate_and_store", lambda *_: None, "reference"),
+        ("kernels.cuda.fused.norm", failing_compiler, "reference"),
+        ("kernels.cuda.sampling.Sampler.set_rules", lambda *_: None, "reference"),
+        ("runner.cuda.slots.DeviceSlots.end_step", lambda *_: None, "reference"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_mismatch_is_loud_and_falls_back(tiny, monkeypatch, caplog, broken, replacement, fallback):
-    monkeypatch.setattr(f"foretype.kernels.cuda.{broken}", replacement)
+    monkeypatch.setattr(f"foretype.{broken}", replacement)
     assert chosen(tiny) == fallback
     assert caplog.records[-1].levelno == logging.CRITICAL and "SELF-CHECK FAILED" in caplog.text

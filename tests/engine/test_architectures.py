@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.sampler import SampleRequest
+from foretype.kernels.sampler import SampleRequest, sample
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import SamplingParams
@@ -117,7 +117,7 @@ def test_screening_the_head_changes_no_draw():
     spans = [Span(tokens, 0, range(7), 200)]
     exact = backend.forward(spans).copy()
     screened = backend.forward(spans, draws)
-    assert backend.sample(screened, draws) == backend.sample(exact, draws)
+    assert list(map(sample, screened, draws)) == list(map(sample, exact, draws))
     for row, draw in enumerate(draws):
         within_reach = exact[row] >= exact[row].max() - 24 * draw.sampling.temperature
         assert np.array_equal(screened[row][within_reach], exact[row][within_reach])

@@ -9,6 +9,7 @@ from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from support import checkpoints
 from support.engines import add, generate, make_engine, make_request, step
 
+either_way = pytest.mark.parametrize("overlap", [False, True], ids=["in series", "planned ahead"])
 tokens = st.integers(3, 690)
 samplings = st.just(SamplingParams()) | st.builds(
     SamplingParams,
@@ -45,8 +46,9 @@ def test_greedy_tokens_equal_transformers(tiny, plain):
     checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, plain(prompt, 40))
 
 
-def test_a_crowded_small_pool_changes_no_token(tiny, plain):
-    engine = drafting_engine(tiny, blocks=9, max_running=5)
+@either_way
+def test_a_crowded_small_pool_changes_no_token(tiny, plain, overlap):
+    engine = drafting_engine(tiny, overlap=overlap, blocks=9, max_running=5)
 
     @settings(max_examples=40)
     @given(
@@ -71,8 +73,9 @@ def test_a_crowded_small_pool_changes_no_token(tiny, plain):
     assert engine.counters["preemptions"] and engine.counters["cached_tokens"]
 
 
-def test_drafts_never_change_an_answer(tiny, plain):
-    engine = drafting_engine(tiny)
+@either_way
+def test_drafts_never_change_an_answer(tiny, plain, overlap):
+    engine = drafting_engine(tiny, overlap=overlap)
 
     @given(
         st.lists(tokens, min_size=1, max_size=50),
@@ -122,7 +125,7 @@ def test_a_half_typed_word_is_guessed_from_the_prompt(tiny, byte_tokenizer, plai
     expected = plain(prompt, 4, tail=b" gamm")
     engine = drafting_engine(tiny)
     sequence = add(engine, make_request(prompt, 4, tail=b" gamm"))
-    assert step(engine).spans[0].tokens[:7] == [*prompt, word, 6, 7]
+    assert step(engine).plan.spans[0].tokens[:7] == [*prompt, word, 6, 7]
     assert generate(engine) == [] and sequence.tokens[4:] == expected
 
 
@@ -251,8 +254,9 @@ def test_a_suspect_runs_alone_until_its_first_token(tiny):
     assert len(step(engine).sequences) == 2
 
 
-def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny):
-    engine = drafting_engine(tiny, blocks=16)
+@either_way
+def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny, overlap):
+    engine = drafting_engine(tiny, overlap=overlap, blocks=16)
     prompts = [[7] * 500, [7] * 490 + [8] * 10]
     answers = generate(engine, *(make_request(prompt, stopping=StopConditions(99, room=12)) for prompt in prompts))
     assert [len(answer) for answer in answers] == [12, 12]

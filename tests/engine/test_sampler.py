@@ -34,7 +34,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, warper
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares, expected, atol=0.02)
     draw = sampler.SampleRequest(SamplingParams(0.8, **options, reports_filtered=True), [0], 1, None, 20)
-    reported = dict(sampler.sample(LOGITS[None], [draw])[0].logprob.filtered.alternatives)
+    reported = dict(sampler.sample(LOGITS, draw).logprob.filtered.alternatives)
     assert len(reported) == min(np.count_nonzero(expected), 20)
     np.testing.assert_allclose(np.exp(list(reported.values())), expected[list(reported)], rtol=1e-4)
 

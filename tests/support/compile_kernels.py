@@ -6,21 +6,19 @@ The back end runs on empty tensors with its launches caught, so what is compiled
 import json
 import sys
 
-import numpy as np
 import torch
 import triton
+from runners import CudaLogits
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cuda import fused, sampling
-from foretype.kernels.cuda.backend import CudaBackend
-from foretype.kernels.sampler import SampleRequest
+from foretype.kernels.cuda import fused
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.config import parse_config
-from foretype.protocol.messages import SamplingParams
+from foretype.runner.cuda.runner import CudaRunner
 
 SIZES = {"vocab_size": 2000, "max_position_embeddings": 512, "num_hidden_layers": 1, "intermediate_size": 256}
 QWEN = {"model_type": "qwen2", "hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 2}
@@ -71,7 +69,8 @@ def launch_everything(raw, dtype, int8, sizes):
     vectors |= {"0.query_norm": 128, "0.key_norm": 128} if config.family == "qwen3" else {}
     weights |= {name: torch.zeros(size, dtype=dtype) for name, size in vectors.items()}
     model = TorchModel(config, weights, torch.zeros(512, 128) if config.rope else None, torch.device("cpu"), dtype)
-    backend = CudaBackend(model, DeviceMemory(16, model.block_bytes, model.device), Capacity(512, 512, 8, 16), False)
+    memory = DeviceMemory(16, model.block_bytes, model.device)
+    backend = CudaLogits(CudaRunner(model, memory, Capacity(512, 512, 8, 16), False))
     for tokens in sizes:
         backend.forward([Span([0] * tokens, 0, range(16), 1)])
 
@@ -83,5 +82,4 @@ if __name__ == "__main__":
     launch_everything(QWEN, torch.bfloat16, False, (1, 300))
     launch_everything(QWEN3, torch.float16, True, (1, 40))
     launch_everything(BIGCODE, torch.bfloat16, False, (1,))
-    sampling.sample(torch.zeros(1, 2000), [SampleRequest(SamplingParams(1.0), [], 0, np.arange(3), None)])
     fused.copy_rows(*[torch.zeros(2, 4096, dtype=torch.uint8), torch.zeros(1, dtype=torch.int64)] * 2)

@@ -27,13 +27,13 @@ if __name__ == "__main__":
 
     mode, forward = sys.argv[1], CpuBackend.forward
 
-    def misbehave(self, spans, draws=()):
+    def misbehave(self, spans, requests=()):
         time.sleep(0.02)
         if mode in ("poison", "hang", "greedy") and any(POISON in span.tokens for span in spans):
             if mode == "greedy":
                 raise MemoryError
             os._exit(1) if mode == "poison" else threading.Event().wait()
-        return forward(self, spans, draws)
+        return forward(self, spans, requests)
 
     if mode == "clumsy":
         from foretype.handoff.peers import Peers

@@ -16,8 +16,12 @@ from foretype.kv.device_memory import DeviceMemory
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard
 from foretype.protocol.messages import Priority, Request, SamplingParams, StopConditions
+from foretype.protocol.step_timer import StepTimer
+from foretype.runner.host import HostRunner
+from foretype.runner.timing import measure_step_timer
 from foretype.startup.settings import WorkerSettings
 from foretype.text.vocabulary import Vocabulary
+from support.runners import CudaLogits, OverlappingRunner
 
 _attempts = itertools.count()
 
@@ -33,15 +37,25 @@ def make_backend(kind, model, capacity, threads=2, int8=False, dtype=torch.float
     memory.tensor.fill_(0xFF)  # NaN in every type, so that reading what was never written shows
     if kind == "reference":
         return ReferenceBackend(loaded, memory)
-    from foretype.kernels.cuda.backend import CudaBackend
+    from foretype.runner.cuda.runner import CudaRunner
 
-    return CudaBackend(loaded, memory, capacity, graphs)
+    return CudaLogits(CudaRunner(loaded, memory, capacity, graphs, kept_logits=capacity.step_tokens))
 
 
-def make_engine(model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", **features):
-    capacity = Capacity(512, step_tokens, max_running, blocks)
+def make_engine(
+    model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", overlap=False, context=512, **features
+):
+    """With its `runner`. `overlap` makes the CPU kernels take steps as a GPU does."""
+    capacity = Capacity(context, step_tokens, max_running, blocks)
     backend = make_backend(kind, model, capacity, threads=1, device=device)
-    return Engine(backend, Vocabulary(Checkpoint(str(model))), capacity, Features(**features))
+    if kind == "cuda":
+        runner, timer = backend.runner, StepTimer(1.0, 1e-3)
+    else:
+        runner = (OverlappingRunner if overlap else HostRunner)(backend, capacity)
+        timer = measure_step_timer(runner)
+    engine = Engine(Vocabulary(Checkpoint(str(model))), capacity, Features(**features), timer, runner.padded_sizes)
+    engine.runner = runner
+    return engine
 
 
 def make_request(prompt, max_tokens=12, **fields):
@@ -66,30 +80,34 @@ def add(engine, request):
     return sequence
 
 
-def step(engine):
+def step(engine, outputs=None):
+    """One turn of a worker's loop. Returns the step that it planned."""
     engine.batcher.admit()
-    planned = engine.plan()
-    for sequence, output in engine.commit(planned, engine.run(planned)):
-        if output.done:
-            engine.batcher.remove(sequence)
+    planned = engine.plan(engine.next_batch())
+    if planned:
+        engine.runner.submit(planned.plan)
+    if not planned or len(engine.in_flight) == engine.runner.max_in_flight:
+        for sequence, output in engine.commit(engine.runner.collect()):
+            if outputs is not None:
+                outputs.append(output)
+            if output.done:
+                engine.batcher.remove(sequence)
     return planned
 
 
 def generate(engine, *requests):
     sequences = [add(engine, request) for request in requests]
-    while engine.batcher.sequences:
+    while engine.batcher.sequences or engine.in_flight:
         step(engine)
     assert engine.pool.in_use == 0
     return [sequence.tokens[len(sequence.request.prompt) :] for sequence in sequences]
 
 
 def outputs_of(engine, request):
-    sequence, outputs = add(engine, request), []
-    while not (outputs and outputs[-1].done):
-        engine.batcher.admit()
-        planned = engine.plan()
-        outputs += [output for _, output in engine.commit(planned, engine.run(planned))]
-    engine.batcher.remove(sequence)
+    add(engine, request)
+    outputs = []
+    while engine.batcher.sequences or engine.in_flight:
+        step(engine, outputs)
     return outputs
 
 

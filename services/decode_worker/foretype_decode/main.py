@@ -5,8 +5,9 @@ import logging
 import time
 
 from foretype.broker.membership import Cluster
-from foretype.engine.engine import Step
+from foretype.engine.batcher import Batch
 from foretype.engine.sequence import Sequence, State
+from foretype.engine.step import Step, urgency_of
 from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
@@ -15,7 +16,7 @@ from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
 from foretype.telemetry.tracing import report_stage
-from foretype.worker.base import Worker
+from foretype.worker.worker import Worker
 
 log = logging.getLogger("foretype.decode")
 
@@ -30,10 +31,12 @@ class DecodeWorker(Worker):
         super().__init__(settings)
         self._peers = Peers(self.handoff_config)
         self._offers: dict[Sequence, Offer] = {}  # until their pulls begin
+        self._admitted: dict[Sequence, int] = {}  # each pull begins when the step with this number is over
+        self._only_cached: list[Sequence] = []  # they ended at prefill, and came only to leave their KV here
         self._pulls: set[asyncio.Task[None]] = set()
 
-    def take(self, job: Assignment) -> None:
-        self.start(job.request)
+    def take(self, assignment: Assignment) -> None:
+        self.start(assignment.request)
 
     def on_message(self, message: Message) -> None:
         if not isinstance(message, Offer):
@@ -43,35 +46,36 @@ class DecodeWorker(Worker):
         else:
             self._decline(message)
 
-    def let_go(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence) -> None:
         if offer := self._offers.pop(sequence, None):
             self._decline(offer)
-        super().let_go(sequence)
+        super().remove(sequence)
 
     def admit(self) -> None:
-        for sequence in list(self.batcher.sequences.values()):
-            if sequence.transcript.finish and sequence.has_reported and sequence.state is State.RUNNING:
-                self.finish(sequence)  # it ended at prefill, and came only for the cache
+        while self._only_cached:
+            sequence = self._only_cached.pop()
+            if sequence.table:  # unless it has been cancelled since
+                self.finish(sequence)
         for sequence in self.batcher.admit():
+            self._admitted[sequence] = self.engine.last_step_to_touch(set(_pull_targets(sequence)))
+        for sequence in [each for each, step_number in self._admitted.items() if self.engine.is_over(step_number)]:
+            del self._admitted[sequence]
             pull = asyncio.create_task(self._pull(sequence, self._offers.pop(sequence)))
             self._pulls.add(pull)
             pull.add_done_callback(self._pulls.discard)
 
-    def claim_cores(self, step: Step) -> bool:
-        """In a burst of cold prompts on shared cores, decoding each alone would read the weights for one row at a time.
+    def plan(self, batch: Batch) -> Step | None:
+        return super().plan({} if batch and self._should_wait(batch) else batch)
 
-        So wait for the next hand-off, when that costs those here less than it saves those in line.
-        """
-        if all(each.handoff_s is not None and each.request.deadline is None for each in step.sequences):
-            in_line, seconds_each = self.model.board.lined_up(step.urgency)
-            run_s = min(map(_steps_left, step.sequences)) * self.engine.step_timer.step_s
-            if len(step.sequences) * seconds_each < (in_line - 1) * run_s:
-                return False
-        return super().claim_cores(step)
-
-    def after_output(self, sequence: Sequence) -> None:
-        if sequence.transcript.finish:
-            self.finish(sequence)
+    def _should_wait(self, batch: Batch) -> bool:
+        """Sequences that came through prefill, and have no deadline, may wait for more of their kind."""
+        if not self.runner.shares_device:
+            return False
+        if not all(each.handoff_s is not None and each.request.deadline is None for each in batch):
+            return False
+        urgency = urgency_of(min(each.priority for each in batch))
+        step_s = self.engine.step_timer.step_s
+        return self.runner.should_wait(urgency, len(batch), min(map(_steps_left, batch)) * step_s)
 
     def on_cluster(self, cluster: Cluster) -> None:
         super().on_cluster(cluster)
@@ -98,28 +102,36 @@ class DecodeWorker(Worker):
                 )
                 self.engine.counters["handoffs_failed"] += 1
         sequence.handoff_s = time.perf_counter() - began
-        sequence.has_reported = sequence.transcript.finish is not None
         sequence.state, sequence.offered_tokens = State.RUNNING, 0
+        if sequence.transcript.finish:
+            self._only_cached.append(sequence)
         self.wake.set()
 
     async def _take_kv(self, sequence: Sequence, offer: Offer) -> None:
-        table, request, began = sequence.table, sequence.request, time.perf_counter()
+        table, request = sequence.table, sequence.request
         assert table
+        began = time.perf_counter()
         first_block = table.length // BLOCK_TOKENS
-        targets = table.ids[first_block : blocks_for(sequence.offered_tokens)]
-        (first, *others), what = offer.addresses, (offer.transfer, first_block, targets)
-        if others:
-            await asyncio.to_thread(self.model.followers.pull, others, *what)
-        transport = await asyncio.wrap_future(self._peers.pull(first, *what))
-        self.engine.pool.commit(table, sequence.tokens, sequence.offered_tokens)
-        self.progress[request.epoch].landed.append(request.attempt)
-        size, seconds = (
-            len(offer.addresses) * len(targets) * self.handoff_config.memory.block_bytes,
-            time.perf_counter() - began,
-        )
+        targets = _pull_targets(sequence)
+        own_address, *other_addresses = offer.addresses
+        # Rank 0's part moves last, so the sender's verdict on it covers those of all ranks.
+        if other_addresses:
+            await self.model.followers.pull(other_addresses, offer.transfer, first_block, targets)
+        transport = await asyncio.wrap_future(self._peers.pull(own_address, offer.transfer, first_block, targets))
+        sequence.computed = sequence.offered_tokens
+        self.batcher.publish_kv(sequence)
+        self.outbox.progress_of(request).landed.append(request.attempt)
+        size = len(offer.addresses) * len(targets) * self.runner.memory.block_bytes
+        seconds = time.perf_counter() - began
         self.engine.counters.update({"handoffs": 1, f"handoff_bytes_{transport}": size})
         self.metrics.on_handoff(transport, size, seconds)
         report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
+
+
+def _pull_targets(sequence: Sequence) -> list[int]:
+    """Its blocks that the cache could not fill."""
+    assert sequence.table
+    return sequence.table.ids[sequence.table.length // BLOCK_TOKENS : blocks_for(sequence.offered_tokens)]
 
 
 def _steps_left(sequence: Sequence) -> int:

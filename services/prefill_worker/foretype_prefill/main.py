@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from foretype.broker.membership import Cluster
-from foretype.engine.engine import Step
+from foretype.engine.batcher import Batch
 from foretype.engine.sequence import Sequence
+from foretype.engine.step import Step
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
 from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release, Role
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
-from foretype.worker.base import Worker
+from foretype.worker.worker import Worker
 
 
 @dataclass
@@ -38,8 +39,8 @@ class PrefillWorker(Worker):
         self._sender = Sender(
             self.handoff_config, settings.handoff_host, settings.handoff_port, settings.run_dir, self._on_taken
         )
-        self._followers = self.model.followers.each
-        self._addresses = [self._sender.address, *(follower.serve_kv() for follower in self._followers)]
+        self._followers = self.model.followers
+        self._addresses = [self._sender.address, *self._followers.serve_kv()]
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -48,9 +49,9 @@ class PrefillWorker(Worker):
         finally:
             self._sender.close()
 
-    def take(self, job: Assignment) -> None:
-        if sequence := self.start(job.request):
-            sequence.decode_worker = job.decode_worker
+    def take(self, assignment: Assignment) -> None:
+        if sequence := self.start(assignment.request):
+            sequence.decode_worker = assignment.decode_worker
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, Microbatch):
@@ -68,30 +69,34 @@ class PrefillWorker(Worker):
             if is_orphaned or transfer.offered_at < expired_before:
                 self._release([name])
 
-    def claim_cores(self, step: Step) -> bool:
-        here = [each for each in self.batcher.sequences.values() if each.priority == step.priority]
-        tokens = sum(len(each.tokens) - (each.cached_tokens or 0) for each in here) / len(here)
-        self.model.board.claim(
-            step.urgency, len(here) + sum(self._backlogs.values()), tokens * self.engine.step_timer.token_s
-        )
-        return True
+    def plan(self, batch: Batch) -> Step | None:
+        """Tells a decode worker on the same cores how many prompts are coming, so that it can wait for them."""
+        step = super().plan(batch)
+        if step and step.parts and self.runner.shares_device:
+            here = [each for each in self.batcher.sequences.values() if each.priority == step.priority]
+            mean_tokens = sum(len(each.tokens) - (each.cached_tokens or 0) for each in here) / len(here)
+            step.plan.prompts_waiting = len(here) + sum(self._backlogs.values())
+            step.plan.seconds_per_prompt = mean_tokens * self.engine.step_timer.token_s
+        return step
 
     def after_output(self, sequence: Sequence) -> None:
         if not (sequence.transcript.count or sequence.transcript.finish):
             return  # still spelling the healed tail; the first token is the first with new text
         # Even a finished request is handed off: the next keystroke will then go straight to the decode worker.
         request = sequence.continuation()
-        table, sequence.table = sequence.table, None
-        assert table
-        self.let_go(sequence)
+        table = self.batcher.take_table(sequence)
+        self.remove(sequence)
         blocks = table.ids[: blocks_for(table.length)]
         transfer = self._sender.offer(blocks)
-        for follower in self._followers:
-            follower.offer(blocks, transfer)
         self._transfers[transfer] = Transfer(request.attempt, table, sequence.decode_worker, time.monotonic())
         addresses = [replace(address, worker=self.link.id) for address in self._addresses]
-        self.link.send(sequence.decode_worker, Offer(request, addresses, transfer, table.length))
-        self.progress[request.epoch].prefilled.append(request.attempt)
+        offer = Offer(request, addresses, transfer, table.length)
+        if self._followers:
+            ready = self._followers.offer(blocks, transfer)
+            ready.add_done_callback(lambda _: self.link.send(sequence.decode_worker, offer))
+        else:
+            self.link.send(sequence.decode_worker, offer)
+        self.outbox.progress_of(request).prefilled.append(request.attempt)
         self.engine.counters["prefilled"] += 1
 
     def cancel(self, attempt: str) -> None:
@@ -111,8 +116,7 @@ class PrefillWorker(Worker):
     def _release(self, transfers: list[str]) -> None:
         for name in transfers:
             self._sender.withdraw(name)
-            for follower in self._followers:
-                follower.withdraw(name)
+            self._followers.withdraw(name)
             if transfer := self._transfers.pop(name, None):
                 self.engine.pool.release(transfer.table)
                 self.wake.set()

@@ -1,1 +1,1 @@
-"""The engine that both kinds of worker run."""
+"""Policy: which sequences run, what is drafted, and what becomes of the samples. It knows no device."""

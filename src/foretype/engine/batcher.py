@@ -1,20 +1,22 @@
-"""Decides who holds blocks and whose tokens go into the next step. No tensor and no I/O."""
+"""Decides who holds a slot and blocks, and whose tokens go into the next step. No tensor and no I/O."""
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
-from foretype.kv.pool import BlockPool
+from foretype.kv.pool import BlockPool, BlockTable
 from foretype.protocol.messages import Priority
 from foretype.protocol.step_timer import StepTimer
+from foretype.runner.base import Capacity
 
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute anyway
 _BACKGROUND_STRETCH = 1.25  # less urgent work may make a step take this much longer
 _LEAST_BACKGROUND = 2  # tokens
 _OLDEST_SHARE = 4  # the oldest prompt gets a quarter of each step, however many shorter ones arrive
+
+Batch = dict[Sequence, int]  # how many of its tokens each sequence computes
 
 
 class Features(NamedTuple):
@@ -23,16 +25,17 @@ class Features(NamedTuple):
     speculate: bool = True
     prefix_cache: bool = True
     continuous: bool = True
+    decodes: bool = True  # False on a prefill worker, where a sequence leaves after its first token
 
 
 class Batcher:
-    def __init__(
-        self, pool: BlockPool, step_tokens: int, max_running: int, features: Features, counters: Counter[str]
-    ) -> None:
+    """When it is called, at most one step is in flight."""
+
+    def __init__(self, pool: BlockPool, capacity: Capacity, features: Features, counters: Counter[str]) -> None:
         self._features = features
         self._pool = pool
-        self.step_tokens = step_tokens
-        self._max_running = max_running
+        self._step_tokens = capacity.step_tokens
+        self._free_slots = list(reversed(range(capacity.sequences)))
         self._counters = counters
         self.sequences: dict[str, Sequence] = {}  # by attempt, in order of arrival
 
@@ -44,6 +47,23 @@ class Batcher:
         del self.sequences[sequence.request.attempt]
         self._release(sequence)
 
+    def take_table(self, sequence: Sequence) -> BlockTable:
+        """Takes the sequence out of its slot. The caller now holds its blocks, and must release them."""
+        table = sequence.table
+        assert table
+        self.publish_kv(sequence)
+        sequence.disown_step()
+        self._free_slots.append(sequence.slot)
+        sequence.table, sequence.computed, sequence.slot = None, 0, -1
+        return table
+
+    def publish_kv(self, sequence: Sequence) -> None:
+        """Lets others reuse what it has computed, except for a trial stem, which may yet be replaced."""
+        assert sequence.table
+        length = min(sequence.computed, sequence.reusable) if sequence.healing else sequence.computed
+        if length > sequence.table.length:
+            self._pool.commit(sequence.table, sequence.tokens, length)
+
     def age(self, now: float, patience_s: float) -> None:
         """The oldest sequence of each class becomes urgent once it has stood still for too long."""
         oldest = {sequence.request.priority: sequence for sequence in reversed(self.sequences.values())}
@@ -54,47 +74,51 @@ class Batcher:
                 sequence.priority = Priority.INTERACTIVE
 
     def admit(self) -> list[Sequence]:
-        """Gives blocks to waiting sequences, most urgent first. Returns those that now await their KV."""
-        admitted: list[Sequence] = []
-        if not self._features.continuous and self._ranked(State.RUNNING):
-            return admitted
-        for sequence in self._ranked(State.WAITING):
-            if self._features.prefix_cache and self._can_follow_another(sequence):
+        """Gives slots and blocks to waiting sequences, most urgent first. Returns those that now await their KV."""
+        awaiting: list[Sequence] = []
+        waiting = self._ranked(State.WAITING)
+        if not waiting or (not self._features.continuous and self._ranked(State.RUNNING)):
+            return awaiting
+        prefilling = [sequence for sequence in self.sequences.values() if sequence.table and sequence.pending > 1]
+        for sequence in waiting:
+            if self._features.prefix_cache and self._can_follow_another(sequence, prefilling):
                 continue
             while not self._try_to_admit(sequence):
                 running = self._ranked(State.RUNNING)
                 if not running or _rank(running[-1]) <= _rank(sequence):
-                    return admitted  # nobody passes it, or a long prompt would wait for ever
+                    return awaiting  # stop here, so that later requests cannot overtake a long prompt for ever
                 self._preempt(running[-1])
+            if sequence.pending > 1:
+                prefilling.append(sequence)
             if sequence.state is State.AWAITING_KV:
-                admitted.append(sequence)
-        return admitted
+                awaiting.append(sequence)
+        return awaiting
 
-    def next_step(self, step_timer: StepTimer) -> dict[Sequence, int]:
-        """How many of its pending tokens each sequence computes."""
-        running = list(self._with_room_to_grow())
-        if not running:
+    def next_batch(self, step_timer: StepTimer, is_device_busy: bool) -> Batch:
+        ready = self._ready_tokens()
+        if not ready:
             return {}
-        if running[0].suspect:
-            return _share([running[0]], self.step_tokens)
-        urgent = [sequence for sequence in running if _rank(sequence) == _rank(running[0])]
-        counts = _share(urgent, self.step_tokens)
-        used = sum(counts.values())
+        first = next(iter(ready))
+        if first.suspect:  # it runs alone, so that a crash can be blamed on it
+            return {} if is_device_busy else _share({first: ready[first]}, self._step_tokens)
+        urgent, *others = ({each: ready[each] for each in equals} for _, equals in groupby(ready, _rank))
+        batch = _share(urgent, self._step_tokens)
+        used = sum(batch.values())
         # A small step's time goes into reading the weights, so it carries several more tokens almost for free.
         spare = int(step_timer.tokens_within(_BACKGROUND_STRETCH * step_timer.seconds(used))) - used
-        budget = min(max(spare, _LEAST_BACKGROUND), self.step_tokens - used)
-        for _, equals in groupby(running[len(urgent) :], _rank):
+        budget = min(max(spare, _LEAST_BACKGROUND), self._step_tokens - used)
+        for equals in others:
             if budget > 0:
-                shares = _share(list(equals), budget)
-                counts |= shares
+                shares = _share(equals, budget)
+                batch |= shares
                 budget -= sum(shares.values())
-        return counts
+        return batch
 
     def _ranked(self, state: State) -> list[Sequence]:
-        return sorted((sequence for sequence in self.sequences.values() if sequence.state is state), key=_rank)
+        return sorted([sequence for sequence in self.sequences.values() if sequence.state is state], key=_rank)
 
     def _try_to_admit(self, sequence: Sequence) -> bool:
-        if sum(other.state is not State.WAITING for other in self.sequences.values()) >= self._max_running:
+        if not self._free_slots:
             return False
         tenant, reusable = sequence.request.tenant, sequence.tokens[: sequence.reusable]
         if not self._features.prefix_cache:
@@ -104,34 +128,58 @@ class Batcher:
         table = self._pool.acquire(tenant, reusable, len(sequence.tokens))
         if table is None:
             return False
-        sequence.table, sequence.uncommitted = table, 0
+        sequence.table, sequence.computed = table, table.length
+        sequence.slot, sequence.is_new_to_slot = self._free_slots.pop(), True
         sequence.state = State.AWAITING_KV if sequence.offered_tokens else State.RUNNING
         if sequence.cached_tokens is None and not sequence.offered_tokens:
             sequence.cached_tokens = table.length
             self._counters["repeated_tokens" if sequence.request.repeat else "cached_tokens"] += table.length
         return True
 
-    def _can_follow_another(self, sequence: Sequence) -> bool:
+    def _can_follow_another(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether its next tokens are on their way into the cache, so that identical prompts share one prefill."""
         tenant = sequence.request.tenant
         leaders = [
             other
-            for other in self.sequences.values()
-            if other.table and other.pending > 1 and other.request.tenant == tenant and _rank(other) <= _rank(sequence)
+            for other in prefilling
+            if other.table and other.request.tenant == tenant and _rank(other) <= _rank(sequence)
         ]
         if not leaders:
             return False
         end = self._pool.cached_length(tenant, sequence.tokens) + _WORTH_WAITING_FOR
         return end < len(sequence.tokens) and any(other.tokens[:end] == sequence.tokens[:end] for other in leaders)
 
-    def _with_room_to_grow(self) -> Iterator[Sequence]:
-        """When blocks run out, the least urgent and youngest give theirs up, so the oldest always gets on."""
+    def _ready_tokens(self) -> Batch:
+        """What each running sequence could compute in the next step, the most urgent first."""
+        ready: Batch = {}
         running = self._ranked(State.RUNNING)
         for sequence in running:
-            while sequence.table and not self._pool.grow(sequence.table, len(sequence.tokens)):
-                self._preempt(running.pop())
-            if sequence.table:
-                yield sequence
+            if sequence.in_flight:
+                count = self._ready_beyond_step(sequence)
+            else:
+                # When blocks run out, the least urgent and youngest give theirs up, so the oldest always gets on.
+                while sequence.table and not self._pool.grow(sequence.table, len(sequence.tokens)):
+                    self._preempt(running.pop())
+                count = sequence.pending if sequence.table else 0
+            if count or (sequence.suspect and sequence.table):  # a suspect keeps the others out while it waits
+                ready[sequence] = count
+        return ready
+
+    def _ready_beyond_step(self, sequence: Sequence) -> int:
+        """For a sequence whose last step is still running. With 0 it waits for that step's result."""
+        part = sequence.in_flight
+        assert part and sequence.table
+        if sequence.prompt_logprobs is not None:
+            return 0
+        if not part.reaches_end:
+            return sequence.pending - part.count
+        transcript = sequence.transcript
+        will_end = transcript.count + 1 >= sequence.request.stopping.max_tokens
+        if will_end or transcript.finish or not self._features.decodes:
+            return 0
+        # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
+        furthest = len(sequence.tokens) + len(part.draft) + 1
+        return int(furthest < sequence.longest and self._pool.grow(sequence.table, furthest))
 
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes from whatever the cache still has, and computes the rest again."""
@@ -141,21 +189,23 @@ class Batcher:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.table:
-            self._pool.release(sequence.table, len(sequence.request.prompt))
-            sequence.table = None
+            self._pool.release(self.take_table(sequence), len(sequence.request.prompt))
 
 
 def _rank(sequence: Sequence) -> int:
     return -1 if sequence.suspect else sequence.priority
 
 
-def _share(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+def _share(ready: Batch, budget: int) -> Batch:
     """Shortest first, which puts decoding before prompts and short prompts before long ones."""
-    oldest_prompt = next((sequence for sequence in sequences if sequence.pending > 1), None)
-    counts = {oldest_prompt: min(oldest_prompt.pending, max(budget // _OLDEST_SHARE, 1))} if oldest_prompt else {}
-    budget -= sum(counts.values())
-    for sequence in sorted(sequences, key=lambda sequence: sequence.pending):
-        if more := min(sequence.pending - counts.get(sequence, 0), budget):
-            counts[sequence] = counts.get(sequence, 0) + more
+    if sum(ready.values()) <= budget:
+        return ready
+    batch: Batch = {}
+    if oldest_prompt := next((sequence for sequence, count in ready.items() if count > 1), None):
+        batch[oldest_prompt] = min(ready[oldest_prompt], max(budget // _OLDEST_SHARE, 1))
+        budget -= batch[oldest_prompt]
+    for sequence in sorted(ready, key=ready.__getitem__):
+        if more := min(ready[sequence] - batch.get(sequence, 0), budget):
+            batch[sequence] = batch.get(sequence, 0) + more
             budget -= more
-    return counts
+    return batch

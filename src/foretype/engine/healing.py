@@ -14,13 +14,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from foretype.kernels.sampler import Sample, SampleRequest, TokenIds
-from foretype.protocol.messages import Request, SamplingParams
+from foretype.protocol.messages import Request
+from foretype.runner.plan import Sample, SampleRule
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 Stem = tuple[int, ...]
+TokenIds = NDArray[np.int64]
 
 # Typed indentation may be deepened by this many spaces. A longer run is likelier than any one word that could follow,
 # and after it the model writes nothing but spaces.
@@ -51,7 +52,7 @@ class Spelling(NamedTuple):
     forced: bool  # the model's own way departed from the tail
 
 
-class Need(NamedTuple):
+class NextRow(NamedTuple):
     """The model has to be run after this stem."""
 
     stem: Stem
@@ -63,15 +64,17 @@ class Healing:
     def __init__(
         self, request: Request, tail: bytes, pieces: list[bytes], masks: Callable[[bytes, bool], Masks]
     ) -> None:
-        self._request, self._tail, self._pieces, self._masks = request, tail, pieces, masks
-        self._before = request.prompt + request.generated
+        self._request = request
+        self._tail = tail
+        self._pieces = pieces
+        self._masks = masks
         self._longest_stem = request.stopping.room - len(request.generated) - 1
         self._usual = () if request.generated else tuple(request.stem[: self._longest_stem])
         self._biases = dict(request.sampling.logit_bias)
         self._rows: dict[Stem, dict[str, Sample]] = {}
-        self.start = len(self._before)  # where the spelling begins among the sequence's tokens
-        self.need = Need((), self._usual)
-        # A word of one token is nearly always spelled by the first draw. That needs no probabilities, which cost more.
+        self.start = request.length  # where the spelling begins among the sequence's tokens
+        self.need = NextRow((), self._usual)
+        # A word of one token is nearly always spelled by the first sample. That needs no costly probabilities.
         self._is_first_look = not self._usual
 
     def unspelled(self, stem: Stem) -> bytes | None:
@@ -80,51 +83,42 @@ class Healing:
         is_stem = len(spelled) < len(self._tail) and self._tail.startswith(spelled) and len(stem) <= self._longest_stem
         return self._tail[len(spelled) :] if is_stem and all(self._pieces[token] for token in stem) else None
 
-    def draws(self, stem: Stem) -> dict[str, SampleRequest]:
-        """What is drawn from the row after a stem. The first one needs as much of the row as any."""
+    def rules(self, stem: Stem) -> dict[str, SampleRule]:
+        """The samples to take from the row after a stem, by name. The first one needs as much of the row as any."""
         request, rest = self._request, self.unspelled(stem)
         assert rest
-        masks, sampling, tokens = (
-            self._masks(rest, is_indentation(self._tail)),
-            request.sampling,
-            self._before + list(stem),
-        )
-        alternatives = request.logprobs if self._is_first_look else request.logprobs or 0
-
-        def draw(
-            allowed: TokenIds | None, options: SamplingParams = sampling, reported: int | None = alternatives
-        ) -> SampleRequest:
-            return SampleRequest(options, tokens, len(request.prompt), allowed, reported)
-
-        draws = {"agreeing": draw(masks.agreeing)}
+        masks = self._masks(rest, is_indentation(self._tail))
         if self._is_first_look:
-            return draws
+            return {"agreeing": SampleRule(masks.agreeing, request.logprobs)}
+        alternatives = request.logprobs or 0  # spellings are compared by their log-probabilities
+        rules = {"agreeing": SampleRule(masks.agreeing, alternatives)}
         if stem:
-            draws["free"] = draw(None, reported=None)
+            rules["free"] = SampleRule(None, None)
         if masks.covering is not None:
-            draws["covering"] = draw(masks.covering)
-            if sampling.temperature:
-                draws["likeliest covering"] = draw(masks.covering, replace(sampling, temperature=0))
-        if len(stem) < len(self._usual) and stem == self._usual[: len(stem)]:
-            draws["usual"] = draw(np.array([self._usual[len(stem)]], np.int64))
-        return draws
+            rules["covering"] = SampleRule(masks.covering, alternatives)
+            if request.sampling.temperature:
+                rules["likeliest covering"] = SampleRule(masks.covering, alternatives, greedy=True)
+        if usual := self._usual_after(stem):
+            rules["usual"] = SampleRule(np.array(usual[:1], np.int64), alternatives)
+        return rules
 
     def advance(self, rows: dict[Stem, dict[str, Sample]]) -> Spelling | None:
-        """Takes what one step has drawn. None if the model has to be run again, as `need` says."""
+        """Takes what one step has sampled. None if the model has to be run again, as `need` says."""
         if self._is_first_look:
-            self._is_first_look, first = False, rows[()]["agreeing"]
+            self._is_first_look = False
+            first = rows[()]["agreeing"]
             if self._covers([first]):
                 return Spelling([first], forced=False)
-            self.need = Need((), (first.token,))
+            self.need = NextRow((), (first.token,))
             return None
         self._rows |= rows
         outcome = self._follow_the_model() or self._compare()
-        if isinstance(outcome, Need):
+        if isinstance(outcome, NextRow):
             self.need = outcome
             return None
         return outcome
 
-    def _follow_the_model(self) -> Spelling | Need | None:
+    def _follow_the_model(self) -> Spelling | NextRow | None:
         path: list[Sample] = []
         while (row := self._rows.get(stem := _stem(path))) is not None:
             if stem and row["free"].token != row["agreeing"].token:
@@ -132,9 +126,9 @@ class Healing:
             path.append(row["agreeing"])
             if self.unspelled(_stem(path)) is None:
                 return Spelling(path, forced=False) if self._covers(path) else None
-        return Need(stem, self._usual_after(stem))
+        return NextRow(stem, self._usual_after(stem))
 
-    def _compare(self) -> Spelling | Need:
+    def _compare(self) -> Spelling | NextRow:
         best: list[Sample] = []
         best_score = -math.inf
         for way in ("usual", "agreeing"):
@@ -143,7 +137,7 @@ class Healing:
             # No spelling is likelier than its stem, so a stem that has fallen behind is not followed.
             while score > best_score and self.unspelled(stem := _stem(path)) is not None:
                 if (row := self._rows.get(stem)) is None:
-                    return Need(stem, self._usual_after(stem), is_comparing=True)
+                    return NextRow(stem, self._usual_after(stem), is_comparing=True)
                 if "covering" in row:
                     whole = score + self._score(row.get("likeliest covering", row["covering"]))
                     if whole > best_score:
@@ -158,12 +152,12 @@ class Healing:
         return self._usual[len(stem) :] if stem == self._usual[: len(stem)] else ()
 
     def _covers(self, path: list[Sample]) -> bool:
-        return sum(len(self._pieces[drawn.token]) for drawn in path) >= len(self._tail)
+        return sum(len(self._pieces[sample.token]) for sample in path) >= len(self._tail)
 
-    def _score(self, drawn: Sample) -> float:
-        assert drawn.logprob
-        return min(drawn.logprob.value + self._biases.get(drawn.token, 0), 0)
+    def _score(self, sample: Sample) -> float:
+        assert sample.logprob
+        return min(sample.logprob.value + self._biases.get(sample.token, 0), 0)
 
 
 def _stem(path: list[Sample]) -> Stem:
-    return tuple(drawn.token for drawn in path)
+    return tuple(sample.token for sample in path)

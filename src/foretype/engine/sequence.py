@@ -1,11 +1,14 @@
-"""One attempt, inside a worker."""
+"""One attempt inside a worker, and its part in a step."""
 
 import time
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from foretype.engine.healing import Healing, Stem
+from foretype.engine.ngrams import CopyTracker
+from foretype.engine.proposals import NOTHING
 from foretype.kv.pool import BlockTable
 from foretype.protocol.messages import Logprob, Request
 from foretype.text.transcript import Transcript
@@ -22,30 +25,36 @@ class Sequence:
     def __init__(self, request: Request, vocabulary: Vocabulary, offered_tokens: int = 0) -> None:
         self.request = request
         self.tokens = request.prompt + request.generated
+        self.longest = request.context  # that `tokens` may become
         self.transcript = Transcript(vocabulary, request.stopping, request.tail)
         for token in request.generated:
             self.transcript.push(token)
+        self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
+        self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
+        self.has_reported = False
+        self.cancelled = False
+
+        # Its place in the batch.
         self.state = State.WAITING
         self.arrived = time.monotonic()
         self.priority = request.priority  # until it ages
+        self.suspect = request.suspect
         self.still_since: float | None = None
         self.table: BlockTable | None = None
+        self.computed = 0  # tokens that have their KV. The pool may not have been told of the last few.
+        self.slot = -1
+        self.is_new_to_slot = False
+        self.in_flight: Part | None = None  # its part in the newest step that has not been committed
+
+        # Drafts.
+        self.copies = CopyTracker(request.draft)
+        self.proposal = NOTHING  # for what follows `tokens`
+
+        # The hand-off.
         self.offered_tokens = offered_tokens  # whose KV a prefill worker has ready
         self.decode_worker = ""  # on a prefill worker: whom to offer the KV to
         self.cached_tokens: int | None = None  # found in this worker's cache when it first ran
         self.handoff_s: float | None = None
-        self.has_reported = False
-        self.suspect = request.suspect
-        self.cancelled = False
-        self.haystack = ""  # the drafter's view of `tokens`
-        self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
-        self.uncommitted = 0  # tokens beyond the table's length whose KV is in its blocks, but may yet be replaced
-        self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
-
-    @property
-    def computed(self) -> int:
-        """Tokens that have their KV. One counter covers prefill, decode and drafts."""
-        return self.table.length + self.uncommitted if self.table else 0
 
     @property
     def reusable(self) -> int:
@@ -67,7 +76,26 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    def disown_step(self) -> None:
+        """Whatever the step in flight gives for this sequence will be ignored."""
+        if self.in_flight:
+            self.in_flight.is_void = True
+            self.in_flight = None
+
     def continuation(self) -> Request:
         """The request as another worker should take it up."""
         request = self.request.continued(self.tokens[len(self.request.prompt) :])
         return replace(request, suspect=False, score_prompt=False)
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """What one step does for one sequence."""
+
+    sequence: Sequence
+    count: int  # of the sequence's own tokens, which come before the draft
+    reaches_end: bool  # of those tokens, so that it samples new ones
+    draft: list[int]
+    wanted: int  # rows that are sampled: those that score the prompt, then one for the end and for each drafted token
+    rule_names: list[list[str]] | None = None  # of each such row's samples; None for one ordinary sample from each
+    is_void: bool = False

@@ -1,10 +1,10 @@
-"""What the engine asks of a back end."""
+"""What a runner asks of the CPU and reference back ends."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from foretype.kernels.sampler import Sample, SampleRequest
+from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kv.memory import BlockMemory
 
 
@@ -29,21 +29,20 @@ class Capacity:
 
 
 class Backend(Protocol):
-    """`forward` and `sample` raise MemoryError when the device runs out, and stay usable."""
+    """Kernels whose logits reach the host. `forward` raises MemoryError when the device runs out, and stays usable."""
 
     name: str
     layout: str
-    """Two back ends with the same model and layout can exchange blocks byte for byte."""
     memory: BlockMemory
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Any:
-        """The wanted rows' logits, where they were computed, valid until the next call. None if interrupted.
+    def forward(self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()) -> Logits | None:
+        """The wanted rows' logits, valid until the next call. None if interrupted.
 
-        Given the draws that they are for, logits that cannot affect those may be approximate.
+        Given a request for each row, logits that cannot affect its sample may be approximate.
         """
 
-    def sample(self, logits: Any, draws: Sequence[SampleRequest]) -> list[Sample]:
-        """A token for each row. When it returns, the step's KV is in place."""
+    def wait(self) -> None:
+        """Returns once all writes to the cache are in place."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 

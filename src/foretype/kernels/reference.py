@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foretype.kernels import sampler
 from foretype.kernels.backend import Span
-from foretype.kernels.sampler import Logits, Sample, SampleRequest
+from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.memory import BlockMemory
@@ -22,15 +21,14 @@ class ReferenceBackend:
         self.model, self.memory, self.layout = model, memory, model.layout
         self._cache = model.cache_in(memory)
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Logits:
+    def forward(self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()) -> Logits:
         with self.model.computing(), self.model.device:
             logits: Logits = decode(self.model.config, _Step(self.model, self._cache, spans)).float().cpu().numpy()
         return logits
 
-    def sample(self, logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
+    def wait(self) -> None:
         if self._cache.is_cuda:  # reading no logits has not waited for the step
             torch.cuda.current_stream(self.model.device).synchronize()
-        return sampler.sample(logits, draws)
 
     def copy_block(self, source: int, target: int) -> None:
         self.memory.copy(source, target)

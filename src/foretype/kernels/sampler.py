@@ -17,6 +17,7 @@ from foretype.protocol.messages import Logprob, SamplingParams
 
 Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]
+History = Sequence[int] | TokenIds
 
 HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
 
@@ -25,7 +26,7 @@ class SampleRequest(NamedTuple):
     """How to choose from one row."""
 
     sampling: SamplingParams
-    tokens: Sequence[int]  # all that come before the one to choose
+    tokens: History  # all that come before the one to choose
     prompt_length: int
     allowed: TokenIds | None  # the healing mask
     alternatives: int | None  # how many to report with its log-probability; None for no log-probability
@@ -36,19 +37,18 @@ class Sample(NamedTuple):
     logprob: Logprob | None
 
 
-def sample(logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
-    drawn = []
-    for row, draw in zip(logits, draws, strict=True):
-        token = choose(row, draw.sampling, draw.tokens, draw.prompt_length, draw.allowed)
-        reported = None if draw.alternatives is None else logprob(row, token, draw.alternatives)
-        if reported and draw.sampling.reports_filtered:
-            reported.filtered = filtered_logprob(row, token, draw)
-        drawn.append(Sample(token, reported))
-    return drawn
+def sample(logits: Logits, request: SampleRequest) -> Sample:
+    token = choose(logits, request.sampling, request.tokens, request.prompt_length, request.allowed)
+    if request.alternatives is None:
+        return Sample(token, None)
+    reported = logprob(logits, token, request.alternatives)
+    if request.sampling.reports_filtered:
+        reported.filtered = _filtered_logprob(logits, token, request)
+    return Sample(token, reported)
 
 
 def choose(
-    logits: Logits, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int, allowed: TokenIds | None
+    logits: Logits, sampling: SamplingParams, tokens: History, prompt_length: int, allowed: TokenIds | None
 ) -> int:
     """The token to follow `tokens`."""
     logits = _adjust(logits, sampling, tokens, prompt_length)
@@ -67,22 +67,20 @@ def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
     return Logprob(float(logs[token]), sorted(((each, float(logs[each])) for each in best), key=lambda pair: -pair[1]))
 
 
-def filtered_logprob(logits: Logits, token: int, draw: SampleRequest) -> Logprob:
+def _filtered_logprob(logits: Logits, token: int, request: SampleRequest) -> Logprob:
     """From the distribution that the token was drawn from. Tokens that could not be drawn are left out."""
-    sampling, scores = draw.sampling, np.full_like(logits, -np.inf)
+    sampling, scores = request.sampling, np.full_like(logits, -np.inf)
     scores[token] = 0
     if sampling.temperature:
-        adjusted = _adjust(logits, sampling, draw.tokens, draw.prompt_length)
+        adjusted = _adjust(logits, sampling, request.tokens, request.prompt_length)
         tempered = (adjusted - adjusted.max()) / np.float32(sampling.temperature)
-        if len(candidates := _candidates(tempered, sampling, draw.allowed)):
+        if len(candidates := _candidates(tempered, sampling, request.allowed)):
             scores[candidates] = tempered[candidates]
-    whole = logprob(scores, token, draw.alternatives or 0)
+    whole = logprob(scores, token, request.alternatives or 0)
     return Logprob(whole.value, [pair for pair in whole.alternatives if pair[1] > -math.inf])
 
 
-def penalized(
-    sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
-) -> tuple[Sequence[int], Sequence[int]]:
+def _penalized(sampling: SamplingParams, tokens: History, prompt_length: int) -> tuple[History, History]:
     """The tokens that the repetition penalty counts, and those that the presence and frequency penalties count."""
     if sampling.penalty_window:
         return (tokens[-sampling.penalty_window :],) * 2
@@ -94,16 +92,16 @@ def _candidates(scores: Logits, sampling: SamplingParams, allowed: TokenIds | No
     return np.flatnonzero(scores >= floor) if allowed is None else allowed[scores[allowed] >= floor]
 
 
-def _adjust(logits: Logits, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Logits:
+def _adjust(logits: Logits, sampling: SamplingParams, tokens: History, prompt_length: int) -> Logits:
     if not (sampling.penalizes or sampling.logit_bias):
         return logits
     logits = logits.copy()
-    repeated, counted = penalized(sampling, tokens, prompt_length)
+    repeated, counted = _penalized(sampling, tokens, prompt_length)
     if sampling.repetition_penalty != 1:
         seen = np.array(repeated)
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    for token, count in Counter(counted).items():
+    for token, count in Counter(np.asarray(counted).tolist()).items():
         logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
     for token, bias in sampling.logit_bias:
         logits[token] += bias
@@ -121,12 +119,8 @@ def _floor(scores: Logits, sampling: SamplingParams) -> float:
     return max(floor, math.log(sampling.min_p)) if sampling.min_p else floor
 
 
-def noise_streams(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.uint64]:
-    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
-
-
 def _noise(seed: int, position: int, tokens: TokenIds) -> NDArray[np.float64]:
-    stream = noise_streams([seed], [position])
+    stream = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
     bits = _mix(stream + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
     noise: NDArray[np.float64] = -np.log(-np.log(uniform))

@@ -28,6 +28,7 @@ class TorchModel:
     device: torch.device
     dtype: torch.dtype  # of activations and KV
     sum_over_ranks: Callable[[Tensor], None] | None = None  # in place
+    rank: int = 0
 
     @property
     def layout(self) -> str:
@@ -60,6 +61,13 @@ class TorchModel:
             self.sum_over_ranks(product)
         return residual + product
 
+    def take_from_first_rank(self, integers: Tensor) -> None:
+        """In place. Ranks must go on from the same tokens, even if their logits were to differ in a last bit."""
+        if self.sum_over_ranks:
+            if self.rank:
+                integers.zero_()
+            self.sum_over_ranks(integers)
+
     @contextmanager
     def computing(self) -> Iterator[None]:
         """torch keeps the current device for each thread."""
@@ -85,7 +93,7 @@ def load_torch_model(
         keeps_type = tensor.dtype == torch.int8 or name.endswith(".scale")
         weights[name] = tensor.to(device, tensor.dtype if keeps_type else dtype)
     rotary = torch.from_numpy(rotary_table(config, context)).to(device) if config.rope else None
-    return TorchModel(config, weights, rotary, device, dtype)
+    return TorchModel(config, weights, rotary, device, dtype, rank=shard.rank)
 
 
 def _from_numpy(array: stored.Tensor) -> Tensor:

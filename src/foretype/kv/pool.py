@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.kv import BLOCK_TOKENS, blocks_for, common_length
 
 
 @dataclass(eq=False, slots=True)
@@ -32,10 +32,16 @@ class BlockTable:
     tenant: str
     held: list[_Block]
     length: int
+    unchanged: int = 0  # how many of the first blocks are the same as at the last call of `take_changes`
 
     @property
     def ids(self) -> list[int]:
         return [block.id for block in self.held]
+
+    def take_changes(self) -> tuple[int, list[int]]:
+        """The index from which the table has changed since the last call, and the ids from there on."""
+        first, self.unchanged = self.unchanged, len(self.held)
+        return first, [block.id for block in self.held[first:]]
 
 
 class BlockPool:
@@ -91,6 +97,8 @@ class BlockPool:
 
     def grow(self, table: BlockTable, capacity: int) -> bool:
         missing = blocks_for(capacity) - len(table.held)
+        if missing <= 0:
+            return True
         if missing > self.available:
             return False
         table.held += [self._allocate() for _ in range(missing)]
@@ -108,6 +116,7 @@ class BlockPool:
                 self._hold(twin)
                 self._let_go(block)
                 table.held[index] = twin
+                table.unchanged = min(table.unchanged, index)
             else:
                 insort(siblings, block, key=_order)
                 block.siblings = siblings
@@ -189,8 +198,7 @@ def _closest(siblings: list[_Block], tokens: tuple[int, ...]) -> tuple[_Block | 
         return siblings[index], len(tokens)
     best, most = None, 0
     for block in siblings[max(index - 1, 0) : index + 1]:
-        pairs = zip(block.tokens, tokens, strict=False)
-        common = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(block.tokens), len(tokens)))
+        common = common_length(block.tokens, tokens)
         if common > most:
             best, most = block, common
     return best, most

@@ -12,6 +12,9 @@ from foretype.protocol.errors import Fault
 VERSION = 1
 """Unknown fields are ignored, so adding one with a default needs no new version."""
 
+MAX_LOGPROBS = 20  # alternatives for each token
+MAX_LOGIT_BIASES = 300
+
 
 class Priority(IntEnum):
     INTERACTIVE = 0
@@ -152,6 +155,8 @@ class EditorFound(Message):
 
 
 class Assignment(Struct):
+    """A request, and the decode worker that the scheduler chose for it."""
+
     request: Request
     decode_worker: str
 

@@ -31,8 +31,13 @@ def run_service(name: str, settings: ServiceSettings, build: Callable[[], Servic
     start_tracing(name, settings)
     asyncio.run(check_redis(settings, may_be_away=True))
     service = build()
-    gc.freeze()  # what was loaded so far stays for good, and need not be scanned in the middle of a request
+    freeze_heap()
     uvloop.run(_run_until_signalled(service, settings.drain_s))
+
+
+def freeze_heap() -> None:
+    """What has been loaded stays for good. With torch, a full collection that scanned it would take over 100 ms."""
+    gc.freeze()
 
 
 async def _run_until_signalled(service: Service, drain_s: float) -> None:

@@ -1,7 +1,9 @@
 """An answer as it grows. The gateway and the workers run the same one, so they agree on where it ends."""
 
 import re
+from bisect import bisect_left
 from enum import StrEnum
+from itertools import accumulate
 
 from foretype.protocol.messages import StopConditions
 from foretype.text.vocabulary import Vocabulary
@@ -42,12 +44,21 @@ class Transcript:
         if not self.finish and (self.count >= self._stopping.max_tokens or self.total >= self._stopping.room):
             self.finish = FinishReason.LENGTH
 
-    def would_end_on(self, token: int) -> bool:
-        """A cheap guess, for keeping drafts short."""
-        piece = self._pieces[token]
-        return token in self._stopping.stop_tokens or (
-            not self.unspelled and any(stop in piece for stop in self._stopping.stops)
-        )
+    def count_before_end(self, tokens: list[int]) -> int:
+        """How many of these next tokens come before one that would end the answer. A cheap guess, for drafts."""
+        stopping = self._stopping
+        count = len(tokens)
+        for stop_token in stopping.stop_tokens:
+            if stop_token in tokens:
+                count = min(count, tokens.index(stop_token))
+        if stopping.stops and not self.unspelled:
+            pieces = [self._pieces[token] for token in tokens]
+            text = b"".join(pieces)
+            for stop in stopping.stops:
+                if (start := text.find(stop)) >= 0:
+                    piece_ends = list(accumulate(map(len, pieces)))
+                    count = min(count, bisect_left(piece_ends, start + len(stop)))
+        return count
 
     def settled(self) -> int:
         """How many bytes of the text can no longer turn out to be part of a stop."""
@@ -67,11 +78,10 @@ class Transcript:
     def _append(self, piece: bytes) -> None:
         before = len(self.text)
         self.text += piece
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stopping.stops
-            if (start := self.text.find(stop, max(before - len(stop) + 1, 0))) >= 0
-        ]
+        matches = []
+        for stop in self._stopping.stops:
+            if (start := self.text.find(stop, max(before - len(stop) + 1, 0))) >= 0:
+                matches.append((start + len(stop), start))
         if self._outdent and (outdent := self._outdent.search(self.text, max(before - self._stopping.min_indent, 0))):
             matches.append((outdent.end(), outdent.start()))
         if matches:

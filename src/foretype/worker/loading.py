@@ -1,24 +1,25 @@
 """From settings to a ready engine."""
 
 import logging
-from concurrent.futures import wait
 from dataclasses import dataclass
 
 from filelock import FileLock
 
 from foretype.engine.batcher import Features
 from foretype.engine.engine import Engine
-from foretype.kernels.backend import Backend, Capacity
-from foretype.kernels.cpu.cores import CoreBoard, usable_cores
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
+from foretype.model.shards import shard_config
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
+from foretype.runner.base import Capacity, Runner
+from foretype.runner.parallel import ParallelRunner
+from foretype.runner.sizing import choose_backend, plan_capacity
+from foretype.runner.timing import measure_step_timer
 from foretype.startup.extras import require_extra
 from foretype.startup.settings import WorkerSettings, private_folder
 from foretype.text.vocabulary import Vocabulary
-from foretype.worker.ranks import Followers, ParallelBackend
-from foretype.worker.sizing import choose_backend, plan_capacity
+from foretype.worker.followers import Followers
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class LoadedModel:
     revision: str
     tokenizer: str
     engine: Engine
-    board: CoreBoard
+    runner: Runner
     followers: Followers
     gpus: list[str]
     is_degraded: bool  # it failed its self-check, and runs something slower than was asked for
@@ -47,55 +48,54 @@ def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
 
 
 def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
-    spec, (kind, on_gpu) = parse_model(settings.model), choose_backend(settings)
+    spec = parse_model(settings.model)
+    backend, on_gpu = choose_backend(settings)
     checkpoint = Checkpoint(spec.source, spec.revision)
     vocabulary = Vocabulary(checkpoint)
     capacity = plan_capacity(settings, role, checkpoint.config, on_gpu)
     run_dir = private_folder(settings.run_dir)
-    board = CoreBoard(None if on_gpu else run_dir, decodes=role is Role.DECODE)
-    followers, gpus = Followers(settings), list[str]()
-    log.info("loading %s for the %s back end", spec.source, kind)
-    backend: Backend
+    followers = Followers()
+    gpus: list[str] = []
+    runner: Runner
+    log.info("loading %s for the %s back end", spec.source, backend)
     try:
-        int8 = settings.quantize == "int8"
-        revision = checkpoint.fingerprint(settings.cache_dir, int8)
+        revision = checkpoint.fingerprint(settings.cache_dir, settings.quantize == "int8")
         # Imported on demand: the CPU back end runs without torch in memory, and the others without Numba.
-        if kind == "cpu":
-            from foretype.kernels.cpu.backend import CpuBackend
+        if backend == "cpu":
+            from foretype.runner.cpu import load_cpu_runner
 
-            threads = settings.threads or usable_cores()
-            backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, int8)
+            runner = load_cpu_runner(settings, role, checkpoint, capacity)
         else:
-            backend, capacity, gpus = _load_with_torch(settings, checkpoint, capacity, followers)
+            runner, gpus = _load_with_torch(settings, checkpoint, capacity, followers)
     except OSError as error:
         raise StartupError(f"cannot load {spec.source}: {error}; check --cache-dir, the disk and the memory") from None
-    features = Features(settings.speculate, settings.prefix_cache, settings.batching == "continuous")
-    with FileLock(run_dir / "timing.lock"):  # the engine times a few steps, which a neighbour's would slow
-        board.claim(1)
-        engine = Engine(backend, vocabulary, capacity, features)
-        board.rest()
-    is_degraded = kind == "cuda" and backend.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
-    return LoadedModel(
-        spec.name, revision, checkpoint.tokenizer_fingerprint, engine, board, followers, gpus, is_degraded
+    with FileLock(run_dir / "timing.lock"):  # a neighbour's steps would slow these
+        step_timer = measure_step_timer(runner)
+    features = Features(
+        speculate=settings.speculate,
+        prefix_cache=settings.prefix_cache,
+        continuous=settings.batching == "continuous",
+        decodes=role is Role.DECODE,
     )
+    engine = Engine(vocabulary, runner.capacity, features, step_timer, runner.padded_sizes)
+    is_degraded = backend == "cuda" and runner.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
+    tokenizer = checkpoint.tokenizer_fingerprint
+    return LoadedModel(spec.name, revision, tokenizer, engine, runner, followers, gpus, is_degraded)
 
 
 def _load_with_torch(
     settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capacity, followers: Followers
-) -> tuple[Backend, Capacity, list[str]]:
+) -> tuple[Runner, list[str]]:
     require_extra("worker", "torch")
-    from foretype.model.shards import shard_config
-    from foretype.worker.torch_loading import load_rank
+    from foretype.runner.torch_loading import load_rank
 
-    meeting = followers.meeting
-    if meeting is None:
+    if settings.tensor_parallel == 1:
         return load_rank(settings, checkpoint, capacity)
+    shard_config(checkpoint.config, settings.tensor_parallel)  # refuses here, once, and not on every rank
     try:
-        shard_config(checkpoint.config, settings.tensor_parallel)  # refuses here, once, and not on every rank
-        loading = followers.on_each(lambda follower, rank: follower.load(settings, checkpoint, capacity, rank, meeting))
+        meeting = followers.start(settings, checkpoint, capacity)
         own = load_rank(settings, checkpoint, capacity, 0, meeting)
     except BaseException:
         followers.close()
         raise
-    wait(loading)
-    return ParallelBackend(own.backend, followers), own.capacity, own.gpus
+    return ParallelRunner(own.runner, followers.step_pipes, followers.abandon), own.gpus

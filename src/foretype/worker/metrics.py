@@ -1,18 +1,17 @@
 """A worker's Prometheus metrics. Every one is labelled with its model and role."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from foretype.engine.engine import Engine, Step
+from foretype.engine.engine import Engine
 from foretype.engine.sequence import State
+from foretype.engine.step import Step
 from foretype.telemetry.metrics import COUNTS, SECONDS
-
-log = logging.getLogger(__name__)
+from foretype.worker.gpu_readings import GpuReadings
 
 _LABELS = ["model", "role"]
 _STEP_SECONDS = Histogram("foretype_step_seconds", "Length of a step.", _LABELS, buckets=SECONDS)
@@ -41,13 +40,15 @@ class WorkerMetrics(Collector):
     """Reads the engine's own counts at each scrape, so that a step pays for little."""
 
     def __init__(self, engine: Engine, model: str, role: str, gpus: Sequence[str], is_degraded: bool) -> None:
-        self._engine, self._labels, self._is_degraded = engine, [model, role], is_degraded
+        self._engine = engine
+        self._labels = [model, role]
+        self._is_degraded = is_degraded
         self._step = [each.labels(model, role) for each in (_STEP_SECONDS, _STEP_SEQUENCES, _STEP_TOKENS)]
-        self._nvml, self._gpus = _open_nvml(gpus)
+        self._gpus = GpuReadings(gpus)
         REGISTRY.register(self)
 
     def on_step(self, step: Step, seconds: float) -> None:
-        for histogram, value in zip(self._step, (seconds, len(step.sequences), step.tokens), strict=True):
+        for histogram, value in zip(self._step, (seconds, len(step.parts), step.tokens), strict=True):
             histogram.observe(value)
 
     def on_handoff(self, transport: str, size: int, seconds: float) -> None:
@@ -70,19 +71,12 @@ class WorkerMetrics(Collector):
         yield from self._collect_gpus()
 
     def _collect_gpus(self) -> Iterator[Metric]:
-        busy, used, total = {}, {}, {}
-        for uuid, handle in self._gpus.items():
-            try:
-                memory = self._nvml.nvmlDeviceGetMemoryInfo(handle)
-                used[uuid], total[uuid] = memory.used, memory.total
-                busy[uuid] = self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
-            except self._nvml.NVMLError as error:  # a MIG slice, for one, reports no utilization
-                log.debug("NVML gave no reading for %s: %s", uuid, error)
+        busy, used, total = self._gpus.latest
         yield self._family(GaugeMetricFamily, "foretype_gpu_utilization_ratio", "Time with a kernel.", "gpu", busy)
         yield self._family(GaugeMetricFamily, "foretype_gpu_memory_used_bytes", "By all processes.", "gpu", used)
         yield self._family(GaugeMetricFamily, "foretype_gpu_memory_total_bytes", "The card's memory.", "gpu", total)
 
-    def _family(self, kind: Any, name: str, text: str, label: str, values: dict[str, int]) -> Metric:
+    def _family(self, kind: Any, name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
         family = kind(name, text, labels=[*_LABELS, label])
         for key, value in values.items():
             family.add_metric([*self._labels, key], value)
@@ -92,16 +86,3 @@ class WorkerMetrics(Collector):
         family = kind(name, text, labels=_LABELS)
         family.add_metric(self._labels, value)
         return family  # type: ignore[no-any-return]
-
-
-def _open_nvml(uuids: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-    if not uuids:
-        return None, {}
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        return pynvml, {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
-    except pynvml.NVMLError as error:
-        log.warning("no GPU metrics, as NVML is not usable: %s", error)
-        return None, {}

@@ -12,11 +12,11 @@ from foretype.bench.runner import progress_bar
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Workloads
 from foretype.engine.sequence import Sequence
-from foretype.kernels.backend import Span
-from foretype.kernels.sampler import SampleRequest
+from foretype.engine.step import Step
 from foretype.kv import blocks_for
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Priority, Request, Role, SamplingParams, StopConditions
+from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
 from foretype.stack.private import key_of, serving_stack
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
@@ -67,15 +67,24 @@ def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
     )
     engine.batcher.add(sequence := Sequence(request, engine.vocabulary))
     engine.batcher.admit()
-    loaded.board.claim(1)
-    while not sequence.transcript.finish and (step := engine.plan()):
+    while not sequence.transcript.finish:
+        is_decoding = sequence.transcript.count > 0
         began = time.perf_counter()
-        drawn = engine.run(step) or []
-        if sequence.transcript.count:  # the steps that a decode worker learns from, so that both ways draft alike
+        step = _run_step(loaded)
+        if is_decoding:  # the steps that a decode worker learns from, so that both ways draft alike
             engine.step_timer.observe(step.tokens, time.perf_counter() - began)
-        engine.commit(step, drawn)
-    loaded.board.rest()
+    loaded.runner.rest()
     engine.batcher.remove(sequence)
+
+
+def _run_step(loaded: LoadedModel) -> Step:
+    step = loaded.engine.plan(loaded.engine.next_batch())
+    assert step
+    loaded.runner.submit(step.plan)
+    result = loaded.runner.collect()
+    assert result
+    loaded.engine.commit(result)
+    return step
 
 
 def measure_perplexity(
@@ -86,12 +95,11 @@ def measure_perplexity(
     figures: dict[str, float] = {}
     for quantize in ("none", "int8"):
         loaded = load_model(WorkerSettings(model=model, quantize=quantize, kv_cache_tokens=1024), Role.DECODE)
-        loaded.board.claim(1)
         with progress_bar() as progress:
             logs = [
                 each for tokens in progress.track(texts, description=quantize) for each in _logprobs(loaded, tokens)
             ]
-        loaded.board.rest()
+        loaded.runner.rest()
         figures[quantize] = math.exp(-sum(logs) / len(logs))
     figures["change"] = figures["int8"] / figures["none"] - 1
     rounded = {name: round(value, 4) for name, value in figures.items()}
@@ -100,12 +108,20 @@ def measure_perplexity(
 
 def _logprobs(loaded: LoadedModel, tokens: list[int]) -> list[float]:
     """Of each token after the first. A mask of one token makes the back end's own sampler score it."""
-    backend, capacity, logs = loaded.engine.backend, loaded.engine.capacity, []
+    runner, capacity = loaded.runner, loaded.runner.capacity
     if len(tokens) > capacity.context:
         raise StartupError(f"this study needs a context of {len(tokens)} tokens")
+    plan = StepPlan(
+        setups=[SlotSetup(0, SamplingParams(), len(tokens), None, [])],
+        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(len(tokens)))))],
+    )
+    logs: list[float] = []
     for start in range(0, len(tokens) - 1, capacity.step_tokens):
         following = tokens[start + 1 : start + 1 + capacity.step_tokens]
-        span = Span(tokens[start : start + len(following)], start, range(blocks_for(len(tokens))), len(following))
-        draws = [SampleRequest(SamplingParams(), [], 0, np.array([token]), 0) for token in following]
-        logs += [drawn.logprob.value for drawn in backend.sample(backend.forward([span]), draws) if drawn.logprob]
+        rules = [[SampleRule(np.array([token]), 0)] for token in following]
+        plan.spans = [SlotSpan(0, start, tokens[start : start + len(following)], len(following), rules)]
+        runner.submit(plan)
+        result = runner.collect()
+        assert result
+        logs += [logprob.value for logprob in result.logprobs.values()]
     return logs

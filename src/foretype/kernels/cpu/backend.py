@@ -6,16 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import attention, dense, execute, records, screen
 from foretype.kernels.cpu.compiling import compile_kernels
 from foretype.kernels.cpu.cores import CoreBoard
+from foretype.kernels.cpu.flatten import flatten, largest_sizes
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.records import address, aligned_zeros
-from foretype.kernels.flatten import flatten, largest_sizes
-from foretype.kernels.sampler import Logits, Sample, SampleRequest
+from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kv import blocks_for
 from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.checkpoint import Checkpoint
@@ -68,20 +67,20 @@ class CpuBackend:
         team = (self._plan.operations, self._step, address(self._control), address(board.slots), board.slot, threads)
         self._arguments = [(*team, address(scratch), rank) for rank, scratch in enumerate(self._scratch)]
         compile_kernels(cache_dir, self._arguments[0])
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
-        for rank, alarm in enumerate(self._alarms, start=1):
-            threading.Thread(target=self._help, args=(rank, alarm), name=f"kernel-{rank}", daemon=True).start()
+        self._wakeups = [threading.Event() for _ in range(threads - 1)]
+        for rank, wakeup in enumerate(self._wakeups, start=1):
+            threading.Thread(target=self._help, args=(rank, wakeup), name=f"kernel-{rank}", daemon=True).start()
 
-    def forward(self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()) -> Logits | None:
+    def forward(self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()) -> Logits | None:
         self._control[execute.INTERRUPTED // 8] = 0
         wanted = self._describe(spans)
-        self._step["head"] = records.SCREENED if self._describe_draws(draws) else records.UNSCREENED
-        for alarm in self._alarms:
-            alarm.set()
+        self._step["head"] = records.SCREENED if self._describe_requests(requests) else records.UNSCREENED
+        for wakeup in self._wakeups:
+            wakeup.set()
         return self._plan.logits[:wanted] if execute.work(*self._arguments[0]) else None
 
-    def sample(self, logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
-        return sampler.sample(logits, draws)
+    def wait(self) -> None:
+        """`forward` has waited."""
 
     def copy_block(self, source: int, target: int) -> None:
         self.memory.copy(source, target)
@@ -104,16 +103,16 @@ class CpuBackend:
             array[: len(values)] = values
         return len(step.wanted)
 
-    def _describe_draws(self, draws: Sequence[SampleRequest]) -> bool:
+    def _describe_requests(self, requests: Sequence[SampleRequest]) -> bool:
         """Whether all of them read only the top of their rows."""
-        for row, draw in enumerate(draws):
-            if (reach := screen.reach(draw)) is None:
+        for row, request in enumerate(requests):
+            if (reach := screen.reach(request)) is None:
                 return False
             self._reaches[row] = reach
-            self._masks[row] = (0, 0) if draw.allowed is None else (address(draw.allowed), len(draw.allowed))
-        return bool(draws)
+            self._masks[row] = (0, 0) if request.allowed is None else (address(request.allowed), len(request.allowed))
+        return bool(requests)
 
-    def _help(self, rank: int, alarm: threading.Event) -> None:
-        while alarm.wait():
-            alarm.clear()
+    def _help(self, rank: int, wakeup: threading.Event) -> None:
+        while wakeup.wait():
+            wakeup.clear()
             execute.work(*self._arguments[rank])

@@ -37,6 +37,7 @@ class CoreBoard:
     def __init__(self, folder: Path | None = None, decodes: bool = False) -> None:
         self._role = DECODE_BIT if decodes else 0
         joined = self._join(folder) if folder else None
+        self.is_shared = joined is not None
         self._buffer, self.slot = joined or (mmap.mmap(-1, SLOTS * SLOT_BYTES), 0)
         self.slots = np.frombuffer(self._buffer, np.int64).reshape(SLOTS, -1)
         self.rest()
@@ -46,12 +47,13 @@ class CoreBoard:
 
         A prefill worker also says how many prompts are lined up for it.
         """
-        self.slots[self.slot, :4] = 2 * urgency + self._role, time.monotonic_ns(), prompts, int(seconds_each * 1e6)
+        claim = 2 * urgency + self._role  # at equal urgency, decoding comes first
+        self.slots[self.slot, :4] = claim, time.monotonic_ns(), prompts, int(seconds_each * 1e6)
 
     def rest(self) -> None:
         self.slots[self.slot, _CLAIM] = 0
 
-    def lined_up(self, urgency: int) -> tuple[int, float]:
+    def longest_line(self, urgency: int) -> tuple[int, float]:
         """The longest line of prompts, at least this urgent, at a busy worker; and the seconds that each takes."""
         prompts = self.slots[:, _PROMPTS] * (self.slots[:, _CLAIM] >= 2 * urgency)
         slot = prompts.argmax()
@@ -59,8 +61,10 @@ class CoreBoard:
 
     def renew(self) -> None:
         """Keeps this worker's claim, and clears those of workers that died or froze while busy."""
-        now = self.slots[self.slot, _RENEWED_NS] = time.monotonic_ns()
-        self.slots[(self.slots[:, _CLAIM] != 0) & (now - self.slots[:, _RENEWED_NS] > _STALE_NS), _CLAIM] = 0
+        now = time.monotonic_ns()
+        self.slots[self.slot, _RENEWED_NS] = now
+        is_stale = (self.slots[:, _CLAIM] != 0) & (now - self.slots[:, _RENEWED_NS] > _STALE_NS)
+        self.slots[is_stale, _CLAIM] = 0
 
     @staticmethod
     def _join(folder: Path) -> tuple[mmap.mmap, int] | None:

@@ -1,6 +1,6 @@
 """Reads half of the output head, and changes no token.
 
-The head is a fifth of a small model, and a greedy or nearly greedy draw can only choose from the top of its row. So
+The head is a fifth of a small model, and a greedy or nearly greedy sample can only choose from the top of its row. So
 the row is first computed with an int8 copy of the head. By Cauchy-Schwarz, a token's logit is then off by at most the
 row's length times that token's margin. Strips with a token that could still be chosen, about four, are computed again
 from the real weights; the rest keep values that the sampler rejects just as it would the exact ones.
@@ -37,10 +37,10 @@ def screen_tensors(head: Tensor) -> Iterator[tuple[str, Tensor]]:
     yield from (("screen", rounded), ("screen.scale", scales), ("screen.margin", margins))
 
 
-def reach(draw: SampleRequest) -> float | None:
-    """How far below the best a logit can matter to this draw. None if it needs them all."""
-    sampling = draw.sampling
-    if draw.alternatives is not None or sampling.penalizes or sampling.logit_bias or sampling.temperature > _WARMEST:
+def reach(request: SampleRequest) -> float | None:
+    """How far below the best a logit can matter to this sample. None if it needs them all."""
+    sampling = request.sampling
+    if request.alternatives is not None or sampling.penalizes or sampling.logit_bias or sampling.temperature > _WARMEST:
         return None
     return _ROUNDING - HOPELESS * sampling.temperature
 

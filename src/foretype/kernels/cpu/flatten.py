@@ -1,4 +1,4 @@
-"""A step as the flat lists of integers that the CPU and CUDA kernels both read."""
+"""A step as the flat lists of integers that the kernels read."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

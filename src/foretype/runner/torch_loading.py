@@ -7,30 +7,32 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foretype.kernels.backend import Backend, Capacity
-from foretype.kernels.cuda.check import checked_backend
+from foretype.kernels.backend import Capacity
 from foretype.kernels.reference import ReferenceBackend
 from foretype.kernels.torch_model import TorchModel, load_torch_model
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import DeviceMemory
-from foretype.kv.memory import HostMemory
+from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.kv.process_group import open_group
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard
 from foretype.protocol.errors import StartupError
+from foretype.runner.base import Runner
+from foretype.runner.cuda.graphs import buckets
+from foretype.runner.cuda.self_check import checked_runner
+from foretype.runner.host import HostRunner
+from foretype.runner.sizing import choose_backend
 from foretype.startup.gpus import pool_bytes
 from foretype.startup.settings import WorkerSettings
-from foretype.worker.sizing import choose_backend
 
 log = logging.getLogger(__name__)
 
-_FIXED_WORKSPACE = 3 << 29  # the CUDA context, graphs, cuBLAS, sampling and staged transfers
+_FIXED_WORKSPACE = 3 << 29  # the CUDA context, cuBLAS, attention's scratch and staged transfers
 _RANKS_PATIENCE_S = 1800.0  # ranks wait for each other's weights; a worker notices hangs by itself
 
 
 class Rank(NamedTuple):
-    backend: Backend
-    capacity: Capacity
+    runner: Runner
     gpus: list[str]  # NVML's names for the whole worker's cards
 
 
@@ -39,10 +41,8 @@ def load_rank(
 ) -> Rank:
     """With tensor parallelism, every rank calls it at once, with the same file to meet in."""
     name, on_gpu = choose_backend(settings)
-    device, ranks = (
-        torch.device("cuda", settings.device + rank) if on_gpu else torch.device("cpu"),
-        settings.tensor_parallel,
-    )
+    device = torch.device("cuda", settings.device + rank) if on_gpu else torch.device("cpu")
+    ranks = settings.tensor_parallel
     if on_gpu:
         torch.cuda.set_device(device)
     torch.set_num_threads(settings.threads or max(torch.get_num_threads() // ranks, 1))
@@ -58,6 +58,9 @@ def load_rank(
             group.allreduce([tensor], torch.distributed.ReduceOp.MIN).wait()
         return int(tensor)
 
+    def on_any_rank(condition: bool) -> bool:
+        return not least(int(not condition))
+
     try:
         int8, shard = settings.quantize == "int8", Shard(rank, ranks)
         model = load_torch_model(checkpoint, capacity.context, device, _dtype(settings, device), int8, shard)
@@ -65,20 +68,15 @@ def load_rank(
             model = replace(model, sum_over_ranks=lambda tensor: group.allreduce([tensor]).wait())
         if on_gpu and not settings.kv_cache_tokens:
             capacity = _with_blocks(capacity, least(_blocks_that_fit(model, capacity, settings.gpu_memory_fraction)))
-        gpus = [f"GPU-{torch.cuda.get_device_properties(settings.device + i).uuid}" for i in range(ranks * on_gpu)]
+        gpus = [f"GPU-{torch.cuda.get_device_properties(settings.device + i).uuid}" for i in range(ranks) if on_gpu]
+        memory: BlockMemory
         if name == "reference" and not on_gpu:
-            return Rank(
-                ReferenceBackend(model, HostMemory(capacity.blocks, model.block_bytes, capacity.shareable)),
-                capacity,
-                gpus,
-            )
-        memory = DeviceMemory(capacity.blocks, model.block_bytes, device)
-        if name == "reference":
-            return Rank(ReferenceBackend(model, memory), capacity, gpus)
-        backend = checked_backend(
-            model, memory, capacity, settings.cuda_graphs, lambda failed: not least(int(not failed))
-        )
-        return Rank(backend, capacity, gpus)
+            memory = HostMemory(capacity.blocks, model.block_bytes, capacity.shareable)
+        else:
+            memory = DeviceMemory(capacity.blocks, model.block_bytes, device)
+            if name == "cuda":
+                return Rank(checked_runner(model, memory, capacity, settings.cuda_graphs, on_any_rank), gpus)
+        return Rank(HostRunner(ReferenceBackend(model, memory), capacity), gpus)
     except (torch.OutOfMemoryError, MemoryError):
         raise StartupError(
             f"{device} lacks free memory; try --quantize int8, --tensor-parallel or a smaller --kv-cache-tokens"
@@ -96,8 +94,12 @@ def _dtype(settings: WorkerSettings, device: torch.device) -> torch.dtype:
 def _blocks_that_fit(model: TorchModel, capacity: Capacity, fraction: float) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(model.device)
-    row_bytes = model.dtype.itemsize * (model.config.vocab_size + 4 * len(model.weights["0.up"]))
-    workspace = _FIXED_WORKSPACE + capacity.step_tokens * row_bytes
+    # A row has its activations, its logits, and a float32 copy of those for penalties. Graphs keep their own rows.
+    vocabulary = model.config.vocab_size
+    row_bytes = model.dtype.itemsize * (vocabulary + 4 * len(model.weights["0.up"])) + 4 * vocabulary
+    rows = capacity.step_tokens + buckets(capacity.step_tokens, capacity.sequences)[-1]
+    slot_bytes = 4 * capacity.sequences * capacity.context
+    workspace = _FIXED_WORKSPACE + rows * row_bytes + slot_bytes
     return pool_bytes(total, free, torch.cuda.memory_reserved(model.device), fraction, workspace) // model.block_bytes
 
 

@@ -1,0 +1,184 @@
+"""Turns a step's samples into each sequence's new tokens, and its output for the gateway."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count, takewhile
+
+from foretype.engine.batcher import Batcher
+from foretype.engine.draft_budget import DraftBudget
+from foretype.engine.proposals import NOTHING
+from foretype.engine.proposer import DraftProposer
+from foretype.engine.sequence import Part, Sequence
+from foretype.engine.step import ORDINARY
+from foretype.kv import BLOCK_TOKENS, common_length
+from foretype.protocol.messages import Logprob, Output
+from foretype.runner.plan import StepResult
+
+NamedSamples = dict[str, int]  # one row's, each by its number in the step
+
+
+class Committer:
+    def __init__(
+        self, batcher: Batcher, proposer: DraftProposer | None, budget: DraftBudget, counters: Counter[str]
+    ) -> None:
+        self._batcher = batcher
+        self._proposer = proposer
+        self._budget = budget
+        self._counters = counters
+
+    def commit(self, parts: list[Part], result: StepResult) -> list[tuple[Sequence, Output]]:
+        outputs = []
+        first_row = first_sample = 0
+        for part in parts:
+            if not part.is_void and (output := self._commit_part(part, result, first_row, first_sample)):
+                outputs.append((part.sequence, output))
+            first_row += part.wanted
+            first_sample += sum(map(len, part.rule_names)) if part.rule_names else part.wanted
+        self._counters["generated_tokens"] += sum([len(output.tokens) for _, output in outputs])
+        return outputs
+
+    def _commit_part(self, part: Part, result: StepResult, first_row: int, first_sample: int) -> Output | None:
+        sequence = part.sequence
+        assert sequence.table
+        if sequence.in_flight is part:
+            sequence.in_flight = None
+        start, prompt_length = sequence.computed, len(sequence.request.prompt)
+        sequence.computed += part.count
+        sequence.still_since = None
+        if start < prompt_length:
+            self._counters["prompt_tokens_computed"] += min(sequence.computed, prompt_length) - start
+
+        output = None
+        if part.rule_names:
+            output = self._commit_with_rules(part, result, first_row, _name_samples(part.rule_names, first_sample))
+        elif part.reaches_end:
+            output = self._extend(part, result, first_row, range(first_sample, first_sample + part.wanted))
+        if output:
+            self._finish_output(sequence, output)
+        # Indexing a block costs about as much as the rest of this, so an answer's block waits until it is full.
+        if start < prompt_length or sequence.computed // BLOCK_TOKENS > sequence.table.length // BLOCK_TOKENS:
+            self._batcher.publish_kv(sequence)
+        return output
+
+    def _extend(self, part: Part, result: StepResult, first_row: int, samples: Iterable[int]) -> Output:
+        sequence = part.sequence
+        output = _new_output(sequence)
+        self._accept(part, result, output, first_row, samples, 0)
+        if output.tokens:  # the last of them is computed in the next step even if it was drafted, for its logits
+            sequence.computed = len(sequence.tokens) - 1
+        self._review_draft(part, output.tokens)
+        return output
+
+    def _accept(
+        self, part: Part, result: StepResult, output: Output, first_row: int, samples: Iterable[int], skipped: int
+    ) -> None:
+        """Takes the ordinary samples of row after row, from `skipped` on, for as long as they equal the draft."""
+        sequence, draft = part.sequence, part.draft
+        # Only a plug-in that stops in mid-word will come back to these places with other letters.
+        proposer = self._proposer if sequence.request.tail else None
+        for index, sample in enumerate(samples, start=skipped):
+            if sequence.transcript.finish:
+                return
+            if proposer:
+                proposer.remember_ranking(sequence, result.ranking(first_row + index))
+            token = result.tokens[sample]
+            _push(sequence, output, token, result.logprobs.get(sample))
+            if index == len(draft) or token != draft[index]:
+                return
+
+    def _commit_with_rules(
+        self, part: Part, result: StepResult, first_row: int, rows: list[NamedSamples]
+    ) -> Output | None:
+        """For a part that scores the prompt, or heals its tail."""
+        sequence = part.sequence
+        if sequence.prompt_logprobs is not None:
+            scored = min(sequence.computed, len(sequence.request.prompt) - 1) - len(sequence.prompt_logprobs)
+            sequence.prompt_logprobs += [result.logprobs[row[ORDINARY]] for row in rows[:scored]]
+            rows, first_row = rows[scored:], first_row + scored
+        if not part.reaches_end:
+            return None
+        if sequence.healing:
+            return self._heal(part, result, first_row, rows)
+        return self._extend(part, result, first_row, [row[ORDINARY] for row in rows])
+
+    def _heal(self, part: Part, result: StepResult, first_row: int, rows: list[NamedSamples]) -> Output | None:
+        """Takes the trial stem off the sequence, and puts on the spelling or the next trial stem."""
+        sequence, healing = part.sequence, part.sequence.healing
+        assert healing
+        stem = sequence.stem
+        in_cache = [*stem, *part.draft]
+        first_samples = [result.tokens[next(iter(row.values()))] for row in rows]
+        on_device = [*stem, *first_samples[: common_length(part.draft, first_samples) + 1]]
+        if self._proposer:
+            self._proposer.remember_ranking(sequence, result.ranking(first_row))
+
+        samples_by_stem = {
+            (*stem, *part.draft[:index]): {name: result.sample(number) for name, number in row.items()}
+            for index, row in enumerate(rows)
+            if ORDINARY not in row
+        }
+        spelling = healing.advance(samples_by_stem)
+        del sequence.tokens[healing.start :]
+        sequence.copies.rewind(healing.start)
+        output = None
+        if spelling is None:
+            sequence.tokens += healing.need.stem
+        else:
+            sequence.healing = None
+            output = _new_output(sequence)
+            output.forced = spelling.forced
+            for token, logprob in spelling.tokens:
+                _push(sequence, output, token, logprob)
+            # If the draft began with this spelling, the rows after it are the answer's next tokens.
+            used = len(output.tokens) - len(stem)
+            if used >= 0 and in_cache[: len(output.tokens)] == output.tokens:
+                ordinary = [row[ORDINARY] for row in takewhile(lambda row: ORDINARY in row, rows[used:])]
+                self._accept(part, result, output, first_row, ordinary, used)
+
+        spelled = sequence.tokens[healing.start :]
+        sequence.computed = min(healing.start + common_length(in_cache, spelled), len(sequence.tokens) - 1)
+        if sequence.in_flight and (sequence.healing or spelled != on_device):
+            # The next step has gone on from the wrong tokens, and overwrites the KV from the last of them on.
+            sequence.disown_step()
+            sequence.computed = min(sequence.computed, healing.start + len(on_device) - 1)
+        if output:
+            self._review_draft(part, output.tokens[len(stem) :])
+        return output
+
+    def _review_draft(self, part: Part, new: list[int]) -> None:
+        sequence = part.sequence
+        if sequence.proposal is not NOTHING:
+            self._budget.learn(sequence.proposal, new)
+            sequence.proposal = NOTHING
+        if part.draft:
+            self._counters["drafted_tokens"] += len(part.draft)
+            self._counters["accepted_tokens"] += common_length(part.draft, new[:-1])
+
+    def _finish_output(self, sequence: Sequence, output: Output) -> None:
+        if sequence.transcript.finish:
+            output.done = True
+            sequence.disown_step()
+            if self._proposer:
+                self._proposer.remember_answer(sequence)
+        if not sequence.has_reported:
+            output.cached_tokens, output.handoff_s = sequence.cached_tokens, sequence.handoff_s
+            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+            sequence.has_reported, sequence.suspect = True, False
+
+
+def _name_samples(rule_names: list[list[str]], first_sample: int) -> list[NamedSamples]:
+    numbers = count(first_sample)
+    return [{name: next(numbers) for name in names} for names in rule_names]
+
+
+def _new_output(sequence: Sequence) -> Output:
+    request = sequence.request
+    return Output(request.attempt, sequence.transcript.total, [], None if request.logprobs is None else [])
+
+
+def _push(sequence: Sequence, output: Output, token: int, logprob: Logprob | None) -> None:
+    sequence.tokens.append(token)
+    sequence.transcript.push(token)
+    output.tokens.append(token)
+    if output.logprobs is not None and logprob:
+        output.logprobs.append(logprob)

@@ -1,0 +1,92 @@
+"""How much of each proposal is worth adding to a step."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from foretype.engine.proposals import KINDS, LONGEST_DRAFT, MOST_EVIDENCE, Kind, Proposal
+from foretype.protocol.step_timer import StepTimer
+
+_LEARNING_RATE = 0.02
+_ATTENTION_SAVED = 1.3  # an accepted token also saves a pass over its sequence's cache
+_LEAST_CHANCE = 0.02  # below this, a row does not repay the host's time even where the device has it to spare
+_LONG_DRAFT = 64  # tokens. Where rows are not nearly free, more would lose more at a miss than they save until then.
+
+
+class DraftBudget:
+    """Learns how often each kind of token holds, and drafts only what is likely to repay its row in the step."""
+
+    def __init__(self, step_timer: StepTimer, step_tokens: int, padded_sizes: Sequence[int]) -> None:
+        self._step_timer = step_timer
+        self._step_tokens = step_tokens
+        self._padded_sizes = padded_sizes
+        self._hit_rates = [_first_hit_rate(kind) for kind in KINDS]
+        # Healing reads a stem's rows whether or not its tokens are chosen, so their rate stays at 1.
+        self._learning_rates = [0 if kind.source == "stem" else _LEARNING_RATE for kind in KINDS]
+
+    def longest(self) -> int:
+        nearly_free = int(self._step_timer.tokens_within(2 * self._step_timer.step_s))
+        return min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT)
+
+    def lengths(self, proposals: list[tuple[bytes, int]], rows: int) -> list[int]:
+        """For a step that has `rows` already. A proposal is its kinds, and how many the step before covers."""
+        alike: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
+        for index, proposal in enumerate(proposals):
+            alike[proposal].append(index)
+        lengths = [0] * len(proposals)
+        if not proposals:
+            return lengths
+
+        seconds = self._step_timer.seconds
+        saving = _ATTENTION_SAVED * seconds(len(proposals)) / len(proposals)
+        # Drafts never make a step outgrow the largest size that can be launched cheaply.
+        limit = max((size for size in self._padded_sizes if size >= rows), default=self._step_tokens)
+        is_filling_padding = False
+        for chance, indexes in self._by_chance(alike):
+            gain = chance * saving * len(indexes)
+            if not is_filling_padding and gain < seconds(rows + len(indexes)) - seconds(rows):
+                is_filling_padding = True  # those rows are computed anyway
+                limit = min((size for size in self._padded_sizes if size >= rows), default=rows)
+            if rows >= limit:
+                break
+            for index in indexes[: limit - rows]:
+                lengths[index] += 1
+            rows += len(indexes)
+        return lengths
+
+    def learn(self, proposal: Proposal, actual: list[int]) -> None:
+        """Proposals that were not drafted teach too, so drafting resumes by itself after backing off."""
+        rates = self._hit_rates
+        for proposed, kind, token in zip(proposal.tokens, proposal.kinds, actual, strict=False):
+            if proposed != token:
+                rates[kind] -= self._learning_rates[kind] * rates[kind]
+                return  # what follows a miss says nothing about its kind
+            rates[kind] += self._learning_rates[kind] * (1 - rates[kind])
+
+    def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> list[tuple[float, list[int]]]:
+        """Each further token of each group of proposals, with the chance that it and all before it hold."""
+        chances = []
+        for (kinds, covered), indexes in alike.items():
+            chance = 1.0
+            for number, kind in enumerate(kinds):
+                chance *= self._hit_rates[kind]
+                if chance < _LEAST_CHANCE:
+                    break
+                if number >= covered:
+                    chances.append((chance, indexes))
+        chances.sort(key=lambda entry: entry[0], reverse=True)
+        return chances
+
+
+def _first_hit_rate(kind: Kind) -> float:
+    """About what was measured on source code."""
+    match kind.source:
+        case "stem":
+            return 1.0
+        case "ranking":
+            return 0.95
+        case "copy":
+            return 0.98 if kind.evidence == MOST_EVIDENCE else 0.96
+        case "ngram":
+            return kind.evidence / (kind.evidence + 2)
+        case _:
+            return (kind.evidence + 2) / (kind.evidence + 4)

@@ -1,0 +1,132 @@
+"""Finds where a sequence is copying from: its request's draft, its own text, or its tenant's latest answers.
+
+Tokens are searched as strings with one character a token, which makes each search one call into C.
+"""
+
+from collections.abc import Iterator
+
+from foretype.engine.proposals import NOTHING, SHORT_DRAFT, Proposal, from_source
+
+SIZES = (1, 2, 3, 5, 8)
+_LONG_RUN = 8  # tokens copied in a row, from which a draft may grow and a lost place is looked for again
+_GROWTH = 3  # a draft may be this many times as long as the run so far
+_EDIT_TOKENS = 128  # how far a copy is looked for beyond where it broke off, and for how many new tokens
+_RESUME_BONUS = 2  # a match just after that place beats one elsewhere that is up to this much longer
+
+_OWN_TEXT = None  # as a source. It grows with every step, so no copy of it is held.
+
+
+def as_text(tokens: list[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def after_matches(source: str, text: str, size: int) -> Iterator[int]:
+    """The places in `source` that follow the last `size` tokens of `text`, the latest first."""
+    end = len(source) - 1
+    while size <= min(end, len(text)) and (found := source.rfind(text[len(text) - size :], 0, end)) >= 0:
+        yield found + size
+        end = found + size - 1
+
+
+class CopyTracker:
+    """For one sequence. While it keeps copying from one place, that place is followed and nothing is searched."""
+
+    __slots__ = ("_at", "_evidence", "_kind", "_lost", "_lost_run", "_run", "_source", "given", "text")
+
+    def __init__(self, given: list[int]) -> None:
+        self.given = as_text(given)
+        self.text = ""  # the sequence's tokens, as far as `read` has seen them
+        self._source: str | None = _OWN_TEXT
+        self._at = -1  # where the next token is in the source; -1 if no place is being followed
+        self._kind = "ngram"
+        self._evidence = 0  # how many tokens before that place match
+        self._run = 0  # how many tokens in a row the sequence has copied
+        self._lost: tuple[str | None, int, int] | None = None  # a long run's source, its end there, and in `text`
+        self._lost_run = 0
+
+    def read(self, tokens: list[int]) -> None:
+        """Takes in the sequence's new tokens."""
+        new = as_text(tokens[len(self.text) :])
+        self.text += new
+        if self._at < 0 or not new:
+            return
+        source = self._source or self.text
+        if source.startswith(new, self._at):
+            self._at += len(new)
+            self._evidence += len(new)
+            self._run += len(new)
+            if self._lost and self._run >= _LONG_RUN:  # the edit is over, and the copy is trusted as before
+                self._run += self._lost_run
+                self._evidence = self._run
+                self._lost = None
+            return
+        held = 0
+        while source.startswith(new[held], self._at + held):
+            held += 1
+        if self._run + held >= _LONG_RUN:
+            self._lost = (self._source, self._at + held, len(self.text))
+            self._lost_run = self._run + held
+        self._at, self._run = -1, 0
+
+    def rewind(self, length: int) -> None:
+        """The sequence's tokens from `length` on have been replaced."""
+        self.text = self.text[:length]
+        self._at, self._run = -1, 0
+
+    def follow_given(self, used: int) -> None:
+        """The answer so far is the first `used` tokens of the request's draft."""
+        self._source, self._at = self.given, used
+        self._kind, self._evidence = "given", used
+
+    def propose(self, answers: str, longest: int, ahead: int = 0) -> Proposal:
+        """Up to `longest` tokens, after `ahead` more for a step that is still running."""
+        is_trusted = self._evidence >= SIZES[-1] or self._kind == "given"
+        if not (is_trusted and 0 <= self._at < len(self._source or self.text)):
+            self._search(answers)
+            if self._at < 0:
+                return NOTHING
+        length = SHORT_DRAFT if self._run < _LONG_RUN else min(_GROWTH * (self._run + ahead), longest)
+        length += ahead
+        following = (self._source or self.text)[self._at : self._at + length]
+        if self._source is _OWN_TEXT and len(following) < length:  # a match near the end is a loop, which goes on
+            following = (following * length)[:length]
+        return from_source(list(map(ord, following)), self._kind, self._evidence)
+
+    def propose_after(self, word: list[int], answers: str) -> Proposal:
+        """What would follow a word that the sequence does not have yet."""
+        trial = CopyTracker([])
+        trial.given, trial.text = self.given, self.text + as_text(word)
+        return trial.propose(answers, SHORT_DRAFT)
+
+    def _search(self, answers: str) -> None:
+        """Takes the longest match of the latest tokens; of equals, the last one in the first source."""
+        text = self.text
+        self._at, self._kind, self._evidence = -1, "ngram", 0
+        for source in (self.given, text, answers):
+            end = len(source) - 1
+            for size in SIZES:
+                if size <= self._evidence:
+                    continue
+                if end < size or len(text) < size or (found := source.rfind(text[-size:], 0, end)) < 0:
+                    break
+                end = found + size  # a longer match cannot end later than a shorter one
+                self._source = _OWN_TEXT if source is text else source
+                self._at, self._evidence = end, size
+        if self._lost:
+            self._resume(*self._lost)
+
+    def _resume(self, lost_source: str | None, lost_at: int, lost_length: int) -> None:
+        """After an edit, a rewrite goes on a little beyond where it broke off, even if only a line's end matches."""
+        text = self.text
+        if len(text) - lost_length > _EDIT_TOKENS:
+            self._lost = None
+            return
+        source = lost_source or text
+        end = min(lost_at + _EDIT_TOKENS, len(source) - 1)
+        for size in reversed(SIZES):
+            if size + _RESUME_BONUS < self._evidence:
+                return
+            if size <= len(text) and (found := source.find(text[-size:], max(lost_at - size, 0), end)) >= 0:
+                self._source, self._at = lost_source, found + size
+                self._kind, self._evidence = "resumed", size
+                return

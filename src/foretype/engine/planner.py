@@ -1,0 +1,144 @@
+"""Turns a batch into a plan: adds drafts, says how each row is sampled, and notes what has changed in each slot."""
+
+from functools import lru_cache, partial
+
+import numpy as np
+
+from foretype.engine.batcher import Batch
+from foretype.engine.draft_budget import DraftBudget
+from foretype.engine.healing import Healing, find_masks
+from foretype.engine.proposals import NOTHING
+from foretype.engine.proposer import DraftProposer
+from foretype.engine.sequence import Part, Sequence
+from foretype.engine.step import ORDINARY
+from foretype.kv import common_length
+from foretype.kv.pool import BlockPool
+from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
+from foretype.text.vocabulary import Vocabulary
+
+RowRules = dict[str, SampleRule]  # by name
+
+
+class Planner:
+    def __init__(
+        self, pool: BlockPool, vocabulary: Vocabulary, proposer: DraftProposer | None, budget: DraftBudget
+    ) -> None:
+        self._pool = pool
+        self._vocabulary = vocabulary
+        self._proposer = proposer
+        self._budget = budget
+        self._masks = lru_cache(maxsize=256)(partial(find_masks, vocabulary))
+        self._masks(b" ", False)  # sorts the vocabulary now, not during a request
+
+    def fill(self, plan: StepPlan, batch: Batch) -> list[Part]:
+        for sequence in batch:
+            if not sequence.has_reported:
+                self._begin_healing(sequence)
+        drafts = self._drafts(batch)
+        parts = []
+        for sequence, count in batch.items():
+            before = sequence.in_flight
+            if before and before.reaches_end:
+                part, span = self._continue_on_device(sequence, before, drafts[sequence])
+            else:
+                part, span = self._from_known_tokens(sequence, count, drafts.get(sequence))
+            _note_slot_changes(plan, sequence, span)
+            sequence.in_flight = part
+            plan.spans.append(span)
+            parts.append(part)
+        return parts
+
+    def _begin_healing(self, sequence: Sequence) -> None:
+        tail = sequence.transcript.unspelled
+        if tail and not (sequence.healing or sequence.transcript.finish):
+            sequence.healing = Healing(sequence.request, tail, self._vocabulary.pieces, self._masks)
+
+    def _drafts(self, batch: Batch) -> dict[Sequence, list[int]]:
+        """For the sequences that reach the end of their tokens in this step."""
+        longest = self._budget.longest()
+        sequences, proposals = [], []
+        for sequence, count in batch.items():
+            before = sequence.in_flight
+            if before and before.reaches_end:
+                ahead = len(before.draft) + 1
+            elif count + (before.count if before else 0) == sequence.pending:
+                ahead = 0
+            else:
+                continue
+            proposal = NOTHING
+            if self._proposer and not (sequence.transcript.finish or sequence.suspect):
+                proposal = self._proposer.propose(sequence, longest, ahead)
+            if before and ahead > 1:
+                # If the proposal is right, the running step gives this many of its tokens, and this step the next.
+                ahead = common_length(before.draft, proposal.tokens) + 1
+            sequence.proposal = proposal
+            sequences.append(sequence)
+            proposals.append((proposal.kinds, ahead))
+        lengths = self._budget.lengths(proposals, sum(batch.values()))
+        return {
+            sequence: sequence.proposal.tokens[ahead : ahead + length]
+            for sequence, (_, ahead), length in zip(sequences, proposals, lengths, strict=True)
+        }
+
+    def _continue_on_device(self, sequence: Sequence, before: Part, draft: list[int]) -> tuple[Part, SlotSpan]:
+        """The running step samples this span's first token. Its healing, if any, is assumed to end there."""
+        assert sequence.table
+        if draft:
+            furthest = len(sequence.tokens) + len(before.draft) + 1
+            draft = draft[: sequence.longest - furthest]
+            if not self._pool.grow(sequence.table, furthest + len(draft)):
+                draft = []
+        wanted = 1 + len(draft)
+        return Part(sequence, 1, True, draft, wanted), SlotSpan(sequence.slot, None, draft, wanted)
+
+    def _from_known_tokens(self, sequence: Sequence, count: int, draft: list[int] | None) -> tuple[Part, SlotSpan]:
+        """`draft` is None for a chunk in the middle of a prompt."""
+        assert sequence.table
+        reaches_end = draft is not None
+        if not draft or not self._pool.grow(sequence.table, len(sequence.tokens) + len(draft)):
+            draft = []
+        start = sequence.computed + (sequence.in_flight.count if sequence.in_flight else 0)
+        rules = _scoring_rules(sequence, start + count)
+        # Wanted rows are the last of a span, so those that score a prompt bring its last row with them.
+        samples_end = reaches_end and bool(rules or not sequence.transcript.finish)
+        part = Part(sequence, count, reaches_end, draft, len(rules) + (1 + len(draft) if samples_end else 0))
+        span = SlotSpan(sequence.slot, start, sequence.tokens[start : start + count] + draft, part.wanted)
+        if samples_end and (rules or sequence.healing):
+            rules += _answer_rules(sequence, draft)
+        if rules:
+            part.rule_names = [list(row) for row in rules]
+            span.rules = [list(row.values()) for row in rules]
+        return part, span
+
+
+def _note_slot_changes(plan: StepPlan, sequence: Sequence, span: SlotSpan) -> None:
+    table = sequence.table
+    assert table
+    if sequence.is_new_to_slot:
+        request = sequence.request
+        history = sequence.tokens[: span.start] if request.sampling.penalizes else []
+        plan.setups.append(SlotSetup(sequence.slot, request.sampling, len(request.prompt), request.logprobs, history))
+        sequence.is_new_to_slot = False
+    if table.unchanged < len(table.held):
+        plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
+
+
+def _scoring_rules(sequence: Sequence, end: int) -> list[RowRules]:
+    """For the rows before `end` that precede a token of the prompt. Allowing only that token makes it the sample."""
+    if sequence.prompt_logprobs is None:
+        return []
+    request = sequence.request
+    following = request.prompt[len(sequence.prompt_logprobs) + 1 : end + 1]
+    return [{ORDINARY: SampleRule(np.array([token]), request.logprobs or 0, greedy=True)} for token in following]
+
+
+def _answer_rules(sequence: Sequence, draft: list[int]) -> list[RowRules]:
+    """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
+    healing, rules = sequence.healing, []
+    for index in range(len(draft) + 1):
+        stem = (*sequence.stem, *draft[:index])
+        if healing and healing.unspelled(stem):
+            rules.append(healing.rules(stem))
+        else:
+            rules.append({ORDINARY: SampleRule(None, sequence.request.logprobs)})
+    return rules

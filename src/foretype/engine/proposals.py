@@ -1,0 +1,53 @@
+"""Tokens that a sequence may produce next. A wrong proposal costs time and never changes the answer."""
+
+from typing import NamedTuple
+
+SHORT_DRAFT = 12  # tokens, until a sequence has copied from one place for a while
+LONGEST_DRAFT = 256
+MOST_EVIDENCE = 32
+
+
+class Kind(NamedTuple):
+    """Proposed tokens of one kind are about equally likely to hold."""
+
+    source: str
+    evidence: int  # how many tokens before it matched that source
+
+
+_SOURCES = (
+    "given",  # the request's own draft
+    "tail",  # the same, while it spells the healed tail
+    "stem",  # tokens whose rows healing needs
+    "ranking",  # the model's ranking at this place, from an earlier request
+    "word",  # a token that completes the healed tail elsewhere in the text
+    "ngram",  # what followed the latest tokens elsewhere
+    "resumed",  # the same, just after the place where a long copy broke off
+)
+
+
+def _kind(source: str, evidence: int) -> Kind:
+    if source == "stem":
+        return Kind(source, 0)
+    if evidence < 20:
+        return Kind(source, min(evidence, 8))
+    return Kind("copy", 20 if evidence < MOST_EVIDENCE else MOST_EVIDENCE)  # by now the source no longer matters
+
+
+_EVIDENCES = range(MOST_EVIDENCE + 2 * LONGEST_DRAFT + 1)  # a proposal may cover two steps
+KINDS = sorted({_kind(source, evidence) for source in _SOURCES for evidence in _EVIDENCES})
+_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
+_BY_EVIDENCE = {source: bytes(_NUMBERS[_kind(source, evidence)] for evidence in _EVIDENCES) for source in _SOURCES}
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]
+    kinds: bytes  # for each token, its index in KINDS
+
+
+NOTHING = Proposal([], b"")
+
+
+def from_source(tokens: list[int], source: str, evidence: int) -> Proposal:
+    """Each token that holds is more evidence for the next."""
+    evidence = min(evidence, MOST_EVIDENCE)
+    return Proposal(tokens, _BY_EVIDENCE[source][evidence : evidence + len(tokens)])

@@ -1,0 +1,112 @@
+"""Chooses the source of each sequence's proposal, and keeps what earlier requests of its tenant have shown."""
+
+from collections import OrderedDict
+from itertools import islice
+from typing import TypeVar
+
+from foretype.engine.ngrams import SIZES, after_matches, as_text
+from foretype.engine.proposals import SHORT_DRAFT, Proposal, from_source
+from foretype.engine.sequence import Sequence
+from foretype.runner.plan import Ranking
+from foretype.text.vocabulary import Vocabulary
+
+_MOST_MATCHES = 512  # that are tried against a healed tail, for each length and source
+_TENANTS = 256  # that have their latest answers kept
+_ANSWER_TOKENS = 4096  # for each of them
+_LEAD_IN = 4  # prompt tokens kept before each answer
+_RANKINGS = 8192
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class DraftProposer:
+    """Nothing that it keeps crosses tenants."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._answers: OrderedDict[str, str] = OrderedDict()
+        self._rankings: OrderedDict[tuple[object, ...], Ranking] = OrderedDict()
+
+    def propose(self, sequence: Sequence, longest: int, ahead: int = 0) -> Proposal:
+        """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
+        request, transcript = sequence.request, sequence.transcript
+        answers = self._answers.get(request.tenant, "")
+        if sequence.healing:
+            proposal = self._while_healing(sequence, answers)
+            left = request.stopping.max_tokens - transcript.count + len(sequence.unspelled)
+            left = min(left, SHORT_DRAFT + ahead + 1)
+        else:
+            sequence.copies.read(sequence.tokens)
+            if request.draft and (given := request.draft_after(sequence.tokens[request.length :])):
+                sequence.copies.follow_given(len(request.draft) - len(given))
+            proposal = sequence.copies.propose(answers, longest, ahead)
+            left = request.stopping.max_tokens - transcript.count
+        # The last token of an answer is never fed back, so there is no point in drafting it.
+        length = min(left, sequence.longest - len(sequence.tokens)) - 1
+        length = min(length, transcript.count_before_end(proposal.tokens))
+        if length >= len(proposal.tokens):
+            return proposal
+        return Proposal(proposal.tokens[:length], proposal.kinds[:length])
+
+    def remember_answer(self, sequence: Sequence) -> None:
+        """A user who types past a suggestion is often given much of it again."""
+        request = sequence.request
+        answer = sequence.tokens[max(len(request.prompt) - _LEAD_IN, 0) :]
+        answers = self._answers.get(request.tenant, "") + as_text(answer)
+        _keep(self._answers, request.tenant, answers[-_ANSWER_TOKENS:], _TENANTS)
+
+    def remember_ranking(self, sequence: Sequence, ranking: Ranking) -> None:
+        """Of the sequence's next token. If the user types another than the best, the model will be asked here again."""
+        _keep(self._rankings, _place(sequence), ranking, _RANKINGS)
+
+    def _while_healing(self, sequence: Sequence, answers: str) -> Proposal:
+        assert sequence.healing
+        need = sequence.healing.need
+        if need.ahead and need.is_comparing:
+            return from_source(list(need.ahead[:SHORT_DRAFT]), "stem", 0)
+        proposal = self._completion_of_tail(sequence, answers)
+        if need.ahead and not self._vocabulary.spell(proposal.tokens).startswith(sequence.unspelled):
+            return from_source(list(need.ahead[:SHORT_DRAFT]), "stem", 0)
+        return proposal
+
+    def _completion_of_tail(self, sequence: Sequence, answers: str) -> Proposal:
+        request, unspelled = sequence.request, sequence.unspelled
+        draft = request.draft_after(sequence.tokens[request.length :]) or []
+        given = from_source(draft[:SHORT_DRAFT], "tail", len(request.draft) - len(draft))
+        if len(self._vocabulary.spell(given.tokens)) >= len(unspelled):
+            return given
+        sequence.copies.read(sequence.tokens)
+        word = self._best_ranked(sequence) or self._word_seen_before(sequence, answers)
+        if word is None or len(self._vocabulary.spell(word.tokens)) < len(unspelled):
+            return word or given
+        rest = sequence.copies.propose_after(word.tokens, answers)
+        return Proposal(word.tokens + rest.tokens, word.kinds + rest.kinds)
+
+    def _best_ranked(self, sequence: Sequence) -> Proposal | None:
+        pieces, unspelled = self._vocabulary.pieces, sequence.unspelled
+        ranking = self._rankings.get(_place(sequence))
+        for token in () if ranking is None else ranking.tolist():
+            if pieces[token] and (pieces[token].startswith(unspelled) or unspelled.startswith(pieces[token])):
+                return from_source([token], "ranking", 0)
+        return None
+
+    def _word_seen_before(self, sequence: Sequence, answers: str) -> Proposal | None:
+        copies, unspelled = sequence.copies, sequence.unspelled
+        for size in reversed((0, *SIZES)):
+            for source in (copies.given, copies.text, answers):
+                for at in islice(after_matches(source, copies.text, size), _MOST_MATCHES):
+                    if self._vocabulary.pieces[ord(source[at])].startswith(unspelled):
+                        return from_source([ord(source[at])], "word", size)
+        return None
+
+
+def _place(sequence: Sequence) -> tuple[object, ...]:
+    return sequence.request.tenant, len(sequence.tokens), *sequence.tokens[-SIZES[-1] :]
+
+
+def _keep(recent: OrderedDict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > limit:
+        recent.popitem(last=False)

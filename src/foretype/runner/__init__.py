@@ -1,0 +1,1 @@
+"""Turns a plan into a step on a device. The engine sees only plan.py and base.py."""

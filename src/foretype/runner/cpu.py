@@ -1,0 +1,53 @@
+"""The runner for the CPU kernels. It shares the host's cores with the other workers there, through their board."""
+
+import threading
+import time
+
+from foretype.kernels.backend import Backend, Capacity
+from foretype.kernels.cpu.backend import CpuBackend
+from foretype.kernels.cpu.cores import CoreBoard, usable_cores
+from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import Role
+from foretype.runner.host import HostRunner
+from foretype.runner.plan import StepPlan
+from foretype.startup.settings import WorkerSettings, private_folder
+
+_RENEW_S = 0.2
+
+
+class CpuRunner(HostRunner):
+    def __init__(self, backend: Backend, capacity: Capacity, board: CoreBoard) -> None:
+        super().__init__(backend, capacity)
+        self._board = board
+        self.shares_device = board.is_shared
+        if board.is_shared:
+            threading.Thread(target=self._keep_renewing, name="core-board", daemon=True).start()
+
+    def submit(self, plan: StepPlan) -> None:
+        if plan.spans:
+            self._board.claim(plan.urgency, plan.prompts_waiting, plan.seconds_per_prompt)
+        super().submit(plan)
+
+    def rest(self) -> None:
+        self._board.rest()
+
+    def should_wait(self, urgency: int, sequences: int, seconds_left: float) -> bool:
+        """In a burst of cold prompts, decoding each as it arrives would read the weights for one row at a time.
+
+        Waiting for the next hand-off delays each of `sequences` by one prompt's time. Not waiting delays each of the
+        other prompts in line by `seconds_left`.
+        """
+        prompts, seconds_per_prompt = self._board.longest_line(urgency)
+        return sequences * seconds_per_prompt < (prompts - 1) * seconds_left
+
+    def _keep_renewing(self) -> None:
+        while True:
+            self._board.renew()
+            time.sleep(_RENEW_S)
+
+
+def load_cpu_runner(settings: WorkerSettings, role: Role, checkpoint: Checkpoint, capacity: Capacity) -> CpuRunner:
+    board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
+    threads = settings.threads or usable_cores()
+    backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.quantize == "int8")
+    return CpuRunner(backend, capacity, board)

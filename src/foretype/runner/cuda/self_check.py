@@ -1,0 +1,139 @@
+"""Tries the CUDA back end against the reference, with the real weights, before it serves anything."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+import torch
+
+from foretype.kernels import sampler
+from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.reference import ReferenceBackend
+from foretype.kernels.sampler import Logits, SampleRequest
+from foretype.kernels.torch_model import TorchModel
+from foretype.kv import blocks_for, common_length
+from foretype.kv.device_memory import DeviceMemory
+from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import SamplingParams
+from foretype.runner.base import Runner
+from foretype.runner.cuda.graphs import SMALL_STEP
+from foretype.runner.host import HostRunner
+from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
+
+if TYPE_CHECKING:  # importing it needs Triton, whose failure is one of those to fall back from
+    from foretype.runner.cuda.runner import CudaRunner
+
+log = logging.getLogger(__name__)
+
+_ERROR_FACTOR = 4  # times the error that plain torch makes in the same precision
+_ERROR_FLOOR = 1e-3
+_TRIAL_SAMPLING = SamplingParams(0.8, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.5, repetition_penalty=1.25)
+
+
+class Mismatch(Exception):
+    pass
+
+
+def checked_runner(
+    model: TorchModel, memory: DeviceMemory, capacity: Capacity, graphs: bool, on_any_rank: Callable[[bool], bool]
+) -> Runner:
+    """The first that passes, of: kernels with graphs, kernels alone, and the reference on the same device."""
+    spans = _trial_spans(capacity, model.config.vocab_size)
+    exact_model = replace(model, dtype=torch.float32)
+    exact_memory = DeviceMemory(len(spans[0].blocks), exact_model.block_bytes, model.device)
+    exact = _reference_logits(ReferenceBackend(exact_model, exact_memory), spans)
+    reference = ReferenceBackend(model, memory)
+    allowed = _ERROR_FACTOR * _error(_reference_logits(reference, spans), exact) + _ERROR_FLOOR
+    if on_any_rank(not np.isfinite(allowed)):
+        raise StartupError(f"this model overflows in {model.dtype}; choose another --dtype")
+
+    for with_graphs in (True, False) if graphs else (False,):
+        problem = ""
+        try:
+            from foretype.kernels.cuda.fused import copy_rows
+            from foretype.runner.cuda.runner import CudaRunner
+
+            runner = CudaRunner(model, memory, capacity, with_graphs)
+            memory.tensor[: exact_memory.blocks] = 0xFF  # NaN, so that a missing write to the cache shows
+            logits, sampling_problem = _try_out(runner, spans)
+            if not (error := _error(logits, exact)) <= allowed:
+                raise Mismatch(f"the logits are off by {error:.2%}, and rounding explains {allowed:.2%}")
+            if sampling_problem:
+                raise Mismatch(sampling_problem)
+            memory.copy_rows = copy_rows
+        except StartupError:
+            raise
+        except Exception as error:  # a compiler, a driver or a library may each fail in its own way
+            problem = f"{type(error).__name__}: {error}"
+        if not on_any_rank(bool(problem)):
+            return runner
+        what = "graphs" if with_graphs else "kernels"
+        instead = "kernels without graphs" if with_graphs else "plain torch, which is slow"
+        log.critical(
+            "SELF-CHECK FAILED for the CUDA %s (%s); falling back to %s", what, problem or "another rank", instead
+        )
+    return HostRunner(reference, capacity)
+
+
+def _trial_spans(capacity: Capacity, vocabulary: int) -> list[Span]:
+    """A chunk, then a decode token and a draft that end in a partial page, each for a step of another size."""
+    room = min(capacity.context - 1, SMALL_STEP + 50)  # one position is left for the step that continues them
+    tokens = np.random.default_rng(0).integers(vocabulary, size=room).tolist()
+    blocks = list(reversed(range(blocks_for(room + 1))))
+    spans, start = [], 0
+    for count in (max(room - 4, 1), 1, 3):
+        if count := min(count, capacity.step_tokens, room - start):
+            spans.append(Span(tokens[start : start + count], start, blocks, min(count, 3)))
+            start += count
+    return spans
+
+
+def _reference_logits(backend: ReferenceBackend, spans: list[Span]) -> Logits:
+    return np.concatenate([backend.forward([span]) for span in spans])
+
+
+def _error(logits: Logits, exact: Logits) -> float:
+    """Relative to the spread of a row, as a shift of all its logits changes nothing."""
+    return float((np.std(logits - exact, axis=1) / np.std(exact, axis=1)).max())
+
+
+def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
+    """Their logits, and what was wrong with the samples. It always runs all steps, as other ranks take part in them."""
+    mask = np.arange(0, runner.model.config.vocab_size, 7)
+    rules = [SampleRule(None, None), SampleRule(mask, None), SampleRule(None, None, greedy=True)]
+    plan = StepPlan(
+        setups=[SlotSetup(0, _TRIAL_SAMPLING, 0, None, [])], block_updates=[BlockUpdate(0, 0, list(spans[0].blocks))]
+    )
+
+    def run(span: SlotSpan) -> tuple[Logits, list[int]]:
+        plan.spans = [span]
+        runner.submit(plan)
+        samples = runner.collect().tokens
+        return runner.logits[: span.wanted].float().cpu().numpy().copy(), samples
+
+    def sample_on_host(logits: Logits, before: list[int], rule: SampleRule) -> int:
+        sampling = msgspec.structs.replace(_TRIAL_SAMPLING, temperature=0) if rule.greedy else _TRIAL_SAMPLING
+        return sampler.sample(logits, SampleRequest(sampling, before, 0, rule.allowed, None)).token
+
+    all_logits: list[Logits] = []
+    tokens: list[int] = []
+    problem = ""
+    for span in spans:
+        logits, samples = run(SlotSpan(0, span.start, list(span.tokens), span.wanted, [rules] * span.wanted))
+        all_logits.append(logits)
+        tokens += span.tokens
+        lengths = range(len(tokens) - span.wanted + 1, len(tokens) + 1)
+        rows = zip(logits, lengths, strict=True)
+        if samples != [sample_on_host(row, tokens[:length], rule) for row, length in rows for rule in rules]:
+            problem = "the device samples other tokens than the host"
+
+    # A span that continues on the device must give what it gives when the host names its token and position.
+    held = common_length(tokens[lengths[0] :], samples[:: len(rules)])
+    continued, _ = run(SlotSpan(0, None, [], 1))
+    named, _ = run(SlotSpan(0, lengths[held], [samples[held * len(rules)]], 1))
+    if runner.model.rank == 0 and not _error(continued, named) <= _ERROR_FLOOR:  # the others go on from its tokens
+        problem = "a step does not continue from the tokens of the one before"
+    return np.concatenate(all_logits), problem

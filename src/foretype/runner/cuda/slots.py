@@ -1,0 +1,72 @@
+"""What the device remembers of each slot. With it, a step can go on from the one before without the host."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from foretype.kernels.backend import Capacity
+from foretype.kernels.cuda import sampling
+from foretype.kernels.cuda.inputs import StepView
+from foretype.kv import blocks_for
+from foretype.kv.device_memory import upload
+from foretype.protocol.errors import StartupError
+from foretype.runner.cuda.staging import ON_DEVICE, StagedStep
+from foretype.runner.plan import StepPlan
+
+_TOKEN_BITS = 32
+_NEVER = 1 << 62
+
+
+def table_shape(capacity: Capacity) -> tuple[int, int]:
+    """In 32-bit words. A slot's line has its sampling options, its tokens and its blocks. Padding has a spare line."""
+    return capacity.sequences + 1, sampling.OPTION_WORDS + capacity.context + blocks_for(capacity.context)
+
+
+class DeviceSlots:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        lines, self._width = table_shape(capacity)
+        if lines * self._width >= 2**31:
+            raise StartupError("--max-running times the context is too large for the cuda back end; lower either")
+        self._spare = capacity.sequences
+        self._blocks_at = sampling.OPTION_WORDS + capacity.context
+        self.table = torch.zeros(lines, self._width, dtype=torch.int32, device=device)
+        self._words = self.table.view(-1)
+        # Where each slot's latest span left off: the next position in the high half, and its token in the low half.
+        self.next = torch.zeros(lines, dtype=torch.int64, device=device)
+
+    def update(self, plan: StepPlan) -> None:
+        """Writes all of a plan's changes with one copy and one launch."""
+        writes: list[tuple[int, ArrayLike]] = []
+        for setup in plan.setups:
+            line = setup.slot * self._width
+            writes.append((line, sampling.pack_options(setup.sampling, setup.prompt_length, setup.alternatives)))
+            writes.append((line + sampling.OPTION_WORDS, setup.history))
+        for update in plan.block_updates:
+            writes.append((update.slot * self._width + self._blocks_at + update.first, update.blocks))
+        if not writes:
+            return
+        values = [np.asarray(words, np.int32) for _, words in writes]
+        places = [np.arange(at, at + len(words)) for (at, _), words in zip(writes, values, strict=True)]
+        both = upload(np.stack([np.concatenate(places), np.concatenate(values)]), torch.int64, self.table.device)
+        self._words.index_copy_(0, both[0], both[1].int())
+
+    def begin_step(self, staged: StagedStep, run_tokens: int) -> StepView:
+        """Fills in what the host could not know, and records the step's tokens for the penalties."""
+        left_off = self.next.index_select(0, staged.slots)
+        positions = staged.offsets + staged.continues * (left_off >> _TOKEN_BITS).int()
+        tokens = torch.where(staged.tokens == ON_DEVICE, left_off.int(), staged.tokens)
+        lines = staged.slots * self._width
+        self._words.index_copy_(0, (lines + positions + sampling.OPTION_WORDS).long(), tokens)
+        tables = torch.where(staged.slots == self._spare, -1, lines + self._blocks_at)
+        return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words, run_tokens)
+
+    def end_step(self, staged: StagedStep, step: StepView, samples: Tensor) -> None:
+        """Each slot goes on after its first row whose sample was not drafted."""
+        sampled = samples.index_select(0, staged.first_samples[:-1])
+        next_rows = (staged.wanted + 1) % len(step.tokens)
+        is_same_span = (staged.slots.index_select(0, next_rows) == staged.wanted_slots) & (next_rows > 0)
+        was_drafted = is_same_span & (step.tokens.index_select(0, next_rows) == sampled)
+        next_positions = step.positions.index_select(0, staged.wanted).long() + 1
+        candidates = torch.where(was_drafted, _NEVER, (next_positions << _TOKEN_BITS) + sampled)
+        self.next.scatter_reduce_(0, staged.wanted_slots.long(), candidates, "amin", include_self=False)

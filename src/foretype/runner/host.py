@@ -1,0 +1,93 @@
+"""The runner for back ends whose logits reach the host: the CPU kernels, and plain torch on any device.
+
+It runs one step at a time. Planning takes the cores that a step would use, so there is nothing to overlap.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from foretype.kernels import sampler
+from foretype.kernels.backend import Backend, Capacity, Span
+from foretype.kernels.sampler import Logits, SampleRequest, TokenIds
+from foretype.runner.base import Runner
+from foretype.runner.plan import Ranking, SampleRule, SlotSetup, SlotSpan, StepPlan, StepResult
+
+_RANKED_TOKENS = 256
+_RANKING_STRIDE = 64
+
+
+@dataclass
+class _Slot:
+    setup: SlotSetup
+    tokens: TokenIds  # by position
+    blocks: list[int] = field(default_factory=list)
+
+
+class HostRunner(Runner):
+    def __init__(self, backend: Backend, capacity: Capacity) -> None:
+        self.backend = backend
+        self.name = backend.name
+        self.layout = backend.layout
+        self.memory = backend.memory
+        self.capacity = capacity
+        self._slots: dict[int, _Slot] = {}
+        self._spans: list[SlotSpan] = []
+
+    def submit(self, plan: StepPlan) -> None:
+        for source, target in plan.block_copies:
+            self.backend.copy_block(source, target)
+        for setup in plan.setups:
+            tokens = np.empty(self.capacity.context, np.int64)
+            tokens[: len(setup.history)] = setup.history
+            self._slots[setup.slot] = _Slot(setup, tokens)
+        for update in plan.block_updates:
+            self._slots[update.slot].blocks[update.first :] = update.blocks
+        self._spans = plan.spans
+
+    def collect(self) -> StepResult | None:
+        spans: list[Span] = []
+        requests_by_row: list[list[SampleRequest]] = []
+        for span in self._spans:
+            assert span.start is not None
+            slot = self._slots[span.slot]
+            end = span.start + len(span.tokens)
+            slot.tokens[span.start : end] = span.tokens
+            spans.append(Span(span.tokens, span.start, slot.blocks, span.wanted))
+            requests_by_row += _sample_requests(slot, span, end)
+
+        # A row's first request reads as much of it as any other does.
+        logits = self.backend.forward(spans, [row[0] for row in requests_by_row]) if spans else np.empty((0, 0), "f")
+        if logits is None:
+            return None
+        self.backend.wait()
+        samples = [
+            sampler.sample(row, request)
+            for row, requests in zip(logits, requests_by_row, strict=True)
+            for request in requests
+        ]
+        logprobs = {index: sample.logprob for index, sample in enumerate(samples) if sample.logprob}
+        return StepResult([sample.token for sample in samples], logprobs, lambda row: _ranking(logits[row]))
+
+    def interrupt(self) -> None:
+        self.backend.interrupt()
+
+
+def _sample_requests(slot: _Slot, span: SlotSpan, end: int) -> list[list[SampleRequest]]:
+    setup = slot.setup
+    rules_by_row = span.rules or [[SampleRule(None, setup.alternatives)]] * span.wanted
+
+    def request(rule: SampleRule, length: int) -> SampleRequest:
+        sampling = replace(setup.sampling, temperature=0) if rule.greedy else setup.sampling
+        return SampleRequest(sampling, slot.tokens[:length], setup.prompt_length, rule.allowed, rule.alternatives)
+
+    lengths = range(end - span.wanted + 1, end + 1)
+    return [[request(rule, length) for rule in rules] for rules, length in zip(rules_by_row, lengths, strict=True)]
+
+
+def _ranking(logits: Logits) -> Ranking:
+    # A floor taken from every 64th logit lets about twice enough through, for far less than selecting from them all.
+    floor = np.sort(logits[::_RANKING_STRIDE])[-2 * _RANKED_TOKENS // _RANKING_STRIDE :][0]
+    best = np.flatnonzero(logits >= floor)
+    return best[np.argsort(-logits[best])[:_RANKED_TOKENS]].astype(np.int32)

@@ -1,0 +1,32 @@
+"""Times steps on an idle runner. They overwrite the first slot and the first blocks of the pool."""
+
+import time
+
+from foretype.kv import blocks_for
+from foretype.protocol.messages import SamplingParams
+from foretype.protocol.step_timer import StepTimer
+from foretype.runner.base import Runner
+from foretype.runner.plan import BlockUpdate, SlotSetup, SlotSpan, StepPlan
+
+
+def time_step(runner: Runner, tokens: int, start: int, runs: int) -> float:
+    """The seconds of the fastest run of one greedy step, for a sequence that has `start` tokens of KV already."""
+    plan = StepPlan(
+        spans=[SlotSpan(0, start, [0] * tokens, wanted=1)],
+        setups=[SlotSetup(0, SamplingParams(), 0, None, [])],
+        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(start + tokens))))],
+    )
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        runner.submit(plan)
+        runner.collect()
+        times.append(time.perf_counter() - began)
+    runner.rest()
+    return min(times)
+
+
+def measure_step_timer(runner: Runner) -> StepTimer:
+    """This also brings the weights into memory before the first request."""
+    large = min(max(runner.capacity.step_tokens // 2, 1), runner.capacity.context)
+    return StepTimer(step_s=time_step(runner, 1, 0, runs=4), token_s=time_step(runner, large, 0, runs=2) / large)

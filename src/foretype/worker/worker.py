@@ -1,0 +1,140 @@
+"""A worker as a member of the cluster: it takes requests and cancellations into its loop, and reports its status."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from foretype.broker.link import BEAT_S, Link
+from foretype.broker.membership import Cluster
+from foretype.engine.sequence import Sequence, State
+from foretype.engine.step import Step
+from foretype.handoff.config import cluster_secret, make_handoff_config
+from foretype.protocol.errors import Fault
+from foretype.protocol.messages import Assignment, Cancel, MemberStatus, Message, Microbatch, Request, Role
+from foretype.protocol.tombstones import Tombstones
+from foretype.startup.network import address_towards
+from foretype.startup.service import until
+from foretype.startup.settings import WorkerSettings
+from foretype.telemetry.logs import about
+from foretype.telemetry.metrics import Monitor
+from foretype.telemetry.tracing import report_stage
+from foretype.worker.loading import load_model
+from foretype.worker.loop import StepLoop
+from foretype.worker.metrics import WorkerMetrics
+from foretype.worker.validation import problem_with
+from foretype.worker.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+
+class Worker(StepLoop, ABC):
+    role: ClassVar[Role]
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        if settings.handoff_host == "auto":
+            settings.handoff_host = address_towards(settings.redis_url)
+        self.settings = settings
+        cluster_secret(settings)  # a mistake here or in a port should not wait for the weights
+        self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)
+        self.model = model = load_model(settings, self.role)
+        self.link = Link(settings, self.role, self)
+        super().__init__(model.engine, model.runner, self.link, settings.aging_s)
+        self.handoff_config = make_handoff_config(settings, model.revision, model.runner.layout, model.runner.memory)
+        self.metrics = WorkerMetrics(model.engine, model.name, self.role, model.gpus, model.is_degraded)
+        self._watchdog = Watchdog(model.engine, settings.hang_s)
+        self._tombstones = Tombstones()
+        self._draining = False
+
+    async def run(self) -> None:
+        try:
+            async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.link.run())
+                tasks.create_task(self.keep_stepping())
+        finally:
+            self.model.followers.close()
+
+    async def drain(self) -> None:
+        self._draining = True
+        await asyncio.sleep(3 * BEAT_S)  # until the scheduler has heard
+        await until(self.is_idle)
+
+    def is_idle(self) -> bool:
+        return not self.batcher.sequences
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, Cancel):
+            self._tombstones.add(message.attempt, self.link.now())
+            self.cancel(message.attempt)
+        elif isinstance(message, Microbatch):
+            for assignment in message.jobs:
+                self.take(assignment)
+
+    @abstractmethod
+    def take(self, assignment: Assignment) -> None: ...
+
+    def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
+        if request.attempt in self._tombstones or request.attempt in self.batcher.sequences:
+            return None
+        if problem := problem_with(request, self.engine.capacity.context, len(self.engine.vocabulary.pieces)):
+            self.outbox.refuse(request, Fault.INVALID, problem)
+            return None
+        sequence = Sequence(request, self.engine.vocabulary, offered_tokens)
+        self.add(sequence)
+        return sequence
+
+    def cancel(self, attempt: str) -> None:
+        if sequence := self.batcher.sequences.get(attempt):
+            sequence.cancelled = True  # the loop removes it before its next plan
+            self.wake.set()
+
+    def cancel_everything(self) -> None:
+        for attempt in self.batcher.sequences:
+            self.cancel(attempt)
+
+    def after_step(self, step: Step, seconds: float) -> None:
+        super().after_step(step, seconds)
+        self.metrics.on_step(step, seconds)
+
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
+        request, seconds = sequence.request, time.monotonic() - sequence.arrived
+        facts = {"tokens": len(sequence.tokens) - request.length, "cancelled": sequence.cancelled}
+        report_stage(self.role.value, request.traceparent, seconds, attempt=request.attempt, **facts)
+        log.debug("done", extra=about(request.attempt, **facts))
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        # Running work belongs to its gateway, and outlives the scheduler that placed it.
+        for attempt, sequence in self.batcher.sequences.items():
+            if sequence.request.gateway not in cluster.alive and sequence.arrived < cluster.as_of:
+                self.cancel(attempt)
+        self.wake.set()  # deadlines, leases and patience run out even when nothing else happens
+
+    def on_disconnect(self) -> None:
+        self.cancel_everything()
+
+    def status(self) -> MemberStatus:
+        self._watchdog.on_heartbeat()
+        engine, model = self.engine, self.model
+        waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
+        return MemberStatus(
+            role=self.role,
+            draining=self._draining,
+            metrics=self._monitor.address,
+            model=model.name,
+            revision=model.revision,
+            tokenizer=model.tokenizer,
+            backend=self.runner.name,
+            context=engine.capacity.context,
+            max_running=engine.capacity.sequences,
+            step_tokens=engine.capacity.step_tokens,
+            step_s=engine.step_timer.step_s,
+            token_s=engine.step_timer.token_s,
+            running=len(self.batcher.sequences) - waiting,
+            waiting=waiting,
+            kv_blocks=engine.pool.size,
+            kv_blocks_in_use=engine.pool.in_use,
+            kv_blocks_cached=engine.pool.cached,
+            counters=dict(engine.counters),
+        )
