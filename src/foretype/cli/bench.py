@@ -230,3 +230,16 @@ def perplexity(
     from foretype.bench.studies.in_process import measure_perplexity
 
     settings.report(measure_perplexity(settings.model, settings.tokenizer, settings.workloads, passages))
+
+
+@_study
+def host(
+    settings: StudySettings,
+    sequences: Annotated[list[int] | None, typer.Option(min=1, max=256, help="Default: 32 and 256.")] = None,
+    runs: Count = 3,
+) -> None:
+    """How long a GPU would wait for the host in each step. It needs no GPU: the device only sleeps."""
+    require_extra("worker", "torch", "triton", "filelock")
+    from foretype.bench.studies.host_time import measure
+
+    settings.report(measure(settings.model, settings.tokenizer, settings.workloads, sequences or [32, 256], runs))

@@ -63,7 +63,7 @@ class WorkerMetrics(Collector):
             yield self._single(CounterMetricFamily, name, text, counters[counter])
         blocks = {"in_use": pool.in_use, "cached": pool.cached, "free": pool.available - pool.cached}
         yield self._family(GaugeMetricFamily, "foretype_kv_blocks", "Blocks of the KV pool.", "state", blocks)
-        states = [sequence.state for sequence in engine.batcher.sequences.values()]
+        states = [sequence.state for sequence in list(engine.batcher.sequences.values())]  # on another thread
         sequences = {state.name.lower(): states.count(state) for state in State}
         yield self._family(GaugeMetricFamily, "foretype_sequences", "Sequences held.", "state", sequences)
         yield self._single(GaugeMetricFamily, "foretype_sequence_slots", "--max-running.", engine.capacity.sequences)

@@ -7,7 +7,7 @@ which are on the device already. Top-k and top-p search for their threshold, and
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -216,7 +216,7 @@ def _penalize_once(
 
 
 @triton.jit
-def _scores(scale: Any, among: Any, first: tl.tensor, TILE: tl.constexpr) -> Any:
+def _scores(scale: tl.tuple, among: tl.tuple, first: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """One tile's tokens and their scores, which are -inf beyond the end."""
     plain, adjusted, is_adjusted, peak, temperature = scale
     listed, count, is_listed = among
@@ -236,7 +236,9 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best(scale: Any, among: Any, floor: tl.tensor, after: Any, stream: Any, TILE: tl.constexpr) -> Any:
+def _best(
+    scale: tl.tuple, among: tl.tuple, floor: tl.tensor, after: tl.tuple, stream: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
     """The highest score from `floor` up, and its token; the lowest id wins a tie. The score is -inf if there is none.
 
     With `after`, a score and its token, only what ranks below that. With `stream`, scores get the host's Gumbel noise.
@@ -261,7 +263,7 @@ def _best(scale: Any, among: Any, floor: tl.tensor, after: Any, stream: Any, TIL
 
 @triton.jit
 def _threshold(
-    scale: Any, among: Any, low: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr, TILE: tl.constexpr
+    scale: tl.tuple, among: tl.tuple, low: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """The highest score from which upwards the count, or the mass, reaches `target`; at least `low`.
 
@@ -286,7 +288,7 @@ def _threshold(
 
 
 @triton.jit
-def _mass(scale: Any, among: Any, floor: tl.tensor, peak: tl.tensor, TILE: tl.constexpr) -> Any:
+def _mass(scale: tl.tuple, among: tl.tuple, floor: tl.tensor, peak: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The sum of exp(score - peak) from `floor` up, and the number of its terms."""
     masses = tl.zeros([TILE], tl.float32)
     counts = tl.zeros([TILE], tl.int32)
@@ -298,7 +300,7 @@ def _mass(scale: Any, among: Any, floor: tl.tensor, peak: tl.tensor, TILE: tl.co
 
 
 @triton.jit
-def _floor(scale: Any, everything: Any, options: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _floor(scale: tl.tuple, everything: tl.tuple, options: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """The lowest score that top-k, then top-p, and min-p let through."""
     floor = tl.full([], _HOPELESS, tl.float32)
     top_k = tl.load(options + _TOP_K)
@@ -314,7 +316,7 @@ def _floor(scale: Any, everything: Any, options: tl.tensor, TILE: tl.constexpr) 
 
 @triton.jit
 def _report(
-    scale: Any, among: Any, floor: tl.tensor, token: tl.tensor, alternatives: tl.tensor, TILE: tl.constexpr
+    scale: tl.tuple, among: tl.tuple, floor: tl.tensor, token: tl.tensor, alternatives: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     """The token's log-probability among the scores from `floor` up, and the likeliest of them."""
     score, best = _best(scale, among, floor, None, None, TILE)

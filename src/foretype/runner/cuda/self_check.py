@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 _ERROR_FACTOR = 4  # times the error that plain torch makes in the same precision
 _ERROR_FLOOR = 1e-3
-_TRIAL_SAMPLING = SamplingParams(0.8, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.5, repetition_penalty=1.25)
+# Round penalties would make ties with other 16-bit logits, which the last bit of a division decides.
+_TRIAL_SAMPLING = SamplingParams(0.8, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.413, repetition_penalty=1.137)
 
 
 class Mismatch(Exception):
