@@ -1,9 +1,19 @@
 """How much of each proposal is worth adding to a step."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from foretype.engine.proposals import KINDS, LONGEST_DRAFT, MOST_EVIDENCE, Kind, Proposal
+from foretype.engine.proposals import (
+    KINDS,
+    LONGEST_DRAFT,
+    MOST_EVIDENCE,
+    SIZES,
+    DraftLimits,
+    Kind,
+    Proposal,
+    from_source,
+)
 from foretype.protocol.step_timer import StepTimer
 
 _LEARNING_RATE = 0.02
@@ -23,21 +33,27 @@ class DraftBudget:
         # Healing reads a stem's rows whether or not its tokens are chosen, so their rate stays at 1.
         self._learning_rates = [0 if kind.source == "stem" else _LEARNING_RATE for kind in KINDS]
 
-    def longest(self) -> int:
-        nearly_free = int(self._step_timer.tokens_within(2 * self._step_timer.step_s))
-        return min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT)
+    def limits(self, sequences: int, rows: int) -> DraftLimits:
+        """In a full batch most matches are too short to be drafted, and looking for them is much of the host's work."""
+        timer = self._step_timer
+        nearly_free = int(timer.tokens_within(2 * timer.step_s))
+        least_chance = (timer.seconds(rows + 1) - timer.seconds(rows)) / self._saving(sequences)
+        # Beyond a running step, that step's token must hold too.
+        sizes = [size for size in SIZES[:-1] if self._chance(from_source([0, 0], "ngram", size)) >= least_chance]
+        return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]))
 
     def lengths(self, proposals: list[tuple[bytes, int]], rows: int) -> list[int]:
         """For a step that has `rows` already. A proposal is its kinds, and how many the step before covers."""
         alike: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
         for index, proposal in enumerate(proposals):
-            alike[proposal].append(index)
+            if proposal[0]:
+                alike[proposal].append(index)
         lengths = [0] * len(proposals)
         if not proposals:
             return lengths
 
         seconds = self._step_timer.seconds
-        saving = _ATTENTION_SAVED * seconds(len(proposals)) / len(proposals)
+        saving = self._saving(len(proposals))
         # Drafts never make a step outgrow the largest size that can be launched cheaply.
         limit = max((size for size in self._padded_sizes if size >= rows), default=self._step_tokens)
         is_filling_padding = False
@@ -61,6 +77,13 @@ class DraftBudget:
                 rates[kind] -= self._learning_rates[kind] * rates[kind]
                 return  # what follows a miss says nothing about its kind
             rates[kind] += self._learning_rates[kind] * (1 - rates[kind])
+
+    def _saving(self, sequences: int) -> float:
+        """The seconds that one accepted token saves."""
+        return _ATTENTION_SAVED * self._step_timer.seconds(sequences) / sequences
+
+    def _chance(self, proposal: Proposal) -> float:
+        return math.prod(self._hit_rates[kind] for kind in proposal.kinds)
 
     def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> list[tuple[float, list[int]]]:
         """Each further token of each group of proposals, with the chance that it and all before it hold."""

@@ -5,9 +5,8 @@ Tokens are searched as strings with one character a token, which makes each sear
 
 from collections.abc import Iterator
 
-from foretype.engine.proposals import NOTHING, SHORT_DRAFT, Proposal, from_source
+from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 
-SIZES = (1, 2, 3, 5, 8)
 _LONG_RUN = 8  # tokens copied in a row, from which a draft may grow and a lost place is looked for again
 _GROWTH = 3  # a draft may be this many times as long as the run so far
 _EDIT_TOKENS = 128  # how far a copy is looked for beyond where it broke off, and for how many new tokens
@@ -20,12 +19,11 @@ def as_text(tokens: list[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-def after_matches(source: str, text: str, size: int) -> Iterator[int]:
-    """The places in `source` that follow the last `size` tokens of `text`, the latest first."""
+def places_after(source: str, token: str) -> Iterator[int]:
+    """The places in `source` that follow this token, the latest first."""
     end = len(source) - 1
-    while size <= min(end, len(text)) and (found := source.rfind(text[len(text) - size :], 0, end)) >= 0:
-        yield found + size
-        end = found + size - 1
+    while end > 0 and (end := source.rfind(token, 0, end)) >= 0:
+        yield end + 1
 
 
 class CopyTracker:
@@ -78,14 +76,14 @@ class CopyTracker:
         self._source, self._at = self.given, used
         self._kind, self._evidence = "given", used
 
-    def propose(self, answers: str, longest: int, ahead: int = 0) -> Proposal:
-        """Up to `longest` tokens, after `ahead` more for a step that is still running."""
+    def propose(self, answers: str, limits: DraftLimits, ahead: int = 0) -> Proposal:
+        """The first `ahead` tokens are for a step that is still running, and do not count towards the limit."""
         is_trusted = self._evidence >= SIZES[-1] or self._kind == "given"
         if not (is_trusted and 0 <= self._at < len(self._source or self.text)):
-            self._search(answers)
+            self._search(answers, limits.sizes_ahead if ahead else SIZES)
             if self._at < 0:
                 return NOTHING
-        length = SHORT_DRAFT if self._run < _LONG_RUN else min(_GROWTH * (self._run + ahead), longest)
+        length = SHORT_DRAFT if self._run < _LONG_RUN else min(_GROWTH * (self._run + ahead), limits.longest)
         length += ahead
         following = (self._source or self.text)[self._at : self._at + length]
         if self._source is _OWN_TEXT and len(following) < length:  # a match near the end is a loop, which goes on
@@ -96,15 +94,15 @@ class CopyTracker:
         """What would follow a word that the sequence does not have yet."""
         trial = CopyTracker([])
         trial.given, trial.text = self.given, self.text + as_text(word)
-        return trial.propose(answers, SHORT_DRAFT)
+        return trial.propose(answers, DraftLimits(SHORT_DRAFT, SIZES))
 
-    def _search(self, answers: str) -> None:
+    def _search(self, answers: str, sizes: tuple[int, ...]) -> None:
         """Takes the longest match of the latest tokens; of equals, the last one in the first source."""
         text = self.text
         self._at, self._kind, self._evidence = -1, "ngram", 0
-        for source in (self.given, text, answers):
+        for source in (self.given, text, answers) if self.given else (text, answers):
             end = len(source) - 1
-            for size in SIZES:
+            for size in sizes:
                 if size <= self._evidence:
                     continue
                 if end < size or len(text) < size or (found := source.rfind(text[-size:], 0, end)) < 0:
@@ -113,9 +111,9 @@ class CopyTracker:
                 self._source = _OWN_TEXT if source is text else source
                 self._at, self._evidence = end, size
         if self._lost:
-            self._resume(*self._lost)
+            self._resume(*self._lost, sizes)
 
-    def _resume(self, lost_source: str | None, lost_at: int, lost_length: int) -> None:
+    def _resume(self, lost_source: str | None, lost_at: int, lost_length: int, sizes: tuple[int, ...]) -> None:
         """After an edit, a rewrite goes on a little beyond where it broke off, even if only a line's end matches."""
         text = self.text
         if len(text) - lost_length > _EDIT_TOKENS:
@@ -123,7 +121,7 @@ class CopyTracker:
             return
         source = lost_source or text
         end = min(lost_at + _EDIT_TOKENS, len(source) - 1)
-        for size in reversed(SIZES):
+        for size in reversed(sizes):
             if size + _RESUME_BONUS < self._evidence:
                 return
             if size <= len(text) and (found := source.find(text[-size:], max(lost_at - size, 0), end)) >= 0:

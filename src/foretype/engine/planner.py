@@ -31,6 +31,8 @@ class Planner:
         self._masks(b" ", False)  # sorts the vocabulary now, not during a request
 
     def fill(self, plan: StepPlan, batch: Batch) -> list[Part]:
+        if not batch:
+            return []
         for sequence in batch:
             if not sequence.has_reported:
                 self._begin_healing(sequence)
@@ -55,7 +57,8 @@ class Planner:
 
     def _drafts(self, batch: Batch) -> dict[Sequence, list[int]]:
         """For the sequences that reach the end of their tokens in this step."""
-        longest = self._budget.longest()
+        rows = sum(batch.values())
+        limits = self._budget.limits(len(batch), rows)
         sequences, proposals = [], []
         for sequence, count in batch.items():
             before = sequence.in_flight
@@ -66,15 +69,17 @@ class Planner:
             else:
                 continue
             proposal = NOTHING
-            if self._proposer and not (sequence.transcript.finish or sequence.suspect):
-                proposal = self._proposer.propose(sequence, longest, ahead)
+            if ahead and sequence.healing:
+                proposal = sequence.proposal  # nothing has been learned since it was made
+            elif self._proposer and not (sequence.transcript.finish or sequence.suspect):
+                proposal = self._proposer.propose(sequence, limits, ahead)
             if before and ahead > 1:
                 # If the proposal is right, the running step gives this many of its tokens, and this step the next.
                 ahead = common_length(before.draft, proposal.tokens) + 1
             sequence.proposal = proposal
             sequences.append(sequence)
             proposals.append((proposal.kinds, ahead))
-        lengths = self._budget.lengths(proposals, sum(batch.values()))
+        lengths = self._budget.lengths(proposals, rows)
         return {
             sequence: sequence.proposal.tokens[ahead : ahead + length]
             for sequence, (_, ahead), length in zip(sequences, proposals, lengths, strict=True)

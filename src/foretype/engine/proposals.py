@@ -5,6 +5,7 @@ from typing import NamedTuple
 SHORT_DRAFT = 12  # tokens, until a sequence has copied from one place for a while
 LONGEST_DRAFT = 256
 MOST_EVIDENCE = 32
+SIZES = (1, 2, 3, 5, 8)  # of the n-grams that are searched for
 
 
 class Kind(NamedTuple):
@@ -42,6 +43,13 @@ _BY_EVIDENCE = {source: bytes(_NUMBERS[_kind(source, evidence)] for evidence in 
 class Proposal(NamedTuple):
     tokens: list[int]
     kinds: bytes  # for each token, its index in KINDS
+
+
+class DraftLimits(NamedTuple):
+    """What is worth proposing for one step."""
+
+    longest: int
+    sizes_ahead: tuple[int, ...]  # the n-grams that can be trusted beyond a step that is still running
 
 
 NOTHING = Proposal([], b"")

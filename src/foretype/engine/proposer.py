@@ -4,13 +4,13 @@ from collections import OrderedDict
 from itertools import islice
 from typing import TypeVar
 
-from foretype.engine.ngrams import SIZES, after_matches, as_text
-from foretype.engine.proposals import SHORT_DRAFT, Proposal, from_source
+from foretype.engine.ngrams import as_text, places_after
+from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 from foretype.engine.sequence import Sequence
 from foretype.runner.plan import Ranking
 from foretype.text.vocabulary import Vocabulary
 
-_MOST_MATCHES = 512  # that are tried against a healed tail, for each length and source
+_MOST_MATCHES = 512  # that are tried against a healed tail, for each source
 _TENANTS = 256  # that have their latest answers kept
 _ANSWER_TOKENS = 4096  # for each of them
 _LEAD_IN = 4  # prompt tokens kept before each answer
@@ -28,19 +28,21 @@ class DraftProposer:
         self._answers: OrderedDict[str, str] = OrderedDict()
         self._rankings: OrderedDict[tuple[object, ...], Ranking] = OrderedDict()
 
-    def propose(self, sequence: Sequence, longest: int, ahead: int = 0) -> Proposal:
+    def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
         request, transcript = sequence.request, sequence.transcript
         answers = self._answers.get(request.tenant, "")
         if sequence.healing:
             proposal = self._while_healing(sequence, answers)
             left = request.stopping.max_tokens - transcript.count + len(sequence.unspelled)
-            left = min(left, SHORT_DRAFT + ahead + 1)
+            left = min(left, SHORT_DRAFT + 1)
         else:
             sequence.copies.read(sequence.tokens)
             if request.draft and (given := request.draft_after(sequence.tokens[request.length :])):
                 sequence.copies.follow_given(len(request.draft) - len(given))
-            proposal = sequence.copies.propose(answers, longest, ahead)
+            proposal = sequence.copies.propose(answers, limits, ahead)
+            if proposal is NOTHING:
+                return proposal
             left = request.stopping.max_tokens - transcript.count
         # The last token of an answer is never fed back, so there is no point in drafting it.
         length = min(left, sequence.longest - len(sequence.tokens)) - 1
@@ -92,12 +94,23 @@ class DraftProposer:
         return None
 
     def _word_seen_before(self, sequence: Sequence, answers: str) -> Proposal | None:
-        copies, unspelled = sequence.copies, sequence.unspelled
-        for size in reversed((0, *SIZES)):
-            for source in (copies.given, copies.text, answers):
-                for at in islice(after_matches(source, copies.text, size), _MOST_MATCHES):
-                    if self._vocabulary.pieces[ord(source[at])].startswith(unspelled):
-                        return from_source([ord(source[at])], "word", size)
+        """A token that completes the tail: after the longest match of the text before it, or else the latest."""
+        copies, unspelled, pieces = sequence.copies, sequence.unspelled, self._vocabulary.pieces
+        sources = [source for source in (copies.given, copies.text, answers) if source]
+        best_size, best = 0, None
+        for source in sources:
+            # Every longer match is also a match of the last token, so one pass finds them all.
+            for at in islice(places_after(source, copies.text[-1]), _MOST_MATCHES):
+                if pieces[ord(source[at])].startswith(unspelled):
+                    size = max(size for size in SIZES if source.endswith(copies.text[-size:], 0, at))
+                    if size > best_size:
+                        best_size, best = size, ord(source[at])
+        if best is not None:
+            return from_source([best], "word", best_size)
+        for source in sources:
+            for token in map(ord, dict.fromkeys(source[: -_MOST_MATCHES - 1 : -1])):
+                if pieces[token].startswith(unspelled):
+                    return from_source([token], "word", 0)
         return None
 
 

@@ -127,7 +127,9 @@ class BlockPool:
         asked = table.length if prompt_length is None else prompt_length
         while table.held:
             block = table.held.pop()
-            block.asked = max(block.asked, min(asked - len(table.held) * BLOCK_TOKENS, len(block.tokens)))
+            if block.asked < len(block.tokens):
+                asked_here = min(asked - len(table.held) * BLOCK_TOKENS, len(block.tokens))
+                block.asked = max(block.asked, asked_here)
             if block.holders == 1:
                 self._drop_redundant(block)
             self._let_go(block)
@@ -136,7 +138,7 @@ class BlockPool:
     def _drop_redundant(self, block: _Block) -> None:
         """Every keystroke leaves a last block that begins like the one before. Only the longer is worth keeping."""
         siblings = block.siblings
-        if siblings is None:
+        if siblings is None or len(siblings) == 1:
             return
         index = bisect_left(siblings, _order(block), key=_order)
         if index + 1 < len(siblings) and _starts_with(siblings[index + 1], block):
@@ -193,6 +195,8 @@ def _starts_with(block: _Block, start: _Block) -> bool:
 
 
 def _closest(siblings: list[_Block], tokens: tuple[int, ...]) -> tuple[_Block | None, int]:
+    if len(siblings) == 1 and siblings[0].tokens == tokens:  # as nearly all the way along a cached prompt
+        return siblings[0], len(tokens)
     index = bisect_left(siblings, (tokens, -1), key=_order)
     if index < len(siblings) and tokens and siblings[index].tokens == tokens:
         return siblings[index], len(tokens)

@@ -17,6 +17,8 @@ from foretype.telemetry.tracing import start_tracing
 
 log = logging.getLogger(__name__)
 
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a full step makes, nearly all of which die with it
+
 
 class Service(Protocol):
     async def run(self) -> None:
@@ -38,6 +40,7 @@ def run_service(name: str, settings: ServiceSettings, build: Callable[[], Servic
 def freeze_heap() -> None:
     """What has been loaded stays for good. With torch, a full collection that scanned it would take over 100 ms."""
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 async def _run_until_signalled(service: Service, drain_s: float) -> None:
