@@ -85,6 +85,14 @@ def test_a_server_that_is_not_there_gets_one_line(tiny, reserve_port):
     assert result.returncode == 1 and "did not answer" in result.stderr and "Traceback" not in result.stderr
 
 
+def test_the_host_study_runs_the_cuda_runner_with_drafts_in_graphs(bench):
+    pytest.importorskip("triton")
+    results = bench("host", "--sequences", 3, "--runs", 1)
+    assert "SIMULATED" in results.workload and len(results.figures) == 2
+    for figures in results.figures.values():
+        assert figures["drafted"] > 0 and figures["generated"] >= 2 and figures["share_without_graph"] == 0
+
+
 def test_the_studies_run(bench):
     assert bench("overhead", "--requests", 2).figures["handoffs"] == 3
     assert abs(bench("perplexity", "--passages", 1).figures["change"]) < 0.2

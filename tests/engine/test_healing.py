@@ -11,7 +11,7 @@ from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
-from support.engines import answer_of, generate, make_engine, make_request, outputs_of
+from support.engines import add, answer_of, generate, make_engine, make_request, outputs_of, step
 
 cursors = st.integers(60, 9000)
 
@@ -59,10 +59,10 @@ def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokeniz
     assert len(forced_ones) > 15
 
 
-@pytest.mark.parametrize("kind", ["cpu", "reference"])
-def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, healed, kind):
+@pytest.mark.parametrize(("kind", "overlap"), [("cpu", False), ("cpu", True), ("reference", False)])
+def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, healed, kind, overlap):
     alone = make_engine(tiny, kind=kind, speculate=False, prefix_cache=False)
-    crowded = make_engine(tiny, kind=kind, blocks=5, step_tokens=9, max_running=4)
+    crowded = make_engine(tiny, kind=kind, overlap=overlap, blocks=5, step_tokens=9, max_running=4)
     crowded.step_timer.step_s, crowded.step_timer.token_s = 1.0, 1e-6
     samplings = st.just(SamplingParams()) | st.builds(
         SamplingParams, temperature=st.sampled_from([0.1, 1.0]), seed=st.integers(0, 9)
@@ -79,6 +79,21 @@ def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, heal
     assert crowded.counters["accepted_tokens"]
 
 
+def test_a_step_that_went_on_from_the_wrong_spelling_is_ignored(tiny, healed):
+    alone, ahead = make_engine(tiny, speculate=False), make_engine(tiny, overlap=True)
+    ahead.step_timer.step_s, ahead.step_timer.token_s = 1.0, 1e-6
+    sampling, ignored = SamplingParams(repetition_penalty=1.3), 0
+    for cursor in range(1000, 1300):
+        sequence = add(ahead, healed(cursor, sampling=sampling))
+        steps = []
+        while ahead.batcher.sequences or ahead.in_flight:
+            steps.append(step(ahead))
+        parts = [each.parts[0] for each in steps if each and each.parts]
+        ignored += any(part.is_void for part in parts[:-1])
+        assert [sequence.tokens[len(sequence.request.prompt) :]] == generate(alone, healed(cursor, sampling=sampling))
+    assert 20 < ignored < 280
+
+
 def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed):
     engine = make_engine(tiny)
     for cursor in range(1000, 1060):
@@ -89,8 +104,9 @@ def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed)
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 @pytest.mark.parametrize("length", [1, 2, 48, 49, 130])
-def test_a_prompt_is_scored_as_transformers_scores_it_even_if_it_is_cached(tiny, max_tokens, length):
-    engine, prompt = make_engine(tiny), list(range(100, 100 + length))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_prompt_is_scored_as_transformers_scores_it_even_if_it_is_cached(tiny, max_tokens, length, overlap):
+    engine, prompt = make_engine(tiny, overlap=overlap), list(range(100, 100 + length))
     [plain] = generate(engine, make_request(prompt, max_tokens))
     outputs = outputs_of(engine, make_request(prompt, max_tokens, logprobs=2, score_prompt=True))
     rows = log_probabilities(checkpoints.load_oracle(tiny), prompt)[:-1]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from foretype.engine.proposals import (
     KINDS,
     LONGEST_DRAFT,
-    MOST_EVIDENCE,
     SIZES,
     DraftLimits,
     Kind,
@@ -101,14 +100,16 @@ class DraftBudget:
 
 
 def _first_hit_rate(kind: Kind) -> float:
-    """About what was measured on source code."""
+    """A start, from which the rate is learned."""
     match kind.source:
         case "stem":
             return 1.0
         case "ranking":
             return 0.95
         case "copy":
-            return 0.98 if kind.evidence == MOST_EVIDENCE else 0.96
+            return 1 - 0.6 / kind.evidence
+        case "next line":
+            return 0.8
         case "ngram":
             return kind.evidence / (kind.evidence + 2)
         case _:

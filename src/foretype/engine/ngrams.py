@@ -4,11 +4,12 @@ Tokens are searched as strings with one character a token, which makes each sear
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 
 _LONG_RUN = 8  # tokens copied in a row, from which a draft may grow and a lost place is looked for again
-_GROWTH = 3  # a draft may be this many times as long as the run so far
+_GROWTH = 4  # a draft may be this many times as long as the run so far
 _EDIT_TOKENS = 128  # how far a copy is looked for beyond where it broke off, and for how many new tokens
 _RESUME_BONUS = 2  # a match just after that place beats one elsewhere that is up to this much longer
 
@@ -26,12 +27,24 @@ def places_after(source: str, token: str) -> Iterator[int]:
         yield end + 1
 
 
+@dataclass(slots=True)
+class _LostCopy:
+    """Where a long run broke off."""
+
+    source: str | None
+    at: int
+    run: int
+    text_length: int  # of the sequence, at that time
+    has_ended_a_line: bool = False  # since then
+
+
 class CopyTracker:
     """For one sequence. While it keeps copying from one place, that place is followed and nothing is searched."""
 
-    __slots__ = ("_at", "_evidence", "_kind", "_lost", "_lost_run", "_run", "_source", "given", "text")
+    __slots__ = ("_at", "_evidence", "_kind", "_line_ends", "_lost", "_run", "_source", "given", "text")
 
-    def __init__(self, given: list[int]) -> None:
+    def __init__(self, given: list[int], line_ends: frozenset[str]) -> None:
+        self._line_ends = line_ends
         self.given = as_text(given)
         self.text = ""  # the sequence's tokens, as far as `read` has seen them
         self._source: str | None = _OWN_TEXT
@@ -39,8 +52,7 @@ class CopyTracker:
         self._kind = "ngram"
         self._evidence = 0  # how many tokens before that place match
         self._run = 0  # how many tokens in a row the sequence has copied
-        self._lost: tuple[str | None, int, int] | None = None  # a long run's source, its end there, and in `text`
-        self._lost_run = 0
+        self._lost: _LostCopy | None = None
 
     def read(self, tokens: list[int]) -> None:
         """Takes in the sequence's new tokens."""
@@ -54,7 +66,7 @@ class CopyTracker:
             self._evidence += len(new)
             self._run += len(new)
             if self._lost and self._run >= _LONG_RUN:  # the edit is over, and the copy is trusted as before
-                self._run += self._lost_run
+                self._run += self._lost.run
                 self._evidence = self._run
                 self._lost = None
             return
@@ -62,8 +74,7 @@ class CopyTracker:
         while source.startswith(new[held], self._at + held):
             held += 1
         if self._run + held >= _LONG_RUN:
-            self._lost = (self._source, self._at + held, len(self.text))
-            self._lost_run = self._run + held
+            self._lost = _LostCopy(self._source, self._at + held, self._run + held, len(self.text))
         self._at, self._run = -1, 0
 
     def rewind(self, length: int) -> None:
@@ -78,13 +89,13 @@ class CopyTracker:
 
     def propose(self, answers: str, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """The first `ahead` tokens are for a step that is still running, and do not count towards the limit."""
-        is_trusted = self._evidence >= SIZES[-1] or self._kind == "given"
+        is_trusted = self._evidence >= SIZES[-1] or self._kind in ("given", "next line")
         if not (is_trusted and 0 <= self._at < len(self._source or self.text)):
             self._search(answers, limits.sizes_ahead if ahead else SIZES)
             if self._at < 0:
                 return NOTHING
-        length = SHORT_DRAFT if self._run < _LONG_RUN else min(_GROWTH * (self._run + ahead), limits.longest)
-        length += ahead
+        run = self._run + (self._lost.run if self._lost and self._kind == "next line" else 0)
+        length = ahead + (SHORT_DRAFT if run + ahead < _LONG_RUN else min(_GROWTH * (run + ahead), limits.longest))
         following = (self._source or self.text)[self._at : self._at + length]
         if self._source is _OWN_TEXT and len(following) < length:  # a match near the end is a loop, which goes on
             following = (following * length)[:length]
@@ -92,7 +103,7 @@ class CopyTracker:
 
     def propose_after(self, word: list[int], answers: str) -> Proposal:
         """What would follow a word that the sequence does not have yet."""
-        trial = CopyTracker([])
+        trial = CopyTracker([], self._line_ends)
         trial.given, trial.text = self.given, self.text + as_text(word)
         return trial.propose(answers, DraftLimits(SHORT_DRAFT, SIZES))
 
@@ -111,20 +122,27 @@ class CopyTracker:
                 self._source = _OWN_TEXT if source is text else source
                 self._at, self._evidence = end, size
         if self._lost:
-            self._resume(*self._lost, sizes)
+            self._resume(self._lost, sizes)
 
-    def _resume(self, lost_source: str | None, lost_at: int, lost_length: int, sizes: tuple[int, ...]) -> None:
-        """After an edit, a rewrite goes on a little beyond where it broke off, even if only a line's end matches."""
+    def _resume(self, lost: _LostCopy, sizes: tuple[int, ...]) -> None:
+        """After an edit, a rewrite goes on a little beyond where it broke off."""
         text = self.text
-        if len(text) - lost_length > _EDIT_TOKENS:
+        if len(text) - lost.text_length > _EDIT_TOKENS:
             self._lost = None
             return
-        source = lost_source or text
-        end = min(lost_at + _EDIT_TOKENS, len(source) - 1)
+        source = lost.source or text
+        end = min(lost.at + _EDIT_TOKENS, len(source) - 1)
+        if text[-1] in self._line_ends and not lost.has_ended_a_line:
+            # Most edits change one line, so the next line of the source is tried first, whatever matches.
+            lost.has_ended_a_line = True
+            if after := next((at + 1 for at in range(lost.at, end) if source[at] in self._line_ends), None):
+                self._source, self._at = lost.source, after
+                self._kind, self._evidence = "next line", 0
+                return
         for size in reversed(sizes):
             if size + _RESUME_BONUS < self._evidence:
                 return
-            if size <= len(text) and (found := source.find(text[-size:], max(lost_at - size, 0), end)) >= 0:
-                self._source, self._at = lost_source, found + size
+            if size <= len(text) and (found := source.find(text[-size:], max(lost.at - size, 0), end)) >= 0:
+                self._source, self._at = lost.source, found + size
                 self._kind, self._evidence = "resumed", size
                 return

@@ -6,6 +6,7 @@ SHORT_DRAFT = 12  # tokens, until a sequence has copied from one place for a whi
 LONGEST_DRAFT = 256
 MOST_EVIDENCE = 32
 SIZES = (1, 2, 3, 5, 8)  # of the n-grams that are searched for
+_LONG_MATCHES = (12, 20, MOST_EVIDENCE)
 
 
 class Kind(NamedTuple):
@@ -23,15 +24,18 @@ _SOURCES = (
     "word",  # a token that completes the healed tail elsewhere in the text
     "ngram",  # what followed the latest tokens elsewhere
     "resumed",  # the same, just after the place where a long copy broke off
+    "next line",  # the line after the one in which it broke off
 )
 
 
 def _kind(source: str, evidence: int) -> Kind:
     if source == "stem":
         return Kind(source, 0)
-    if evidence < 20:
-        return Kind(source, min(evidence, 8))
-    return Kind("copy", 20 if evidence < MOST_EVIDENCE else MOST_EVIDENCE)  # by now the source no longer matters
+    if source == "next line" and evidence >= 2:
+        return Kind("copy", MOST_EVIDENCE)  # it has found its place again
+    if evidence < _LONG_MATCHES[0]:
+        return Kind(source, min(evidence, SIZES[-1]))
+    return Kind("copy", max(size for size in _LONG_MATCHES if size <= evidence))  # the source no longer matters
 
 
 _EVIDENCES = range(MOST_EVIDENCE + 2 * LONGEST_DRAFT + 1)  # a proposal may cover two steps

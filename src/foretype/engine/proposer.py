@@ -25,6 +25,7 @@ class DraftProposer:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        _ = vocabulary.line_ends  # found now, not during a request
         self._answers: OrderedDict[str, str] = OrderedDict()
         self._rankings: OrderedDict[tuple[object, ...], Ranking] = OrderedDict()
 

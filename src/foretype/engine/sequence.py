@@ -47,7 +47,7 @@ class Sequence:
         self.in_flight: Part | None = None  # its part in the newest step that has not been committed
 
         # Drafts.
-        self.copies = CopyTracker(request.draft)
+        self.copies = CopyTracker(request.draft, vocabulary.line_ends)
         self.proposal = NOTHING  # for what follows `tokens`
 
         # The hand-off.

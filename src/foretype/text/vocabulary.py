@@ -56,6 +56,11 @@ class Vocabulary:
         return tokens[bisect_left(pieces, text) : bisect_left(pieces, text + b"\xff" * 1024)]
 
     @cached_property
+    def line_ends(self) -> frozenset[str]:
+        """The tokens with a line break, each as the character whose code is its id."""
+        return frozenset(chr(token) for token, piece in enumerate(self.pieces) if b"\n" in piece)
+
+    @cached_property
     def _sorted(self) -> tuple[list[bytes], list[int]]:
         tokens = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
         return [self.pieces[token] for token in tokens], tokens

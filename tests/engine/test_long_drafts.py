@@ -1,0 +1,88 @@
+"""A next-edit model rewrites a region of its prompt. The model here follows a script, so that the edit is known."""
+
+import random
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from foretype.engine.batcher import Features
+from foretype.engine.engine import Engine
+from foretype.kernels.backend import Capacity
+from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import StopConditions
+from foretype.protocol.step_timer import StepTimer
+from foretype.runner.host import HostRunner
+from foretype.text.prompt import text_prompt
+from foretype.text.tokenizer import Tokenizer
+from support import checkpoints
+from support.engines import generate, make_request
+from support.runners import OverlappingRunner
+
+REGION_TOKENS = 350
+NEW_LINE = "total = weigh(box, 3)\n"
+DEVICES = {  # the runner, its rows for a step, and the times of a small model
+    "cpu": (HostRunner, 128, (0.012, 0.0012)),
+    "gpu": (OverlappingRunner, 2048, (0.0025, 6e-6)),
+}
+
+
+class ScriptedBackend:
+    name = layout = memory = None
+
+    def __init__(self, script, vocabulary):
+        self.script, self.vocabulary = script, vocabulary
+
+    def forward(self, spans, requests):
+        [span] = spans
+        end = span.start + len(span.tokens) + 1
+        following = [self.script[min(place, len(self.script) - 1)] for place in range(end - span.wanted, end)]
+        logits = np.zeros((span.wanted, self.vocabulary), np.float32)
+        logits[np.arange(span.wanted), following] = 1
+        return logits
+
+    def wait(self):
+        pass
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(Checkpoint(checkpoints.SMOL))
+
+
+def rewrite(tokenizer, device, edit, seed):
+    """The number of steps, from the one that ends the prompt."""
+
+    def encode(text):
+        return text_prompt(tokenizer, text, heal=False).tokens
+
+    chance = random.Random(seed)
+    name = chance.choice(["argparse", "calendar", "configparser", "difflib", "pprint", "shutil", "tarfile"])
+    lines = Path(sysconfig.get_path("stdlib"), f"{name}.py").read_text().splitlines(keepends=True)
+    first = last = chance.randrange(100, len(lines) - 200)
+    while len(encode("".join(lines[first:last]))) < REGION_TOKENS:
+        last += 1
+    region = lines[first:last]
+    at = chance.choice([number for number, line in enumerate(region) if line.strip()][2:-2])
+    new = region[at][: -len(region[at].lstrip())] + NEW_LINE
+    edited = region[:at] + {"change": [new], "insert": [new, region[at]], "delete": []}[edit] + region[at + 1 :]
+    prompt = encode(
+        "".join([*lines[first - 40 : first], "<region>\n", *region, "</region>\n", *lines[last : last + 20]])
+    )
+    prompt += encode("Rewritten:\n<region>\n")
+    answer = [*encode("".join(edited)), 0]
+
+    kind, step_tokens, times = DEVICES[device]
+    capacity = Capacity(4096, step_tokens, 4, 128)
+    engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(*times))
+    engine.runner = kind(ScriptedBackend(prompt + answer, len(tokenizer.vocabulary.pieces)), capacity)
+    request = make_request(prompt, stopping=StopConditions(1000, 1000, stop_tokens=(0,)))
+    assert generate(engine, request) == [answer]
+    return engine.counters["steps"] - (len(prompt) - 1) // step_tokens
+
+
+@pytest.mark.parametrize(("edit", "most"), [("change", 25), ("insert", 28), ("delete", 18)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rewrite_with_one_edited_line_takes_few_steps(tokenizer, device, edit, most):
+    assert max(rewrite(tokenizer, device, edit, seed) for seed in range(8)) <= most
