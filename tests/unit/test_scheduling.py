@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.broker.queues import Ticket
+from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import Fault
 from foretype.protocol.messages import (
     Adopt,
@@ -55,13 +55,13 @@ class Bench:
     def send(self, to, message):
         self.sent[to].append(message)
 
-    def remove_entry(self, ticket):
-        self.entries.remove(ticket)
+    def remove_entry(self, entry):
+        self.entries.remove(entry)
 
     def submit(self, tokens=None, dispatch=True, **fields):
         request = make_request(tokens or prompt(10), **{"created": self.now} | fields)
-        self.entries.add(ticket := Ticket("queue", request.attempt.encode()))
-        self.dispatcher.on_request(request, ticket, self.now)
+        self.entries.add(entry := QueueEntry("queue", request.attempt.encode()))
+        self.dispatcher.on_request(request, entry, self.now)
         if dispatch:
             self.wait(0)
         return request.attempt
@@ -148,7 +148,7 @@ def test_a_keystroke_returns_to_the_worker_that_has_its_prefix(mode, through_pre
         )
     other_tenant = bench.submit(files[0], tenant="other")
     bench.wait(1)
-    assert bench.dispatcher.tasks[other_tenant].uncached == 600
+    assert bench.dispatcher.requests[other_tenant].uncached_tokens == 600
 
 
 def test_a_tail_goes_direct_when_prefill_would_have_to_compute_the_whole_prompt():
@@ -264,7 +264,7 @@ def test_a_request_that_would_be_late_is_refused_on_arrival():
         bench.submit(prompt(90))
     late, in_time = bench.submit(deadline=1.0), bench.submit(deadline=60.0)
     assert list(bench.told(Refused)) == [late] and bench.told(Refused)[late].retry_after_s > 0
-    assert in_time in bench.dispatcher.tasks
+    assert in_time in bench.dispatcher.requests
 
 
 @pytest.mark.parametrize("shared_cores", [False, True])
@@ -290,7 +290,7 @@ def test_a_request_that_would_wait_behind_long_streams_is_refused_on_arrival():
     for _ in range(2):
         bench.submit(max_tokens=400)
     late, in_time = bench.submit(deadline=2.0), bench.submit(deadline=9.0)
-    assert list(bench.told(Refused)) == [late] and in_time in bench.dispatcher.tasks
+    assert list(bench.told(Refused)) == [late] and in_time in bench.dispatcher.requests
 
 
 def test_resumed_work_goes_first_and_is_never_shed():
@@ -344,7 +344,7 @@ def test_a_newer_request_supersedes_its_session_in_any_order_of_arrival():
     overtaken, newest = bench.submit(session="s", created=2), bench.submit(session="s", created=3)
     assert list(bench.told(Superseded)) == [older, overtaken]
     assert Cancel(older) in bench.sent["prefill0"] and Cancel(older) in bench.sent["decode0"]
-    assert set(bench.dispatcher.tasks) == {other_tenant, newest}
+    assert set(bench.dispatcher.requests) == {other_tenant, newest}
 
 
 def test_a_retry_avoids_the_worker_that_its_gateway_saw_die():
@@ -382,9 +382,9 @@ def test_every_request_is_placed_once_or_ended_and_nothing_is_left(events):
         bench.wait(number / 1000 if event == "wait" else 0.001)
     for _ in attempts:
         bench.wait(0.02)
-        for attempt in bench.told(Placed).keys() & bench.dispatcher.tasks.keys():
+        for attempt in bench.told(Placed).keys() & bench.dispatcher.requests.keys():
             bench.finish(attempt)
     placements = Counter(message.attempt for message in bench.sent["gateway"] if isinstance(message, Placed))
     assert set(placements.values()) <= {1}
     assert set(attempts) == ended.union(placements, bench.told(Refused), bench.told(Superseded))
-    assert not bench.entries and not bench.dispatcher.tasks
+    assert not bench.entries and not bench.dispatcher.requests

@@ -1,73 +1,73 @@
-"""Predictions of time, so that a request which would be late is refused before it costs anything."""
+"""When a request is refused, and what its client is told. One that would be late is refused before it is computed."""
 
 import math
+from typing import NamedTuple
 
-from foretype_scheduler.fleet import Fleet, WorkerLoad
+from foretype.protocol.errors import Fault
+from foretype.protocol.messages import Request
+from foretype.startup.settings import SchedulerSettings
+from foretype_scheduler import estimates
+from foretype_scheduler.deployments import Deployment
 from foretype_scheduler.routing import Route
-from foretype_scheduler.task import Task, Work
+from foretype_scheduler.scheduled_request import ScheduledRequest, Work
 
-MARGIN = 1.25  # on predictions: what is admitted next will slow this request down too
-_LEARNING_RATE = 0.05
-
-
-class AnswerLengths:
-    """max_tokens says little about an answer that has stops, so recent answers say the rest."""
-
-    def __init__(self) -> None:
-        self._typical = 16.0
-
-    def expected(self, tokens_left: int, may_stop: bool) -> float:
-        return min(tokens_left, self._typical) if may_stop else tokens_left
-
-    def observe(self, tokens: int) -> None:
-        self._typical += _LEARNING_RATE * (tokens - self._typical)
+# Factors on estimated times.
+MARGIN = 1.25  # requests that are admitted later will slow this one down too
+RECHECK_MARGIN = 1 / MARGIN  # a request that has been admitted is refused only if it will clearly be late
 
 
-def seconds_to_answer(task: Task, route: Route) -> float:
-    priority, decode = task.request.priority, route.decode
-    seconds = task.steps * decode.step_timer.seconds(decode.counts[priority] + 1)
-    if route.prefill is None:
-        return seconds + route.uncached * decode.status.token_s
-    # Workers do short prompts first, so a longer one delays this by about this one's own length.
-    delays = (min(other.uncached, route.uncached) for other in route.prefill.rivals(priority))
-    return seconds + route.prefill.step_timer.seconds(route.uncached + sum(delays))
+class Refusal(NamedTuple):
+    reason: str  # a label for metrics and logs
+    text: str  # for the client
+    retry_after_s: float | None
+    fault: Fault = Fault.OVERLOADED
 
 
-def is_idle(task: Task, route: Route) -> bool:
-    """Then a request is tried whatever the prediction: it displaces nothing, and the next one finds its KV."""
-    return not any(worker.counts[task.request.priority] for worker in (route.decode, route.prefill) if worker)
+def expires_at(scheduled: ScheduledRequest, settings: SchedulerSettings) -> float:
+    """When a request that is still waiting is given up."""
+    deadline = scheduled.request.deadline or math.inf
+    if scheduled.request.resumed:
+        return deadline
+    return min(deadline, scheduled.arrived_at + settings.max_queue_wait_s)
 
 
-def seconds_until_answered(task: Task, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float) -> float:
-    """For a request that has to wait, by whichever stage is short. One worker stands for its fleet."""
-    priority = task.request.priority
-    if not decoders.open:
-        return 0.0
-    [decoder] = decoders.least_loaded(priority)
-    step_s = decoder.step_timer.seconds(min(decoder.status.max_running, decoder.counts[priority] + 1))
-    steps = _steps_until_a_free_slot(decoder, ahead.steps / len(decoders.open), priority, step_s, now) + task.steps
-    decode_s = steps * step_s + (ahead.direct / len(decoders.open) + task.work.direct) * decoder.status.token_s
-    if not (prefillers.open and ahead.prefilled + task.work.prefilled):
-        return decode_s
-
-    [prefiller] = prefillers.least_loaded(priority)
-    tokens = prefiller.sizes[priority] + ahead.prefilled / len(prefillers.open) + task.work.prefilled
-    prefill_s = tokens * prefiller.status.token_s
-    if prefiller.status.backend == "cpu" and prefiller.status.host == decoder.status.host:
-        # They share their cores. Prompts then reach the decode worker one by one, so its steps are hardly batched, and
-        # take up to half of the time.
-        return prefill_s + max(decode_s, min(ahead.steps * step_s, prefill_s))
-    return max(prefill_s * task.needs_prefill + task.steps * step_s, decode_s)
+def expired(request: Request, settings: SchedulerSettings, now: float) -> Refusal:
+    if request.deadline and request.deadline <= now:
+        return Refusal("deadline", "the deadline passed while the request was queued", None, Fault.DEADLINE)
+    return Refusal("queue_timeout", f"no worker had room within {settings.max_queue_wait_s:g} s", settings.aging_s)
 
 
-def _steps_until_a_free_slot(
-    decoder: WorkerLoad, steps_ahead: float, priority: int, step_s: float, now: float
-) -> float:
-    """The steps ahead are shared out over the slots as those become free."""
-    running = [max(task.steps - (now - task.placed_at) / step_s, 0) for task in decoder.rivals(priority)]
-    free_at = [0.0] * max(decoder.status.max_running - len(running), 0) + sorted(running)
-    total, soonest = steps_ahead, math.inf
-    for slots, steps in enumerate(free_at, start=1):
-        total += steps
-        soonest = min(soonest, total / slots)
-    return soonest
+def queue_full(scheduled: ScheduledRequest, deployment: Deployment, settings: SchedulerSettings, now: float) -> Refusal:
+    wait_s = estimates.seconds_from_backlog(scheduled, Work(), deployment.decoders, deployment.prefillers, now)
+    return Refusal("queue_full", f"the queue is full, with {settings.max_queue} requests", wait_s)
+
+
+def check_waiting(scheduled: ScheduledRequest, deployment: Deployment, margin: float, now: float) -> Refusal | None:
+    """Refuses a request that would miss its deadline behind the work that is ahead of it in the backlog."""
+    request = scheduled.request
+    if not request.deadline or request.resumed:
+        return None
+    ahead = deployment.backlog.work_ahead(scheduled)
+    seconds = estimates.seconds_from_backlog(scheduled, ahead, deployment.decoders, deployment.prefillers, now)
+    return _if_late(seconds * margin, request.deadline - now)
+
+
+def check_route(scheduled: ScheduledRequest, route: Route, now: float) -> Refusal | None:
+    """Refuses a request that would miss its deadline on the workers that were chosen for it."""
+    request = scheduled.request
+    if not request.deadline or request.resumed:
+        return None
+    if _is_idle(route, request.priority):
+        return None  # try it whatever the estimate: it delays nobody, and the next keystroke will find its KV
+    return _if_late(estimates.seconds_on_route(scheduled, route) * MARGIN, request.deadline - now)
+
+
+def _is_idle(route: Route, priority: int) -> bool:
+    return all(worker.counts[priority] == 0 for worker in (route.decode, route.prefill) if worker)
+
+
+def _if_late(needed_s: float, left_s: float) -> Refusal | None:
+    if needed_s <= left_s:
+        return None
+    text = f"the answer would take about {needed_s * 1000:.0f} ms, and the deadline is in {left_s * 1000:.0f} ms"
+    return Refusal("would_be_late", text, needed_s - left_s)

@@ -1,4 +1,4 @@
-"""The order of waiting requests: by class, then by each tenant's share of tokens, then by the chosen order."""
+"""The order of waiting requests: by priority class, then by each tenant's share of tokens, then by `--order`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -7,50 +7,51 @@ from itertools import islice
 from sortedcontainers import SortedKeyList
 
 from foretype.protocol.messages import Priority
-from foretype_scheduler.task import Task, Work
+from foretype_scheduler.scheduled_request import ScheduledRequest, Work
 
-_ASSUMED_DEADLINE_S = 10.0  # for ordering only, so that requests without one are not passed for ever
-_LOOKAHEAD = 8  # of one tenant's requests, when the first ones have no room
+_ASSUMED_DEADLINE_S = 10.0  # for ordering only, so that a request without a deadline is not overtaken for ever
+_LOOKAHEAD = 8  # how many of one tenant's requests are tried when its first ones find no room
 
-_ORDERS: dict[str, Callable[[Task], tuple[float, int]]] = {
-    "deadline": lambda task: (task.request.deadline or task.request.created + _ASSUMED_DEADLINE_S, task.serial),
-    "fifo": lambda task: (task.request.created, task.serial),
-    "sjf": lambda task: (task.cost, task.serial),
+_ORDERS: dict[str, Callable[[ScheduledRequest], float]] = {
+    "deadline": lambda scheduled: scheduled.request.deadline or scheduled.request.created + _ASSUMED_DEADLINE_S,
+    "fifo": lambda scheduled: scheduled.request.created,
+    "sjf": lambda scheduled: scheduled.cost,
 }
 
 
 @dataclass(eq=False)
 class _Tenant:
     name: str
-    tasks: SortedKeyList
+    waiting: SortedKeyList
     served: float  # tokens, on its class's virtual clock
-    cost: float = 0.0  # of its waiting tasks
-    sheddable: int = 0  # those of them that are not resumed
+    cost: float = 0.0  # of its waiting requests
+    sheddable: int = 0  # how many of them are not resumed
 
 
 @dataclass
-class _Class:
-    tenants: dict[str, _Tenant] = field(default_factory=dict)  # those with something waiting
-    turns: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda each: (each.served, each.name)))
-    by_length: SortedKeyList = field(
+class _PriorityClass:
+    # The tenants that have something waiting: by name, by whose turn it is, and by how much could be shed.
+    tenants: dict[str, _Tenant] = field(default_factory=dict)
+    by_served: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda each: (each.served, each.name)))
+    by_sheddable: SortedKeyList = field(
         default_factory=lambda: SortedKeyList(key=lambda each: (each.sheddable, each.name))
     )
-    debts: dict[str, float] = field(default_factory=dict)  # `served`, for tenants with nothing waiting
-    arrivals: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda task: task.serial))
-    clock: float = 0.0
+    served_of_idle: dict[str, float] = field(default_factory=dict)  # `served`, for tenants with nothing waiting
+    arrivals: SortedKeyList = field(default_factory=lambda: SortedKeyList(key=lambda scheduled: scheduled.serial))
+    virtual_clock: float = 0.0
+    last_served_at: float = 0.0
+    # Totals of the waiting requests.
     cost: float = 0.0
     work: Work = field(default_factory=Work)
     sheddable: int = 0
-    last_served: float = 0.0
 
 
 class Backlog:
-    """Start-time fair queueing: an idle tenant saves up no credit, and a busy one cannot shed its debt by pausing."""
+    """Start-time fair queueing: an idle tenant saves up no credit, and a busy one cannot clear its debt by pausing."""
 
     def __init__(self, order: str) -> None:
-        # Resumed requests have waited their turn once, and some have a client in mid-stream.
-        self._order = lambda task: (not task.request.resumed, _ORDERS[order](task))
-        self._classes = [_Class() for _ in Priority]
+        self._order = _ORDERS[order]
+        self._classes = [_PriorityClass() for _ in Priority]
 
     @property
     def sheddable(self) -> int:
@@ -60,80 +61,96 @@ class Backlog:
     def count(self, priority: Priority) -> int:
         return len(self._classes[priority].arrivals)
 
-    def add(self, task: Task) -> None:
-        queue, name = self._classes[task.request.priority], task.request.tenant
+    def add(self, scheduled: ScheduledRequest) -> None:
+        queue = self._classes[scheduled.request.priority]
+        name = scheduled.request.tenant
         tenant = queue.tenants.get(name)
         if tenant is None:
-            served = max(queue.debts.pop(name, 0.0), queue.clock)
-            tenant = queue.tenants[name] = _Tenant(name, SortedKeyList(key=self._order), served)
-            queue.turns.add(tenant)
+            served = max(queue.served_of_idle.pop(name, 0.0), queue.virtual_clock)
+            tenant = _Tenant(name, SortedKeyList(key=self._sort_key), served)
+            queue.tenants[name] = tenant
+            queue.by_served.add(tenant)
         else:
-            queue.by_length.remove(tenant)
-        tenant.tasks.add(task)
-        _account(queue, tenant, task, +1)
-        queue.by_length.add(tenant)
-        queue.arrivals.add(task)
+            queue.by_sheddable.remove(tenant)
+        tenant.waiting.add(scheduled)
+        _adjust_totals(queue, tenant, scheduled, +1)
+        queue.by_sheddable.add(tenant)
+        queue.arrivals.add(scheduled)
 
-    def remove(self, task: Task, served_at: float | None = None) -> None:
-        """With `served_at`, its tenant is charged for it."""
-        queue = self._classes[task.request.priority]
-        tenant = queue.tenants[task.request.tenant]
-        queue.turns.remove(tenant)
-        queue.by_length.remove(tenant)
-        queue.arrivals.remove(task)
-        tenant.tasks.remove(task)
-        _account(queue, tenant, task, -1)
+    def remove(self, scheduled: ScheduledRequest, served_at: float | None = None) -> None:
+        """With `served_at`, the request's cost is charged to its tenant."""
+        queue = self._classes[scheduled.request.priority]
+        tenant = queue.tenants[scheduled.request.tenant]
+        queue.by_served.remove(tenant)
+        queue.by_sheddable.remove(tenant)
+        queue.arrivals.remove(scheduled)
+        tenant.waiting.remove(scheduled)
+        _adjust_totals(queue, tenant, scheduled, -1)
         if served_at is not None:
-            queue.clock = min(tenant.served, queue.turns[0].served) if queue.turns else tenant.served
-            queue.last_served = served_at
-            tenant.served += task.cost
-        if tenant.tasks:
-            queue.turns.add(tenant)
-            queue.by_length.add(tenant)
+            # The clock stands at the least served of the tenants that were waiting.
+            queue.virtual_clock = min(tenant.served, queue.by_served[0].served) if queue.by_served else tenant.served
+            queue.last_served_at = served_at
+            tenant.served += scheduled.cost
+        if tenant.waiting:
+            queue.by_served.add(tenant)
+            queue.by_sheddable.add(tenant)
         else:
             del queue.tenants[tenant.name]
-            queue.debts[tenant.name] = tenant.served
+            queue.served_of_idle[tenant.name] = tenant.served
 
-    def in_order(self) -> Iterator[Task]:
-        """Valid until the backlog changes."""
+    def in_order(self) -> Iterator[ScheduledRequest]:
+        """The iterator is valid until the backlog changes."""
         for queue in self._classes:
-            for tenant in queue.turns:
-                yield from islice(tenant.tasks, _LOOKAHEAD)
+            for tenant in queue.by_served:
+                yield from islice(tenant.waiting, _LOOKAHEAD)
 
-    def work_ahead(self, task: Task) -> Work:
-        """Roughly what will be served before a waiting task."""
-        priority = task.request.priority
+    def work_ahead(self, scheduled: ScheduledRequest) -> Work:
+        """Roughly what will be served before a waiting request."""
+        priority = scheduled.request.priority
         queue = self._classes[priority]
-        tenant = queue.tenants[task.request.tenant]
-        own = tenant.cost * tenant.tasks.index(task) / len(tenant.tasks)
-        others = min(queue.cost - tenant.cost, (own + task.cost) * (len(queue.tenants) - 1))
-        ahead = Work().plus(queue.work, (own + others) / max(queue.cost, 1))
-        for above in self._classes[:priority]:
-            ahead = ahead.plus(above.work)
+        tenant = queue.tenants[scheduled.request.tenant]
+        own_cost = tenant.cost * tenant.waiting.index(scheduled) / len(tenant.waiting)
+        # Meanwhile each other tenant is served as much as this one, if it has that much waiting.
+        other_tenants = len(queue.tenants) - 1
+        others_cost = min(queue.cost - tenant.cost, (own_cost + scheduled.cost) * other_tenants)
+        share_of_class = (own_cost + others_cost) / max(queue.cost, 1)
+        ahead = Work().plus(queue.work, share_of_class)
+        for more_urgent in self._classes[:priority]:
+            ahead = ahead.plus(more_urgent.work)
         return ahead
 
-    def newest(self, count: int) -> list[Task]:
-        """Of each class."""
-        return [task for queue in self._classes for task in islice(reversed(queue.arrivals), count)]
+    def newest_of_each_class(self, count: int) -> list[ScheduledRequest]:
+        return [scheduled for queue in self._classes for scheduled in islice(reversed(queue.arrivals), count)]
 
-    def least_important(self) -> Task:
+    def first_to_shed(self) -> ScheduledRequest:
         """The last in line of the tenant with the most waiting, in the lowest class that has any."""
         queue = next(queue for queue in reversed(self._classes) if queue.sheddable)
-        task: Task = queue.by_length[-1].tasks[-1]
-        return task
+        greediest = queue.by_sheddable[-1]
+        scheduled: ScheduledRequest = greediest.waiting[-1]
+        return scheduled
 
-    def promote_starved(self, now: float, patience_s: float) -> None:
-        """Aging. A class that has stood still gives one request to the top class: never a flood of them."""
-        for queue in self._classes[1:]:
-            if queue.arrivals and now - max(queue.arrivals[0].arrived, queue.last_served) > patience_s:
-                task = queue.arrivals[0]
-                self.remove(task, served_at=now)
-                task.request.priority = Priority.INTERACTIVE
-                self.add(task)
+    def promote_starved(self, now: float, aging_s: float) -> None:
+        """A class that has not been served for `aging_s` moves its oldest request to the top class.
+
+        That counts as being served, so promotions come one at a time and cannot flood the top class.
+        """
+        for queue in self._classes[Priority.STANDARD :]:
+            if not queue.arrivals:
+                continue
+            oldest = queue.arrivals[0]
+            if now - max(oldest.arrived_at, queue.last_served_at) > aging_s:
+                self.remove(oldest, served_at=now)
+                oldest.request.priority = Priority.INTERACTIVE
+                self.add(oldest)
+
+    def _sort_key(self, scheduled: ScheduledRequest) -> tuple[bool, float, int]:
+        # Resumed requests go first: they have waited their turn once, and some have a client in mid-stream.
+        return not scheduled.request.resumed, self._order(scheduled), scheduled.serial
 
 
-def _account(queue: _Class, tenant: _Tenant, task: Task, sign: int) -> None:
+def _adjust_totals(queue: _PriorityClass, tenant: _Tenant, scheduled: ScheduledRequest, sign: int) -> None:
     for totals in (queue, tenant):
-        totals.cost += sign * task.cost
-        totals.sheddable += sign * (not task.request.resumed)
-    queue.work = queue.work.plus(task.work, sign)
+        totals.cost += sign * scheduled.cost
+        if not scheduled.request.resumed:
+            totals.sheddable += sign
+    queue.work = queue.work.plus(scheduled.work, sign)

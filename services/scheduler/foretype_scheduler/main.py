@@ -5,7 +5,7 @@ import logging
 
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster, Lapsed
-from foretype.broker.queues import QueueConsumer, Ticket
+from foretype.broker.queues import QueueConsumer, QueueEntry
 from foretype.protocol.messages import MemberStatus, Message, Request, Role
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings
@@ -14,6 +14,8 @@ from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
 
 log = logging.getLogger("foretype.scheduler")
+
+_SHORTEST_TIMER_S = 0.001
 
 
 class Scheduler:
@@ -35,15 +37,26 @@ class Scheduler:
     async def _keep_dispatching(self) -> None:
         while await self._wake.wait():
             self._wake.clear()
+            if self._dispatcher is None:
+                continue
             now = self._link.now()
-            if self._dispatcher and (due := self._dispatcher.dispatch(now)):
-                # A local timer, as Redis's BLOCK is only as fine as the server's tick.
-                asyncio.get_running_loop().call_later(max(due - now, 0.001), self._wake.set)
+            next_round_at = self._dispatcher.dispatch(now)
+            if next_round_at:
+                # Use a local timer: the time-out of a blocking Redis read is only as precise as the server's tick.
+                delay_s = max(next_round_at - now, _SHORTEST_TIMER_S)
+                asyncio.get_running_loop().call_later(delay_s, self._wake.set)
 
     async def drain(self) -> None:
-        """A standby takes over at once. Without one, what is waiting is sent off first, and then runs by itself."""
+        """Returns at once if a standby can take over, and else when the backlog is empty.
+
+        Requests that have been sent to workers need no scheduler.
+        """
         self._draining = True
-        await until(lambda: self._has_standby or not (self._dispatcher and self._dispatcher.waiting))
+        await until(lambda: self._has_standby or self._waiting == 0)
+
+    @property
+    def _waiting(self) -> int:
+        return self._dispatcher.waiting if self._dispatcher else 0
 
     def status(self) -> MemberStatus:
         return MemberStatus(
@@ -51,15 +64,14 @@ class Scheduler:
             draining=self._draining,
             metrics=self._monitor.address,
             needs_prefill=self._settings.disaggregation == "always",
-            waiting=self._dispatcher.waiting if self._dispatcher else 0,
+            waiting=self._waiting,
         )
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._telemetry.on_cluster(cluster, self._dispatcher)
         statuses = cluster.members.values()
-        self._has_standby = (
-            any(status.role is Role.SCHEDULER and not status.draining for status in statuses) and self._draining
-        )
+        if self._draining:
+            self._has_standby = any(status.role is Role.SCHEDULER and not status.draining for status in statuses)
         if cluster.leader != self._link.id:
             if self._dispatcher:
                 raise Lapsed("it no longer leads")  # somebody removed or changed the leader's key
@@ -83,12 +95,12 @@ class Scheduler:
     def send(self, to: str, message: Message) -> None:
         self._link.send(to, message)
 
-    def remove_entry(self, ticket: Ticket) -> None:
-        self._queues.remove(ticket)
+    def remove_entry(self, entry: QueueEntry) -> None:
+        self._queues.remove(entry)
 
-    def _on_request(self, request: Request, ticket: Ticket) -> None:
+    def _on_request(self, request: Request, entry: QueueEntry) -> None:
         assert self._dispatcher  # only a leader follows queues
-        self._dispatcher.on_request(request, ticket, self._link.now())
+        self._dispatcher.on_request(request, entry, self._link.now())
         self._wake.set()
 
 

@@ -4,63 +4,72 @@ from dataclasses import dataclass, field
 
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.fleet import WorkerLoad
-from foretype_scheduler.task import Task
+from foretype_scheduler.scheduled_request import ScheduledRequest
 
-Closed = list[tuple[WorkerLoad, list[Task]]]
+_SMALLEST_BUCKET_TOKENS = 64
+
+_Group = tuple[str, int]  # a worker's id and a length bucket
 
 
 @dataclass
-class _Batch:
+class PendingBatch:
+    worker: WorkerLoad
     closes_at: float
-    tasks: list[Task] = field(default_factory=list)
+    requests: list[ScheduledRequest] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
-        return sum(task.uncached for task in self.tasks)
+        return sum(scheduled.uncached_tokens for scheduled in self.requests)
 
 
 class Microbatcher:
-    """A worker has one model, revision and tokenizer, so a group is a worker and a length bucket.
+    """A worker has one model, revision and tokenizer, so requests are grouped by worker and length bucket.
 
-    Sampling options are per row, and split nothing.
+    Sampling options are per row, so they do not affect the grouping.
     """
 
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
-        self._open: dict[tuple[WorkerLoad, int], _Batch] = {}  # the earliest to close first
-        self._full: Closed = []
+        self._open: dict[_Group, PendingBatch] = {}  # the earliest to close first
+        self._closed: list[PendingBatch] = []
 
-    def add(self, worker: WorkerLoad, task: Task, now: float) -> None:
-        group, limits = (worker, _bucket(task)), self._settings
-        if group in self._open and self._open[group].tokens + task.uncached > limits.max_batch_tokens:
+    def add(self, scheduled: ScheduledRequest, worker: WorkerLoad, now: float) -> None:
+        settings = self._settings
+        group = (worker.id, _length_bucket(scheduled))
+        if group in self._open and self._open[group].tokens + scheduled.uncached_tokens > settings.max_batch_tokens:
             self._close(group)
-        batch = self._open.setdefault(group, _Batch(now + limits.max_batch_delay_ms / 1000))
-        batch.tasks.append(task)
-        if len(batch.tasks) >= limits.max_batch_size or batch.tokens >= limits.max_batch_tokens:
+        if group not in self._open:
+            self._open[group] = PendingBatch(worker, closes_at=now + settings.max_batch_delay_ms / 1000)
+        batch = self._open[group]
+        batch.requests.append(scheduled)
+        if len(batch.requests) >= settings.max_batch_size or batch.tokens >= settings.max_batch_tokens:
             self._close(group)
 
-    def discard(self, worker: WorkerLoad, task: Task) -> None:
-        batch = self._open.get((worker, _bucket(task)))
-        if batch and task in batch.tasks:
-            batch.tasks.remove(task)
+    def discard(self, scheduled: ScheduledRequest, worker_id: str) -> None:
+        batch = self._open.get((worker_id, _length_bucket(scheduled)))
+        if batch and scheduled in batch.requests:
+            batch.requests.remove(scheduled)
 
-    def take_closed(self, now: float) -> Closed:
-        """Those that are full or due, and all whose worker has nothing else to do."""
+    def take_closed(self, now: float) -> list[PendingBatch]:
+        """The batches that are full or due, and all whose worker has nothing else to do."""
         for group, batch in list(self._open.items()):
-            is_idle = all(task.ticket for task in group[0].tasks)  # a task keeps its ticket until it is sent
-            if batch.closes_at <= now or is_idle:
+            worker_is_busy = any(scheduled.is_sent for scheduled in batch.worker.placed)
+            if batch.closes_at <= now or not worker_is_busy:
                 self._close(group)
-        closed, self._full = self._full, []
+        closed, self._closed = self._closed, []
         return closed
 
     def next_closing(self) -> float | None:
         return next((batch.closes_at for batch in self._open.values()), None)
 
-    def _close(self, group: tuple[WorkerLoad, int]) -> None:
-        if tasks := self._open.pop(group).tasks:
-            self._full.append((group[0], tasks))
+    def _close(self, group: _Group) -> None:
+        batch = self._open.pop(group)
+        if batch.requests:
+            self._closed.append(batch)
 
 
-def _bucket(task: Task) -> int:
-    """Up to 64 tokens to compute, up to 256, up to 1,024, and so on."""
-    return ((max(task.uncached, 64) - 1).bit_length() + 1) // 2
+def _length_bucket(scheduled: ScheduledRequest) -> int:
+    """Buckets end at powers of 4: up to 64 tokens to compute, up to 256, up to 1,024, and so on."""
+    tokens = max(scheduled.uncached_tokens, _SMALLEST_BUCKET_TOKENS)
+    log2_rounded_up = (tokens - 1).bit_length()
+    return (log2_rounded_up + 1) // 2

@@ -2,45 +2,56 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Container
 from itertools import islice
 
 from foretype.kv import BLOCK_TOKENS
 
-_CANDIDATES = 3
+_MAX_BEST_HOLDERS = 3
 
 
 class PrefixIndex:
-    """Each worker's entries are evicted as its pool's blocks are: least recently used first, and ends before starts."""
+    """It evicts as a worker's pool does: the least recently used first, and a prompt's end before its start."""
 
     def __init__(self) -> None:
-        self._holders: dict[int, dict[str, None]] = {}  # prefix: workers, the latest last
-        self._held: dict[str, OrderedDict[int, None]] = {}
+        # The inner dictionaries serve as ordered sets, with the newest last.
+        self._workers_by_prefix: dict[int, dict[str, None]] = {}
+        self._prefixes_by_worker: dict[str, OrderedDict[int, None]] = {}
 
-    def record(self, worker: str, prefixes: list[int], capacity: int) -> None:
-        held = self._held.setdefault(worker, OrderedDict())
-        for prefix in reversed(prefixes):
+    def record(self, worker: str, prefix_hashes: list[int], capacity: int) -> None:
+        held = self._prefixes_by_worker.setdefault(worker, OrderedDict())
+        for prefix in reversed(prefix_hashes):
             if prefix in held:
                 held.move_to_end(prefix)
             else:
                 held[prefix] = None
-                self._holders.setdefault(prefix, {})[worker] = None
+                self._workers_by_prefix.setdefault(prefix, {})[worker] = None
         while len(held) > capacity:
-            self._drop(worker, held.popitem(last=False)[0])
+            oldest, _ = held.popitem(last=False)
+            self._remove_holder(worker, oldest)
 
     def forget(self, worker: str) -> None:
-        for prefix in self._held.pop(worker, ()):
-            self._drop(worker, prefix)
+        for prefix in self._prefixes_by_worker.pop(worker, ()):
+            self._remove_holder(worker, prefix)
 
-    def cached_tokens(self, worker: str, prefixes: list[int]) -> int:
-        held = self._held.get(worker, ())
-        return BLOCK_TOKENS * bisect_left(prefixes, True, key=lambda prefix: prefix not in held)
+    def cached_tokens(self, worker: str, prefix_hashes: list[int]) -> int:
+        return BLOCK_TOKENS * _matching_blocks(prefix_hashes, self._prefixes_by_worker.get(worker, ()))
 
-    def best_holders(self, prefixes: list[int]) -> list[str]:
-        """A few of the workers that have the most of this prompt."""
-        depth = bisect_left(prefixes, True, key=lambda prefix: prefix not in self._holders)
-        return list(islice(reversed(self._holders[prefixes[depth - 1]]), _CANDIDATES)) if depth else []
+    def best_holders(self, prefix_hashes: list[int]) -> list[str]:
+        """A few of the workers that have the most of this prompt, the newest first."""
+        blocks = _matching_blocks(prefix_hashes, self._workers_by_prefix)
+        if not blocks:
+            return []
+        holders = self._workers_by_prefix[prefix_hashes[blocks - 1]]
+        return list(islice(reversed(holders), _MAX_BEST_HOLDERS))
 
-    def _drop(self, worker: str, prefix: int) -> None:
-        del self._holders[prefix][worker]
-        if not self._holders[prefix]:
-            del self._holders[prefix]
+    def _remove_holder(self, worker: str, prefix: int) -> None:
+        holders = self._workers_by_prefix[prefix]
+        del holders[worker]
+        if not holders:
+            del self._workers_by_prefix[prefix]
+
+
+def _matching_blocks(prefix_hashes: list[int], known: Container[int]) -> int:
+    """A binary search is enough: where a prefix is known, so are all shorter ones."""
+    return bisect_left(prefix_hashes, True, key=lambda prefix: prefix not in known)

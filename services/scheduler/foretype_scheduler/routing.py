@@ -1,61 +1,92 @@
-"""The choice of workers for a request."""
+"""The choice of workers for a request. Costs are in prompt tokens to compute."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from foretype.startup.settings import SchedulerSettings
-from foretype_scheduler.fleet import Fleet, WorkerLoad
-from foretype_scheduler.task import Task
+from foretype_scheduler.fleet import ALL_PRIORITIES, Fleet, WorkerLoad
+from foretype_scheduler.scheduled_request import ScheduledRequest
 
-_SEQUENCE_TOKENS = 16  # sharing a decode worker with one more sequence is as bad as computing this many tokens
-_EDITOR_TOKENS = 32  # an editor's worker also has the last, partial block, which the index cannot see
+_COST_PER_SEQUENCE = 16  # of sharing a decode worker with one more sequence
+_EDITOR_DISCOUNT = 32  # an editor's worker also has the last, partial block, which the prefix index does not record
 
 
 @dataclass(frozen=True)
 class Route:
     decode: WorkerLoad
     prefill: WorkerLoad | None
-    uncached: int  # on whichever of them computes the prompt
+    uncached_tokens: int  # on whichever of them computes the prompt
 
 
 class NoRoom(Enum):
-    DECODE = auto()  # nothing behind this request may pass it, or a large one would never fit
-    PREFILL = auto()  # others may go straight to decode, or have a prompt of another length
+    DECODE = auto()  # later requests must wait too, or they would keep taking the room that a large one needs
+    PREFILL = auto()  # later requests may pass: they may go straight to decode, or have a prompt of another length
 
 
-def route(
-    task: Task, decoders: Fleet, prefillers: Fleet, editors_worker: str, settings: SchedulerSettings
+def choose_route(
+    scheduled: ScheduledRequest, decoders: Fleet, prefillers: Fleet, editors_worker: str, settings: SchedulerSettings
 ) -> Route | NoRoom:
-    priority = task.request.priority
-    # Where a prefill worker is computing this very prompt, its KV is bound for some decode worker already.
-    bound_for = {
-        other.decode.id: other
-        for name in prefillers.cache.best_holders(task.prefixes)
-        for other in prefillers.open[name].tasks
-        if other.decode and task.prefixes and other.prefixes[-1:] == task.prefixes[-1:]
-    }
-
-    def decode_cost(worker: WorkerLoad) -> int:
-        uncached = 0 if worker.id in bound_for else decoders.uncached(worker, task)
-        return uncached + _SEQUENCE_TOKENS * worker.counts[priority] - _EDITOR_TOKENS * (worker.id == editors_worker)
-
-    roomy = [worker for worker in decoders.candidates(task, [editors_worker, *bound_for]) if worker.has_room(task, 0)]
-    if not roomy:
+    decode = _choose_decode_worker(scheduled, decoders, prefillers, editors_worker)
+    if decode is None:
         return NoRoom.DECODE
-    decode = min(roomy, key=lambda worker: (decode_cost(worker), worker.counts[-1]))
-    direct = Route(decode, None, decoders.uncached(decode, task))
+
+    direct = Route(decode, None, decoders.uncached_tokens(scheduled, decode.id))
+    if scheduled.request.suspect:
+        return direct  # it may crash the workers that run it, so give it to only one
     may_go_direct = settings.disaggregation == "auto"
-    if task.request.suspect:
-        return direct  # it should endanger one worker, not two
-    if may_go_direct and (direct.uncached <= settings.direct_tail_tokens or not prefillers.open):
+    has_short_tail = direct.uncached_tokens <= settings.direct_tail_tokens
+    if may_go_direct and (has_short_tail or not prefillers.accepting):
         return direct
 
-    routes = [Route(decode, worker, prefillers.uncached(worker, task)) for worker in prefillers.candidates(task)]
-    if may_go_direct and all(2 * direct.uncached <= other.uncached for other in routes):
-        return direct  # a prefill worker would mostly compute what the decode worker has
-    costs = {
-        other: other.uncached + other.prefill.sizes[priority] * (other.uncached > settings.direct_tail_tokens)
-        for other in routes
-        if other.prefill and other.prefill.has_room(task, other.uncached)
-    }
-    return min(costs, key=costs.__getitem__) if costs else NoRoom.PREFILL
+    uncached = {worker: prefillers.uncached_tokens(scheduled, worker.id) for worker in prefillers.candidates(scheduled)}
+    if may_go_direct and all(tokens >= 2 * direct.uncached_tokens for tokens in uncached.values()):
+        return direct  # a prefill worker would mostly compute again what the decode worker has cached
+    prefill = _choose_prefill_worker(uncached, scheduled.request.priority, settings)
+    if prefill is None:
+        return NoRoom.PREFILL
+    return Route(decode, prefill, uncached[prefill])
+
+
+def _choose_decode_worker(
+    scheduled: ScheduledRequest, decoders: Fleet, prefillers: Fleet, editors_worker: str
+) -> WorkerLoad | None:
+    receivers = _receivers_of_same_prompt(scheduled, prefillers)
+
+    def cost_then_load(worker: WorkerLoad) -> tuple[int, int]:
+        cost = _COST_PER_SEQUENCE * worker.counts[scheduled.request.priority]
+        if worker.id not in receivers:
+            cost += decoders.uncached_tokens(scheduled, worker.id)
+        if worker.id == editors_worker:
+            cost -= _EDITOR_DISCOUNT
+        return cost, worker.counts[ALL_PRIORITIES]
+
+    candidates = decoders.candidates(scheduled, [editors_worker, *receivers])
+    with_room = [worker for worker in candidates if worker.has_room_to_decode(scheduled)]
+    return min(with_room, key=cost_then_load, default=None)
+
+
+def _receivers_of_same_prompt(scheduled: ScheduledRequest, prefillers: Fleet) -> list[str]:
+    """The decode workers that will soon have this prompt's KV, because another request is being prefilled with it."""
+    if not scheduled.prefix_hashes:
+        return []
+    whole_prompt = scheduled.prefix_hashes[-1]
+    receivers = []
+    for worker_id in prefillers.best_holders(scheduled):
+        for other in prefillers.accepting[worker_id].placed:
+            if other.decode_worker and other.prefix_hashes and other.prefix_hashes[-1] == whole_prompt:
+                receivers.append(other.decode_worker)
+    return receivers
+
+
+def _choose_prefill_worker(
+    uncached: dict[WorkerLoad, int], priority: int, settings: SchedulerSettings
+) -> WorkerLoad | None:
+    """`uncached` has the candidates, each with the tokens that it would compute."""
+
+    def cost(worker: WorkerLoad) -> int:
+        if uncached[worker] <= settings.direct_tail_tokens:
+            return uncached[worker]  # workers compute short prompts first, so it would not wait behind the others
+        return uncached[worker] + worker.sizes[priority]
+
+    with_room = [worker for worker, tokens in uncached.items() if worker.has_room_to_prefill(priority, tokens)]
+    return min(with_room, key=cost, default=None)

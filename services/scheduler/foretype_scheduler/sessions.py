@@ -1,26 +1,33 @@
-"""Editors: the decode worker that each was last on, and for those that name a session, its newest request."""
+"""Editors: the decode worker that each was last on, and for those that name a session, its open requests."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from foretype_scheduler.task import Task
+from foretype_scheduler.scheduled_request import ScheduledRequest
 
 MAX_SESSIONS = 100_000
 
 
 @dataclass(slots=True)
 class Session:
-    newest: float = 0.0
+    newest_created: float = 0.0  # requests that were created before this are superseded
     decode_worker: str = ""
-    tasks: set[Task] = field(default_factory=set)
+    open_requests: set[ScheduledRequest] = field(default_factory=set)
+
+    def supersede_before(self, created: float) -> list[ScheduledRequest]:
+        """Returns the open requests that are no longer wanted."""
+        self.newest_created = max(self.newest_created, created)
+        return [scheduled for scheduled in self.open_requests if scheduled.request.created < self.newest_created]
 
 
 class Sessions:
+    """The least recently used are forgotten first."""
+
     def __init__(self) -> None:
         self._sessions: OrderedDict[tuple[str, str], Session] = OrderedDict()
 
     def get(self, tenant: str, name: str) -> Session:
-        """A request without a session gets one of its own."""
+        """An empty name gives a new session that is not kept."""
         if not name:
             return Session()
         session = self._sessions.setdefault((tenant, name), Session())

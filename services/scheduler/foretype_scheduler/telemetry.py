@@ -11,7 +11,7 @@ from foretype.telemetry.logs import about
 from foretype.telemetry.metrics import COUNTS, SECONDS
 from foretype.telemetry.tracing import report_stage
 from foretype_scheduler.dispatcher import Dispatcher
-from foretype_scheduler.task import Task
+from foretype_scheduler.scheduled_request import ScheduledRequest
 
 log = logging.getLogger("foretype.scheduler")
 
@@ -30,22 +30,23 @@ _REFUSALS = Counter("foretype_refusals", "Requests shed or timed out in a queue.
 
 class Telemetry:
     def __init__(self) -> None:
-        self._models: set[str] = set()  # one whose workers are all gone still shows, with 0
+        self._models: set[str] = set()  # all ever seen, so that one whose workers are gone reports 0
 
-    def on_dispatched(self, tasks: list[Task], now: float) -> None:
-        role = Role.PREFILL if tasks[0].prefill else Role.DECODE
+    def on_dispatched(self, batch: list[ScheduledRequest], now: float) -> None:
+        role = Role.PREFILL if batch[0].prefill_worker else Role.DECODE
         if role is Role.PREFILL:
-            _MICROBATCH.labels(tasks[0].request.model).observe(len(tasks))
-        for task in tasks:
-            request, waited_s = task.request, now - task.arrived
+            _MICROBATCH.labels(batch[0].request.model).observe(len(batch))
+        for scheduled in batch:
+            request = scheduled.request
+            waited_s = now - scheduled.arrived_at
             _WAIT.labels(request.model, request.priority.label, role).observe(waited_s)
             report_stage("queue", request.traceparent, waited_s, attempt=request.attempt, to=role.value)
-            log.debug("dispatched", extra=about(request.attempt, to=role, batch=len(tasks)))
+            log.debug("dispatched", extra=about(request.attempt, to=role, batch=len(batch)))
 
-    def on_refused(self, task: Task, reason: str, now: float) -> None:
-        request = task.request
+    def on_refused(self, scheduled: ScheduledRequest, reason: str, now: float) -> None:
+        request = scheduled.request
         _REFUSALS.labels(request.model, request.priority.label, reason).inc()
-        report_stage("queue", request.traceparent, now - task.arrived, attempt=request.attempt, refused=reason)
+        report_stage("queue", request.traceparent, now - scheduled.arrived_at, attempt=request.attempt, refused=reason)
         log.debug("refused", extra=about(request.attempt, reason=reason))
 
     def on_cluster(self, cluster: Cluster, dispatcher: Dispatcher | None) -> None:
@@ -53,8 +54,10 @@ class Telemetry:
         workers = Tally((status.model, status.role) for status in cluster.members.values() if not status.draining)
         self._models.update(model for model, _ in workers if model)
         depths: Tally[tuple[str, Priority]] = Tally()
-        for (model, _), deployment in dispatcher.deployments.items() if dispatcher else ():
-            depths.update({(model, priority): deployment.backlog.count(priority) for priority in Priority})
+        if dispatcher:
+            for deployment in dispatcher.deployments:
+                for priority in Priority:
+                    depths[deployment.model, priority] += deployment.backlog.count(priority)
         for model in self._models:
             for role in (Role.PREFILL, Role.DECODE):
                 _WORKERS.labels(model, role).set(workers[model, role])

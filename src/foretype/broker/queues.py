@@ -32,9 +32,7 @@ return counts
 """
 
 
-class Ticket(NamedTuple):
-    """Where a request's entry is."""
-
+class QueueEntry(NamedTuple):
     queue: str
     entry_id: bytes
 
@@ -54,7 +52,7 @@ class QueueConsumer:
     backlog, and an old one that wakes up cannot take an entry from it.
     """
 
-    def __init__(self, link: Link, deliver: Callable[[Request, Ticket], None]) -> None:
+    def __init__(self, link: Link, deliver: Callable[[Request, QueueEntry], None]) -> None:
         self._link, self._deliver = link, deliver
         self._wanted: set[str] = set()
         self._count_script = link.client.register_script(_COUNT)
@@ -65,9 +63,9 @@ class QueueConsumer:
     def unfollow_all(self) -> None:
         self._wanted.clear()
 
-    def remove(self, ticket: Ticket) -> None:
-        self._link.execute(("XACK", ticket.queue, self._link.id, ticket.entry_id))
-        self._link.execute(("XDEL", ticket.queue, ticket.entry_id))
+    def remove(self, entry: QueueEntry) -> None:
+        self._link.execute(("XACK", entry.queue, self._link.id, entry.entry_id))
+        self._link.execute(("XDEL", entry.queue, entry.entry_id))
 
     async def run(self) -> None:
         accounted: Counter[str] = Counter()  # for each queue that is read: entries read, or gone before the take-over
@@ -104,9 +102,9 @@ class QueueConsumer:
         entries = await reader.read((*read, *queues, *[">"] * len(queues)))
         for queue, entry_id, body in entries:
             if isinstance(request := parse(body), Request):
-                self._deliver(request, Ticket(queue, entry_id))
+                self._deliver(request, QueueEntry(queue, entry_id))
             else:
-                self.remove(Ticket(queue, entry_id))
+                self.remove(QueueEntry(queue, entry_id))
         return Counter(queue for queue, _, _ in entries)
 
     async def _take_over(self, queue: str) -> int | None:

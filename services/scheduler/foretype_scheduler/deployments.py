@@ -1,0 +1,67 @@
+"""The model revisions that are served, each with its workers and its backlog."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from foretype.protocol.messages import MemberStatus, Request, Role
+from foretype.protocol.tombstones import Tombstones
+from foretype_scheduler.backlog import Backlog
+from foretype_scheduler.estimates import AnswerLengths
+from foretype_scheduler.fleet import Fleet, WorkerLoad
+
+
+@dataclass
+class Deployment:
+    """One revision of one model."""
+
+    model: str
+    backlog: Backlog
+    decoders: Fleet = field(default_factory=Fleet)
+    prefillers: Fleet = field(default_factory=Fleet)
+    answer_lengths: AnswerLengths = field(default_factory=AnswerLengths)
+
+
+class Deployments:
+    def __init__(self, order: str) -> None:
+        self._order = order
+        self._deployments: dict[tuple[str, str], Deployment] = {}  # by model and revision
+        self.workers: dict[str, WorkerLoad] = {}  # of all deployments, by id
+        self._lost_workers = Tombstones()
+
+    def __iter__(self) -> Iterator[Deployment]:
+        return iter(self._deployments.values())
+
+    def of(self, request: Request) -> Deployment:
+        return self._get_or_create(request.model, request.revision)
+
+    def update_worker(self, worker_id: str, status: MemberStatus) -> None:
+        if worker_id in self._lost_workers:
+            return  # a gateway saw it die, and this heartbeat is older than that
+        fleet = self._fleet_of(status)
+        worker = self.workers.get(worker_id)
+        if worker is None:
+            worker = WorkerLoad(worker_id, status)
+            self.workers[worker_id] = worker
+            fleet.add(worker)
+        worker.status = status
+        if status.draining:
+            fleet.retire(worker)
+
+    def remove_worker(self, worker_id: str, now: float) -> WorkerLoad | None:
+        """Returns the worker, if it was known."""
+        self._lost_workers.add(worker_id, now)
+        worker = self.workers.pop(worker_id, None)
+        if worker:
+            self._fleet_of(worker.status).retire(worker)
+        return worker
+
+    def _fleet_of(self, status: MemberStatus) -> Fleet:
+        deployment = self._get_or_create(status.model, status.revision)
+        return deployment.prefillers if status.role is Role.PREFILL else deployment.decoders
+
+    def _get_or_create(self, model: str, revision: str) -> Deployment:
+        deployment = self._deployments.get((model, revision))
+        if deployment is None:
+            deployment = Deployment(model, Backlog(self._order))
+            self._deployments[model, revision] = deployment
+        return deployment

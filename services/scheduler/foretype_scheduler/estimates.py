@@ -1,0 +1,93 @@
+"""Estimates of how long a request will take, from the speeds that the workers report."""
+
+import math
+
+from foretype_scheduler.fleet import Fleet, WorkerLoad
+from foretype_scheduler.routing import Route
+from foretype_scheduler.scheduled_request import ScheduledRequest, Work
+
+_INITIAL_ANSWER_TOKENS = 16.0
+_LEARNING_RATE = 0.05
+
+
+class AnswerLengths:
+    """A moving average. An answer with stop conditions usually ends long before max_tokens."""
+
+    def __init__(self) -> None:
+        self._average = _INITIAL_ANSWER_TOKENS
+
+    def expected(self, tokens_left: int, may_stop: bool) -> float:
+        return min(tokens_left, self._average) if may_stop else tokens_left
+
+    def observe(self, tokens: int) -> None:
+        self._average += _LEARNING_RATE * (tokens - self._average)
+
+
+def seconds_on_route(scheduled: ScheduledRequest, route: Route) -> float:
+    """Until the answer is complete, for a request that is placed now."""
+    priority = scheduled.request.priority
+    step_s = route.decode.step_timer.seconds(route.decode.counts[priority] + 1)
+    decode_s = scheduled.expected_steps * step_s
+    own_tokens = route.uncached_tokens
+    if route.prefill is None:
+        return decode_s + own_tokens * route.decode.status.token_s
+    # Workers compute short prompts first, so a longer prompt delays this one by about this one's own length.
+    others = route.prefill.at_least_as_urgent(priority)
+    tokens_ahead = sum(min(other.uncached_tokens, own_tokens) for other in others)
+    return decode_s + route.prefill.step_timer.seconds(own_tokens + tokens_ahead)
+
+
+def seconds_from_backlog(
+    scheduled: ScheduledRequest, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float
+) -> float:
+    """Until the answer is complete, for a request that waits behind the work `ahead`.
+
+    Each stage is modelled by its least loaded worker, with an equal share of that work. The slower stage decides.
+    """
+    if not decoders.accepting:
+        return 0.0
+    priority = scheduled.request.priority
+    own = scheduled.work
+
+    [decoder] = decoders.least_loaded(priority)
+    batch_size = min(decoder.status.max_running, decoder.counts[priority] + 1)
+    step_s = decoder.step_timer.seconds(batch_size)
+    steps_ahead = ahead.decode_steps / len(decoders.accepting)
+    steps = _steps_until_a_free_slot(decoder, steps_ahead, priority, step_s, now) + own.decode_steps
+    direct_tokens = ahead.direct_tokens / len(decoders.accepting) + own.direct_tokens
+    decode_s = steps * step_s + direct_tokens * decoder.status.token_s
+    if not prefillers.accepting or ahead.prefill_tokens + own.prefill_tokens == 0:
+        return decode_s
+
+    [prefiller] = prefillers.least_loaded(priority)
+    tokens_ahead = prefiller.sizes[priority] + ahead.prefill_tokens / len(prefillers.accepting)
+    prefill_s = (tokens_ahead + own.prefill_tokens) * prefiller.status.token_s
+    share_cores = prefiller.status.backend == "cpu" and prefiller.status.host == decoder.status.host
+    if share_cores:
+        # The stages' times add up. Prompts reach the decode worker one by one, so its steps are hardly batched, and
+        # take up to half of the time.
+        unbatched_decode_s = min(ahead.decode_steps * step_s, prefill_s)
+        return prefill_s + max(decode_s, unbatched_decode_s)
+    own_s = own.decode_steps * step_s
+    if scheduled.needs_prefill:
+        own_s += prefill_s
+    return max(own_s, decode_s)
+
+
+def _steps_until_a_free_slot(
+    decoder: WorkerLoad, steps_ahead: float, priority: int, step_s: float, now: float
+) -> float:
+    """The steps ahead are shared out over the slots of the worker's batch as those become free."""
+    steps_left = []
+    for running in decoder.at_least_as_urgent(priority):
+        steps_done = (now - running.placed_at) / step_s
+        steps_left.append(max(running.expected_steps - steps_done, 0))
+    free_slots = max(decoder.status.max_running - len(steps_left), 0)
+    free_after = [0.0] * free_slots + sorted(steps_left)
+
+    total_steps = steps_ahead
+    soonest = math.inf
+    for slots, steps in enumerate(free_after, start=1):
+        total_steps += steps
+        soonest = min(soonest, total_steps / slots)
+    return soonest
