@@ -18,14 +18,15 @@ def compile_kernels(cache_dir: Path, arguments: tuple[object, ...]) -> None:
     """Compiles the kernels, or loads them if any worker on this host has."""
     if execute.work.signatures:
         return
-    # Numba only notices changes to the entry point's own file, so the folder is named after all of them.
+    # Numba only notices changes to the entry point's own file, so the folder is named by a hash of all the files.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     folder = cache_dir / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
-    record = folder.with_suffix(".sha256")
+    checksum_file = folder.with_suffix(".sha256")
     with locked(folder.parent) as is_writable, tempfile.TemporaryDirectory() as scratch:
-        # Numba would run whatever machine code it finds, and it reads no folder that it cannot also write.
+        # Numba runs cached machine code unchecked, so verify it first. Numba also ignores a cache folder that it
+        # cannot write to, so give it a private copy.
         if folder.exists():
-            if record.exists() and record.read_bytes() == _checksum(folder):
+            if checksum_file.exists() and checksum_file.read_bytes() == _checksum(folder):
                 shutil.copytree(folder, scratch, dirs_exist_ok=True, copy_function=shutil.copyfile)
                 for copied in (Path(scratch), *Path(scratch).iterdir()):
                     copied.chmod(0o700)
@@ -36,19 +37,19 @@ def compile_kernels(cache_dir: Path, arguments: tuple[object, ...]) -> None:
         execute.work.compile(tuple(numba.typeof(argument) for argument in arguments))
         if is_writable:
             if execute.work.stats.cache_misses:
-                _store(Path(scratch), folder, record)
-            record.touch()
+                _store(Path(scratch), folder, checksum_file)
+            checksum_file.touch()
             remove_oldest(folder.parent, 1 + UNUSED_COPIES)
 
 
-def _store(compiled: Path, folder: Path, record: Path) -> None:
+def _store(compiled: Path, folder: Path, checksum_file: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     for path in _files(compiled):
         target = folder / path.relative_to(compiled)
         target.parent.mkdir(parents=True, exist_ok=True)
         with written_whole(target) as file:
             file.write(path.read_bytes())
-    with written_whole(record) as file:
+    with written_whole(checksum_file) as file:
         file.write(_checksum(folder))
 
 

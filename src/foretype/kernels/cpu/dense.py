@@ -38,9 +38,10 @@ from foretype.kernels.cpu.vectors import (
 )
 
 BAND_ROWS = 96  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
-SCRATCH_BYTES = BAND_ROWS * STRIP * 4
+_WIDTH_BYTES = 4 * STRIP  # the width of a strip as float32s: one row of its sums, its bias or its scales
+SCRATCH_BYTES = BAND_ROWS * _WIDTH_BYTES
 INT16_PEAK = 32_000
-INT16_BUDGET = 16_000_000  # a row's magnitudes may add up to this: times 127, with rounding, it fits an int32
+INT16_BUDGET = 16_000_000  # the limit on the sum of a row's magnitudes, so that 127 times that sum fits an int32
 
 
 @primitive(types.float32, types.int64)
@@ -60,8 +61,7 @@ def _read_int8(builder: Any, address: Any) -> Any:
 
 
 @kernel
-def _lines(op: Record) -> int:
-    """Of one strip."""
+def _strip_lines(op: Record) -> int:
     return (op.inputs + 1) // 2 if op.storage == INT8 else op.inputs
 
 
@@ -69,16 +69,19 @@ def _lines(op: Record) -> int:
 def embed(op: Record, step: Record, row: int) -> None:
     """Reads one column of a packed matrix, so that a tied output head needs no second copy."""
     index = ints(step.positions if op.by_position else step.tokens)[row]
-    first, column = index // STRIP * _lines(op) * STRIP, index % STRIP
+    first = index // STRIP * _strip_lines(op) * STRIP  # the first element of the strip that has this column
+    column = index % STRIP
     target = floats(op.target + row * op.target_stride)
     for i in range(op.inputs):
         line = first + i * STRIP
         if op.storage == BFLOAT16:
-            value = _read_bfloat16(op.weight + 2 * (line + column % LANES * 2 + column // LANES))
+            place = column % LANES * 2 + column // LANES  # columns j and j + 16 lie side by side
+            value = _read_bfloat16(op.weight + 2 * (line + place))
         elif op.storage == FLOAT16:
             value = _read_float16(op.weight + 2 * (line + column))
         elif op.storage == INT8:
-            value = _read_int8(op.weight + 2 * (first + i // 2 * STRIP + column) + i % 2) * floats(op.scales)[index]
+            pair = op.weight + 2 * (first + i // 2 * STRIP + column)  # two inputs lie side by side
+            value = _read_int8(pair + i % 2) * floats(op.scales)[index]
         else:
             value = floats(op.weight)[line + column]
         target[i] = target[i] + value if op.add else value
@@ -86,7 +89,8 @@ def embed(op: Record, step: Record, row: int) -> None:
 
 @kernel
 def norm(op: Record, step: Record, row: int) -> None:
-    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
+    source = op.source + row * op.source_stride
+    target = op.target + row * op.target_stride
     mean = splat(0)
     if op.centered:
         for i in range(0, op.inputs, LANES):
@@ -111,12 +115,18 @@ def pick(op: Record, step: Record, row: int) -> None:
 
 @kernel
 def quantize(op: Record, row: int) -> None:
-    """A row as its step size, and a line later, int16s: as fine as they can be with no sum able to overflow."""
-    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
-    largest, total = splat(1e-20), splat(0)
+    """Writes a row's step size as a float32 and, one vector further on, the row as int16 multiples of that step.
+
+    The step is the smallest with which no sum of products can overflow.
+    """
+    source = op.source + row * op.source_stride
+    target = op.target + row * op.target_stride
+    largest = splat(1e-20)
+    total = splat(0)
     for i in range(0, 4 * op.inputs, VECTOR_BYTES):
         size = maximum(load(source + i), splat(0) - load(source + i))
-        largest, total = maximum(size, largest), total + size
+        largest = maximum(size, largest)
+        total = total + size
     step = np.float32(max(lane_max(largest) / INT16_PEAK, lane_sum(total) / INT16_BUDGET))
     floats(target)[0] = step
     for i in range(0, op.inputs, LANES):
@@ -125,12 +135,14 @@ def quantize(op: Record, row: int) -> None:
 
 @kernel
 def linear_tasks(op: Record, rows: int) -> int:
-    return (rows + BAND_ROWS - 1) // BAND_ROWS * (op.outputs // STRIP)
+    bands = (rows + BAND_ROWS - 1) // BAND_ROWS
+    return bands * (op.outputs // STRIP)
 
 
 @kernel
 def strip_of(op: Record, task: int) -> int:
-    strip_bytes = _lines(op) * STRIP * (4 if op.storage == FLOAT32 else 2)
+    """The address of the weights that a task reads."""
+    strip_bytes = _strip_lines(op) * STRIP * (4 if op.storage == FLOAT32 else 2)
     return op.weight + task % (op.outputs // STRIP) * strip_bytes
 
 
@@ -140,20 +152,23 @@ def band_and_strip(op: Record, rows: int, task: int) -> tuple[int, int, int]:
     band, strip = divmod(task, op.outputs // STRIP)
     bands = (rows + BAND_ROWS - 1) // BAND_ROWS
     first = band * rows // bands
-    return first, (band + 1) * rows // bands - first, strip
+    end = (band + 1) * rows // bands
+    return first, end - first, strip
 
 
 @inlined
 def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int, ahead: int) -> None:
-    x, weights = op.source + first * op.source_stride, strip_of(op, strip)
+    x = op.source + first * op.source_stride
+    weights = strip_of(op, strip)
     if op.storage == BFLOAT16:
-        multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
+        multiply_bfloat16(count, x, op.source_stride, weights, op.inputs, scratch, _WIDTH_BYTES, False, ahead)
     elif op.storage == FLOAT16:
-        multiply_float16(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
+        multiply_float16(count, x, op.source_stride, weights, op.inputs, scratch, _WIDTH_BYTES, False, ahead)
     elif op.storage == INT8:
-        multiply_int8(count, x + VECTOR_BYTES, op.source_stride, weights, _lines(op), scratch, 4 * STRIP, False, ahead)
+        values = x + VECTOR_BYTES  # after the step size
+        multiply_int8(count, values, op.source_stride, weights, _strip_lines(op), scratch, _WIDTH_BYTES, False, ahead)
     else:
-        multiply_float32(count, x, op.source_stride, weights, op.inputs, scratch, 4 * STRIP, False, ahead)
+        multiply_float32(count, x, op.source_stride, weights, op.inputs, scratch, _WIDTH_BYTES, False, ahead)
 
 
 @kernel
@@ -161,18 +176,20 @@ def write_strip(op: Record, first: int, count: int, strip: int, scratch: int) ->
     """Moves the sums to the target, with bias, activation and residual applied on the way."""
     x = op.source + first * op.source_stride
     for row in range(count):
-        low, high = load(scratch + row * 4 * STRIP), load(scratch + row * 4 * STRIP + VECTOR_BYTES)
+        sums = scratch + row * _WIDTH_BYTES
+        low, high = load(sums), load(sums + VECTOR_BYTES)
         if op.storage == INT8:
-            step, scales = splat(floats(x + row * op.source_stride)[0]), op.scales + strip * 4 * STRIP
+            step = splat(floats(x + row * op.source_stride)[0])
+            scales = op.scales + strip * _WIDTH_BYTES
             low, high = low * step * load(scales), high * step * load(scales + VECTOR_BYTES)
         if op.bias:
-            bias = op.bias + strip * 4 * STRIP
+            bias = op.bias + strip * _WIDTH_BYTES
             low, high = low + load(bias), high + load(bias + VECTOR_BYTES)
         target = op.target + (first + row) * op.target_stride
         if op.gated:  # the strip holds 16 gates and the 16 values that they gate
             store(target + strip * VECTOR_BYTES, _activate(low, op.activation) * high)
             continue
-        target += strip * 4 * STRIP
+        target += strip * _WIDTH_BYTES
         if op.activation != NO_ACTIVATION:
             low, high = _activate(low, op.activation), _activate(high, op.activation)
         if op.add:

@@ -1,11 +1,13 @@
-"""Runs a recorded plan on however many threads turn up, without the GIL.
+"""Runs a recorded plan, without the GIL, on a number of threads that may change in mid-step.
 
-An operation's tasks are split into a segment for each core. A thread claims them one by one, from its own segment
-and then from the others, and goes on when all are done. So it knows which weights to fetch next, and yet no work
-depends on it: helpers can join and leave in mid-step as other workers on the host wake and sleep.
+An operation's tasks are split into one segment for each core. A thread claims tasks one by one, first from its own
+segment and then from the others, and moves to the next operation when all are done. Having its own segment tells it
+which weights to prefetch. No task is tied to a thread, so helper threads can join and leave as other workers on the
+host wake and sleep.
 
-Another process can take a thread's core in mid-task. So a thread shows a ticket for its task, and one that has waited
-too long computes that task as well. Whichever takes the ticket first writes the result, and the step goes on.
+Another process can preempt a thread in mid-task. So each thread publishes a ticket that names its current task, and a
+thread that has waited too long computes that task as well: a rescue. Whichever thread clears the ticket first writes
+the result.
 """
 
 from typing import Any
@@ -24,33 +26,44 @@ from foretype.kernels.cpu.native import (
     sched_yield,
     usleep,
 )
-from foretype.kernels.cpu.records import LINEAR, Record
+from foretype.kernels.cpu.records import CACHE_LINE, LINEAR, Record
 
-# Byte offsets in the control block. Each word that threads fight over has a cache line to itself.
-OPEN, INSIDE, INTERRUPTED, _TICKETS = 0, 64, 128, 192  # a ticket for each thread, and then each operation's counters
-RESCUED = INTERRUPTED + 8  # counts the tasks that were written by a thread that stood in for another
-_MOST_SEGMENTS = 16
-_COUNTER_BYTES = 64 * (1 + _MOST_SEGMENTS)  # tasks done, then those claimed of each segment
-_RESCUERS = 8  # beside the tasks done
-_FIELD = 1 << 24  # a ticket has three: the operation from 1, its thread's unreported tasks, and the task
+# Byte offsets in the control block, which the threads share. Each contended word has a cache line to itself.
+_STEP_OPEN = 0  # 1 while helpers may join the step
+_HELPERS_INSIDE = CACHE_LINE  # how many helpers are working on the step
+INTERRUPTED = 2 * CACHE_LINE  # set from Python to abandon the step
+RESCUED = INTERRUPTED + 8  # how many tasks have been written by a rescuer
+_TICKETS = 3 * CACHE_LINE  # a line for each thread's ticket; the operations' counters follow them
 
+# An operation's counters: a line for the tasks done, and then a line for the tasks claimed of each segment.
+_MAX_SEGMENTS = 16
+_COUNTER_BYTES = CACHE_LINE * (1 + _MAX_SEGMENTS)
+_RESCUERS = 8  # byte offset, in the first line, of the number of threads that have set out to rescue
+
+# A ticket is three digits in this base. From the highest: the operation's index plus 1, so that no ticket is 0; the
+# tasks that the thread has finished and not yet added to the tasks done; and the task.
+_TICKET_BASE = 1 << 24
+
+# While a more urgent worker has the cores, a step naps for up to about 2 s in all. After that it takes only a few naps
+# before each operation, so that less urgent work cannot starve.
 _NAP_US = 200
-# A step that is outranked stands still for about 2 s, and then crawls, so that less urgent work never stops for good.
-_NAPS_A_STEP, _NAPS_AN_OPERATION = 8_000, 4
+_NAPS_PER_STEP = 8_000
+_NAPS_PER_OPERATION = 4
+
 _SPINS_BEFORE_YIELDING = 2_000
 _YIELDS_BEFORE_RESCUING = 40  # and one more for each row, since tasks grow with the step
 _YIELDS_BEFORE_SLEEPING = 200
-_YIELDS_BETWEEN_STEPS = 10_000  # a few ms, to outlast a gap: a helper that sleeps is late for the next step
+_YIELDS_BETWEEN_STEPS = 10_000  # a few ms: a helper that slept between two steps would be late for the second
 
 
 def control_bytes(cores: int, operations: int) -> int:
-    """The block ends where one more operation's counters would begin."""
-    return int(_counters.py_func(0, cores, operations))
+    """The size of the control block, which ends after the last operation's counters."""
+    return int(_counters_address.py_func(0, cores, operations))
 
 
 @kernel
-def _counters(control: int, cores: int, index: int) -> int:
-    return control + _TICKETS + 64 * cores + _COUNTER_BYTES * index
+def _counters_address(control: int, cores: int, index: int) -> int:
+    return control + _TICKETS + CACHE_LINE * cores + _COUNTER_BYTES * index
 
 
 @entry_point
@@ -58,117 +71,145 @@ def work(plan: Any, steps: Any, control: int, board: int, slot: int, cores: int,
     """Rank 0 leads one step, and returns whether it was finished. Other ranks help until steps stop coming."""
     if rank == 0:
         for index in range(len(plan)):
-            for line in range(1 + min(cores, _MOST_SEGMENTS)):
-                words = longs(_counters(control, cores, index) + 64 * line)
-                words[0] = words[_RESCUERS // 8] = 0
-        atomic_write(control + OPEN, 1)
-        finished = _take_part(plan, steps[0], control, board, slot, cores, scratch, rank)
-        atomic_write(control + OPEN, 0)
-        while atomic_read(control + INSIDE):
+            for line in range(1 + min(cores, _MAX_SEGMENTS)):
+                words = longs(_counters_address(control, cores, index) + CACHE_LINE * line)
+                words[0] = 0
+                words[_RESCUERS // 8] = 0
+        atomic_write(control + _STEP_OPEN, 1)
+        finished = _run_operations(plan, steps[0], control, board, slot, cores, scratch, rank)
+        atomic_write(control + _STEP_OPEN, 0)
+        while atomic_read(control + _HELPERS_INSIDE):
             sched_yield()
         return finished
 
-    idle = 0
-    while idle < _YIELDS_BETWEEN_STEPS and atomic_read(board + slot * SLOT_BYTES):
-        if _share(board, slot, cores) <= rank:
+    idle_yields = 0
+    while idle_yields < _YIELDS_BETWEEN_STEPS and atomic_read(board + slot * SLOT_BYTES):
+        if _allotted_cores(board, slot, cores) <= rank:
             usleep(_NAP_US)
-        elif atomic_read(control + OPEN):
-            idle = 0
-            atomic_add(control + INSIDE, 1)
-            if atomic_read(control + OPEN):  # again: the leader may have closed it before it could see us
-                _take_part(plan, steps[0], control, board, slot, cores, scratch, rank)
-            atomic_add(control + INSIDE, -1)
+        elif atomic_read(control + _STEP_OPEN):
+            idle_yields = 0
+            atomic_add(control + _HELPERS_INSIDE, 1)
+            # Check again: the leader may have closed the step before this thread was counted.
+            if atomic_read(control + _STEP_OPEN):
+                _run_operations(plan, steps[0], control, board, slot, cores, scratch, rank)
+            atomic_add(control + _HELPERS_INSIDE, -1)
         else:
-            idle += 1
+            idle_yields += 1
         sched_yield()
     return True
 
 
 @kernel
-def _share(board: int, slot: int, cores: int) -> int:
-    """This worker's cores: an equal part among the most urgent busy workers, with the remainder to decode first."""
-    mine = atomic_read(board + slot * SLOT_BYTES)
-    peers, before = 1, 0
+def _allotted_cores(board: int, slot: int, cores: int) -> int:
+    """An equal share among the most urgent busy workers, and none for the others. Decode workers get the remainder."""
+    own_claim = atomic_read(board + slot * SLOT_BYTES)
+    own_urgency = own_claim | DECODE_BIT  # with that bit set in both, two claims compare by urgency alone
+    peers = 1  # equally urgent workers, including this one
+    peers_ahead = 0  # those of them that get a core of the remainder before this one
     for other in range(SLOTS):
-        theirs = atomic_read(board + other * SLOT_BYTES)
-        if other == slot or theirs == 0:
+        claim = atomic_read(board + other * SLOT_BYTES)
+        if other == slot or claim == 0:
             continue
-        if theirs | DECODE_BIT > mine | DECODE_BIT:
+        urgency = claim | DECODE_BIT
+        if urgency > own_urgency:
             return 0
-        if theirs | DECODE_BIT == mine | DECODE_BIT:
+        if urgency == own_urgency:
             peers += 1
-            before += theirs > mine or (theirs == mine and other < slot)
-    return max(1, cores // peers + (before < cores % peers))
+            if claim > own_claim or (claim == own_claim and other < slot):
+                peers_ahead += 1
+    share = cores // peers
+    if peers_ahead < cores % peers:
+        share += 1
+    return max(1, share)
 
 
 @inlined
-def _take_part(
+def _run_operations(
     plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> bool:
-    segments, naps = min(cores, _MOST_SEGMENTS), _NAPS_A_STEP
+    """One thread's part of a step. False if the step was interrupted, or if this helper has to give up its core."""
+    segments = min(cores, _MAX_SEGMENTS)
+    naps_left = _NAPS_PER_STEP
+    ticket_address = control + _TICKETS + CACHE_LINE * rank
     for index in range(len(plan)):
         op = plan[index]
-        total, done = tasks.count(op, step), _counters(control, cores, index)
-        if atomic_read(done) == total:
+        total = tasks.count(op, step)
+        done_address = _counters_address(control, cores, index)
+        if atomic_read(done_address) == total:
             continue
 
-        threads = _share(board, slot, cores)
+        threads = _allotted_cores(board, slot, cores)
         if rank > 0 and threads <= rank:
             return False
-        naps = max(naps, _NAPS_AN_OPERATION)
-        while threads == 0 and naps > 0 and not atomic_read(control + INTERRUPTED):
+        naps_left = max(naps_left, _NAPS_PER_OPERATION)
+        while threads == 0 and naps_left > 0 and not atomic_read(control + INTERRUPTED):
             usleep(_NAP_US)
-            threads, naps = _share(board, slot, cores), naps - 1
+            threads = _allotted_cores(board, slot, cores)
+            naps_left -= 1
         if atomic_read(control + INTERRUPTED):
             return False
 
+        # When it runs out of strips here, the thread prefetches the first of its segment of the next matrix product.
         next_product = plan[op.next_product]
-        afterwards = dense.strip_of(next_product, rank % segments * tasks.count(next_product, step) // segments)
-        count = 0
-        for segment in range(rank, rank + segments):
-            claimed = done + 64 * (1 + segment % segments)
-            first, end = segment % segments * total // segments, (segment % segments + 1) * total // segments
-            while first + atomic_read(claimed) < end:
-                task = first + atomic_add(claimed, 1)
+        next_products_task = (rank % segments) * tasks.count(next_product, step) // segments
+        next_products_strip = dense.strip_of(next_product, next_products_task)
+        unreported = 0  # tasks that this thread has finished and not yet added to the tasks done
+        for turn in range(rank, rank + segments):
+            segment = turn % segments
+            claimed_address = done_address + CACHE_LINE * (1 + segment)
+            first = segment * total // segments
+            end = (segment + 1) * total // segments
+            while first + atomic_read(claimed_address) < end:
+                task = first + atomic_add(claimed_address, 1)
                 if task >= end:
                     break
-                goes_on = op.code == LINEAR and (task + 1 < end or (threads == 1 and task + 1 < total))
-                ticket, holder = ((index + 1) * _FIELD + count) * _FIELD + task, control + _TICKETS + 64 * rank
-                atomic_write(holder, ticket)
-                count = _redeem(
-                    op, step, holder, ticket, scratch, dense.strip_of(op, task + 1) if goes_on else afterwards
-                )
-        atomic_add(done, count)
-        _await_the_others(op, step, control, cores, index, scratch, afterwards)
+                # A lone thread goes straight on into the next segment.
+                takes_next_strip = op.code == LINEAR and (task + 1 < end or (threads == 1 and task + 1 < total))
+                ticket = ((index + 1) * _TICKET_BASE + unreported) * _TICKET_BASE + task
+                atomic_write(ticket_address, ticket)
+                upcoming = dense.strip_of(op, task + 1) if takes_next_strip else next_products_strip
+                unreported = _run_task(op, step, ticket_address, ticket, scratch, upcoming)
+        atomic_add(done_address, unreported)
+        _wait_or_rescue(op, step, control, cores, index, scratch, next_products_strip)
     return True
 
 
 @inlined
-def _redeem(op: Record, step: Record, holder: int, ticket: int, scratch: int, upcoming: int) -> int:
-    """Computes a ticket's task. The first thread to do so writes it, and gets the count of tasks to report as done."""
-    tasks.compute(op, step, ticket % _FIELD, scratch, upcoming)
-    if not atomic_take(holder, ticket):
+def _run_task(op: Record, step: Record, ticket_address: int, ticket: int, scratch: int, upcoming: int) -> int:
+    """Computes a ticket's task, and writes the result unless another thread has cleared the ticket first.
+
+    Returns how many tasks the caller now has to report as done: this one and the ticket's unreported ones, or 0.
+    """
+    task = ticket % _TICKET_BASE
+    tasks.compute(op, step, task, scratch, upcoming)
+    if not atomic_take(ticket_address, ticket):
         return 0
-    tasks.write(op, step, ticket % _FIELD, scratch)
-    return ticket // _FIELD % _FIELD + 1
+    tasks.write(op, step, task, scratch)
+    unreported = ticket // _TICKET_BASE % _TICKET_BASE
+    return unreported + 1
 
 
 @inlined
-def _await_the_others(
+def _wait_or_rescue(
     op: Record, step: Record, control: int, cores: int, index: int, scratch: int, upcoming: int
 ) -> None:
-    total, done = tasks.count(op, step), _counters(control, cores, index)
-    patience, spins = _SPINS_BEFORE_YIELDING + _YIELDS_BEFORE_RESCUING + step.rows, 0
-    while atomic_read(done) < total:
+    """Waits until all tasks of the operation are done. The first thread to wait too long runs the unfinished ones."""
+    total = tasks.count(op, step)
+    done_address = _counters_address(control, cores, index)
+    rescue_at = _SPINS_BEFORE_YIELDING + _YIELDS_BEFORE_RESCUING + step.rows
+    spins = 0
+    while atomic_read(done_address) < total:
         spins += 1
-        if spins == patience and atomic_add(done + _RESCUERS, 1) == 0:
-            for holder in range(control + _TICKETS, control + _TICKETS + 64 * cores, 64):
-                ticket = atomic_read(holder)
-                if ticket // _FIELD // _FIELD == index + 1:
-                    count = _redeem(op, step, holder, ticket, scratch, upcoming)
-                    atomic_add(control + RESCUED, min(count, 1))
-                    atomic_add(done, count)
-        elif spins > patience + _YIELDS_BEFORE_SLEEPING:
-            usleep(1)  # a straggler only moves to a core that is idle
+        if spins == rescue_at and atomic_add(done_address + _RESCUERS, 1) == 0:
+            tickets = control + _TICKETS
+            for ticket_address in range(tickets, tickets + CACHE_LINE * cores, CACHE_LINE):
+                ticket = atomic_read(ticket_address)
+                is_of_this_operation = ticket // _TICKET_BASE // _TICKET_BASE == index + 1
+                if is_of_this_operation:
+                    finished = _run_task(op, step, ticket_address, ticket, scratch, upcoming)
+                    atomic_add(control + RESCUED, min(finished, 1))
+                    atomic_add(done_address, finished)
+        elif spins > rescue_at + _YIELDS_BEFORE_SLEEPING:
+            usleep(1)  # leave this core idle, so that the system moves the preempted thread to it
         elif spins > _SPINS_BEFORE_YIELDING:
             sched_yield()

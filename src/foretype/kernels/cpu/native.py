@@ -16,7 +16,7 @@ kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=Tr
 """For functions that only other kernels call. No fastmath: the order of every sum is part of the result."""
 
 inlined = njit(inline="always")
-"""For thin callers of large kernels. Otherwise LLVM optimizes all that they call once more for each of them."""
+"""For thin callers of large kernels. Without it, LLVM optimizes the large kernels again for each caller."""
 
 entry_point = njit(nogil=True, error_model="numpy", _nrt=False)
 
@@ -98,7 +98,7 @@ def atomic_write(builder: Any, address: Any, value: Any) -> None:
 
 @primitive(types.int64, types.int64, types.int64)
 def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
-    """Returns the value from before."""
+    """Returns the value before the addition."""
     return builder.atomic_rmw("add", pointer(builder, address, ir.IntType(64)), amount, "seq_cst")
 
 

@@ -51,7 +51,7 @@ class PackedWeights:
                 self._map(path)
                 remove_oldest(path.parent, UNUSED_COPIES, _is_mapped)
             if is_writable:
-                path.with_suffix(".json").touch()  # the copies that were used last are the ones that stay
+                path.with_suffix(".json").touch()  # marks it as recently used, for `remove_oldest`
 
     def _map(self, path: Path) -> None:
         index = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=_Index)
@@ -59,7 +59,7 @@ class PackedWeights:
             fcntl.flock(file, fcntl.LOCK_SH)  # the mapping shares this descriptor, and so holds the lock
             self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(self._buffer)
-        if zlib.crc32(msgspec.json.encode(index.tensors), zlib.crc32(self._buffer)) != index.checksum:
+        if _checksum(zlib.crc32(self._buffer), index.tensors) != index.checksum:
             raise ValueError(f"{path} does not match its checksum")
         base = address(np.frombuffer(self._buffer, np.uint8))
         self.tensors = {name: packed._replace(start=base + packed.start) for name, packed in index.tensors.items()}
@@ -67,6 +67,10 @@ class PackedWeights:
     def address_of(self, name: str) -> int:
         """0 for a tensor that this model does not have."""
         return self.tensors[name].start if name in self.tensors else 0
+
+
+def _checksum(weights_crc: int, tensors: dict[str, Packed]) -> int:
+    return zlib.crc32(msgspec.json.encode(tensors), weights_crc)
 
 
 def _is_mapped(path: Path) -> bool:
@@ -79,11 +83,14 @@ def _is_mapped(path: Path) -> bool:
 
 
 def _write(checkpoint: Checkpoint, int8: bool, path: Path) -> None:
-    for abandoned in path.parent.glob("*.partial"):  # by a worker that was killed while it packed
+    for abandoned in path.parent.glob("*.partial"):  # left by a worker that was killed while packing
         abandoned.unlink()
-    entries, weights, checksum = {}, read_weights(checkpoint), 0
+    weights = read_weights(checkpoint)
+    tensors = to_int8(weights) if int8 else _with_screen(weights, checkpoint.config.tied_head)
+    entries = {}
+    weights_crc = 0
     with written_whole(path) as file:
-        for name, tensor in to_int8(weights) if int8 else _with_screen(weights, checkpoint.config.tied_head):
+        for name, tensor in tensors:
             if checkpoint.config.gated and "up" in name.split("."):
                 tensor = _pair_gates(tensor)
             tensor = _pad(tensor, STRIP)
@@ -91,15 +98,17 @@ def _write(checkpoint: Checkpoint, int8: bool, path: Path) -> None:
             entries[name] = Packed(file.tell(), storage, len(tensor), tensor.shape[-1])
             data = packed.tobytes()
             file.write(data)
-            checksum = zlib.crc32(data, checksum)
+            weights_crc = zlib.crc32(data, weights_crc)
     with written_whole(path.with_suffix(".json")) as file:
-        file.write(msgspec.json.encode(_Index(entries, zlib.crc32(msgspec.json.encode(entries), checksum))))
+        file.write(msgspec.json.encode(_Index(entries, _checksum(weights_crc, entries))))
 
 
 def _with_screen(weights: Iterator[tuple[str, Tensor]], tied_head: bool) -> Iterator[tuple[str, Tensor]]:
+    """Adds the int8 copy of the output head, which screen.py describes."""
+    head_name = "embed" if tied_head else "head"
     for name, tensor in weights:
         yield name, tensor
-        if name == ("embed" if tied_head else "head"):
+        if name == head_name:
             yield from screen_tensors(tensor)
 
 
@@ -109,15 +118,18 @@ def _pad(tensor: Tensor, multiple: int) -> Tensor:
 
 
 def _pair_gates(tensor: Tensor) -> Tensor:
+    """Interleaves the two halves, so that each strip holds 16 gates and the 16 values that they gate."""
     halves = [_pad(half, LANES).reshape(-1, LANES, *tensor.shape[1:]) for half in np.split(tensor, 2)]
     return np.stack(halves, axis=1).reshape(-1, *tensor.shape[1:])
 
 
 def _strips(matrix: Tensor) -> tuple[int, Tensor]:
+    """The storage type, and the matrix in the layout that tile.py describes."""
     inputs = matrix.shape[1]
     if matrix.dtype.name == "bfloat16":
         return BFLOAT16, matrix.view(np.uint16).reshape(-1, 2, LANES, inputs).transpose(0, 3, 2, 1)
     if matrix.dtype == np.int8:
-        return INT8, np.pad(matrix, ((0, 0), (0, inputs % 2))).reshape(-1, STRIP, (inputs + 1) // 2, 2).swapaxes(1, 2)
+        padded = np.pad(matrix, ((0, 0), (0, inputs % 2)))  # to whole pairs of inputs
+        return INT8, padded.reshape(-1, STRIP, (inputs + 1) // 2, 2).swapaxes(1, 2)
     strips = matrix.reshape(-1, STRIP, inputs).transpose(0, 2, 1)
     return (FLOAT16, strips) if matrix.dtype == np.float16 else (FLOAT32, strips.astype(np.float32))

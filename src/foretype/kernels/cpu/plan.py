@@ -20,18 +20,21 @@ from foretype.protocol.errors import StartupError
 class Buffer(NamedTuple):
     array: NDArray[np.float32]
     width: int
-    wanted_only: bool
+    wanted_only: bool  # it holds only the rows whose logits are wanted
 
 
 class Plan:
     def __init__(self, config: ModelConfig, weights: PackedWeights, capacity: Capacity) -> None:
-        self._config, self._weights, self._capacity = config, weights, capacity
+        self._config = config
+        self._weights = weights
+        self._capacity = capacity
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._recorded: list[dict[str, int]] = []
         self.logits = decode(config, self).array[:, : config.vocab_size]
         products = [index for index, each in enumerate(self._recorded) if each["code"] == records.LINEAR]
         for index, operation in enumerate(self._recorded):
-            operation["next_product"] = products[bisect_right(products, index) % len(products)]
+            following = bisect_right(products, index) % len(products)  # the last wraps round to the next step's first
+            operation["next_product"] = products[following]
         fields = records.OPERATION.names or ()
         rows = [tuple(operation.get(name, 0) for name in fields) for operation in self._recorded]
         self.operations = np.array(rows, records.OPERATION)
@@ -45,7 +48,8 @@ class Plan:
 
     def norm(self, x: Buffer, weight: str) -> Buffer:
         y = self._buffer("normed", x.width, x.wanted_only)
-        scale, bias = self._weights.address_of(weight), self._weights.address_of(f"{weight}.bias")
+        scale = self._weights.address_of(weight)
+        bias = self._weights.address_of(f"{weight}.bias")
         self._record(records.NORM, x, y, inputs=x.width, weight=scale, bias=bias, centered=self._config.centered_norm)
         return y
 
@@ -64,8 +68,10 @@ class Plan:
         return y
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
-        matrix, gated = self._matrix(weight), self._config.gated
-        y = self._buffer("activated", matrix["outputs"] // (2 if gated else 1), x.wanted_only)
+        matrix = self._matrix(weight)
+        gated = self._config.gated
+        width = matrix["outputs"] // 2 if gated else matrix["outputs"]
+        y = self._buffer("activated", width, x.wanted_only)
         activation = records.SILU if self._config.activation == "silu" else records.GELU
         self._multiply(x, y, **matrix, activation=activation, gated=gated)
         return y
@@ -86,8 +92,9 @@ class Plan:
 
     def _multiply(self, x: Buffer, y: Buffer, **fields: int) -> None:
         if fields["storage"] == INT8:
-            exact, x = x, self._buffer("quantized", x.width, x.wanted_only)
-            self._record(records.QUANTIZE, exact, x, inputs=exact.width, when=fields.get("when", records.ALWAYS))
+            quantized = self._buffer("quantized", x.width, x.wanted_only)
+            self._record(records.QUANTIZE, x, quantized, inputs=x.width, when=fields.get("when", records.ALWAYS))
+            x = quantized
         self._record(records.LINEAR, x, y, **fields)
 
     def _matrix(self, name: str) -> dict[str, int]:
@@ -103,7 +110,8 @@ class Plan:
         key = (role, width, wanted_only)
         if key not in self._buffers:
             rows = self._capacity.step_tokens
-            stride = -(-width // STRIP) * STRIP + LANES  # an odd number of lines, so that rows share no cache set
+            strips = -(-width // STRIP)
+            stride = strips * STRIP + LANES  # an odd number of cache lines, so that rows fall into different cache sets
             array = records.aligned_zeros(rows * stride, np.float32).reshape(rows, stride)
             self._buffers[key] = Buffer(array, width, wanted_only)
         return self._buffers[key]

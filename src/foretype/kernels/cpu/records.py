@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+CACHE_LINE = 64  # bytes
+
 EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE, REFINE = range(8)
 ALWAYS, SCREENED, UNSCREENED = range(3)
 NO_ACTIVATION, SILU, GELU = range(3)
@@ -17,15 +19,17 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 
 OPERATION = _record(
     "code when wanted_only source source_stride target target_stride inputs outputs "
-    "next_product "  # an index in the plan
-    "weight bias scales margins storage add "  # `add` keeps what the target holds
+    "next_product "  # the index in the plan of the next LINEAR operation
+    "weight bias scales margins storage add "  # with `add`, the result is added to the target
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"
 )
 
 STEP = _record(
     "rows wanted_rows query_runs "
-    "head reaches masks "  # SCREENED or UNSCREENED; for each wanted row a float32, and two int64s: address and length
+    "head "  # SCREENED or UNSCREENED
+    "reaches "  # for each wanted row, a float32: how far below the best a logit can still be drawn
+    "masks "  # for each wanted row, two int64s: the address and the length of its allowed tokens
     "tokens positions tables wanted runs "  # int32 arrays; `tables` gives each row's place in `blocks`
     "blocks cache block_bytes page_bytes heads kv_heads head_dim rotary",
     "norm_eps attention_scale",
@@ -41,6 +45,6 @@ def address(array: NDArray[Any]) -> int:
 def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
     """Starts on a cache line, so that no vector straddles two."""
     size = count * np.dtype(dtype).itemsize
-    spare = np.zeros(size + 64, np.uint8)
-    skip = -address(spare) % 64
+    spare = np.zeros(size + CACHE_LINE, np.uint8)
+    skip = -address(spare) % CACHE_LINE
     return spare[skip : skip + size].view(dtype)

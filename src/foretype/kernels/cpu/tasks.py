@@ -1,4 +1,8 @@
-"""An operation as tasks. Each has two halves, and the long one changes nothing but its own thread's scratch."""
+"""Splits an operation into tasks.
+
+A task has two phases. `compute` is the long one, and changes only its own thread's scratch memory, so two threads may
+run it for the same task. `write` stores the result, and runs once.
+"""
 
 from foretype.kernels.cpu import attention, dense, screen
 from foretype.kernels.cpu.native import inlined, kernel
@@ -11,12 +15,14 @@ def count(op: Record, step: Record) -> int:
         return 0
     if op.code == LINEAR:
         return dense.linear_tasks(op, _rows(op, step))
-    return step.query_runs * step.kv_heads if op.code == ATTEND else _rows(op, step)
+    if op.code == ATTEND:
+        return step.query_runs * step.kv_heads
+    return _rows(op, step)
 
 
 @inlined
 def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) -> None:
-    """`upcoming` is the strip that this thread will probably take next."""
+    """`upcoming` is the address to prefetch: the strip that this thread will probably take next."""
     if op.code == LINEAR:
         first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
         dense.multiply_strip(op, first, rows, strip, scratch, upcoming)

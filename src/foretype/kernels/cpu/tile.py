@@ -4,7 +4,7 @@ A strip holds 32 values for each input, one input after another. In a bfloat16 s
 32-bit lane, so that a shift and a mask widen them exactly. Each output is one chain of multiply-adds in input order,
 whichever tile its row falls in: that is why an answer does not depend on the batch.
 
-An int8 strip holds two inputs to a line, and meets rows of int16. Its sums are exact, and take fewer cycles.
+An int8 strip holds two inputs to a line, and is multiplied by rows of int16. Its sums are exact, and take fewer cycles.
 """
 
 from typing import Any
@@ -14,18 +14,19 @@ from numba import config, types
 from numba.core import cgutils
 
 from foretype.kernels.cpu.native import call_llvm, emit_prefetch, kernel, pointer, primitive, rolled_loop
+from foretype.kernels.cpu.records import CACHE_LINE
 from foretype.kernels.cpu.vectors import LANES, emit_fma, emit_splat
 
 STRIP = 2 * LANES
 BFLOAT16, FLOAT16, FLOAT32, INT8 = range(4)
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-# The tallest tile whose sums stay in registers: 32 of 16 floats, 16 of 8, or NEON's 32 of 4.
 _WIDE = "+avx512bw" in _FEATURES
 _REGISTER = LANES if _WIDE else LANES // 2
+# The tallest tile whose sums stay in registers. AVX-512 has 32 of 16 floats, AVX2 16 of 8, and NEON 32 of 4.
 TILE_ROWS = 12 if _WIDE else 6
-# Memory serves four places in a strip side by side faster than one run of addresses. That needs an unrolled loop, which
-# makes LLVM spill the int8 tile's sums; and attention's pages are too small to gain.
+# How many places in a strip are prefetched side by side: memory serves four streams faster than one. That needs an
+# unrolled loop, which makes LLVM spill the int8 tile's sums. Attention's float32 pages are too small to gain from it.
 _STREAMS = {BFLOAT16: 4, FLOAT16: 4, FLOAT32: 1, INT8: 1}
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -54,7 +55,8 @@ def _emit_weights(builder: Any, storage: int, line: Any, lane: int, lanes: int) 
 
 def _emit_pair_products(builder: Any, pair: Any, weights: Any, total: Any) -> Any:
     """In each lane, total plus two int16 inputs times their two weights."""
-    inputs, lanes = builder.bitcast(pair, weights.type), total.type.count
+    inputs = builder.bitcast(pair, weights.type)
+    lanes = total.type.count
     if _WIDE and "+avx512vnni" in _FEATURES:  # as assembly, since LLVM splits its own form into two instructions
         binding.initialize_native_asmparser()
         signature = ir.FunctionType(total.type, [total.type] * 3)
@@ -78,8 +80,10 @@ def _line_bytes(storage: int) -> int:
 def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], arguments: tuple[Any, ...]) -> None:
     """`parts` are the first lanes of the vectors that this pass over the strip computes."""
     x, x_stride, strip, depth, out, out_stride, accumulate, upcoming, pace = arguments
-    element, multiply_add = (_I32, _emit_pair_products) if storage == INT8 else (_F32, emit_fma)
-    floats, kind = ir.VectorType(_F32, _REGISTER), ir.VectorType(element, _REGISTER)
+    element = _I32 if storage == INT8 else _F32
+    multiply_add = _emit_pair_products if storage == INT8 else emit_fma
+    floats = ir.VectorType(_F32, _REGISTER)
+    kind = ir.VectorType(element, _REGISTER)
     line_bytes = _line_bytes(storage)
 
     def advance(base: Any, stride: Any, times: int) -> Any:
@@ -109,15 +113,18 @@ def _emit_tile(builder: Any, storage: int, rows: int, parts: list[int], argument
     inputs = [pointer(builder, advance(x, x_stride, row), element) for row in range(rows)]
 
     # A turn of the loop fetches as much as it reads, and at least one cache line of each stream.
-    streams, read_bytes = _STREAMS[storage], line_bytes * len(parts) * _REGISTER // LANES
-    lines = max(streams * 64 // read_bytes, 2)
-    fetches = lines * read_bytes // 64
-    turns, gap = builder.udiv(depth, _I64(lines)), builder.mul(depth, _I64(line_bytes // streams))
+    streams = _STREAMS[storage]
+    read_bytes = line_bytes * len(parts) * _REGISTER // LANES  # of each line, by this pass
+    lines = max(streams * CACHE_LINE // read_bytes, 2)
+    fetches = lines * read_bytes // CACHE_LINE
+    turns = builder.udiv(depth, _I64(lines))
+    stream_gap = builder.mul(depth, _I64(line_bytes // streams))
     with rolled_loop(builder, _I64(0), turns) as turn:
         ahead = advance(upcoming, builder.mul(turn, pace), fetches // streams)
         for line in range(lines):
             for fetch in range(line * fetches // lines, (line + 1) * fetches // lines):
-                emit_prefetch(builder, advance(advance(ahead, gap, fetch % streams), pace, fetch // streams))
+                stream = advance(ahead, stream_gap, fetch % streams)
+                emit_prefetch(builder, advance(stream, pace, fetch // streams))
             add_line(builder.add(builder.mul(turn, _I64(lines)), _I64(line)))
     with rolled_loop(builder, builder.mul(turns, _I64(lines)), depth) as index:
         add_line(index)
@@ -141,8 +148,9 @@ def _tile_for(storage: int) -> Any:
             parts = list(range(0, LANES, _REGISTER))
             *common, upcoming, pace = arguments
             passes = [parts] if height <= 2 else [[part] for part in parts]
-            tile_bytes = builder.mul(builder.mul(pace, common[3]), _I64(stream_bytes))
-            pass_bytes = builder.udiv(tile_bytes, _I64(64 * len(passes)))
+            _x, _x_stride, _strip, depth, *_ = common
+            tile_bytes = builder.mul(builder.mul(pace, depth), _I64(stream_bytes))
+            pass_bytes = builder.udiv(tile_bytes, _I64(CACHE_LINE * len(passes)))
             for together in passes:
                 _emit_tile(builder, storage, height, together, (*common, upcoming, pace))
                 upcoming = builder.add(upcoming, pass_bytes)
@@ -159,26 +167,20 @@ def _tile_for(storage: int) -> Any:
         reading and multiplying overlap, and a step costs the larger of the two and not their sum.
         """
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        row, pace = 0, (64 + tiles - 1) // tiles  # bytes from one fetch to the next
+        pace = (CACHE_LINE + tiles - 1) // tiles  # bytes from one fetch to the next
+        row = 0
         for index in range(tiles):
-            height, ahead = (rows - row) // (tiles - index), upcoming + index * stream_bytes * depth // tiles
-            tile(
-                height,
-                x + row * x_stride,
-                x_stride,
-                strip,
-                depth,
-                out + row * out_stride,
-                out_stride,
-                add,
-                ahead,
-                pace,
-            )
+            height = (rows - row) // (tiles - index)
+            ahead = upcoming + index * stream_bytes * depth // tiles
+            tile_x = x + row * x_stride
+            tile_out = out + row * out_stride
+            tile(height, tile_x, x_stride, strip, depth, tile_out, out_stride, add, ahead, pace)
             row += height
 
     return multiply
 
 
-multiply_bfloat16, multiply_float16, multiply_float32, multiply_int8 = map(
-    _tile_for, (BFLOAT16, FLOAT16, FLOAT32, INT8)
-)
+multiply_bfloat16 = _tile_for(BFLOAT16)
+multiply_float16 = _tile_for(FLOAT16)
+multiply_float32 = _tile_for(FLOAT32)
+multiply_int8 = _tile_for(INT8)

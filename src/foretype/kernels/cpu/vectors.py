@@ -12,6 +12,7 @@ from foretype.kernels.cpu.native import call_llvm, kernel, pointer, primitive
 
 LANES = 16
 VECTOR_BYTES = 4 * LANES
+_ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in the low bits of the sum
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 
@@ -63,9 +64,9 @@ def store(builder: Any, address: Any, value: Any) -> None:
 
 @primitive(types.void, types.int64, vector)
 def store_int16(builder: Any, address: Any, value: Any) -> None:
-    """Rounds to the nearest: adding 1.5 * 2^23 leaves that in the low bits."""
+    """Rounds to the nearest integer."""
     shorts = ir.VectorType(ir.IntType(16), LANES)
-    bits = builder.bitcast(builder.fadd(value, ir.Constant(_FLOATS, [1.5 * 2**23] * LANES)), _INTS)
+    bits = builder.bitcast(builder.fadd(value, ir.Constant(_FLOATS, [_ROUNDER] * LANES)), _INTS)
     builder.store(builder.trunc(bits, shorts), pointer(builder, address, shorts), align=2)
 
 
@@ -106,9 +107,9 @@ def exp(builder: Any, x: Any) -> Any:
     negligible = builder.fcmp_ordered("<", x, constant(-60))
     x = builder.select(negligible, constant(0), x)
     x = builder.select(builder.fcmp_ordered(">", x, constant(60)), constant(60), x)
-    # x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits; ln 2 comes in two parts to keep r exact.
-    shifted = emit_fma(builder, x, constant(1 / np.log(2)), constant(1.5 * 2**23))
-    n = builder.fsub(shifted, constant(1.5 * 2**23))
+    # x = n ln 2 + r. `shifted` has n in its low bits; ln 2 comes in two parts to keep r exact.
+    shifted = emit_fma(builder, x, constant(1 / np.log(2)), constant(_ROUNDER))
+    n = builder.fsub(shifted, constant(_ROUNDER))
     r = emit_fma(builder, n, constant(-355 / 512), x)
     r = emit_fma(builder, n, constant(355 / 512 - np.log(2)), r)
     series = constant(1 / 5040)
@@ -121,7 +122,12 @@ def exp(builder: Any, x: Any) -> Any:
 
 def _define_operator(function: Any, instruction: str) -> None:
     apply = primitive(vector, vector, vector)(lambda builder, a, b: getattr(builder, instruction)(a, b))
-    overload(function, jit_options={"_nrt": False})(lambda a, b: (lambda a, b: apply(a, b)) if a == vector else None)
+
+    @overload(function, jit_options={"_nrt": False})
+    def for_vectors(a, b):  # type: ignore[no-untyped-def]  # Numba wants the same signature as the lambda's
+        if a == vector:
+            return lambda a, b: apply(a, b)
+        return None
 
 
 _define_operator(operator.add, "fadd")
