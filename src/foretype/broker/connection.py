@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.driver_info import DriverInfo
 from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError, RedisError, ResponseError
 
 from foretype.protocol.errors import Fault, RequestError, StartupError
@@ -23,14 +24,16 @@ Entry = tuple[str, bytes, bytes | None]  # stream, entry id, and body unless the
 BODY_FIELD = b"body.v%d" % VERSION
 _TIMEOUT_S = 3.0
 _SENTINEL_TIMEOUT_S = 0.5  # before the next one is asked
+_SENTINEL_PORT = 26379
+_DRIVER_INFO = DriverInfo()  # made once, or each new connection reads redis-py's version from disk, on the event loop
 
 
 @asynccontextmanager
 async def in_time() -> AsyncIterator[None]:
-    """Goes around every use of Redis.
+    """A time-out, to be put around every use of Redis.
 
     redis-py's own time-out costs a task for each command, and on Python 3.11 it can swallow a cancellation. That would
-    leave a service unable to stop or to join again, so one that is swallowed all the same is raised here.
+    leave a service unable to stop or to join again. So a cancellation that the body swallowed is raised again here.
     """
     task = asyncio.current_task()
     assert task
@@ -44,7 +47,12 @@ async def in_time() -> AsyncIterator[None]:
 def connect(settings: ServiceSettings) -> Redis:
     """Use it under `in_time`."""
     # from_url never retries, so nothing is sent twice. RESP2 gives stream replies one shape.
-    options: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_connect_timeout": _TIMEOUT_S}
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "socket_timeout": None,
+        "socket_connect_timeout": _TIMEOUT_S,
+        "driver_info": _DRIVER_INFO,
+    }
     if settings.redis_password:
         options["password"] = settings.redis_password.get_secret_value()
     if settings.redis_ca:
@@ -71,9 +79,11 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
     if credentials:
         user, _, password = credentials.partition(":")
         options |= {"username": unquote(user) or None, "password": unquote(password)}
-    options |= {"retry": Retry(NoBackoff(), 0)} | ({"ssl": True} if scheme.startswith("rediss") else {})
+    options["retry"] = Retry(NoBackoff(), 0)
+    if scheme.startswith("rediss"):
+        options["ssl"] = True
     quick = {"socket_timeout": _SENTINEL_TIMEOUT_S, "socket_connect_timeout": _SENTINEL_TIMEOUT_S}
-    addresses = [(place.hostname or "", place.port or 26379) for place in places]
+    addresses = [(place.hostname or "", place.port or _SENTINEL_PORT) for place in places]
     client: Redis = Sentinel(addresses, sentinel_kwargs=options | quick, **options).master_for(name.strip("/"))
     return client
 
@@ -90,7 +100,7 @@ def explain(settings: ServiceSettings, error: BaseException) -> str:
 
 
 def as_refusal(error: BaseException | str) -> RequestError:
-    """For the client whose request Redis would not take. A string is an error that a script caught."""
+    """What a client is told when Redis would not take its request. A string is an error that a script caught."""
     if isinstance(error, OutOfMemoryError):
         return RequestError(Fault.OVERLOADED, "Redis has reached its maxmemory, and takes no new requests", 1)
     if isinstance(error, ResponseError | str):
@@ -119,7 +129,14 @@ class StreamReader:
             await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
             replies: list[Any] = [await self._connection.read_response() for _ in commands]
         return [
-            (stream.decode(), entry_id, fields[-1] if fields and fields[-2] == BODY_FIELD else None)
+            (stream.decode(), entry_id, _body(fields))
             for stream, entries in replies[-1] or ()
             for entry_id, fields in entries
         ]
+
+
+def _body(fields: list[bytes] | None) -> bytes | None:
+    """`fields` alternates names and values. The body is the last field."""
+    if fields and fields[-2] == BODY_FIELD:
+        return fields[-1]
+    return None

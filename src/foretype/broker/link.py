@@ -1,4 +1,4 @@
-"""A process's tie to the cluster: its heartbeat, its inbox, and everything it sends.
+"""A process's connection to the cluster: its heartbeat, its inbox, and everything it sends.
 
 After any trouble with Redis, a message may have been lost in either direction. So the process forgets its work and
 joins again under a new id. To the others that looks like a death, and the one recovery path takes over.
@@ -38,9 +38,11 @@ log = logging.getLogger(__name__)
 BEAT_S = 0.2
 _REJOIN_S = 0.1
 _READ_ENTRIES = 512
+_READ_BLOCK_MS = 1000
 _MAX_UNSENT = 200_000  # commands
 
-# Only a member may write, and a scheduler is the leader for as long as it is a member: that is the fence.
+# Only a member may write. A leader keeps its lead for as long as it is a member, so a former leader cannot write.
+# After the sender's id, the arguments are the commands, each preceded by its length.
 # A command that fails does not stop the others. The reply has the number and the error of each that did.
 _SEND = """
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
@@ -70,16 +72,19 @@ class Member(Protocol):
 
 class Link:
     def __init__(self, settings: ServiceSettings, role: Role, member: Member) -> None:
-        self._settings, self._role, self._member = settings, role, member
+        self._settings = settings
+        self._role = role
+        self._member = member
         self.client = connect(settings)
         self._membership = Membership(self.client, settings.lease_s)
-        # A full Redis still carries the work that is running, which is what empties it. It refuses only new work.
+        # At its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
         self._send_script = self.client.register_script("#!lua flags=allow-oom" + _SEND)
         self._submit_script = self.client.register_script("#!lua" + _SEND)
         self._unsent: list[Command] = []
         self._unsubmitted: list[tuple[Command, OnRefused]] = []
         self._entries_read = 0
-        self._has_unsent, self._all_sent = asyncio.Event(), asyncio.Event()
+        self._has_unsent = asyncio.Event()
+        self._all_sent = asyncio.Event()
         self._all_sent.set()
         self.id = ""
         self.connected = False
@@ -93,7 +98,7 @@ class Link:
         return monotonic + self._membership.clock_offset
 
     def send(self, to: str, message: Message) -> None:
-        """In order, and without waiting. A dead member has no inbox, and NOMKSTREAM keeps it so."""
+        """In order, and without waiting. NOMKSTREAM keeps a dead member's inbox from being created again."""
         kind = type(message).__name__.lower()
         self.execute(("XADD", keys.inbox(to), "NOMKSTREAM", "*", "kind", kind, BODY_FIELD, messages.encode(message)))
 
@@ -119,7 +124,7 @@ class Link:
         try:
             while True:
                 try:
-                    await self._live(companions)
+                    await self._join_and_serve(companions)
                 except* (*BrokerError, Lapsed) as trouble:
                     cause = trouble.exceptions[0]
                     self.problem = str(as_refusal(cause))
@@ -137,10 +142,12 @@ class Link:
             with suppress(*BrokerError):
                 await self._send_unsent_and_leave()
 
-    async def _live(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
+    async def _join_and_serve(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
         new_id = f"{self._role}-{secrets.token_hex(5)}"
         cluster = await self._membership.beat(new_id, self._member.status(), replacing=self.id)
-        self.id, self.connected, self._entries_read = new_id, True, 0
+        self.id = new_id
+        self.connected = True
+        self._entries_read = 0
         log.info("joined the cluster as %s", self.id)
         self._member.on_cluster(cluster)
         async with asyncio.TaskGroup() as tasks:
@@ -148,7 +155,8 @@ class Link:
                 tasks.create_task(task())
 
     def _disconnect(self) -> None:
-        was_connected, self.connected = self.connected, False
+        was_connected = self.connected
+        self.connected = False
         self._unsent.clear()
         self._unsubmitted.clear()
         self._all_sent.set()
@@ -167,14 +175,13 @@ class Link:
 
     async def _keep_reading(self) -> None:
         inbox = keys.inbox(self.id)
+        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "STREAMS", inbox, 0)
         async with StreamReader(self.client) as reader:
             handled: list[bytes] = []
             while True:
                 # Whatever is left in the inbox is unread, as each read first deletes what the last one brought.
                 delete: list[Command] = [("XDEL", inbox, *handled)] if handled else []
-                entries = await reader.read(
-                    *delete, ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", 1000, "STREAMS", inbox, 0)
-                )
+                entries = await reader.read(*delete, read)
                 handled = [entry_id for _, entry_id, _ in entries]
                 self._entries_read += len(entries)
                 for _, _, body in entries:
@@ -190,9 +197,11 @@ class Link:
         commands, self._unsent = self._unsent, []
         submissions, self._unsubmitted = self._unsubmitted, []
         for number, error in await self._run_commands(self._send_script, commands):
-            if commands[number][0] == "XADD" and not error.startswith("WRONGTYPE"):
-                raise Lapsed(f"a message was lost: {error}")  # an inbox of the wrong type is noticed by its owner
-            _complain_once(f"Redis refuses {commands[number][0]!s}: {error}")
+            name = commands[number][0]
+            # An inbox of the wrong type is left to its owner, who notices it and joins again.
+            if name == "XADD" and not error.startswith("WRONGTYPE"):
+                raise Lapsed(f"a message was lost: {error}")
+            _complain_once(f"Redis refuses {name!s}: {error}")
         try:
             failures = await self._run_commands(self._submit_script, [command for command, _ in submissions])
         except OutOfMemoryError as error:
@@ -201,7 +210,8 @@ class Link:
         else:
             for number, error_text in failures:
                 command, on_refused = submissions[number]
-                on_refused(as_refusal(f"{error_text} ({command[1]!s})"))
+                key = command[1]
+                on_refused(as_refusal(f"{error_text} ({key!s})"))
         if not (self._unsent or self._unsubmitted):
             self._all_sent.set()
 

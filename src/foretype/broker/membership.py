@@ -1,4 +1,4 @@
-"""Who is alive, and which scheduler leads. One script does a heartbeat, buries the dead and elects."""
+"""Who is alive, and which scheduler leads. One script renews a lease, removes dead members and elects a leader."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # allow-oom: a full Redis must not make healthy processes look dead.
 _BEAT = """#!lua flags=allow-oom
 local members, leases, leader_key = KEYS[1], KEYS[2], KEYS[3]
-local inboxes, id, status, lease_ms, joining, stands, watches, former = unpack(ARGV)
+local inboxes, id, status, lease_ms, joining, may_lead, wants_statuses, former = unpack(ARGV)
 for key, wanted in pairs({[members] = 'hash', [leases] = 'zset', [leader_key] = 'string'}) do
     local found = redis.call('TYPE', key).ok
     if found ~= wanted and found ~= 'none' then
@@ -55,19 +55,21 @@ elseif redis.call('TYPE', inbox).ok ~= 'stream' then
 end
 redis.call('ZADD', leases, now + lease_ms, id)
 redis.call('HSET', members, id, status)
-if not leader and stands == '1' then
+if not leader and may_lead == '1' then
     leader = id
     redis.call('SET', leader_key, id)
 end
--- If everyone dies, nobody is left to clean up.
+-- The keys expire, since no process is left to delete them if all members die.
 for _, key in ipairs({members, leases, leader_key, inbox}) do redis.call('PEXPIRE', key, 5 * lease_ms) end
 
 local stream, facts = redis.call('XINFO', 'STREAM', inbox), {}
 for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
-local removed = facts['entries-added'] - facts['length'] - 1  -- but for the entry that created it
-local statuses = watches == '1' and redis.call('HGETALL', members) or {}
+local removed = facts['entries-added'] - facts['length'] - 1  -- not counting the entry that created the inbox
+local statuses = wants_statuses == '1' and redis.call('HGETALL', members) or {}
 return {now, leader or '', removed, redis.call('ZRANGE', leases, 0, -1), statuses}
 """
+
+_MAX_CLOCK_ROUND_TRIP_S = 0.005  # a slower reply says too little about Redis's clock
 
 _decode_status = msgspec.json.Decoder(MemberStatus).decode
 
@@ -102,7 +104,7 @@ class Cluster:
         return [
             status
             for status in self.members.values()
-            if (status.role, status.model, status.draining) == (role, model, False)
+            if status.role is role and status.model == model and not status.draining
         ]
 
     def revisions(self, model: str) -> dict[str, list[MemberStatus]]:
@@ -114,12 +116,12 @@ class Cluster:
             found.setdefault(status.revision, []).append(status)
         prefilled = set()
         for status in self.workers(Role.PREFILL, model):
-            found.get(status.revision, []).append(status)
-            prefilled.add(status.revision)
-        needs_prefill = self.members[self.leader].needs_prefill
-        return {
-            revision: statuses for revision, statuses in found.items() if revision in prefilled or not needs_prefill
-        }
+            if status.revision in found:
+                found[status.revision].append(status)
+                prefilled.add(status.revision)
+        if self.members[self.leader].needs_prefill:
+            return {revision: statuses for revision, statuses in found.items() if revision in prefilled}
+        return found
 
 
 class Lapsed(Exception):
@@ -134,22 +136,25 @@ class Membership:
         self.removed_from_inbox = 0  # entries, by this process or by anyone else
 
     async def beat(self, member: str, status: MemberStatus, replacing: str | None = None) -> Cluster:
-        """`replacing` makes this a joining: it is the member's former id, or "" if it had none."""
-        stands = status.role is Role.SCHEDULER and not status.draining
-        watches = status.role in (Role.GATEWAY, Role.SCHEDULER)
-        flags = [int(flag) for flag in (replacing is not None, stands, watches)]
+        """To join, give `replacing`: the member's former id, or "" if it had none."""
+        joining = replacing is not None
+        may_lead = status.role is Role.SCHEDULER and not status.draining
+        wants_statuses = status.role in (Role.GATEWAY, Role.SCHEDULER)
+        flags = [int(flag) for flag in (joining, may_lead, wants_statuses)]
         asked = time.monotonic()
         reply = await self._call(member, msgspec.json.encode(status), self._lease_ms, *flags, replacing or "")
         if isinstance(reply, bytes):
             raise Lapsed(reply.decode())
         now_ms, leader, self.removed_from_inbox, alive, statuses = reply
-        if replacing is not None or time.monotonic() - asked < 0.005:  # a slow reply says little about the clock
+        if joining or time.monotonic() - asked < _MAX_CLOCK_ROUND_TRIP_S:
             self.clock_offset = now_ms / 1000 - asked
-        members = read_statuses(dict(zip(statuses[::2], statuses[1::2], strict=True)), alive)
+        stored = dict(zip(statuses[::2], statuses[1::2], strict=True))  # the reply alternates ids and statuses
+        members = read_statuses(stored, alive)
         names = frozenset(name.decode(errors="replace") for name in alive)
         return Cluster(leader.decode(errors="replace") or None, members, asked, names)
 
     async def leave(self, member: str) -> None:
+        """A beat with no id of its own only removes the member that it replaces."""
         await self._call("", "", 0, 0, 0, 0, member)
 
     async def _call(self, *arguments: str | bytes | int) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from foretype.broker import keys
-from foretype.broker.connection import BODY_FIELD, StreamReader, in_time
+from foretype.broker.connection import BODY_FIELD, Command, StreamReader, in_time
 from foretype.broker.link import Link, OnRefused, parse
 from foretype.broker.membership import Lapsed
 from foretype.protocol import messages
@@ -16,9 +16,11 @@ from foretype.protocol.messages import Priority, Request
 
 log = logging.getLogger(__name__)
 
-_ORPHAN_MS = 30_000  # a queue that no scheduler tends disappears, and its prompts with it
-_TEND_S = 1.0
+_QUEUE_TTL_MS = 30_000  # a queue that no scheduler renews expires, so that its prompts do not stay in Redis
+_CHECK_S = 1.0  # how often the queues are renewed, and checked for lost entries
 _READ_ENTRIES = 512
+_READ_BLOCK_MS = 200
+_NO_QUEUES_PAUSE_S = 0.02
 
 # For each queue: how many entries it has ever been given, and how many it holds. Nothing for a key of another type.
 _COUNT = """
@@ -37,12 +39,18 @@ class QueueEntry(NamedTuple):
     entry_id: bytes
 
 
+class _EntryCounts(NamedTuple):
+    ever_added: int
+    held: int
+
+
 def enqueue(link: Link, request: Request, on_refused: OnRefused) -> None:
     queue = keys.queue(request.model, request.priority)
-    readable = ("attempt", request.attempt, "tenant", request.tenant, "prompt_tokens", len(request.prompt))
+    readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "prompt_tokens", len(request.prompt))
+    readable += ("max_tokens", request.stopping.max_tokens)
     body = (BODY_FIELD, messages.encode(request))
-    link.submit(("XADD", queue, "*", *readable, "max_tokens", request.stopping.max_tokens, *body), on_refused)
-    link.submit(("PEXPIRE", queue, _ORPHAN_MS), lambda _: None)
+    link.submit(("XADD", queue, "*", *readable, *body), on_refused)
+    link.submit(("PEXPIRE", queue, _QUEUE_TTL_MS), lambda _: None)
 
 
 class QueueConsumer:
@@ -53,7 +61,8 @@ class QueueConsumer:
     """
 
     def __init__(self, link: Link, deliver: Callable[[Request, QueueEntry], None]) -> None:
-        self._link, self._deliver = link, deliver
+        self._link = link
+        self._deliver = deliver
         self._wanted: set[str] = set()
         self._count_script = link.client.register_script(_COUNT)
 
@@ -70,36 +79,43 @@ class QueueConsumer:
     async def run(self) -> None:
         accounted: Counter[str] = Counter()  # for each queue that is read: entries read, or gone before the take-over
         unusable: set[str] = set()
-        tended = 0.0
+        checked_at = 0.0
         async with StreamReader(self._link.client) as reader:
             while True:
-                is_due = time.monotonic() - tended > _TEND_S
-                for queue in self._wanted.difference(accounted, () if is_due else unusable):
-                    if (gone := await self._take_over(queue)) is not None:
+                check_is_due = time.monotonic() - checked_at > _CHECK_S
+                new_queues = self._wanted - accounted.keys()
+                if not check_is_due:
+                    new_queues -= unusable
+                for queue in new_queues:
+                    gone = await self._take_over(queue)
+                    if gone is not None:
                         accounted[queue] = gone
                     elif queue not in unusable:
                         log.error("%s is not a stream, so its requests are refused; delete it", queue)
                         unusable.add(queue)
-                queues, added = list(accounted), {}
-                if is_due:
-                    tended = time.monotonic()
-                    added = {queue: counts[0] for queue, counts in (await self._count(queues)).items()}
+                queues = list(accounted)
+                counts_before_read = {}
+                if check_is_due:
+                    checked_at = time.monotonic()
+                    counts_before_read = await self._count(queues)
                     for queue in queues:
-                        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
+                        self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
                 if not queues:
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(_NO_QUEUES_PAUSE_S)
                     continue
                 read = await self._read(reader, queues)
                 accounted.update(read)
-                # The read has emptied these, so whatever was added before it and never came has been removed. Under a
-                # new epoch, the gateways submit their waiting requests again.
-                for queue, count in added.items():
-                    if read[queue] < _READ_ENTRIES and accounted[queue] < count:
+                # If a queue was read to its end and entries are still missing, somebody deleted them. Joining again
+                # starts a new epoch, which makes the gateways submit their waiting requests again.
+                for queue, counts in counts_before_read.items():
+                    was_read_to_end = read[queue] < _READ_ENTRIES
+                    if was_read_to_end and accounted[queue] < counts.ever_added:
                         raise Lapsed(f"unread entries were removed from {queue}")
 
     async def _read(self, reader: StreamReader, queues: list[str]) -> Counter[str]:
-        read = ("XREADGROUP", "GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", 200, "STREAMS")
-        entries = await reader.read((*read, *queues, *[">"] * len(queues)))
+        options = ("GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS)
+        only_unread = [">"] * len(queues)
+        entries = await reader.read(("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
         for queue, entry_id, body in entries:
             if isinstance(request := parse(body), Request):
                 self._deliver(request, QueueEntry(queue, entry_id))
@@ -113,18 +129,17 @@ class QueueConsumer:
         await self._link.flush()
         if not (counts := await self._count([queue])):
             return None
-        self._link.execute(("PEXPIRE", queue, _ORPHAN_MS))
+        self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
         async with in_time():
             groups: Any = await self._link.client.xinfo_groups(queue)
         for group in groups:
             if group["name"] != self._link.id.encode():
                 self._link.execute(("XGROUP", "DESTROY", queue, group["name"]))
-        added, length = counts[queue]
-        return added - length
+        return counts[queue].ever_added - counts[queue].held
 
-    async def _count(self, queues: list[str]) -> dict[str, list[int]]:
+    async def _count(self, queues: list[str]) -> dict[str, _EntryCounts]:
         if not queues:
             return {}
         async with in_time():
             counts = await self._count_script(queues)
-        return {queue: pair for queue, pair in zip(queues, counts, strict=True) if pair}
+        return {queue: _EntryCounts(*pair) for queue, pair in zip(queues, counts, strict=True) if pair}

@@ -42,7 +42,7 @@ return denied
 
 
 async def check_redis(settings: ServiceSettings, may_be_away: bool = False) -> None:
-    """A service waits for a Redis that is away, and so passes `may_be_away`. One that is unfit is always an error."""
+    """With `may_be_away`, an unreachable Redis is no error: a service waits for it. An unfit one always is."""
     async with connect(settings) as client:
         try:
             async with in_time():
@@ -72,6 +72,11 @@ async def _unfit_user(client: Redis) -> str | None:
     if reply is None:
         return "--redis-url leads to a Redis that is too old; Foretype needs version 7 or later"
     denied = [call.decode() for call in reply]
-    names = dict.fromkeys(call.split()[0] for call in denied if call in commands)
-    lacks = ", ".join(names or [f"the keys {call.split()[1]}*" for call in denied])
-    return f"the Redis user may not use {lacks}; docs/queues.md gives the ACL" if denied else None
+    if not denied:
+        return None
+    command_names = dict.fromkeys(call.split()[0] for call in denied if call in commands)
+    if command_names:
+        lacks = ", ".join(command_names)
+    else:
+        lacks = ", ".join(f"the keys {call.removeprefix('DEL ')}*" for call in denied)
+    return f"the Redis user may not use {lacks}; docs/queues.md gives the ACL"

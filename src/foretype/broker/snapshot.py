@@ -24,10 +24,14 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
     try:
         async with connect(settings) as client, in_time():
             reads: Any = client.pipeline()
-            reads.time().zrange(keys.LEASES, 0, -1, withscores=True).hgetall(keys.MEMBERS).get(keys.LEADER)
+            reads.time()
+            reads.zrange(keys.LEASES, 0, -1, withscores=True)
+            reads.hgetall(keys.MEMBERS)
+            reads.get(keys.LEADER)
             (seconds, microseconds), leases, statuses, leader = await reads.execute()
             now_ms = seconds * 1000 + microseconds / 1000
-            members = read_statuses(statuses, (name for name, expiry in sorted(leases) if expiry > now_ms))
+            alive = [name for name, expiry in sorted(leases) if expiry > now_ms]
+            members = read_statuses(statuses, alive)
             models = sorted({status.model for status in members.values() if status.model})
             queues = [(model, priority) for model in models for priority in Priority]
             for model, priority in queues:
@@ -39,8 +43,7 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
     except BrokerError as error:
         raise StartupError(explain(settings, error)) from None
     leader = (leader or b"").decode(errors="replace")
-    return Snapshot(
-        Cluster(leader if leader in members else None, members, asked),
-        dict(zip(queues, lengths, strict=False)),
-        sum(lengths[len(queues) :]),
-    )
+    cluster = Cluster(leader if leader in members else None, members, asked)
+    queue_lengths = lengths[: len(queues)]
+    inbox_lengths = lengths[len(queues) :]
+    return Snapshot(cluster, dict(zip(queues, queue_lengths, strict=True)), sum(inbox_lengths))
