@@ -29,7 +29,8 @@ def start_logging(service: str, settings: ServiceSettings) -> None:
 class _Formatter(logging.Formatter):
     def __init__(self, service: str, as_text: bool) -> None:
         super().__init__()
-        self._service, self._as_text = service, as_text
+        self._service = service
+        self._as_text = as_text
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -40,4 +41,8 @@ class _Formatter(logging.Formatter):
             line = f"{time} {record.levelname} {self._service}[{record.process}] {record.getMessage()}{named}"
             return f"{line}\n{trace}" if trace else line
         entry = {"time": time, "level": record.levelname.lower(), "service": self._service, "pid": record.process}
-        return json.dumps(entry | {"message": record.getMessage()} | values | ({"exception": trace} if trace else {}))
+        entry["message"] = record.getMessage()
+        entry |= values
+        if trace:
+            entry["exception"] = trace
+        return json.dumps(entry)

@@ -1,5 +1,6 @@
 """What all services' metrics share, and the listener on which schedulers and workers serve theirs."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -17,8 +18,12 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 async def serve_metrics(_: web.Request) -> web.Response:
-    content_type = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
-    return web.Response(body=prometheus_client.generate_latest(), headers=content_type)
+    """Collects on a thread, because collectors read /proc and call the GPU's driver.
+
+    So a collector must copy a collection that the event loop changes before it iterates over it.
+    """
+    body = await asyncio.to_thread(prometheus_client.generate_latest)
+    return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
 
 
 class Monitor:

@@ -29,7 +29,7 @@ _tracer: "Tracer | None" = None
 
 
 @dataclass
-class Root:
+class RootSpan:
     traceparent: str = ""  # empty unless the request is traced
     attributes: Attributes = field(default_factory=dict)  # read when the span ends
     failed: bool = False
@@ -51,7 +51,7 @@ def start_tracing(service: str, settings: ServiceSettings) -> None:
     provider = TracerProvider(
         ParentBasedTraceIdRatio(settings.trace_share), Resource.create({"service.name": f"foretype-{service}"})
     )
-    if is_this_host(address):  # the exporter reads the proxy variables by itself
+    if is_this_host(address):  # no proxy can reach it, and the exporter obeys only the proxy variables
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
         os.environ["no_proxy"] = bypassed if bypassed == "*" else f"{urlsplit(address).hostname},{bypassed}"
     exporter = OTLPSpanExporter(address, timeout=2)
@@ -60,8 +60,8 @@ def start_tracing(service: str, settings: ServiceSettings) -> None:
 
 
 @contextmanager
-def root_span(name: str, clients_traceparent: str) -> Iterator[Root]:
-    root = Root()
+def root_span(name: str, clients_traceparent: str) -> Iterator[RootSpan]:
+    root = RootSpan()
     if _tracer is None:
         yield root
         return
@@ -82,10 +82,9 @@ def root_span(name: str, clients_traceparent: str) -> Iterator[Root]:
 def report_stage(name: str, traceparent: str, seconds: float, **attributes: str | int | float) -> None:
     """A stage that took `seconds` and has just ended."""
     if _tracer and traceparent:
-        now = time.time_ns()
-        _tracer.start_span(
-            name, _context(traceparent), attributes=attributes, start_time=now - int(seconds * 1e9)
-        ).end()
+        start_ns = time.time_ns() - int(seconds * 1e9)
+        span = _tracer.start_span(name, _context(traceparent), attributes=attributes, start_time=start_ns)
+        span.end()
 
 
 def _context(traceparent: str) -> "Context":
