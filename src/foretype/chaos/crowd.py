@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -21,6 +22,7 @@ _QUESTIONS = 16
 _ANSWER_TOKENS = 24
 _HUNG_S = 600.0
 _LEAST_BATCH = 32
+_SPARE_SLOTS = 16  # in each batch
 _TOP_UPS = 8
 
 Question = tuple[list[int], Options, list[int]]  # a prompt, and the tokens of its undisturbed answer
@@ -28,7 +30,8 @@ Question = tuple[list[int], Options, list[int]]  # a prompt, and the tokens of i
 
 def run_crowd(model: str, streams: int, seed: int) -> dict[str, Any]:
     """On a cluster of its own, with the default queue, and two batches that hold the rest of the streams."""
-    batch = max((streams - SchedulerSettings.model_fields["max_queue"].default) // 2 + 16, _LEAST_BATCH)
+    beyond_queue = streams - SchedulerSettings.model_fields["max_queue"].default
+    batch = max(beyond_queue // 2 + _SPARE_SLOTS, _LEAST_BATCH)
     settings: dict[str, Any] = {"max_running": batch, "kv_cache_tokens": 64 * batch, "max_open_requests": 2 * streams}
     # A longer lease, as taking in the crowd keeps a small machine's gateway busy for a while.
     settings |= {"type_through_mb": 0, "backend": "cpu", "lease_s": 5, "recovery_s": 60, "max_queue_wait_s": _HUNG_S}
@@ -48,7 +51,8 @@ async def _disturb(stack: Stack, streams: int, chance: random.Random) -> dict[st
         for number in range(_QUESTIONS):
             prompt = [chance.randrange(100, 500) for _ in range(3)]
             options = Options(max_tokens=_ANSWER_TOKENS, ignore_eos=True, temperature=1, seed=number)
-            questions.append((prompt, options, (await client.complete(prompt, **options)).token_ids))
+            answer = await client.complete(prompt, **options)
+            questions.append((prompt, options, answer.token_ids))
         crowd = [questions[number % _QUESTIONS] for number in range(streams)]
         return {
             "kill the scheduler": await _through_a_death(stack, client, crowd, lambda: leader_of(stack)),
@@ -60,7 +64,8 @@ async def _through_a_death(
     stack: Stack, client: AsyncClient, crowd: list[Question], find_victim: Callable[[], Awaitable[Child]]
 ) -> dict[str, int]:
     """Streams that end while the others are being opened are replaced, a few times over, to keep the crowd whole."""
-    victim, answers = await find_victim(), list[asyncio.Task[str]]()
+    victim = await find_victim()
+    answers: list[asyncio.Task[str]] = []
     for _ in range(_TOP_UPS):
         missing = len(crowd) - sum(not answer.done() for answer in answers)
         if not missing:
@@ -68,11 +73,12 @@ async def _through_a_death(
         answers += [asyncio.create_task(_ask(client, question)) for question in crowd[:missing]]
         while await _admitted(stack) < sum(not answer.done() for answer in answers):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-    victim.kill()
+    victim.signal(signal.SIGKILL)
     shed = {answer for answer in answers if answer.done() and answer.result() == "refused_after_admission"}
     still_open = sum(not answer.done() for answer in answers)
     outcomes = Counter(["shed" if answer in shed else await answer for answer in answers])
-    victim.start()
+    await asyncio.to_thread(victim.process.wait)
+    await asyncio.to_thread(victim.start)
     await asyncio.to_thread(stack.wait_until_joined)
     return {"open_at_the_death": still_open, **outcomes}
 
@@ -86,7 +92,8 @@ async def _ask(client: AsyncClient, question: Question) -> str:
     prompt, options, expected = question
     try:
         async with asyncio.timeout(_HUNG_S):
-            return "exact" if (await client.complete(prompt, **options)).token_ids == expected else "wrong"
+            answer = await client.complete(prompt, **options)
+        return "exact" if answer.token_ids == expected else "wrong"
     except TimeoutError:
         return "hung"
     except ForetypeError as error:

@@ -20,16 +20,21 @@ from foretype.protocol.messages import Priority
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
-SERVICES = ("gateway", "scheduler", "prefill-worker", "decode-worker")
+WORKERS = ("prefill-worker", "decode-worker")
+SERVICES = ("gateway", "scheduler", *WORKERS)
 Fault = tuple[str, Callable[[], Awaitable[None]]]
 
 
 class Faults:
-    """Only the first process of each service is ever killed. The second lives on, to show a leak."""
+    """Only the first process of each service is ever killed. The second keeps running, so that a leak shows."""
 
     def __init__(self, stack: Stack, traffic: Traffic, gateway: Gateway, hosts: list[Host], seed: int) -> None:
-        self._stack, self._traffic, self._gateway, self._hosts = stack, traffic, gateway, hosts
+        self._stack = stack
+        self._traffic = traffic
+        self._gateway = gateway
+        self._hosts = hosts
         self._random = random.Random(seed)
+        self._model = parse_model(stack.settings.model).name
         self._outage_s = 1.5 * stack.settings.lease_s
 
     def endless(self) -> Iterator[Fault]:
@@ -46,7 +51,7 @@ class Faults:
                 (f"kill a {service}", partial(self._kill, service)),
                 (f"pause a {service}", partial(self._pause, service)),
             ]
-        kinds += [(f"drain a {service}", partial(self._kill, service, signal.SIGTERM)) for service in SERVICES[2:]]
+        kinds += [(f"drain a {service}", partial(self._kill, service, signal.SIGTERM)) for service in WORKERS]
         if self._hosts:
             kinds += [("cut a worker off", self._cut_off), ("part the workers from each other", self._isolate)]
         return itertools.chain.from_iterable(self._random.sample(kinds, len(kinds)) for _ in itertools.count())
@@ -66,23 +71,24 @@ class Faults:
     async def _kill(self, service: str, how: signal.Signals = signal.SIGKILL) -> None:
         victim, spare = self._stack.children(service)
         if service == "scheduler" and await leader_of(self._stack) is spare:
-            await self._freeze(spare, self._outage_s)
+            await self._freeze(spare, self._outage_s)  # so that the victim takes the lead
             await self.wait_for_recovery()
         elif service == "gateway":
-            self._gateway.is_up, self._gateway.kills = False, self._gateway.kills + 1
-        elif service.endswith("worker") and how == signal.SIGKILL:
+            self._gateway.is_up = False
+            self._gateway.kills += 1
+        elif service in WORKERS and how == signal.SIGKILL:
             self._traffic.worker_killed_at = time.monotonic()
         victim.signal(how)
         await asyncio.to_thread(victim.process.wait)
-        await asyncio.sleep(self._outage_s if how == signal.SIGKILL else 0)
-        victim.start()
+        if how == signal.SIGKILL:
+            await asyncio.sleep(self._outage_s)
+        await asyncio.to_thread(victim.start)
 
     async def _pause(self, service: str) -> None:
-        child = (
-            await leader_of(self._stack)
-            if service == "scheduler"
-            else self._random.choice(self._stack.children(service))
-        )
+        if service == "scheduler":
+            child = await leader_of(self._stack)
+        else:
+            child = self._random.choice(self._stack.children(service))
         await self._freeze(child, self._outage_s * self._random.choice([0.3, 1, 1]))  # within its lease, or beyond
 
     async def _freeze(self, child: Child, seconds: float) -> None:
@@ -92,9 +98,9 @@ class Faults:
 
     async def _restart_redis(self) -> None:
         [redis] = self._stack.children("redis")
-        redis.kill()
+        await asyncio.to_thread(redis.kill)
         await asyncio.sleep(self._random.uniform(0, 1))
-        redis.start()
+        await asyncio.to_thread(redis.start)
 
     async def _fill_redis(self) -> None:
         _, limit = await self._redis("CONFIG", "GET", "maxmemory")
@@ -110,15 +116,15 @@ class Faults:
         await asyncio.sleep(1)
 
     async def _trim_unread(self) -> None:
-        """Of a queue or of a worker's inbox. The reader is paused, for less than its lease, so that there are some."""
+        """Empties a queue or a worker's inbox, after a pause of its reader that is shorter than the lease."""
         cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
         member = self._random.choice([name for name, status in sorted(cluster.members.items()) if status.model])
         if self._random.random() < 0.5:
-            reader, stream = await leader_of(self._stack), self._queue()
+            reader = await leader_of(self._stack)
+            stream = self._queue()
         else:
-            reader = next(
-                each for each in self._stack.group.children if each.process.pid == cluster.members[member].pid
-            )
+            pid = cluster.members[member].pid
+            reader = next(child for child in self._stack.group.children if child.process.pid == pid)
             stream = keys.inbox(member)
         reader.signal(signal.SIGSTOP)
         await asyncio.sleep(self._outage_s / 4)
@@ -138,7 +144,7 @@ class Faults:
         await self._kill(victim.name, signal.SIGTERM)
 
     def _queue(self) -> str:
-        return keys.queue(parse_model(self._stack.settings.model).name, Priority.INTERACTIVE)
+        return keys.queue(self._model, Priority.INTERACTIVE)
 
     async def _redis(self, *command: str | int) -> Any:
         async with connect(self._stack.settings) as client, in_time():
@@ -146,16 +152,16 @@ class Faults:
 
     async def _cut_off(self) -> None:
         host = self._random.choice(self._hosts)
-        host.set_connected(False)
+        await asyncio.to_thread(host.set_connected, False)
         await asyncio.sleep(2 * self._outage_s)
-        host.set_connected(True)
+        await asyncio.to_thread(host.set_connected, True)
 
     async def _isolate(self) -> None:
         for host in self._hosts:
-            host.set_isolated(True)
+            await asyncio.to_thread(host.set_isolated, True)
         await asyncio.sleep(2 * self._outage_s)
         for host in self._hosts:
-            host.set_isolated(False)
+            await asyncio.to_thread(host.set_isolated, False)
 
 
 async def leader_of(stack: Stack) -> Child:

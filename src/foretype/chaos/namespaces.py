@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from foretype.protocol.errors import StartupError
 
+_FORWARDING = "3"  # states of a bridge's port
+_DISABLED = "0"
+
 
 def _run(*command: str) -> None:
     try:
@@ -27,8 +30,8 @@ class Host:
         return "ip", "netns", "exec", self.name
 
     def set_connected(self, connected: bool) -> None:
-        """Packets vanish, with no reset."""
-        _run("bridge", "link", "set", "dev", self.name, "state", "3" if connected else "0")
+        """A disconnected host's packets are dropped, and its connections are not reset."""
+        _run("bridge", "link", "set", "dev", self.name, "state", _FORWARDING if connected else _DISABLED)
 
     def set_isolated(self, isolated: bool) -> None:
         """Isolated hosts reach Redis, and not each other."""
@@ -38,7 +41,8 @@ class Host:
 @contextmanager
 def private_network(hosts: int) -> Iterator[tuple[str, list[Host]]]:
     """This machine's address on it, and the hosts. The range is the one that RFC 2544 sets aside for tests."""
-    bridge, subnet = f"ft{secrets.token_hex(3)}", f"198.18.{secrets.randbelow(256)}"
+    bridge = f"ft{secrets.token_hex(3)}"
+    subnet = f"198.18.{secrets.randbelow(256)}"
     made = [Host(f"{bridge}-{number}", f"{subnet}.{number}") for number in range(2, hosts + 2)]
     with ExitStack() as cleanup:
         _run("ip", "link", "add", bridge, "up", "type", "bridge")

@@ -13,7 +13,7 @@ import psutil
 from foretype.bench.runner import console
 from foretype.bench.workloads import Workloads
 from foretype.chaos.crowd import run_crowd
-from foretype.chaos.faults import SERVICES, Faults
+from foretype.chaos.faults import SERVICES, WORKERS, Faults
 from foretype.chaos.namespaces import Host, private_network
 from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
 from foretype.stack.private import private_stack
@@ -23,13 +23,13 @@ from foretype.startup.service import until
 _CLIENTS = 8
 _CALM_S = 1.0  # between faults
 _SETTLING_S = 20.0
-_SETTINGS = {  # a small pool, so that blocks are evicted and reused; no type-through, so that the workers answer
-    "kv_cache_tokens": 1024,
-    "type_through_mb": 0,
+_SETTINGS = {
+    "kv_cache_tokens": 1024,  # a small pool, so that blocks are evicted and reused
+    "type_through_mb": 0,  # so that every answer comes from the workers
     "direct_tail_tokens": 16,
     "backend": "cpu",
     "recovery_s": 60,
-    "handoff_lease_s": 3600,  # so that offered KV which nobody releases stays, and shows
+    "handoff_lease_s": 3600,  # so that an offer which is never released shows as a leak
 }
 
 
@@ -44,16 +44,16 @@ def run_chaos(
         for gateway in gateways:
             stack.spawn("gateway", grpc_port=gateway.port, http_port=stack.group.reserve_port())
             stack.spawn("scheduler")
-        for service, host in itertools.zip_longest(2 * SERVICES[2:], hosts):
+        for service, host in itertools.zip_longest(2 * WORKERS, hosts):
             stack.spawn(service, host.wrapper if host else (), handoff_host=host.address if host else None)
         stack.wait_until_joined()
-        report = asyncio.run(
-            _disturb(stack, Traffic(gateways, workloads, seed), gateways, hosts, requests, faults, seed)
-        )
+        traffic = Traffic(gateways, workloads, seed)
+        report = asyncio.run(_disturb(stack, traffic, gateways, hosts, requests, faults, seed))
         report["left_behind"] = _left_behind(stack)
     report["crowd"] = run_crowd(model, streams, seed) if streams else {}
     tallies = [report["requests"], *report["crowd"].values()]
-    report["passed"] = not (any(tally.get(outcome) for tally in tallies for outcome in BAD) or report["left_behind"])
+    had_bad_outcome = any(tally.get(outcome) for tally in tallies for outcome in BAD)
+    report["passed"] = not had_bad_outcome and not report["left_behind"]
     return report
 
 
@@ -63,7 +63,9 @@ async def _disturb(
     for gateway in gateways:
         gateway.connect()
     await traffic.learn_answers()
-    faults, stop, done = Faults(stack, traffic, gateways[0], hosts, seed), asyncio.Event(), Counter[str]()
+    faults = Faults(stack, traffic, gateways[0], hosts, seed)
+    stop = asyncio.Event()
+    done: Counter[str] = Counter()
     clients = asyncio.gather(*(traffic.keep_asking(stop) for _ in range(_CLIENTS)))
     memory = []
     for name, inflict in itertools.islice(faults.endless(), count):
@@ -72,11 +74,11 @@ async def _disturb(
         console.print(f"Fault {done.total()} of {count}, after {traffic.outcomes.total()} requests: {name}")
         await inflict()
         await faults.wait_for_recovery()
-        memory.append(_megabytes(stack))
+        memory.append(await asyncio.to_thread(_megabytes, stack))
     await until(lambda: traffic.outcomes.total() >= requests or clients.done())
     stop.set()
     await clients
-    memory.append(_megabytes(stack))
+    memory.append(await asyncio.to_thread(_megabytes, stack))
     thirds = [memory[len(memory) // 3], memory[2 * len(memory) // 3], memory[-1]]
     return {
         "requests": {outcome: traffic.outcomes[outcome] for outcome in (*GOOD, *BAD)},
@@ -88,8 +90,12 @@ async def _disturb(
 
 
 def _megabytes(stack: Stack) -> dict[str, int]:
-    """Of the processes that are never killed."""
-    return {name: psutil.Process(stack.children(name)[1].process.pid).memory_info().rss >> 20 for name in SERVICES}
+    """The resident memory of each service's second process, which is never killed."""
+    megabytes = {}
+    for service in SERVICES:
+        _, spare = stack.children(service)
+        megabytes[service] = psutil.Process(spare.process.pid).memory_info().rss >> 20
+    return megabytes
 
 
 def _left_behind(stack: Stack) -> dict[str, int]:

@@ -19,6 +19,8 @@ GOOD = ("exact", "cancelled", "shed", "own_gateway_killed")
 BAD = ("wrong", "hung", "failed", "refused_after_admission")
 _QUESTIONS = 40
 _HUNG_S = 120.0
+_MAX_COMPLAINTS = 20
+_IN_FLIGHT_S = 0.1  # a chunk may arrive this long after its worker was killed
 
 
 @dataclass
@@ -36,14 +38,15 @@ class Gateway:
     clients: list[AsyncClient] = field(default_factory=list)
 
     def connect(self) -> None:
-        """Anew after a restart, as the old channels are backing off."""
+        """Call it again after a restart: the old channels would wait out their back-off."""
         self.clients = [AsyncClient(f"127.0.0.1:{self.port}", key_of(tenant)) for tenant in range(TENANTS)]
         self.is_up = True
 
 
 class Traffic:
     def __init__(self, gateways: list[Gateway], workloads: Workloads, seed: int) -> None:
-        self._gateways, self._random = gateways, random.Random(seed)
+        self._gateways = gateways
+        self._random = random.Random(seed)
         self._questions = [self._question(workloads) for _ in range(_QUESTIONS)]
         self.outcomes: Counter[str] = Counter()
         self.complaints: list[str] = []
@@ -51,20 +54,27 @@ class Traffic:
         self.longest_pause_s = 0.0  # between two chunks, with a worker's kill between them
 
     async def learn_answers(self) -> None:
+        client = self._gateways[0].clients[0]
         for question in self._questions:
-            question.answer = (await self._gateways[0].clients[0].complete(question.prompt, **question.options)).text
+            response = await client.complete(question.prompt, **question.options)
+            question.answer = response.text
 
     async def keep_asking(self, stop: asyncio.Event) -> None:
         while not stop.is_set():
             gateway = self._random.choice([gateway for gateway in self._gateways if gateway.is_up])
             outcome, detail = await self._ask(gateway, self._random.choice(self._questions))
             self.outcomes[outcome] += 1
-            if outcome in BAD and len(self.complaints) < 20:
+            if outcome in BAD and len(self.complaints) < _MAX_COMPLAINTS:
                 self.complaints.append(f"{outcome}: {detail}")
             await asyncio.sleep(self._random.uniform(0, 0.05))
 
     async def _ask(self, gateway: Gateway, question: Question) -> tuple[str, str]:
-        chance, kills, text, heard_at = self._random, gateway.kills, "", None
+        """The outcome, and a detail for the complaint if it is a bad one."""
+        chance = self._random
+        kills_before = gateway.kills
+        text = ""
+        detail = ""
+        heard_at = None
         options = question.options | Options(priority=chance.choice(["interactive"] * 4 + ["standard", "batch"]))
         if chance.random() < 0.05:
             options["deadline_ms"] = 2000
@@ -73,28 +83,32 @@ class Traffic:
             async with asyncio.timeout(chance.expovariate(10) if cancels else _HUNG_S):
                 async with aclosing(chance.choice(gateway.clients).stream(question.prompt, **options)) as responses:
                     async for response in responses:
-                        now, text = time.monotonic(), text + response.text
-                        if (
-                            heard_at
-                            and heard_at - 0.1 < self.worker_killed_at < now
-                            and options["priority"] == "interactive"
-                        ):
-                            self.longest_pause_s = max(self.longest_pause_s, now - heard_at)
+                        now = time.monotonic()
+                        text += response.text
+                        if heard_at and options["priority"] == "interactive":
+                            self._note_pause(heard_at, now)
                         heard_at = now
-            outcome, detail = "exact" if text == question.answer and response.finish_reason else "wrong", ""
+            outcome = "exact" if text == question.answer and response.finish_reason else "wrong"
         except TimeoutError:
-            outcome, detail = "cancelled" if cancels else "hung", f"no end within {_HUNG_S:g} s"
+            outcome = "cancelled" if cancels else "hung"
+            detail = f"no end within {_HUNG_S:g} s"
         except ForetypeError as error:
-            outcome, detail = "failed", f"{error.code.name}: {error}"
+            detail = f"{error.code.name}: {error}"
             if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED and heard_at:
                 outcome = "refused_after_admission"
             elif error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED):
                 outcome = "shed"
-            elif gateway.kills != kills:
+            elif gateway.kills != kills_before:
                 outcome = "own_gateway_killed"
+            else:
+                outcome = "failed"
         if outcome == "wrong" or not question.answer.startswith(text):
             return "wrong", f"{text!r} instead of {question.answer!r}"
         return outcome, detail
+
+    def _note_pause(self, start: float, end: float) -> None:
+        if start - _IN_FLIGHT_S < self.worker_killed_at < end:
+            self.longest_pause_s = max(self.longest_pause_s, end - start)
 
     def _question(self, workloads: Workloads) -> Question:
         chance = self._random
@@ -102,5 +116,7 @@ class Traffic:
         options["temperature"] = chance.choice([0, 0, 0.2, 1])
         if chance.random() < 0.3:
             options["stop"] = ["\n"]
-        ask = workloads.in_layout(chance.choice(list(Layout))).unrelated_ask(chance.choice([4, 12, 24, 40, 60, 120]), 0)
+        layout = chance.choice(list(Layout))
+        length = chance.choice([4, 12, 24, 40, 60, 120])
+        ask = workloads.in_layout(layout).unrelated_ask(length, 0)
         return Question(ask.prompt, options | Options(suffix=ask.suffix))
