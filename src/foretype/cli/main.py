@@ -21,7 +21,7 @@ app = typer.Typer(
     help="An inference server for autocomplete. Every flag of a service is also a FORETYPE_* variable.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # they would print locals, and so prompts
+    pretty_exceptions_enable=False,  # they would print local variables, which may hold prompts
 )
 
 
@@ -158,7 +158,7 @@ def _serve(name: str, settings: ServiceSettings) -> None:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call encodes one text
-    if sys.argv[1:2] != ["up"]:  # they would break up logs and tables
+    if sys.argv[1:2] != ["up"]:  # elsewhere, progress bars would break up logs and tables
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="foretype")

@@ -28,10 +28,17 @@ _WATCH_S = 1.0
 
 def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
     join_running_stack(settings, or_the_newest=True)
-    report, console = describe(asyncio.run(take_snapshot(settings))), Console()
-    if not watch:
-        print(json.dumps(report, indent=2)) if as_json else console.print(_render(report))
-        return
+    report = describe(asyncio.run(take_snapshot(settings)))
+    if watch:
+        _watch(settings, report, as_json)
+    elif as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console().print(_render(report))
+
+
+def _watch(settings: ServiceSettings, report: dict[str, Any], as_json: bool) -> None:
+    console = Console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cursor comes back
     with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
         for view in _views(settings, report, as_json):
@@ -44,7 +51,7 @@ def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
 
 
 def _views(settings: ServiceSettings, report: dict[str, Any], as_json: bool) -> Iterator[str | Group]:
-    """It outlasts a restart of Redis, which is when it is watched most closely."""
+    """An error is shown like a report, so that watching goes on through a restart of Redis."""
     yield json.dumps(report) if as_json else _render(report)
     while True:
         time.sleep(_WATCH_S)
@@ -58,13 +65,16 @@ def _views(settings: ServiceSettings, report: dict[str, Any], as_json: bool) -> 
 def describe(snapshot: Snapshot) -> dict[str, Any]:
     cluster = snapshot.cluster
 
-    def members(*roles: Role, fields: tuple[str, ...] = ()) -> list[dict[str, Any]]:
-        statuses = {
-            name: msgspec.to_builtins(status) for name, status in cluster.members.items() if status.role in roles
-        }
-        return [
-            {"id": name} | {field: status[field] for field in fields or status} for name, status in statuses.items()
-        ]
+    def members(role: Role, fields: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+        """With these fields of their statuses, or with all."""
+        rows = []
+        for name, status in cluster.members.items():
+            if status.role is role:
+                values = msgspec.to_builtins(status)
+                if fields:
+                    values = {field: values[field] for field in fields}
+                rows.append({"id": name} | values)
+        return rows
 
     common = ("host", "pid", "draining", "metrics")
     return {
@@ -81,34 +91,6 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _render(report: dict[str, Any]) -> Group:
-    queues = _table("Model", "Interactive", "Standard", "Batch", title="Queued")
-    for model in dict.fromkeys(queue["model"] for queue in report["queues"]):
-        _add_row(queues, model, *(queue["length"] for queue in report["queues"] if queue["model"] == model))
-
-    headings = ("Pid", "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs")
-    workers = _table("Worker", *headings, title="Workers")
-    for worker in report["workers"]:
-        counters, blocks = Counter(worker["counters"]), worker["kv_blocks"]
-        transports = "/".join(sorted(set(worker["transports"].values())))
-        prompt_tokens = counters["cached_tokens"] + counters["prompt_tokens_computed"]
-        _add_row(
-            workers,
-            worker["id"] + " (draining)" * worker["draining"],
-            *(worker[field] for field in ("pid", "running", "waiting")),
-            f"{worker['kv_blocks_in_use']}/{blocks}",
-            f"{worker['kv_blocks_cached'] / blocks:.0%}",
-            f"{counters['cached_tokens'] / prompt_tokens:.0%}" if prompt_tokens else "-",
-            f"{counters['handoffs'] + counters['prefilled']} {transports}".strip(),
-        )
-
-    gateways = _table(
-        "Gateway", "Open", "Answers/s", "First p50", "Total p50", "Total p95", title="Gateways, over the last 10 s"
-    )
-    for gateway in report["gateways"]:
-        rate, *times = (gateway["recent"] or {"rate": 0}).values()
-        name = gateway["id"] + " (draining)" * gateway["draining"]
-        _add_row(gateways, name, gateway["running"], rate, *([f"{each:.0f} ms" for each in times] or "---"))
-
     leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
     schedulers = Text(f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by.")
     warnings = [
@@ -116,7 +98,55 @@ def _render(report: dict[str, Any]) -> Group:
         for gateway in report["gateways"]
         if gateway["keys_problem"]
     ]
+    queues = _queue_table(report["queues"])
+    workers = _worker_table(report["workers"])
+    gateways = _gateway_table(report["gateways"])
     return Group(queues, "", workers, "", gateways, "", schedulers, *warnings)
+
+
+def _queue_table(queues: list[dict[str, Any]]) -> Table:
+    table = _table("Model", "Interactive", "Standard", "Batch", title="Queued")
+    for model in dict.fromkeys(queue["model"] for queue in queues):
+        lengths = [queue["length"] for queue in queues if queue["model"] == model]
+        _add_row(table, model, *lengths)
+    return table
+
+
+def _worker_table(workers: list[dict[str, Any]]) -> Table:
+    table = _table("Worker", "Pid", "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs", title="Workers")
+    for worker in workers:
+        counters = Counter(worker["counters"])
+        blocks = worker["kv_blocks"]
+        transports = "/".join(sorted(set(worker["transports"].values())))
+        prompt_tokens = counters["cached_tokens"] + counters["prompt_tokens_computed"]
+        _add_row(
+            table,
+            _label(worker),
+            *(worker[field] for field in ("pid", "running", "waiting")),
+            f"{worker['kv_blocks_in_use']}/{blocks}",
+            f"{worker['kv_blocks_cached'] / blocks:.0%}",
+            f"{counters['cached_tokens'] / prompt_tokens:.0%}" if prompt_tokens else "-",
+            f"{counters['handoffs'] + counters['prefilled']} {transports}".strip(),
+        )
+    return table
+
+
+def _gateway_table(gateways: list[dict[str, Any]]) -> Table:
+    headings = ("Open", "Answers/s", "First p50", "Total p50", "Total p95")
+    table = _table("Gateway", *headings, title="Gateways, over the last 10 s")
+    for gateway in gateways:
+        if recent := gateway["recent"]:
+            rate = recent["requests_per_s"]
+            times = [f"{recent[field]:.0f} ms" for field in ("first_token_p50_ms", "total_p50_ms", "total_p95_ms")]
+        else:
+            rate = 0
+            times = ["-", "-", "-"]
+        _add_row(table, _label(gateway), gateway["running"], rate, *times)
+    return table
+
+
+def _label(member: dict[str, Any]) -> str:
+    return f"{member['id']} (draining)" if member["draining"] else str(member["id"])
 
 
 def _table(first: str, *others: str, title: str) -> Table:

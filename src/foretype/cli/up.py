@@ -54,6 +54,7 @@ def _check(settings: StackSettings) -> None:
         if "redis_url" not in settings.model_fields_set:
             raise StartupError("--workers-only needs the cluster's --redis-url")
         return
+    # Fail now if a port is taken, and not after the model has been fetched.
     with (
         listen(settings.host, settings.grpc_port, "--grpc-port"),
         listen(settings.host, settings.http_port, "--http-port"),
@@ -93,20 +94,28 @@ def _say_ready(settings: StackSettings, private_redis: bool) -> None:
         return
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
     grpc_address = join_address(host, settings.grpc_port)
-    http_address = f"{'https' if settings.tls_cert else 'http'}://{join_address(host, settings.http_port)}"
+    scheme = "https" if settings.tls_cert else "http"
+    http_address = f"{scheme}://{join_address(host, settings.http_port)}"
     flags = [] if grpc_address == "127.0.0.1:50051" else ["--address", grpc_address]
-    flags += ["--tls"] * bool(settings.tls_cert) + ["--api-key", "KEY"] * bool(settings.api_keys)
+    if settings.tls_cert:
+        flags.append("--tls")
+    if settings.api_keys:
+        flags += ["--api-key", "KEY"]
     console.print("\nForetype is ready.", style="bold green")
     console.print(f"  gRPC        {grpc_address}")
     console.print(f"  HTTP        {http_address}/v1/completions")
     console.print(f"  Playground  {http_address}/")
     if private_redis:
-        console.print(f"  Redis       redis://{settings.redis_url.removeprefix('redis://').rpartition('@')[2]}")
+        _credentials, _, redis_address = settings.redis_url.removeprefix("redis://").rpartition("@")
+        console.print(f"  Redis       redis://{redis_address}")
     console.print("\nTry, in another terminal:")
     console.print(f"  {shlex.join([_program(), 'complete', 'def fibonacci(n):', *flags])}")
-    console.print(f"  {shlex.quote(_program())} status{'' if private_redis else ' --redis-url URL'}")
+    program = shlex.quote(_program())
     if private_redis:
-        console.print(f"  {shlex.quote(_program())} redis-cli")
+        console.print(f"  {program} status")
+        console.print(f"  {program} redis-cli")
+    else:
+        console.print(f"  {program} status --redis-url URL")
     console.print("\nCtrl-C stops everything.")
 
 

@@ -1,4 +1,4 @@
-"""How its owner's other commands find the private Redis of `foretype up`, and its password."""
+"""How a user's other commands find the private Redis of their `foretype up`, and its password."""
 
 import fcntl
 import os
@@ -62,4 +62,4 @@ def _running_stack_urls() -> Iterator[str]:
                     if url := file.read():
                         yield url
                 else:
-                    note.unlink(missing_ok=True)  # its stack was killed
+                    note.unlink(missing_ok=True)  # it is not locked, so its stack was killed

@@ -11,11 +11,12 @@ from foretype.startup.settings import StackSettings
 @contextmanager
 def private_stack(tenants: int = 1, redis_host: str = "127.0.0.1", **given: Any) -> Iterator[Stack]:
     """With Redis running and no service yet. Tenant N, from 0, has the API key `key_of(N)`."""
-    own: dict[str, Any] = {"log_level": "error", "host": "127.0.0.1"}
-    settings = StackSettings(**own | given)
+    defaults: dict[str, Any] = {"log_level": "error", "host": "127.0.0.1"}
+    settings = StackSettings(**defaults | given)
     settings.model_fields_set.discard("redis_url")  # never one from the environment: it may be a real cluster's
     with Stack(settings) as stack:
-        stack.settings.grpc_port, stack.settings.http_port = stack.group.reserve_port(), stack.group.reserve_port()
+        stack.settings.grpc_port = stack.group.reserve_port()
+        stack.settings.http_port = stack.group.reserve_port()
         stack.settings.api_keys = stack.group.folder / "keys.toml"
         entries = (f'[[key]]\ntenant = "{tenant}"\nsecret = "{key_of(tenant)}"\n' for tenant in range(tenants))
         stack.settings.api_keys.write_text("\n".join(entries))

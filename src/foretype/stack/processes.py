@@ -11,14 +11,18 @@ from typing import IO, Self
 
 from foretype.startup.network import reserved_port
 
-# Leads the children's process group. Its input ends when the parent does, even by SIGKILL.
+# This shell leads the children's process group. Its input ends when the parent dies, even by SIGKILL. It then removes
+# the group's folder and kills the group.
 _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
 
 
 class Child:
     def __init__(self, name: str, command: list[str], variables: dict[str, str], group: "ProcessGroup") -> None:
-        self.name, self.command, self.variables, self._group = name, command, variables, group
-        self.has_joined = False  # at any time; until then, its death is a failure to start
+        self.name = name
+        self.command = command
+        self.variables = variables
+        self._group = group
+        self.has_joined = False  # whether it ever has; a death before that is a failure to start
         self.start()
 
     def start(self) -> None:
@@ -38,13 +42,14 @@ class Child:
         return self.process.poll() is None
 
     @property
-    def fate(self) -> str:
-        """Of one that has ended."""
+    def how_it_ended(self) -> str:
         status = self.process.returncode
         if status >= 0:
             return f"exited with status {status}"
         name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-        return f"was killed by {name}" + ", perhaps for lack of memory" * (name == "SIGKILL")
+        if name == "SIGKILL":
+            return "was killed by SIGKILL, perhaps for lack of memory"
+        return f"was killed by {name}"
 
     def signal(self, number: signal.Signals) -> None:
         self.process.send_signal(number)

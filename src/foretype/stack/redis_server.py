@@ -11,7 +11,7 @@ from foretype.protocol.errors import StartupError
 
 OWNER = "foretype"  # the Redis user of the services
 # What anybody may do without a password. None of it shows an entry of a stream, which is where prompts are.
-_LOOKING = "+ping +time +multi +exec +scan +type +xlen +xinfo|groups +hvals +hgetall +zrange +get"
+_PUBLIC_COMMANDS = "+ping +time +multi +exec +scan +type +xlen +xinfo|groups +hvals +hgetall +zrange +get"
 
 
 def find_program(name: str) -> str | None:
@@ -27,7 +27,8 @@ def find_redis_server() -> str:
             "redis-server is not on PATH; install it (apt install redis-server, brew install redis, "
             "or conda install -c conda-forge redis-server), or give --redis-url"
         )
-    version = re.search(r"v=(\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout)
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"v=(\d+)", banner)
     if version and int(version[1]) < 7:
         raise StartupError(f"{program} is Redis {version[1]}; install version 7 or later, or give --redis-url")
     return program
@@ -43,7 +44,8 @@ def redis_command(
     if password:
         lines.append(f"requirepass {_quote(password)}")  # in a file, as any user can read a command line
     elif owners_password:
-        lines += [f"user {OWNER} on >{owners_password} ~* &* +@all", f"user default on nopass %R~foretype:* {_LOOKING}"]
+        lines.append(f"user {OWNER} on >{owners_password} ~* &* +@all")
+        lines.append(f"user default on nopass %R~foretype:* {_PUBLIC_COMMANDS}")
     configuration = folder / f"redis-{port}.conf"
     configuration.write_text("\n".join(lines) + "\n")
     return [find_redis_server(), str(configuration)]

@@ -1,4 +1,4 @@
-"""Starts Redis and every service, and stops them in order."""
+"""Starts Redis and every service, and stops them in order. Its methods block: on an event loop, use `to_thread`."""
 
 import asyncio
 import secrets
@@ -46,11 +46,13 @@ class Stack:
         port = settings.redis_port or self.group.reserve_port()
         listen(host, port, "--redis-port").close()
         password = settings.redis_password.get_secret_value() if settings.redis_password else None
-        # Loopback is open to every user of the machine. Children get the address in a variable, which is private.
-        own = None if password else secrets.token_hex(24)
-        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host, own))
+        # Every user of the machine can reach loopback, so there is always a password. Children get it in their
+        # environment, which other users cannot read.
+        owners_password = None if password else secrets.token_hex(24)
+        redis = self.group.spawn("redis", redis_command(self.group.folder, port, password, host, owners_password))
         redis.has_joined = True
-        settings.redis_url = f"redis://{OWNER}:{own}@{host}:{port}" if own else f"redis://{host}:{port}"
+        credentials = f"{OWNER}:{owners_password}@" if owners_password else ""
+        settings.redis_url = f"redis://{credentials}{host}:{port}"
         while True:
             try:
                 return _run(check_redis(settings))
@@ -68,14 +70,15 @@ class Stack:
         ]
         places: list[dict[str, Any]] = [{}] * len(workers)
         if settings.backend != "cpu" and (gpus := count_gpus()):
-            cards, ranks = range(settings.device, gpus), settings.tensor_parallel
-            places = [each._asdict() for each in spread(len(workers), cards, ranks, settings.gpu_memory_fraction)]
+            devices = range(settings.device, gpus)
+            shares = spread(len(workers), devices, settings.tensor_parallel, settings.gpu_memory_fraction)
+            places = [share._asdict() for share in shares]
         if not settings.workers_only:
             self.spawn("gateway")
             self.spawn("scheduler")
         schedulers = 0 if settings.workers_only else 1  # it has the first metrics port
         for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):
-            ports = {
+            ports = {  # 0 means any free port, and stays 0
                 "metrics_port": settings.metrics_port and settings.metrics_port + schedulers + number,
                 "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.tensor_parallel,
             }
@@ -109,11 +112,11 @@ class Stack:
 
     def absent(self) -> list[Child]:
         """The services that have not joined the cluster."""
-        joined = {
-            status.pid for status in self.snapshot().cluster.members.values() if status.host == socket.gethostname()
-        }
+        statuses = self.snapshot().cluster.members.values()
+        joined = {status.pid for status in statuses if status.host == socket.gethostname()}
         for child in self.group.children:
-            child.has_joined |= child.process.pid in joined
+            if child.process.pid in joined:
+                child.has_joined = True
         return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]
 
     def wait_until_joined(
@@ -122,8 +125,10 @@ class Stack:
         """`is_supervised` if a service that has once joined is started again when it dies."""
         while absent := self.absent():
             for child in absent:
-                if not (child.is_running or (is_supervised and child.has_joined)):
-                    reason = f"it {child.fate}" if child.process.returncode < 0 else "its reason is above"
+                will_be_restarted = is_supervised and child.has_joined
+                if not child.is_running and not will_be_restarted:
+                    was_killed = child.process.returncode < 0
+                    reason = f"it {child.how_it_ended}" if was_killed else "its reason is above"
                     raise StartupError(f"the {child.name} could not start; {reason}")
             on_waiting(absent)
             time.sleep(0.15)
@@ -135,7 +140,7 @@ class Stack:
             children = [child for service in services for child in self.children(service)]
             for child in children:
                 child.signal(signal.SIGTERM)
-                child.signal(signal.SIGCONT)
+                child.signal(signal.SIGCONT)  # in case it is paused
             for child in children:
                 child.wait(deadline - time.monotonic())
 

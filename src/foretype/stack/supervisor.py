@@ -23,13 +23,15 @@ def supervised(stack: Stack, say: Callable[[str], None]) -> Iterator[None]:
     def watch() -> None:
         while not is_over.wait(0.1):
             for child in list(stack.group.children):
-                if child.has_joined and not child.is_running and time.monotonic() - child.started > _RESTART_PAUSE_S:
-                    if _was_replaced(stack, child):
-                        say(f"The {child.name} was stopped, and others serve its model; not starting it again.")
-                        stack.group.children.remove(child)
-                    else:
-                        say(f"The {child.name} {child.fate}; starting it again.")
-                        child.start()
+                has_died = child.has_joined and not child.is_running
+                if not has_died or time.monotonic() - child.started <= _RESTART_PAUSE_S:
+                    continue
+                if _was_replaced(stack, child):
+                    say(f"The {child.name} was stopped, and others serve its model; not starting it again.")
+                    stack.group.children.remove(child)
+                else:
+                    say(f"The {child.name} {child.how_it_ended}; starting it again.")
+                    child.start()
 
     thread = threading.Thread(target=watch, name="supervisor")
     thread.start()
