@@ -15,7 +15,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from foretype.startup.network import is_this_host
-from foretype.text.unicode import mend
+from foretype.text.unicode import fix_surrogates
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
 
@@ -167,17 +167,21 @@ def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def _request(prompt: str | Sequence[int], options: Options) -> pb.CompleteRequest:
-    fields: dict[str, Any] = {name: mend(value) if isinstance(value, str) else value for name, value in options.items()}
+    fields: dict[str, Any] = {
+        name: fix_surrogates(value) if isinstance(value, str) else value for name, value in options.items()
+    }
     if isinstance(prompt, str):
-        fields["prompt"] = mend(prompt)
+        fields["prompt"] = fix_surrogates(prompt)
     elif prompt:
         fields["token_ids"] = prompt
     else:
         raise ValueError("prompt is an empty list of token ids")
     stop = fields.get("stop") or []
-    fields["stop"] = [stop] if isinstance(stop, str) else [mend(each) for each in stop]
+    fields["stop"] = [stop] if isinstance(stop, str) else [fix_surrogates(each) for each in stop]
     files = options.get("context_files", ())
-    fields["context_files"] = [pb.ContextFile(path=mend(path), text=mend(text)) for path, text in files]
+    fields["context_files"] = [
+        pb.ContextFile(path=fix_surrogates(path), text=fix_surrogates(text)) for path, text in files
+    ]
     if priority := options.get("priority"):
         fields["priority"] = f"PRIORITY_{priority.upper()}"
     return pb.CompleteRequest(**fields)

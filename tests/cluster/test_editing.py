@@ -47,7 +47,7 @@ class Document:
         return self.before[-1200:], self.after[:400]
 
 
-def laid_out(prefix, suffix):
+def raw_fim(prefix, suffix):
     return f"<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
 
 
@@ -67,7 +67,7 @@ def with_suffix(cluster, prefix, suffix, **fields):
 
 
 def with_markers(cluster, prefix, suffix, **fields):
-    return usage_of(cluster.post(laid_out(prefix, suffix), max_tokens=2, **fields))
+    return usage_of(cluster.post(raw_fim(prefix, suffix), max_tokens=2, **fields))
 
 
 def over_infill(cluster, prefix, suffix, **fields):
@@ -96,7 +96,7 @@ def test_the_answer_is_the_models_own_for_the_text_that_was_kept(cluster, tiny, 
         answer = cluster.client.complete(prefix, suffix=suffix, **options)
     above, _, line = prefix.rpartition("\n")
     starts = [at + 1 for at in range(len(prefix) // 4) if prefix[at] == "\n"]
-    prompts = [byte_tokenizer.encode(laid_out(above[at:] + "\n", suffix) + line).ids for at in starts]
+    prompts = [byte_tokenizer.encode(raw_fim(above[at:] + "\n", suffix) + line).ids for at in starts]
     [prompt] = [each for each in prompts if len(each) == answer.usage.prompt_tokens]
     checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, answer.token_ids)
 
@@ -105,12 +105,12 @@ def test_plain_prompts_token_ids_and_echo_stay_untouched(cluster, byte_tokenizer
     document = Document()
     for keys in "abc":
         prefix, suffix = document.type(keys)
-        ids = byte_tokenizer.encode(laid_out(prefix, suffix)).ids
+        ids = byte_tokenizer.encode(raw_fim(prefix, suffix)).ids
         assert usage_of(cluster.post(prefix, max_tokens=1))[::2] == (len(byte_tokenizer.encode(prefix).ids), 0)
         assert usage_of(cluster.post(prefix, suffix=suffix, echo=True, max_tokens=1))[2] == 0
         exact = cluster.post(ids, max_tokens=6)
-        echoed = cluster.post(laid_out(prefix, suffix), echo=True, max_tokens=6, token_healing=False)
-        assert echoed.text == laid_out(prefix, suffix) + exact.text and usage_of(exact)[::2] == (len(ids), 0)
+        echoed = cluster.post(raw_fim(prefix, suffix), echo=True, max_tokens=6, token_healing=False)
+        assert echoed.text == raw_fim(prefix, suffix) + exact.text and usage_of(exact)[::2] == (len(ids), 0)
 
 
 def test_the_same_files_in_another_order_are_cached(cluster):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from foretype.text import slides
 from foretype.text.infill import Infill
-from foretype.text.line_endings import to_model
+from foretype.text.line_endings import normalize_newlines
 from foretype_gateway.editors import Editors, Sighting
 from support import checkpoints
 
@@ -70,8 +70,8 @@ class Editor:
         return self.cut
 
     def sees(self, prefix, suffix):
-        cut, prefix = self.send(prefix, suffix), to_model(prefix)
-        return prefix[: cut.head] + prefix[cut.start :], to_model(suffix)[: cut.end]
+        cut, prefix = self.send(prefix, suffix), normalize_newlines(prefix)
+        return prefix[: cut.head] + prefix[cut.start :], normalize_newlines(suffix)[: cut.end]
 
 
 def typing(lines, cursor=9000):

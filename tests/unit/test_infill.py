@@ -14,7 +14,7 @@ from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
-from foretype.text.laid_out import LayoutParser, lay_out
+from foretype.text.raw_fim import RawFimParser, format_raw_fim
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.models import ServedModel
 from foretype_gateway.request import Chat, CompletionRequest, Mixed
@@ -85,7 +85,7 @@ class Family:
         self.names = {token: name for name, token in self.tokenizer.vocabulary.control.items()}
 
     def parse(self, text):
-        return LayoutParser(self.tokenizer, self.format).parse(text)
+        return RawFimParser(self.tokenizer, self.format).parse(text)
 
     def show(self, infill, budget=500, cut=None):
         prompt, pieces = self.layout.prompt(infill, budget, True, "tenant", cut), self.tokenizer.vocabulary.pieces
@@ -197,13 +197,15 @@ def test_a_keystroke_tokenizes_little_but_its_own_line(marked, monkeypatch):
 
 def test_a_laid_out_prompt_goes_the_way_of_any_infill(marked):
     expected = marked.one_file.removeprefix("⟦<filename>⟧\n")  # nothing is added that the client left out
-    assert marked.show(marked.parse(lay_out(marked.format, "up\n  li", "down"))) == expected
+    assert marked.show(marked.parse(format_raw_fim(marked.format, "up\n  li", "down"))) == expected
 
 
 def test_a_laid_out_prompts_own_preamble_is_kept_and_its_files_are_sorted(tmp_path):
     qwen, files = Family("qwen", tmp_path), ["<|file_sep|>b.py\nB\n", "<|file_sep|>a.py\nA\n"]
     for order in (files, files[::-1]):
-        text = f"<|repo_name|>mine\n{''.join(order)}<|file_sep|>c.py\n" + lay_out(qwen.format, "up\n  li", "down")
+        text = f"<|repo_name|>mine\n{''.join(order)}<|file_sep|>c.py\n" + format_raw_fim(
+            qwen.format, "up\n  li", "down"
+        )
         preamble = "⟦<|repo_name|>⟧mine\n⟦<|file_sep|>⟧a.py\nA\n⟦<|file_sep|>⟧b.py\nB\n⟦<|file_sep|>⟧c.py\n"
         assert qwen.show(qwen.parse(text)) == preamble + qwen.one_file
 
@@ -215,7 +217,7 @@ def test_a_client_that_goes_on_after_the_middle_marker_keeps_its_split(tmp_path)
 
 
 def test_a_prompt_that_does_not_parse_cleanly_is_left_alone(marked):
-    clean = lay_out(marked.format, "up", "down")
+    clean = format_raw_fim(marked.format, "up", "down")
     first, *_, last = (marker for marker in marked.format.required if marker.removeprefix("▁") in clean)
     swapped = clean.replace(first.removeprefix("▁"), "\0").replace(last.removeprefix("▁"), first).replace("\0", last)
     control = next(iter(marked.names.values()))

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from foretype.text.anchors import Cut, History, anchor
+from foretype.text.anchors import AnchorHistory, Cut, anchor
 from foretype.text.fingerprints import sample_phrases
 from foretype.text.infill import Infill
 from foretype.text.windows import Window
@@ -33,7 +33,7 @@ class Place(Struct, kw_only=True):
     editor: str
     visits: int = 0  # tells the newer of two gateways' copies
     revision: str = ""
-    history: History = History()
+    history: AnchorHistory = AnchorHistory()
     asked: bytes = b""  # a digest of the input that was last submitted
     suggestions: tuple[SuggestionKey, ...] = ()  # the latest first
 

@@ -15,9 +15,9 @@ from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
-from foretype.text.laid_out import LayoutParser
-from foretype.text.line_endings import Detokenizer, split_as_sent, to_model, uses_crlf
+from foretype.text.line_endings import Detokenizer, normalize_newlines, split_as_sent, uses_crlf
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
+from foretype.text.raw_fim import RawFimParser
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.request import MAX_LOGIT_BIASES, Chat, CompletionRequest, Input, Mixed, check_size
 
@@ -53,7 +53,7 @@ class ServedModel:
         family = choose_family(fim, f"{spec.name} {spec.source}", self.vocabulary.control)
         self._chunks = ChunkedEncoder(self.tokenizer)
         self._infill = InfillLayout(self.tokenizer, self._chunks, family)
-        self._parser = LayoutParser(self.tokenizer, family) if family else None
+        self._parser = RawFimParser(self.tokenizer, family) if family else None
         self._chat = ChatTemplate(checkpoint, self.tokenizer)
         self.chat_template = self._chat.source
         self._owes_fim_warning = family is None
@@ -72,7 +72,7 @@ class ServedModel:
         sent = given.prefix if isinstance(given, Infill) else given if isinstance(given, str) else ""
         after_cr = sent.endswith("\r") and uses_crlf(sent[:-1] if "\n" in sent else sent + "\n")
         crlf = after_cr or uses_crlf(sent, given.suffix if isinstance(given, Infill) else "")
-        before = to_model(sent[:-1] if after_cr else sent)
+        before = normalize_newlines(sent[:-1] if after_cr else sent)
 
         def refuse_if_far_too_long(text: str) -> None:
             if self._chunks.overflow(text, context, request.tenant, markers=True).characters:
@@ -98,7 +98,7 @@ class ServedModel:
         if prompt.length >= context:
             raise invalid(f"the prompt has {prompt.length} tokens, which leaves no room in the context of {context}")
         tail = self._spell(prompt)
-        draft = self.guess_tokens(tail + to_model(request.prediction).encode()) if request.prediction else []
+        draft = self.guess_tokens(tail + normalize_newlines(request.prediction).encode()) if request.prediction else []
         max_tokens = min(max_tokens, context - prompt.length)
         # No more than the answer can use, so that the request may move to weights with a smaller context.
         room = min(len(tail) + max_tokens, context - len(prompt.tokens))
@@ -152,8 +152,8 @@ class ServedModel:
         if self._owes_fim_warning:
             self._owes_fim_warning = False
             log.warning("%s has no fill-in-the-middle tokens, so only the text before the cursor is used", self.name)
-        files = [ContextFile(file.path, to_model(file.text)) for file in given.files]
-        infill = replace(given, suffix=to_model(given.suffix), files=files)
+        files = [ContextFile(file.path, normalize_newlines(file.text)) for file in given.files]
+        infill = replace(given, suffix=normalize_newlines(given.suffix), files=files)
         return self._infill.prompt(infill, budget, request.token_healing, request.tenant, cut)
 
     def _stopping(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> StopConditions:

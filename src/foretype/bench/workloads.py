@@ -10,7 +10,7 @@ from foretype.bench.plugins import Layout
 from foretype.bench.trace_file import Arrival
 from foretype.protocol.errors import StartupError
 from foretype.text.families import choose_family
-from foretype.text.laid_out import lay_out
+from foretype.text.raw_fim import format_raw_fim
 from foretype.text.tokenizer import Tokenizer
 
 _KEYS_A_REQUEST = (1, 6)
@@ -68,7 +68,7 @@ class Workloads:
         if self._layout is Layout.PREFIX:
             return Ask(prefix, max_tokens, rest_of_line)
         if self._layout is Layout.MARKERS and self._family:
-            return Ask(lay_out(self._family, prefix, suffix, files), max_tokens, rest_of_line)
+            return Ask(format_raw_fim(self._family, prefix, suffix, files), max_tokens, rest_of_line)
         return Ask(prefix, max_tokens, rest_of_line, suffix=suffix, context_files=files)
 
     def unrelated_ask(self, prompt_tokens: int, max_tokens: int, at: float | None = None) -> Ask:

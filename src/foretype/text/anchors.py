@@ -4,7 +4,7 @@
              0      head       start         split    cursor              cursor        end
 
 The model gets head + above, then below, then the middle. A cut only ever takes from the text of its own request, and
-earlier windows only decide where. So a wrong guess about them costs a cache hit or some context, and nothing else.
+earlier windows only decide where. So a wrong guess can lose a cache hit or some context, but cannot add text.
 """
 
 import re
@@ -16,21 +16,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.text.slides import Slide
-from foretype.text.windows import Track, Window
+from foretype.text.windows import Window, WindowState
 
 _SHORTEST_CUT = 128  # characters of a side
 _MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
-_KEPT = 16  # starts, ends and splits
+_KEPT = 16  # how many starts, ends and splits are remembered
 _LONGEST_MIDDLE = 2048  # characters before the current line
-_DEPTH = 0.7  # of the quarter, for a new start. Windows mostly slide down; the rest is room for a few lines up.
+# At most the first quarter of a prefix is left out, and a new start goes this far into that quarter. Windows mostly
+# slide down, so most of the quarter is kept for that, and the rest for sliding a few lines up.
+_DEPTH = 0.7
 _PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
-_Held = TypeVar("_Held")
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Places in a Window's prefix, and `end` in its suffix."""
+    """`head`, `start` and `split` are offsets in a Window's prefix, and `end` is one in its suffix."""
 
     head: int
     start: int
@@ -39,41 +41,49 @@ class Cut:
 
 
 class Split(Struct, frozen=True, array_like=True):
-    at: int  # counted without what was left out
+    at: int  # an offset in the prefix, counted without the text that was left out
     above_checksum: int
     below_checksum: int  # of its first _MARK characters
     below_length: int
 
 
-class History(Struct, frozen=True):
+class AnchorHistory(Struct, frozen=True):
     """Where an editor's prompts were cut, the latest first. The workers probably still have their KV."""
 
-    track: Track = Track()
+    track: WindowState = WindowState()
     starts: tuple[str, ...] = ()
     ends: tuple[str, ...] = ()
     splits: tuple[Split, ...] = ()
 
 
-def anchor(history: History, window: Window, slide: Slide | None) -> tuple[Cut, History]:
+def anchor(history: AnchorHistory, window: Window, slide: Slide | None) -> tuple[Cut, AnchorHistory]:
     """`slide` is `history.track.slide_to(window)`."""
-    prefix, suffix, track = window.prefix, window.suffix, history.track.followed_by(window, slide)
-    head, start, end = track.head, track.head, len(suffix)
-    if track.start_slides:
+    prefix, suffix = window.prefix, window.suffix
+    state = history.track.followed_by(window, slide)
+    head = state.head
+    start = head
+    end = len(suffix)
+    if state.start_slides:
         start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
-        end = _choose_end(history.ends, suffix, may_move=track.end_slides)
+        end = _choose_end(history.ends, suffix, may_move=state.end_slides)
     split = _choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
     start_mark = prefix[start : start + min(_MARK, (len(prefix) - head) // 4)]
     end_mark = suffix[max(end - _MARK, end // 2) : end]
-    return Cut(head, start, split.at + start - head, end), History(
-        track, _first(start_mark, history.starts), _first(end_mark, history.ends), _first(split, history.splits)
+    cut = Cut(head, start, split.at + start - head, end)
+    updated = AnchorHistory(
+        track=state,
+        starts=_put_first(start_mark, history.starts),
+        ends=_put_first(end_mark, history.ends),
+        splits=_put_first(split, history.splits),
     )
+    return cut, updated
 
 
-def _choose_start(held: tuple[str, ...], prefix: str, head: int, may_move: bool) -> int:
-    if len(prefix) - head < _SHORTEST_CUT or any(prefix.startswith(mark, head) for mark in held if mark):
+def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool) -> int:
+    if len(prefix) - head < _SHORTEST_CUT or any(prefix.startswith(mark, head) for mark in marks if mark):
         return head
     quarter = (len(prefix) - head) // 4
-    for mark in filter(None, held):
+    for mark in filter(None, marks):
         if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
             return found
     return _new_start(prefix, head, quarter) if may_move else head
@@ -87,28 +97,32 @@ def _new_start(prefix: str, head: int, quarter: int) -> int:
     if definitions := [at for at, indent in indents.items() if indent == outermost and at <= head + quarter]:
         return min(definitions, key=lambda at: abs(at - best))
     first = head + quarter // 2
-    return prefix.rfind("\n", first, best) + 1 or prefix.rfind(" ", first, best) + 1 or best
+    for separator in ("\n", " "):
+        if (found := prefix.rfind(separator, first, best)) >= 0:
+            return found + 1
+    return best
 
 
-def _choose_end(held: tuple[str, ...], suffix: str, may_move: bool) -> int:
+def _choose_end(marks: tuple[str, ...], suffix: str, may_move: bool) -> int:
     if len(suffix) < _SHORTEST_CUT:
         return len(suffix)
     least = len(suffix) - len(suffix) // 4
-    for mark in filter(None, held):
+    for mark in filter(None, marks):
         if (found := suffix.find(mark, max(least - len(mark), 0))) >= 0:
             return found + len(mark)
     line_end = suffix.find("\n", least - 1)
     return line_end + 1 if may_move and line_end >= 0 else len(suffix)
 
 
-def _choose_split(held: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
+def _choose_split(earlier: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
     """The suffix's KV depends on all the text before it, so the lines that are added above the cursor go after it."""
-    line_start, below_checksum = max(prefix.rfind("\n") + 1, head), _checksum(below[:_MARK])
-    for split in held:
+    line_start = max(prefix.rfind("\n") + 1, head)
+    below_checksum = _checksum(below[:_MARK])
+    for split in earlier:
         # The middle is computed again whenever the suffix's end changes, and with some plug-ins that is every time.
         longest = _LONGEST_MIDDLE if split.below_length == len(below) else min(len(below) // 8, _LONGEST_MIDDLE)
-        is_near = split.below_checksum == below_checksum and max(line_start - longest, head) <= split.at <= line_start
-        if is_near and split.above_checksum == _checksum(prefix[: split.at]):
+        is_near = max(line_start - longest, head) <= split.at <= line_start
+        if is_near and split.below_checksum == below_checksum and split.above_checksum == _checksum(prefix[: split.at]):
             return replace(split, below_length=len(below))
     return Split(line_start, _checksum(prefix[:line_start]), below_checksum, len(below))
 
@@ -117,5 +131,5 @@ def _checksum(text: str) -> int:
     return crc32(text.encode())
 
 
-def _first(latest: _Held, earlier: tuple[_Held, ...]) -> tuple[_Held, ...]:
+def _put_first(latest: _Item, earlier: tuple[_Item, ...]) -> tuple[_Item, ...]:
     return (latest, *(each for each in earlier if each != latest))[:_KEPT]

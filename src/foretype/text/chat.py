@@ -14,7 +14,8 @@ from foretype.protocol.errors import StartupError, invalid
 from foretype.text.prompt import Prompt
 from foretype.text.tokenizer import Tokenizer
 
-_BREAKER = "\ufdd0"  # a noncharacter; put inside a marker that a user typed, it keeps it from being read as one
+# A Unicode noncharacter. It is put inside each marker that a user typed, so that the marker is tokenized as text.
+_BREAKER = "\ufdd0"
 
 
 class ChatTemplate:
@@ -23,17 +24,15 @@ class ChatTemplate:
         self.source = _find_template(checkpoint, tokenizer)
         self._template = _compile(self.source, checkpoint) if self.source else None
         markers = sorted(tokenizer.vocabulary.control, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        self._marker = re.compile(f"({_any_of(markers)})")
         # A user's " <EOT>" is the marker "▁<EOT>" to a SentencePiece tokenizer.
-        self._typed_marker = re.compile(
-            "|".join(re.escape(marker.lstrip("▁") or marker) for marker in markers) or "(?!)"
-        )
+        self._typed_marker = re.compile(_any_of([marker.lstrip("▁") or marker for marker in markers]))
 
     def prompt(self, turns: Sequence[tuple[str, str]], check_size: Callable[[str], None] = lambda _: None) -> Prompt:
         """`turns` are (role, content). `check_size` sees the whole text before it is tokenized."""
         if self._template is None:
             raise invalid("this model has no chat template; use /v1/completions, or serve an instruct model")
-        messages = [{"role": self._defuse(role), "content": self._defuse(content)} for role, content in turns]
+        messages = [{"role": self._escape(role), "content": self._escape(content)} for role, content in turns]
         names = {f"{name}_token": self._tokenizer.named_token(name) for name in ("bos", "eos", "unk", "pad")}
         try:
             text = self._template.render(messages=messages, add_generation_prompt=True, **names)
@@ -44,14 +43,19 @@ class ChatTemplate:
             return Prompt(self._tokenizer.encode(text, markers=True).ids)
         tokens = []
         for index, part in enumerate(self._marker.split(text)):
-            if index % 2:
+            if index % 2:  # split() puts the markers at the odd indices
                 tokens.append(self._tokenizer.vocabulary.control[part])
             else:
                 tokens += self._tokenizer.encode(part.replace(_BREAKER, ""), markers=False).ids
         return Prompt(tokens)
 
-    def _defuse(self, text: str) -> str:
+    def _escape(self, text: str) -> str:
         return self._typed_marker.sub(lambda marker: _BREAKER.join(marker[0]), text)
+
+
+def _any_of(texts: Sequence[str]) -> str:
+    """A pattern that matches any of the texts, and never matches if there are none."""
+    return "|".join(map(re.escape, texts)) or "(?!)"
 
 
 def _find_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:

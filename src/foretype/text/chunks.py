@@ -16,7 +16,7 @@ _ENTRY_BYTES = 400
 _LONGEST_KEPT = 1 << 16  # characters
 _SLICE = 4096  # characters
 _TOKENS_A_CUT = 4  # the most that cutting a text is taken to add to its tokens
-_BYTES_A_TOKEN = 6  # more than most text has, so a text with more for each token of its room seldom fits
+_BYTES_A_TOKEN = 6  # above the usual average, so a text of more than this many bytes times the room seldom fits
 _CHUNK = re.compile(r".{400,}?[A-Za-z](?=[ \n])", re.DOTALL)
 
 
@@ -28,14 +28,17 @@ class Overflow(NamedTuple):
 class ChunkedEncoder:
     """Cuts text where a letter meets a space or a line break, if the tokenizer has nothing that spans such a place.
 
-    Tenants share no chunk, as timing would tell. `markers` is as in Tokenizer.encode.
+    Each tenant has its own cached chunks, or timing would reveal another tenant's text.
+    `markers` is as in Tokenizer.encode.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, vocabulary = tokenizer, tokenizer.vocabulary
+        self._tokenizer = tokenizer
+        vocabulary = tokenizer.vocabulary
         spellings = [*vocabulary.pieces, *(name.encode() for name in vocabulary.control)]
         spans = re.search(rb"[A-Za-z][ \n]", b"\0".join(spellings))
         self._may_cut = vocabulary.is_byte_level and not (spans or tokenizer.implies_space or tokenizer.strips_spaces)
+        # (tenant, markers, text): (tokens, size in bytes)
         self._kept: LRUCache[tuple[str, bool, str], tuple[array[int], int]] = LRUCache(MOST_BYTES, lambda each: each[1])
         self._lock = Lock()  # long requests are tokenized on other threads
 
@@ -59,12 +62,16 @@ class ChunkedEncoder:
         """
         if len(text) <= _SLICE or len(text.encode()) <= _BYTES_A_TOKEN * room:
             return Overflow()
-        starts, tokens, seen = range(0, len(text), _SLICE), 0, 0
+        starts = range(0, len(text), _SLICE)
+        tokens = 0
+        seen = 0  # characters
         for start in reversed(starts) if keep_end else starts:
             if tokens > room:
-                return Overflow(len(text) - seen, (len(text) - seen) * tokens // seen)
+                unseen = len(text) - seen
+                return Overflow(unseen, unseen * tokens // seen)
             piece = text[start : start + _SLICE]
-            tokens, seen = tokens + len(self._chunk(piece, tenant, markers)) - _TOKENS_A_CUT, seen + len(piece)
+            tokens += len(self._chunk(piece, tenant, markers)) - _TOKENS_A_CUT
+            seen += len(piece)
         return Overflow()
 
     def _leading_chunks(self, text: str, tenant: str, markers: bool) -> tuple[list[int], str]:
@@ -82,6 +89,7 @@ class ChunkedEncoder:
             return kept[0]
         tokens = array("I", self._tokenizer.encode(text, markers).ids)
         if len(text) <= _LONGEST_KEPT:
+            size = _ENTRY_BYTES + getsizeof(text) + getsizeof(tokens)
             with self._lock:
-                self._kept[tenant, markers, text] = tokens, _ENTRY_BYTES + getsizeof(text) + getsizeof(tokens)
+                self._kept[tenant, markers, text] = (tokens, size)
         return tokens

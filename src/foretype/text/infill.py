@@ -4,6 +4,7 @@ The current line goes last, after the middle marker. Typing then only changes th
 and lets healing work. A Cut may put some of the lines above it there too.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +12,9 @@ from functools import partial
 from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
-from foretype.text.fitting import Fitter
 from foretype.text.prompt import Prompt, finish_prompt
 from foretype.text.tokenizer import Tokenizer
+from foretype.text.truncation import Truncator
 
 _REPOSITORY_NAME = "project"
 _TRIM_STEPS = 8  # input is trimmed by eighths of the budget, so that most keystrokes leave its start alone
@@ -29,7 +30,7 @@ class ContextFile:
 
 @dataclass(frozen=True)
 class Preamble:
-    """What a client that lays out its own prompts put before the first marker. Control tokens in it count as such."""
+    """The text before the first marker of a raw prompt. Control tokens in it are tokenized as control tokens."""
 
     opening: str = ""  # such as the repository's name
     files: Sequence[str] = ()  # each with its own marker
@@ -42,8 +43,9 @@ class Infill:
     suffix: str = ""
     files: Sequence[ContextFile] = ()  # the most useful last
     path: str = ""
-    preamble: Preamble | None = None  # in place of files and path
-    split: int | None = None  # where the client itself went on after the middle marker, in the model's text
+    # These two are set for a raw prompt only.
+    preamble: Preamble | None = None  # replaces `files` and `path`
+    split: int | None = None  # the offset in the normalized prefix of the text that followed the middle marker
 
 
 @dataclass
@@ -60,7 +62,8 @@ class _Parts:
 
 class InfillLayout:
     def __init__(self, tokenizer: Tokenizer, chunks: ChunkedEncoder, family: FimFamily | None) -> None:
-        self._tokenizer, self._chunks = tokenizer, chunks
+        self._tokenizer = tokenizer
+        self._chunks = chunks
         self._family = family
         self._control = tokenizer.vocabulary.control
         self.end_tokens = [self._control[name] for name in family.markers if name in self._control] if family else []
@@ -69,50 +72,60 @@ class InfillLayout:
             self._opening = [tokenizer.bos]
 
     def prompt(self, infill: Infill, budget: int, heal: bool, tenant: str, cut: Cut | None = None) -> Prompt:
-        """At most `budget` tokens, where the markers leave room. The text around the cursor stays text."""
-        family, prefix, suffix = self._family, infill.prefix, infill.suffix
+        """At most `budget` tokens, where the markers leave room. Markers in the user's text stay text."""
+        family = self._family
+        prefix, suffix = infill.prefix, infill.suffix
         encode = partial(self._chunks.encode_settled, tenant=tenant, markers=False)
-        fitter = Fitter(self._chunks, tenant, budget)
+        truncator = Truncator(self._chunks, tenant, budget)
         cut = cut or Cut(0, 0, prefix.rfind("\n") + 1, len(suffix))
         kept = prefix[: cut.head] + prefix[cut.start :]
-        fitter.leave_out(prefix, cut.head, cut.start)
+        truncator.leave_out(prefix, cut.head, cut.start)
         if family is None:
-            text = fitter.end_of(" " * (self._tokenizer.implies_space and bool(kept)) + kept)
-            tokens, last = self._chunks.encode(text, tenant, markers=False)
-            excess = min(_excess(len(self._opening) + len(tokens), budget), len(tokens))
-            tokens = self._opening + tokens[excess:]
-            prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(tokens) > 1 else None)
-            return replace(prompt, omitted=fitter.omitted + excess)
+            return self._prefix_only_prompt(kept, truncator, budget, heal, tenant)
 
-        split = (cut.split if infill.split is None else infill.split) if family.middle else 0
-        split = max(split - (cut.start - cut.head), min(split, cut.head))  # as a place in `kept`
-        middle, last = self._chunks.encode(fitter.end_of(kept[split:]), tenant, markers=False)
-        above = encode(fitter.end_of(" " * family.space_before_prefix + kept[:split]))
-        below = encode(fitter.start_of(suffix[: cut.end]))
-        fitter.leave_out(suffix, cut.end, len(suffix))
+        split = _split_offset(infill, cut) if family.middle else 0
+        space = " " if family.space_before_prefix else ""
+        middle, last = self._chunks.encode(truncator.end_of(kept[split:]), tenant, markers=False)
+        above = encode(truncator.end_of(space + kept[:split]))
+        below = encode(truncator.start_of(suffix[: cut.end]))
+        truncator.leave_out(suffix, cut.end, len(suffix))
+        opening: list[int] = []
+        label: list[int] = []
         if preamble := infill.preamble:
-            opening, label = (
-                self._chunks.encode_settled(fitter.start_of(text, markers=True), tenant, markers=True)
-                for text in (preamble.opening, preamble.label)
-            )
-            files = fitter.last_files(preamble.files, markers=True)
+            opening = encode(truncator.start_of(preamble.opening, markers=True), markers=True)
+            label = encode(truncator.start_of(preamble.label, markers=True), markers=True)
+            files = truncator.last_files(preamble.files, markers=True)
         else:
-            infill = replace(infill, path=fitter.end_of(infill.path))
+            infill = replace(infill, path=truncator.end_of(infill.path))
             texts = [f"{file.path}\n{file.text}".removesuffix("\n") + "\n" for file in infill.files]
             start, end = self._marker(family.file_start), self._marker(family.file_end)
-            opening, files, label = [], [start + body + end for body in fitter.last_files(texts, markers=False)], []
+            files = [start + body + end for body in truncator.last_files(texts, markers=False)]
 
         parts = _Parts(opening, files, label, above, below, middle)
         tokens = self._assemble(encode, family, infill, parts)
         if excess := _excess(len(tokens), budget):
             _trim(parts, excess, budget)
-            whole, tokens = len(tokens), self._assemble(encode, family, infill, parts)
-            fitter.omitted += whole - len(tokens)
-        prompt = finish_prompt(self._tokenizer, tokens, last if heal and len(parts.middle) >= len(last) else None)
-        return replace(prompt, omitted=fitter.omitted)
+            untrimmed = len(tokens)
+            tokens = self._assemble(encode, family, infill, parts)
+            truncator.omitted += untrimmed - len(tokens)
+        can_heal = heal and len(parts.middle) >= len(last)
+        prompt = finish_prompt(self._tokenizer, tokens, last if can_heal else None)
+        return replace(prompt, omitted=truncator.omitted)
+
+    def _prefix_only_prompt(self, prefix: str, truncator: Truncator, budget: int, heal: bool, tenant: str) -> Prompt:
+        """For a model without fill-in-the-middle markers."""
+        if prefix and self._tokenizer.implies_space:
+            prefix = " " + prefix
+        tokens, last = self._chunks.encode(truncator.end_of(prefix), tenant, markers=False)
+        excess = min(_excess(len(self._opening) + len(tokens), budget), len(tokens))
+        tokens = self._opening + tokens[excess:]
+        can_heal = heal and len(tokens) > 1
+        prompt = finish_prompt(self._tokenizer, tokens, last if can_heal else None)
+        return replace(prompt, omitted=truncator.omitted + excess)
 
     def _assemble(self, encode: _Encode, family: FimFamily, infill: Infill, parts: _Parts) -> list[int]:
-        start, above, below = list(self._opening), parts.above, parts.below
+        start = list(self._opening)
+        above = parts.above
         # Sorted, so that the same files in another order are found in the cache.
         others = [token for file in sorted(parts.files) for token in file]
         if infill.preamble:
@@ -122,18 +135,29 @@ class InfillLayout:
                 start += repository + encode(_REPOSITORY_NAME + ("" if family.path_in_prefix else "\n"))
             if others or infill.path or family.suffix_first:
                 name = encode(f"{infill.path}\n")
-                start += others + file_start + ([] if family.path_in_prefix else name)
-                above = name + above if family.path_in_prefix else above
+                start += others + file_start
+                if family.path_in_prefix:
+                    above = name + above
+                else:
+                    start += name
         elif self._marker(family.file_end):
             start += others
         else:
-            above = others + above  # no marker parts files, so they pass for the top of this one
-        before, after = self._marker(family.prefix) + above, self._marker(family.suffix) + below
+            above = others + above  # the model has no file marker, so other files go at the top of this one
+        before = self._marker(family.prefix) + above
+        after = self._marker(family.suffix) + parts.below
         around = after + before if family.suffix_first else before + after
         return start + around + self._marker(family.middle) + parts.middle
 
     def _marker(self, name: str | None) -> list[int]:
         return [self._control[name]] if name is not None and name in self._control else []
+
+
+def _split_offset(infill: Infill, cut: Cut) -> int:
+    """Where the middle begins in the prefix, once the text between `cut.head` and `cut.start` is left out."""
+    split = cut.split if infill.split is None else infill.split
+    left_out = cut.start - cut.head
+    return max(split - left_out, min(split, cut.head))
 
 
 def _trim(parts: _Parts, excess: int, budget: int) -> None:
@@ -145,11 +169,15 @@ def _trim(parts: _Parts, excess: int, budget: int) -> None:
             excess -= len(preamble)
             preamble.clear()
     if excess > 0:
-        cut = min(excess, max(len(parts.below) - budget // 4, 0))
-        parts.below, excess = parts.below[: len(parts.below) - cut], excess - cut
-        parts.above, parts.middle = parts.above[excess:], parts.middle[max(excess - len(parts.above), 0) :]
+        from_below = min(excess, max(len(parts.below) - budget // 4, 0))
+        from_above = min(excess - from_below, len(parts.above))
+        from_middle = excess - from_below - from_above
+        parts.below = parts.below[: len(parts.below) - from_below]
+        parts.above = parts.above[from_above:]
+        parts.middle = parts.middle[from_middle:]
 
 
 def _excess(length: int, budget: int) -> int:
+    """The tokens beyond the budget, rounded up to a whole number of trimming steps."""
     step = max(budget // _TRIM_STEPS, 1)
-    return max(-(-(length - budget) // step), 0) * step
+    return math.ceil(max(length - budget, 0) / step) * step

@@ -9,14 +9,15 @@ _BARE_LF = re.compile(r"(?<!\r)\n")
 _SEEN_CHARACTER = re.compile(r"\r\n|.", re.DOTALL)
 
 
-def to_model(text: str) -> str:
+def normalize_newlines(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def split_as_sent(text: str, ends: Iterable[int]) -> list[str]:
-    """Cuts the text at these places of `to_model(text)`. What the model did not see goes with what follows it."""
-    places = [match.end() for match in _SEEN_CHARACTER.finditer(text, text.startswith("\ufeff"))]
-    cuts = [0, *(places[end - 1] if end else 0 for end in accumulate(ends, max))]
+    """Splits `text` at `ends`, which are offsets in its normalized form. A CR or a BOM goes with what follows it."""
+    first = 1 if text.startswith("\ufeff") else 0
+    sent_offsets = [0, *(match.end() for match in _SEEN_CHARACTER.finditer(text, first))]
+    cuts = [0, *(sent_offsets[end] for end in accumulate(ends, max))]
     return [text[start:end] for start, end in pairwise([*cuts[:-1], len(text)])]
 
 
@@ -34,11 +35,12 @@ class Detokenizer:
     def __init__(self, crlf: bool = False, previous: str = "") -> None:
         self._decoder = getincrementaldecoder("utf-8")(errors="replace")
         self._crlf = crlf
-        self._previous = previous[-1:] or " "  # a CR just before needs no second one
+        self._previous = previous[-1:] or " "  # the last character so far; an LF that follows a CR gets no second CR
 
     def feed(self, data: bytes) -> str:
         text = self._decoder.decode(data)
         if self._crlf and text:
-            text = _BARE_LF.sub("\r\n", self._previous.replace("\n", " ") + text)[1:]
+            context = self._previous.replace("\n", " ")  # one character, which the substitution must not change
+            text = _BARE_LF.sub("\r\n", context + text)[1:]
             self._previous = text[-1]
         return text

@@ -24,7 +24,7 @@ class Prompt:
 
     @property
     def length(self) -> int:
-        """As the user wrote it."""
+        """In tokens, including those that healing took back."""
         return len(self.tokens) + len(self.taken_back)
 
 
@@ -39,7 +39,7 @@ def usual_stem(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
 
 
 def text_prompt(tokenizer: Tokenizer, text: str, heal: bool) -> Prompt:
-    """Control tokens in the text count as such: some plug-ins lay out their own fill-in-the-middle prompts."""
+    """Markers in the text become control tokens, because some plug-ins send raw fill-in-the-middle prompts."""
     encoding = tokenizer.encode(text, markers=True)
     return encoded_prompt(tokenizer, encoding.ids, encoding if heal else None)
 
@@ -55,7 +55,7 @@ def finish_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None
     if not tokens and tokenizer.bos is not None:
         return Prompt([tokenizer.bos])  # an empty file is the start of a document
     unfinished = _unfinished_tokens(tokenizer.vocabulary, heal) if heal is not None else 0
-    keep = max(len(tokens) - unfinished, 1)  # the model needs something to go on from
+    keep = max(len(tokens) - unfinished, 1)  # the model needs at least one token to continue
     return Prompt(tokens[:keep], tokens[keep:])
 
 
@@ -64,7 +64,7 @@ def _unfinished_tokens(vocabulary: Vocabulary, encoding: Encoding) -> int:
     pieces: list[bytes] = []
     for token in reversed(recent):
         if token >= len(vocabulary.pieces) or not vocabulary.pieces[token]:
-            break  # a control token is a firm boundary
+            break  # healing never takes back a control token
         pieces.append(vocabulary.pieces[token])
     if not pieces:
         return 0
@@ -72,7 +72,8 @@ def _unfinished_tokens(vocabulary: Vocabulary, encoding: Encoding) -> int:
         words = encoding.word_ids[-len(pieces) :]
         return words.count(words[-1])
     word = _LAST_WORD.search(b"".join(reversed(pieces)))
-    missing, count = len(word[0]) if word else 0, 0
+    missing = len(word[0]) if word else 0
+    count = 0
     while missing > 0:
         missing -= len(pieces[count])
         count += 1

@@ -21,18 +21,24 @@ def find_slide(earlier: str, later: str, known_head: int) -> Slide | None:
     same = _common_length(earlier, later)
     if _reaches_cursor(same, min(len(earlier), len(later))):
         return Slide(known_head if known_head <= same else 0, 0)
-    forward, backward = _skipped(earlier, later, same), _skipped(later, earlier, same)
+    forward = _skipped(earlier, later, same)
+    backward = _skipped(later, earlier, same)
     if not (forward or backward):
         return None
-    longer, distance = (earlier, forward) if forward and not 0 < backward < forward else (later, -backward)
-    head = _head(longer, same, abs(distance), known_head)
+    if forward and not 0 < backward < forward:  # where both directions fit, the shorter slide is taken
+        distance = forward
+        head = _head(earlier, same, forward, known_head)
+    else:
+        distance = -backward
+        head = _head(later, same, backward, known_head)
     return None if head is None else Slide(head, distance)
 
 
 def _skipped(longer: str, shorter: str, at: int) -> int:
     """How many characters of `longer` must be skipped at `at` for it to go on as `shorter` does. 0 if none will do."""
     rest = shorter[at:]
-    probe, found = rest[: min(_PROBE, len(rest) // 2)], at
+    probe = rest[: min(_PROBE, len(rest) // 2)]
+    found = at
     for _ in range(_MOST_TRIES):
         found = longer.find(probe, found + 1)
         if found < 0:
@@ -44,7 +50,7 @@ def _skipped(longer: str, shorter: str, at: int) -> int:
 
 
 def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
-    """Two windows often begin alike by chance, with indentation or a blank line, so the head may be below `same`.
+    """Two windows often begin alike by chance, with indentation or a blank line, so the head may be less than `same`.
 
     A head is whole lines. None if the change lies inside a line, as when a name near the top of a file is edited.
     """
@@ -53,7 +59,7 @@ def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
         return known_head
     if least == 0:
         return 0
-    # Blank lines could belong to either, and are kept.
+    # Blank lines could belong to the head or to the window. They are counted as head, which is never cut.
     line_end = _LINE_END.search(longer, least - 1, same)
     return line_end.end() if line_end else None
 

@@ -10,7 +10,7 @@ import tokenizers
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.vocabulary import Vocabulary
 
-_HOPELESS_SCORE = -1e6
+_NEVER_CHOSEN_SCORE = -1e6  # for a piece of a Unigram model
 
 
 class Tokenizer:
@@ -19,7 +19,8 @@ class Tokenizer:
         self._checkpoint = checkpoint
         spec = checkpoint.read_json("tokenizer.json")
         self._with_markers = _load(spec)
-        self.strips_spaces = "Strip" in str(spec.get("normalizer")) or any(t["rstrip"] for t in spec["added_tokens"])
+        normalizer_strips = "Strip" in str(spec.get("normalizer"))
+        self.strips_spaces = normalizer_strips or any(token["rstrip"] for token in spec["added_tokens"])
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]
@@ -35,7 +36,8 @@ class Tokenizer:
         """With `markers`, the text is a whole prompt, in which control tokens count. Without, it is a literal
         part of one: markers stay text, and no space is implied before it."""
         tokenizer = self._with_markers if markers else self._literal
-        encoding: tokenizers.Encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]  # frees the GIL
+        # encode_batch releases the GIL, and encode does not.
+        encoding: tokenizers.Encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return encoding
 
     def named_token(self, name: str) -> str:
@@ -81,7 +83,9 @@ def _never_build(model: dict[str, Any], markers: Container[str]) -> None:
             merge for merge, pair in zip(model["merges"], pairs, strict=True) if "".join(pair) not in markers
         ]
     elif model.get("type") == "Unigram":
-        model["vocab"] = [[piece, _HOPELESS_SCORE if piece in markers else score] for piece, score in model["vocab"]]
+        model["vocab"] = [
+            [piece, _NEVER_CHOSEN_SCORE if piece in markers else score] for piece, score in model["vocab"]
+        ]
 
 
 def _imply_no_space(stage: Any) -> None:

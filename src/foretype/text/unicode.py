@@ -3,14 +3,14 @@
 from pathlib import Path
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Joins surrogate pairs, and replaces a lone half with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def decode_leniently(data: bytes) -> str:
     try:
-        return mend(data.decode("utf-8", "surrogatepass"))
+        return fix_surrogates(data.decode("utf-8", "surrogatepass"))
     except UnicodeDecodeError:
         return data.decode("utf-8", "replace")
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from foretype.protocol.errors import invalid
 from foretype.protocol.messages import Priority
 from foretype.text.infill import ContextFile, Infill
-from foretype.text.unicode import decode_leniently, mend
+from foretype.text.unicode import decode_leniently, fix_surrogates
 from foretype_gateway.request import MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
 
 MAX_STRUCTURES = 1 << 15  # arrays, objects and strings in a body
@@ -86,7 +86,7 @@ def parse_body(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
     try:
         fields = json.loads(text)
         if "\\ud" in text or "\\uD" in text:
-            fields = json.loads(mend(json.dumps(fields, ensure_ascii=False)))
+            fields = json.loads(fix_surrogates(json.dumps(fields, ensure_ascii=False)))
     except (ValueError, RecursionError) as error:
         raise invalid(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -7,11 +7,13 @@ from foretype.text.chunks import ChunkedEncoder
 _JOINT = 64  # characters on either side of a cut, beyond which it changes no token
 
 
-class Fitter:
-    """Each part keeps more than the whole budget, so the exact trimming that follows still has its choice."""
+class Truncator:
+    """Each part keeps more than the whole budget, so the exact trimming that follows can still choose what to drop."""
 
     def __init__(self, chunks: ChunkedEncoder, tenant: str, budget: int) -> None:
-        self._chunks, self._tenant, self._budget = chunks, tenant, budget
+        self._chunks = chunks
+        self._tenant = tenant
+        self._budget = budget
         self.omitted = 0  # tokens; estimated for text that was never tokenized
 
     def start_of(self, text: str, markers: bool = False) -> str:
@@ -27,22 +29,26 @@ class Fitter:
     def last_files(self, texts: Sequence[str], markers: bool) -> list[list[int]]:
         """The tokens of the last files, back to the one that overfills the budget."""
         files: list[list[int]] = []
-        tokens = characters = 0
+        tokens = 0
+        characters = 0
         for text in reversed(texts):
             if tokens > self._budget:
                 self.omitted += len(text) * tokens // characters
             else:
                 text = self.start_of(text, markers)
                 files.append(self._chunks.encode_settled(text, self._tenant, markers))
-                tokens, characters = tokens + len(files[-1]), characters + len(text)
+                tokens += len(files[-1])
+                characters += len(text)
         return files[::-1]
 
     def leave_out(self, text: str, start: int, end: int) -> None:
         """Counts how many fewer tokens the text has without text[start:end]."""
-        if start != end:
-            before, after = text[max(start - _JOINT, 0) : start], text[end : end + _JOINT]
-            whole, joined = (
-                len(self._chunks.encode_settled(each, self._tenant, markers=False))
-                for each in (before + self.start_of(text[start:end]) + after, before + after)
-            )
-            self.omitted += max(whole - joined, 1)
+        if start == end:
+            return
+        before = text[max(start - _JOINT, 0) : start]
+        after = text[end : end + _JOINT]
+        left_out = self.start_of(text[start:end])
+        self.omitted += max(self._count(before + left_out + after) - self._count(before + after), 1)
+
+    def _count(self, text: str) -> int:
+        return len(self._chunks.encode_settled(text, self._tenant, markers=False))
