@@ -11,7 +11,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import SamplingParams
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.suggestions import Scope, Suggestions
+from foretype_gateway.prompt.suggestions import Scope, Suggestions
 from support import checkpoints
 from support.engines import answer_of, make_engine, make_request
 

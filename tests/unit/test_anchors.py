@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from foretype.text import slides
 from foretype.text.infill import Infill
 from foretype.text.line_endings import normalize_newlines
-from foretype_gateway.editors import Editors, Sighting
+from foretype_gateway.prompt.editors import Editors, WindowSignature
 from support import checkpoints
 
 FILE = "import first\n" + checkpoints.source("argparse")[3000:23_000]
@@ -66,7 +66,9 @@ class Editor:
         self.session, self.editors, self.key = session, editors or Editors(8 << 20), key
 
     def send(self, prefix, suffix, anchored=True):
-        self.place, self.cut = self.editors.visit(Sighting([self.key], self.session, Infill(prefix, suffix)), anchored)
+        self.state, self.cut = self.editors.visit(
+            WindowSignature([self.key], self.session, Infill(prefix, suffix)), anchored
+        )
         return self.cut
 
     def sees(self, prefix, suffix):
@@ -235,7 +237,7 @@ def test_an_editor_keeps_its_name_and_others_have_their_own(anchored):
         for (person, (key, _)), state in zip(people.items(), states_now, strict=True):
             editor = Editor(editors=editors, key=key)
             editor.send(*by_characters(*state), anchored)
-            names.setdefault(person, set()).add(editor.place.editor)
+            names.setdefault(person, set()).add(editor.state.name)
     assert [len(each) for each in names.values()] == [1, 1, 1] and len(set.union(*names.values())) == 3
 
 
@@ -243,9 +245,9 @@ def test_a_session_is_one_editor_wherever_it_goes():
     editor, names = Editor("s"), set()
     for at in (3000, 15_000, 10, 9000):
         editor.send(*by_lines(FILE[:at], FILE[at:]))
-        names.add((editor.place.editor, editor.place.revision or "first"))
-        editor.place.revision = "first"
-    assert len(names) == 1 and editor.place.visits == 4
+        names.add((editor.state.name, editor.state.revision or "first"))
+        editor.state.revision = "first"
+    assert len(names) == 1 and editor.state.visits == 4
 
 
 def test_what_is_remembered_has_a_limit_and_the_latest_editors_stay():
@@ -255,5 +257,5 @@ def test_what_is_remembered_has_a_limit_and_the_latest_editors_stay():
         Editor(str(number), editors).send(FILE[: 50 * number], "")
         steady.send(*by_characters(*state))
         assert editors.size_bytes <= 200_000
-    assert steady.place.visits == number + 1
+    assert steady.state.visits == number + 1
     assert Editor(editors=Editors(0)).sees(FILE * 10, "x") == (FILE * 10, "x")

@@ -16,8 +16,8 @@ from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.raw_fim import RawFimParser, format_raw_fim
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.models import ServedModel
-from foretype_gateway.request import Chat, CompletionRequest, Mixed
+from foretype_gateway.prompt.served_model import ServedModel
+from foretype_gateway.request import Chat, CompletionRequest, MixedPrompt
 from support import checkpoints
 
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
@@ -248,7 +248,7 @@ def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path
         (Infill(f"{text}\n{text}", text, [ContextFile(text, text)]), 3),
         (Chat([("user", text)]), 0),
     ):
-        prompt = model.prepare(asked, CompletionRequest([asked]), 4, 512).prompt
+        prompt = model.tokenize(asked, CompletionRequest([asked]), 4, 512).prompt
         tokens = prompt.tokens + prompt.taken_back
         assert sum(token in control for token in tokens) == own_markers and text.encode() in model.vocabulary.spell(
             tokens
@@ -264,11 +264,11 @@ def test_what_cannot_fit_is_never_tokenized(tiny, monkeypatch, filler):
     )
     text = "".join(f"{filler * 20}{number}" for number in range(9000))
     files = [ContextFile(str(start), text[start : start + 700]) for start in range(0, 175_000, 700)]
-    for asked in (text, Chat([("user", text)]), Mixed([5, text])):
+    for asked in (text, Chat([("user", text)]), MixedPrompt([5, text])):
         with pytest.raises(RequestError, match="context of 512"):
-            model.prepare(asked, CompletionRequest([asked]), 4, 512)
+            model.tokenize(asked, CompletionRequest([asked]), 4, 512)
     asked = Infill(text + "\nthe end", "the start" + text, files, path=text[:50])
-    prompt = model.prepare(asked, CompletionRequest([asked], prediction=text), 4, 512).prompt
+    prompt = model.tokenize(asked, CompletionRequest([asked], prediction=text), 4, 512).prompt
     spelled = model.vocabulary.spell(prompt.tokens + prompt.taken_back)
     assert 400 < prompt.length < 512 and spelled.endswith(b"the end") and b"the start" in spelled
     assert sum(seen) < 100_000 < prompt.omitted

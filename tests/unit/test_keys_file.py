@@ -1,7 +1,7 @@
 import pytest
 
 from foretype.protocol.messages import Priority
-from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
+from foretype_gateway.access.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 
 CLEAN = (
     '[[key]]\ntenant = "team"\nsecret = "s3cret"\nrequests_per_second = 2.5\n'

@@ -13,7 +13,7 @@ from foretype.protocol.errors import RequestError
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.openai import ChatCompletions, Completions
-from foretype_gateway.models import ServedModel
+from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.rpc.translate import parse_request
 from support.engines import generate, make_engine, make_request
 
@@ -64,20 +64,20 @@ def serve(tiny):
             request = parse()
             request.validate(len(model.vocabulary.pieces))
             request.logit_bias = model.biases(request)
-            prepared = model.prepare(request.inputs[0], request, min(3, request.max_tokens or 0), 512)
+            tokenized = model.tokenize(request.inputs[0], request, min(3, request.max_tokens or 0), 512)
         except RequestError as error:
             assert 0 < len(str(error).encode()) < 400
             return "refused"
         fields = {
-            "tail": prepared.tail,
-            "stem": prepared.stem,
+            "tail": tokenized.tail,
+            "stem": tokenized.stem,
             "score_prompt": request.scores_prompt,
-            "draft": prepared.draft,
-            "stopping": prepared.stopping,
+            "draft": tokenized.draft,
+            "stopping": tokenized.stopping,
             "logprobs": request.logprobs,
         }
         attempt = make_request(
-            prepared.prompt.tokens, sampling=request.sampling(0.5), session=request.session, **fields
+            tokenized.prompt.tokens, sampling=request.sampling(0.5), session=request.session, **fields
         )
         generate(engine, messages.decode(messages.encode(attempt)))
         return "served"
@@ -85,15 +85,15 @@ def serve(tiny):
     return serve
 
 
-@pytest.mark.parametrize("dialect", [Completions, ChatCompletions, LlamaCompletion, LlamaInfill])
-def test_json_bodies(serve, dialect):
+@pytest.mark.parametrize("adapter", [Completions, ChatCompletions, LlamaCompletion, LlamaInfill])
+def test_json_bodies(serve, adapter):
     outcomes = Counter()
 
     @many
     @given(texts, st.dictionaries(st.sampled_from(FIELDS), numbers | texts | values, max_size=3))
     def check(text, fields):
         body = {"prompt": text, "messages": [{"role": "user", "content": text}], "max_tokens": 3} | fields
-        outcomes[serve(lambda: dialect(json.dumps(body).encode()).request())] += 1
+        outcomes[serve(lambda: adapter(json.dumps(body).encode()).request())] += 1
 
     check()
     assert min(outcomes["served"], outcomes["refused"]) > 40

@@ -1,1 +1,1 @@
-"""The gateway: gRPC and HTTP front ends over one request path."""
+"""The gateway: front ends (rpc, http) over pipeline.py, which calls access, prompt, dispatch and response in turn."""

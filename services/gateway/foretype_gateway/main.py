@@ -7,8 +7,8 @@ from foretype.protocol.errors import StartupError
 from foretype.startup.network import is_loopback
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.completer import Completer
 from foretype_gateway.http.server import HttpFrontEnd
+from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.rpc.server import GrpcFrontEnd
 
 _HEALTH_S = 0.05
@@ -22,17 +22,17 @@ class Gateway:
                 f"anyone who can reach {settings.host} could use the model; give --api-keys FILE, or --allow-anonymous"
             )
         self._settings = settings
-        self._completer = Completer(settings)
+        self._pipeline = Pipeline(settings)
 
     async def run(self) -> None:
-        self._http = HttpFrontEnd(self._settings, self._completer)
-        self._grpc = GrpcFrontEnd(self._settings, self._completer)
+        self._http = HttpFrontEnd(self._settings, self._pipeline)
+        self._grpc = GrpcFrontEnd(self._settings, self._pipeline)
         try:
             await self._http.start()
             await self._grpc.start()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._completer.relay.run())
-                tasks.create_task(self._completer.access.keep_reloading())
+                tasks.create_task(self._pipeline.member.run())
+                tasks.create_task(self._pipeline.authenticator.keep_reloading())
                 while True:
                     await self._grpc.update_health()
                     await asyncio.sleep(_HEALTH_S)
@@ -40,12 +40,12 @@ class Gateway:
             await asyncio.gather(self._http.stop(), self._grpc.stop(None))
 
     async def drain(self) -> None:
-        self._completer.relay.draining = True
+        self._pipeline.member.draining = True
         await self._grpc.update_health()
         await asyncio.gather(self._http.stop_listening(), self._grpc.stop_listening())
         stopping = asyncio.create_task(self._grpc.stop(self._settings.drain_s))
         await asyncio.sleep(_LAST_ARRIVALS_S)
-        await until(lambda: not self._completer.open_requests)
+        await until(lambda: not self._pipeline.limits.open_requests)
         await asyncio.wait([stopping], timeout=_LAST_ARRIVALS_S)  # a health watcher's call never ends by itself
 
 

@@ -1,12 +1,14 @@
-"""A request in the gateway's own terms, whichever protocol brought it, and the limits on it."""
+"""What a client asked for, whichever protocol brought it, and the limits on its fields."""
 
 import math
+import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from foretype.protocol.errors import invalid
+from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.protocol.messages import Priority, SamplingParams
 from foretype.text.infill import Infill
 
@@ -30,13 +32,13 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Mixed:
+class MixedPrompt:
     """One prompt, partly in token ids and partly in text."""
 
     parts: Sequence[int | str]
 
 
-Input = str | list[int] | Infill | Chat | Mixed
+Input = str | list[int] | Infill | Chat | MixedPrompt
 
 
 @dataclass
@@ -68,15 +70,25 @@ class CompletionRequest:
     token_healing: bool = True
     prediction: str = ""
     priority: Priority | None = None
-    deadline_ms: float | None = None  # 0 is none too
-    call_deadline_ms: float | None = None  # the protocol's own, which is nobody's mistake if it is long
+    deadline_ms: float | None = None  # 0 also means no deadline
+    call_deadline_ms: float | None = None  # gRPC's deadline; one above MAX_DEADLINE_MS is capped, not refused
     session: str = ""
     anchoring: bool = True
     echo: bool = False  # the prompt is shown with its answer, so it is served exactly as it came
-    tenant: str = ""  # from its key, never from the client
+
+    # The gateway sets these, never the client.
+    arrived: float = field(default_factory=time.monotonic)
+    id: str = ""
+    traceparent: str = ""
+    tenant: str = ""  # from its key
+    input_digest: bytes = b""  # of the first input, salted with its owner
+    is_repeat: bool = False  # its editor has just sent the same window
+
+    def __post_init__(self) -> None:
+        self._input_size = sum(map(_size_of, self.inputs))  # as they were sent; raw prompts are parsed later
 
     def validate(self, vocabulary_size: int) -> None:
-        """Counts come first, so that nothing here is slow for a request that has too many of something."""
+        """Counts are checked before the items, so that a request with too many is refused quickly."""
         for name, (low, high) in _RANGES.items():
             _check_range(name, getattr(self, name), low, high)
         check_counts(prompts=len(self.inputs) * self.n, stops=len(self.stop))
@@ -92,18 +104,28 @@ class CompletionRequest:
         for bias in (*self.logit_bias.values(), *self.text_bias.values()):
             _check_range("a bias in logit_bias", bias, -100, 100)
         for given in self.inputs:
-            if isinstance(given, Mixed):
+            if isinstance(given, MixedPrompt):
                 check_tokens([part for part in given.parts if isinstance(part, int)], vocabulary_size)
             elif isinstance(given, list):
                 check_tokens(given, vocabulary_size)
 
     @property
     def size(self) -> int:
-        return len(self.prediction) + sum(map(len, self.text_bias)) + sum(map(_size_of, self.inputs))
+        """Its characters and token ids together."""
+        return len(self.prediction) + sum(map(len, self.text_bias)) + self._input_size
 
     @property
     def time_allowed_ms(self) -> float | None:
         return min(filter(None, (self.deadline_ms, self.call_deadline_ms)), default=None)
+
+    def seconds_left(self) -> float | None:
+        allowed_ms = self.time_allowed_ms
+        if allowed_ms is None:
+            return None
+        return self.arrived + allowed_ms / 1000 - time.monotonic()
+
+    def deadline_error(self) -> RequestError:
+        return RequestError(Fault.DEADLINE, f"the deadline of {self.time_allowed_ms:.0f} ms passed")
 
     @property
     def scores_prompt(self) -> bool:
@@ -122,6 +144,14 @@ class CompletionRequest:
             logit_bias=tuple(sorted(self.logit_bias.items())),
             reports_filtered=self.filtered_logprobs,
         )
+
+    def seeded_sampling(self, default_temperature: float, choice: int) -> SamplingParams:
+        """Each choice gets its own seed: a random one, or the client's plus the choice's number."""
+        sampling = self.sampling(default_temperature)
+        if not sampling.temperature:
+            return sampling
+        seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
+        return replace(sampling, seed=seed)
 
 
 _RANGES: dict[str, tuple[float, float]] = {
@@ -144,7 +174,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def check_counts(prompts: int = 0, stops: int = 0, files: int = 0) -> None:
-    """Front ends call this before they build anything for each item."""
+    """Front ends call this early, before they do any work for each prompt, stop or file."""
     check_size("the number of prompts times n", prompts, MAX_CHOICES)
     check_size("the number of stop strings", stops, MAX_STOPS)
     check_size("the number of context files", files, MAX_CONTEXT_FILES)
@@ -172,6 +202,6 @@ def _size_of(given: Input) -> int:
         return len(given.prefix) + len(given.suffix) + len(given.path) + files
     if isinstance(given, Chat):
         return sum(len(role) + len(content) + 1 for role, content in given.turns)
-    if isinstance(given, Mixed):
+    if isinstance(given, MixedPrompt):
         return sum(len(part) + 1 if isinstance(part, str) else 1 for part in given.parts)
     return len(given)

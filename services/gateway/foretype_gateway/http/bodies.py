@@ -81,7 +81,8 @@ _SomeBody = TypeVar("_SomeBody", bound=Struct)
 
 def parse_body(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
     _check_item_counts(data)
-    # The standard parser lets NaN and half characters through, so that one can be refused by name and the other mended.
+    # json accepts NaN and lone surrogates, unlike msgspec. So the error for a NaN can name its field, and a surrogate
+    # can be replaced.
     text = decode_leniently(data).removeprefix("\ufeff")
     try:
         fields = json.loads(text)
@@ -130,11 +131,13 @@ def are_token_ids(value: object) -> bool:
 
 
 def _check_item_counts(data: bytes) -> None:
-    """Parsing holds up every other request, for a time that depends on the number of values, and not on their size."""
+    """The JSON parser holds the GIL, for a time that grows with the number of values, so that number is limited."""
     if len(data) <= MAX_STRUCTURES:
         return
+    # With the escapes removed, the quotes split the body into what is outside strings and inside them, in turn.
     parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_STRUCTURES)
     outside_strings = b"".join(parts[::2])
-    if len(parts) // 2 + outside_strings.count(b"[") + outside_strings.count(b"{") >= MAX_STRUCTURES:
+    structures = len(parts) // 2 + outside_strings.count(b"[") + outside_strings.count(b"{")
+    if structures >= MAX_STRUCTURES:
         raise invalid(f"the body has too many arrays, objects and strings; the limit is {MAX_STRUCTURES}")
     check_size("the number of values in the body", outside_strings.count(b","), MAX_ITEMS)

@@ -6,18 +6,19 @@ from dataclasses import replace
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import SamplingParams
 from foretype.text.transcript import FinishReason
-from foretype_gateway.choice import Choice, Chunk, Token
-from foretype_gateway.completion import Completion
+from foretype_gateway.dispatch.choice import Choice, Token
+from foretype_gateway.http.adapter import ApiAdapter, Json, error_json
 from foretype_gateway.http.bodies import File, as_infills, parse_body
-from foretype_gateway.http.dialect import Dialect, Json, describe
 from foretype_gateway.http.llama_body import LlamaBody
 from foretype_gateway.request import CompletionRequest, Input
+from foretype_gateway.response.chunks import Chunk
+from foretype_gateway.response.completion import Completion
 
 _MAX_RESPONSE_FIELDS = 64
 _ANY_SEED = 2**32 - 1
 
 
-class LlamaCompletion(Dialect):
+class LlamaCompletion(ApiAdapter):
     body: LlamaBody
 
     def __init__(self, data: bytes) -> None:
@@ -40,31 +41,32 @@ class LlamaCompletion(Dialect):
         return [self._event(completion, chunk)]
 
     def error_event(self, completion: Completion, error: RequestError) -> Json:
-        return {"content": "", "stop": True, "error": describe(error)}
+        return {"content": "", "stop": True, "error": error_json(error)}
 
     def _event(self, completion: Completion, chunk: Chunk) -> Json:
-        body, choice = self.body, completion.choices[chunk.index]
+        body = self.body
+        choice = completion.choices[chunk.index]
         tokens = [token.id for token in chunk.tokens] if body.stream or body.return_tokens else []
         event: Json = {"index": chunk.index, "content": chunk.text, "tokens": tokens, "stop": chunk.finish is not None}
         if body.n_probs > 0:
             event["completion_probabilities"] = [self._probabilities(choice, token) for token in chunk.tokens]
         if chunk.finish or body.timings_per_token:
             event["timings"] = _timings(completion, choice)
-        return event | self._summary(completion, choice, chunk.finish) if chunk.finish else event
+        if chunk.finish:
+            event |= self._summary(completion, choice, chunk.finish)
+        return event
 
     def _summary(self, completion: Completion, choice: Choice, finish: FinishReason) -> Json:
-        request, fields = choice.request, self.body.response_fields
-        ended_itself = finish is FinishReason.STOP and choice.tokens[-1] in request.stopping.stop_tokens
+        request = choice.request
+        fields = self.body.response_fields
         settings = sampling_settings(request.sampling, request.stopping.max_tokens, self.body.seed)
         summary = {
             "model": completion.model,
-            "stop_type": "eos"
-            if ended_itself
-            else {FinishReason.STOP: "word", FinishReason.LENGTH: "limit"}.get(finish, "none"),
+            "stop_type": _stop_type(choice, finish),
             "stopping_word": choice.transcript.stop.decode(),
             "has_new_line": b"\n" in choice.transcript.text,
-            "truncated": False,  # there it means that the answer overran the context, which cannot happen here
-            "generation_settings": settings | {"n_ctx": completion.context, "model": completion.model},
+            "truncated": False,  # llama-server's flag for an answer that overran the context, which none does here
+            "generation_settings": settings | {"n_ctx": completion.revision.context, "model": completion.model},
             "tokens_evaluated": choice.prompt_tokens,
             "tokens_predicted": choice.transcript.count,
             "tokens_cached": choice.cached_tokens or 0,
@@ -77,7 +79,8 @@ class LlamaCompletion(Dialect):
 
     def _probabilities(self, choice: Choice, token: Token) -> Json:
         assert token.logprob
-        logprob, name = (token.logprob.filtered, "prob") if token.logprob.filtered else (token.logprob, "logprob")
+        logprob = token.logprob.filtered or token.logprob
+        name = "prob" if token.logprob.filtered else "logprob"
 
         def entry(token_id: int, piece: bytes, value: float) -> Json:
             described = {"id": token_id, "token": piece.decode(errors="replace"), "bytes": list(piece)}
@@ -100,13 +103,14 @@ class LlamaCompletion(Dialect):
 class LlamaInfill(LlamaCompletion):
     def inputs(self) -> list[Input]:
         body = self.body
-        line = body.prompt or ""  # the current line comes apart from the lines above
+        line = body.prompt or ""  # the current line is sent separately from the lines above it
         files = [File(extra.text, extra.filename) for extra in body.input_extra]
-        return as_infills([body.input_prefix + line if isinstance(line, str) else []], body.input_suffix, files, "")
+        prefix: Input = body.input_prefix + line if isinstance(line, str) else []  # as_infills refuses the list
+        return as_infills([prefix], body.input_suffix, files, "")
 
 
 def sampling_settings(sampling: SamplingParams, max_tokens: int, seed: int | None = None) -> Json:
-    """As they are in force, under llama-server's names."""
+    """The sampling options in force, under llama-server's names."""
     return {
         "n_predict": max_tokens,
         "seed": _ANY_SEED if seed in (None, -1) else seed,
@@ -121,8 +125,15 @@ def sampling_settings(sampling: SamplingParams, max_tokens: int, seed: int | Non
     }
 
 
+def _stop_type(choice: Choice, finish: FinishReason) -> str:
+    if finish is FinishReason.STOP:
+        return "eos" if choice.tokens[-1] in choice.request.stopping.stop_tokens else "word"
+    return "limit" if finish is FinishReason.LENGTH else "none"
+
+
 def _timings(completion: Completion, choice: Choice) -> Json:
-    timings, cached = completion.timings(), choice.cached_tokens or 0
+    timings = completion.timings()
+    cached = choice.cached_tokens or 0
     prompt = _rates("prompt", choice.prompt_tokens - cached, timings.prefill_ms)
     return {"cache_n": cached} | prompt | _rates("predicted", choice.transcript.count, timings.decode_ms)
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from foretype.protocol.errors import invalid
 from foretype_gateway.http.bodies import Body, are_token_ids
-from foretype_gateway.request import CompletionRequest, Input, Mixed
+from foretype_gateway.request import CompletionRequest, Input, MixedPrompt
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _NEVER = -100  # the bias that `false` stands for
@@ -81,7 +81,8 @@ class LlamaBody(Body, kw_only=True):
         request.repetition_penalty = self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty
         request.penalty_window = max(self.repeat_last_n, 0)
         if self.n_probs > 0:
-            request.logprobs, request.filtered_logprobs = self.n_probs, self.post_sampling_probs
+            request.logprobs = self.n_probs
+            request.filtered_logprobs = self.post_sampling_probs
         self._add_biases(request)
         self._turn_off_unused_samplers(request)
         return request
@@ -112,13 +113,18 @@ class LlamaBody(Body, kw_only=True):
                 return letter in self.samplers
             return self.samplers is None or name in (each.replace("-", "_") for each in self.samplers)
 
-        request.top_k = request.top_k if is_used("top_k", "k") else 0
-        request.top_p = request.top_p if is_used("top_p", "p") else 1
-        request.min_p = request.min_p if is_used("min_p", "m") else 0
+        if not is_used("top_k", "k"):
+            request.top_k = 0
+        if not is_used("top_p", "p"):
+            request.top_p = 1
+        if not is_used("min_p", "m"):
+            request.min_p = 0
         if request.temperature and not is_used("temperature", "t"):
             request.temperature = 1
         if self.repeat_last_n == 0 or not is_used("penalties", "e"):
-            request.repetition_penalty, request.presence_penalty, request.frequency_penalty = 1, 0, 0
+            request.repetition_penalty = 1
+            request.presence_penalty = 0
+            request.frequency_penalty = 0
 
 
 def _one_prompt(given: Any) -> Input:
@@ -129,5 +135,5 @@ def _one_prompt(given: Any) -> Input:
     if isinstance(given, str) or are_token_ids(given):
         return given  # type: ignore[no-any-return]
     if isinstance(given, list) and set(map(type, given)) <= {int, str}:
-        return Mixed(given)
+        return MixedPrompt(given)
     raise invalid("prompt must be a string, a list of token ids and strings, an object with prompt_string, or a list")

@@ -8,14 +8,14 @@ from msgspec import Struct, field
 
 from foretype.protocol.messages import SamplingParams
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.completer import Completer
+from foretype_gateway.http.adapter import Json
 from foretype_gateway.http.bodies import parse_body
-from foretype_gateway.http.dialect import Json
 from foretype_gateway.http.llama import sampling_settings
 from foretype_gateway.http.replies import json_reply
-from foretype_gateway.models import ServedModel
+from foretype_gateway.offload import run_tokenizer
+from foretype_gateway.pipeline import Pipeline
+from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.request import check_size, check_tokens
-from foretype_gateway.tokenizing import tokenized
 
 MAX_TOKENIZED = 1 << 17  # characters for /tokenize, and tokens for /detokenize
 
@@ -34,8 +34,10 @@ class _DetokenizeBody(Struct):
 
 
 class ModelRoutes:
-    def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
-        self._settings, self._completer, self._catalog = settings, completer, completer.catalog
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+        self._settings = settings
+        self._pipeline = pipeline
+        self._catalog = pipeline.catalog
         self._started = int(time.time())
 
     def models(self, asked: str) -> web.Response:
@@ -49,21 +51,25 @@ class ModelRoutes:
 
     def health(self, query: Mapping[str, str]) -> web.Response:
         asked = self._catalog.resolve(query["model"]) if query.get("model") else None
-        if problem := self._completer.problem(asked):
+        if problem := self._pipeline.problem(asked):
             return json_reply({"status": "unavailable", "reason": problem}, 503)
-        problems = {name: self._completer.problem(name) for name in ([] if asked else self._catalog.models)}
-        unserved = {name: problem for name, problem in problems.items() if problem}
-        return json_reply({"status": "ok"} | ({"unserved": unserved} if unserved else Json()))
+        reply: Json = {"status": "ok"}
+        if not asked:
+            problems = {name: self._pipeline.problem(name) for name in self._catalog.models}
+            if unserved := {name: problem for name, problem in problems.items() if problem}:
+                reply["unserved"] = unserved
+        return json_reply(reply)
 
     def props(self, query: Mapping[str, str]) -> web.Response:
-        name, settings = self._catalog.resolve(query.get("model", ""), is_a_hint=True), self._settings
+        settings = self._settings
+        name = self._catalog.resolve(query.get("model", ""), is_a_hint=True)
         defaults = sampling_settings(SamplingParams(settings.default_temperature), settings.default_max_tokens)
         return json_reply(
             {
                 "default_generation_settings": {"n_ctx": self._context(name), "params": defaults},
-                "total_slots": sum(revision.slots for revision in self._completer.availability.revisions[name]),
+                "total_slots": sum(revision.slots for revision in self._pipeline.availability.revisions[name]),
                 "model_alias": name,
-                "model_path": name,  # the real one is no business of a client's
+                "model_path": name,  # the server's own paths are not shown to clients
                 "chat_template": self._model(name).chat_template,
                 "modalities": {"vision": False, "audio": False},
                 "is_sleeping": False,
@@ -87,7 +93,7 @@ class ModelRoutes:
             tokens = opening + model.tokenizer.encode(body.content, markers=body.parse_special).ids
             return json_reply({"tokens": list(map(described, tokens)) if body.with_pieces else tokens})
 
-        return await tokenized(len(body.content), work)
+        return await run_tokenizer(len(body.content), work)
 
     async def detokenize(self, data: bytes) -> web.Response:
         body = parse_body(data, _DetokenizeBody)
@@ -98,9 +104,9 @@ class ModelRoutes:
 
     def _model(self, asked: str) -> ServedModel:
         name = self._catalog.resolve(asked, is_a_hint=True)
-        served = self._completer.availability.revisions[name]
+        served = self._pipeline.availability.revisions[name]
         return served[0].model if served else self._catalog.models[name][0]
 
     def _context(self, name: str) -> int:
-        revisions = self._completer.availability.revisions[name]
+        revisions = self._pipeline.availability.revisions[name]
         return min((revision.context for revision in revisions), default=self._catalog.models[name][0].context)

@@ -10,11 +10,12 @@ from msgspec import Struct, field
 
 from foretype.protocol.errors import RequestError, invalid
 from foretype.text.transcript import FinishReason
-from foretype_gateway.choice import Chunk, Token
-from foretype_gateway.completion import Completion
+from foretype_gateway.dispatch.choice import Token
+from foretype_gateway.http.adapter import ApiAdapter, Json, error_json
 from foretype_gateway.http.bodies import Body, File, Part, as_infills, inputs_of, parse_body, text_of
-from foretype_gateway.http.dialect import Dialect, Json, describe
 from foretype_gateway.request import Chat, CompletionRequest
+from foretype_gateway.response.chunks import Chunk
+from foretype_gateway.response.completion import Completion
 
 
 class _ResponseFormat(Struct):
@@ -58,7 +59,7 @@ class _ChatBody(_OpenAiBody, kw_only=True):
     top_logprobs: int = 0
 
 
-class _OpenAi(Dialect):
+class _OpenAi(ApiAdapter):
     end_of_stream = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -73,7 +74,9 @@ class _OpenAi(Dialect):
 
     def events(self, completion: Completion, chunk: Chunk) -> list[Json]:
         event = self._envelope(completion, self.chunk_object, [self.choice(completion, chunk)])
-        return [event | {"usage": _usage(completion)} if self.body.stream_options.continuous_usage_stats else event]
+        if self.body.stream_options.continuous_usage_stats:
+            event["usage"] = _usage(completion)
+        return [event]
 
     def closing_events(self, completion: Completion) -> list[Json]:
         if not self.body.stream_options.include_usage:
@@ -81,9 +84,9 @@ class _OpenAi(Dialect):
         return [self._envelope(completion, self.chunk_object, []) | _totals(completion)]
 
     def error_event(self, completion: Completion, error: RequestError) -> Json:
-        unfinished = [Chunk(each.index, "", [], None) for each in completion.choices if not each.is_delivered]
+        unfinished = [Chunk(index, "", [], None) for index in completion.unfinished_indices]
         choices = [self.choice(completion, chunk) | _finish("error") for chunk in unfinished]
-        return self._envelope(completion, self.chunk_object, choices) | {"error": describe(error)}
+        return self._envelope(completion, self.chunk_object, choices) | {"error": error_json(error)}
 
     def _envelope(self, completion: Completion, kind: str, choices: list[Json]) -> Json:
         identity = {"id": f"{self.id_prefix}-{completion.id}", "object": kind, "created": completion.created}
@@ -91,7 +94,9 @@ class _OpenAi(Dialect):
 
 
 class Completions(_OpenAi):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     body: _CompletionsBody
 
     def __init__(self, data: bytes) -> None:
@@ -102,7 +107,8 @@ class Completions(_OpenAi):
         self._echoed: set[int] = set()
 
     def request(self) -> CompletionRequest:
-        body, inputs = self.body, self._prompts
+        body = self.body
+        inputs = self._prompts
         if body.best_of not in (None, body.n):
             raise invalid("best_of is not supported, unless it equals n")
         if body.suffix is not None or body.context_files:
@@ -110,13 +116,17 @@ class Completions(_OpenAi):
                 raise invalid("echo with logprobs scores a plain prompt, and cannot have a suffix or context_files")
             inputs = as_infills(inputs, body.suffix or "", body.context_files, body.path)
         request = body.request_for(inputs)
-        request.logprobs, request.logit_bias, request.echo = self._logprobs, body.biases(), body.echo
+        request.logprobs = self._logprobs
+        request.logit_bias = body.biases()
+        request.echo = body.echo
         return request
 
     def events(self, completion: Completion, chunk: Chunk) -> list[Json]:
         owes_echo = self.body.echo and chunk.index not in self._echoed
-        opening = super().events(completion, Chunk(chunk.index, "", [], None)) if owes_echo and chunk.finish else []
-        return opening + super().events(completion, chunk)
+        events = []
+        if owes_echo and chunk.finish:  # the echo gets its own event, as the one with the finish reason has no text
+            events = super().events(completion, Chunk(chunk.index, "", [], None))
+        return events + super().events(completion, chunk)
 
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
         if self.body.echo and chunk.index not in self._echoed:
@@ -139,7 +149,9 @@ class Completions(_OpenAi):
 
 
 class ChatCompletions(_OpenAi):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     body: _ChatBody
 
     def __init__(self, data: bytes) -> None:
@@ -152,16 +164,17 @@ class ChatCompletions(_OpenAi):
             raise invalid("messages is empty")
         turns = [("system" if turn.role == "developer" else turn.role, text_of(turn.content)) for turn in body.messages]
         request = body.request_for([Chat(turns)])
-        request.logprobs, request.logit_bias = body.top_logprobs if body.logprobs else None, body.biases()
+        request.logprobs = body.top_logprobs if body.logprobs else None
+        request.logit_bias = body.biases()
         if body.max_completion_tokens is not None:
             request.max_tokens = body.max_completion_tokens
         return request
 
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
-        message = (
-            {"content": chunk.text} if chunk.index in self._introduced else {"role": "assistant", "content": chunk.text}
-        )
-        self._introduced.add(chunk.index)
+        message = {"content": chunk.text}
+        if chunk.index not in self._introduced:
+            self._introduced.add(chunk.index)
+            message = {"role": "assistant"} | message
         pieces = completion.vocabulary.pieces
         entries = [
             _chat_logprob(token.text, token.logprob.value)
@@ -184,20 +197,22 @@ def _finish(reason: str | None) -> Json:
 
 
 def _with_prompt(completion: Completion, chunk: Chunk) -> Chunk:
-    choice, tokens = completion.choices[chunk.index], []
+    choice = completion.choices[chunk.index]
+    tokens = []
     if choice.request.logprobs is not None:
-        # Nothing comes before the first token, and a request that was cut short may not have been scored.
+        # The first token has no log-probability, and a request that was cut short may have none at all.
         logprobs = chain([None], choice.prompt_logprobs or repeat(None))
-        scored = zip(choice.request.prompt, choice.echo, logprobs, strict=False)
+        scored = zip(choice.request.prompt, choice.input.echo, logprobs, strict=False)
         tokens = [Token(token, b"", logprob, 0, text) for token, text, logprob in scored]
-    return replace(chunk, text="".join(choice.echo) + chunk.text, tokens=tokens + chunk.tokens)
+    return replace(chunk, text="".join(choice.input.echo) + chunk.text, tokens=tokens + chunk.tokens)
 
 
 def _likeliest(completion: Completion, token: Token) -> Json | None:
-    """With the token itself, however unlikely it is."""
+    """The likeliest tokens at this position, and the chosen one, however unlikely it is."""
     if token.logprob is None:
         return None
-    model, likeliest = completion.choices[0].model, Json()
+    model = completion.revision.model
+    likeliest: Json = {}
     for other, value in token.logprob.alternatives:
         text = token.shown if other == token.id else model.piece_of(other).decode(errors="replace")
         likeliest.setdefault(text, value)

@@ -27,7 +27,8 @@ class Origins:
             raise RequestError(Fault.FORBIDDEN, message)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        headers, origin = response.headers, request.headers.get("Origin", "")
+        headers = response.headers
+        origin = request.headers.get("Origin", "")
         if self._patterns:
             headers["Vary"] = "Origin"
         if self._is_listed(origin):
@@ -45,7 +46,10 @@ class Origins:
         return is_sendable and any(fnmatchcase(origin.lower(), pattern) for pattern in self._patterns)
 
     def _is_own(self, origin: str, request: web.Request) -> bool:
-        """Whether it is the playground. Any site can point its own name at this address, so a name needs keys too."""
+        """Whether the page is this gateway's playground.
+
+        Any site can point its own DNS name at this address, so a host name is trusted only if API keys are required.
+        """
         with suppress(ValueError):
             page = urlsplit(origin)
             if page.netloc == request.headers.get("Host") or request.headers.get("Sec-Fetch-Site") == "same-origin":
@@ -54,9 +58,10 @@ class Origins:
 
 
 def _origins_meant(given: str) -> list[str]:
-    """As a browser would name it, though it was typed with a path, a default port or no scheme."""
+    """The origins as a browser names them, for an entry that may have a path, a default port or no scheme."""
     if given in ("*", "null"):
         return [given]
     scheme, _, rest = given.rpartition("://")
-    origins = (f"{each}://{rest.partition('/')[0]}" for each in ([scheme] if scheme else ["http", "https"]))
-    return [_DEFAULT_PORT.sub(r"\1\2", origin) for origin in origins]
+    host = rest.partition("/")[0]
+    schemes = [scheme] if scheme else ["http", "https"]
+    return [_DEFAULT_PORT.sub(r"\1\2", f"{each}://{host}") for each in schemes]

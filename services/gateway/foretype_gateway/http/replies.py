@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype_gateway.http.dialect import describe
+from foretype_gateway.http.adapter import error_json
 
 log = logging.getLogger("foretype.gateway")
 
@@ -34,7 +34,7 @@ def json_reply(value: object, status: int = 200) -> web.Response:
 
 
 def error_reply(error: RequestError, status: int | None = None) -> web.Response:
-    response = json_reply({"error": describe(error)}, status or _STATUSES[error.fault])
+    response = json_reply({"error": error_json(error)}, status or _STATUSES[error.fault])
     if error.retry_after_s is not None:
         response.headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
         response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))
@@ -44,7 +44,7 @@ def error_reply(error: RequestError, status: int | None = None) -> web.Response:
 
 
 class Connection(web.RequestHandler):
-    """aiohttp's own errors are plain text, and it logs tracebacks that quote the request, with its key or prompt."""
+    """Replaces aiohttp's error handling, which replies in plain text and logs the request, with its key or prompt."""
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
@@ -62,6 +62,6 @@ class Connection(web.RequestHandler):
         return response
 
     def log_exception(self, *args: Any, **options: Any) -> None:
-        # The route has already refused a broken body. It is met again when the rest of it is discarded.
+        # The route has already refused a broken body. aiohttp raises the same error again as it discards the rest.
         if not isinstance(sys.exception(), web.RequestPayloadError | HttpProcessingError):
             super().log_exception(*args, **options)

@@ -14,28 +14,30 @@ from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.metrics import serve_metrics
-from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
-from foretype_gateway.completion import Completion
-from foretype_gateway.exchange import observed
-from foretype_gateway.http.dialect import Dialect, Json
+from foretype_gateway.http.adapter import ApiAdapter, Json
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.model_routes import ModelRoutes
 from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.http.origins import Origins
 from foretype_gateway.http.paths import find_route
 from foretype_gateway.http.replies import Connection, error_reply, json_reply
+from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES
+from foretype_gateway.request_log import logged_request
+from foretype_gateway.response.completion import Completion
 
 _READ_TIMEOUT_S = 30.0
-_DIALECTS: dict[str, type[Dialect]] = {
+_ADAPTERS: dict[str, type[ApiAdapter]] = {
     "/v1/completions": Completions,
     "/v1/chat/completions": ChatCompletions,
     "/completion": LlamaCompletion,
     "/completions": LlamaCompletion,
     "/infill": LlamaInfill,
 }
-_POSTED = (*_DIALECTS, "/tokenize", "/detokenize")
-_FETCHED = ("/v1/models", "/props", "/health", "/metrics", "/")
+_METHODS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((*_ADAPTERS, "/tokenize", "/detokenize"), ("POST",)),
+    **dict.fromkeys(("/v1/models", "/props", "/health", "/metrics", "/"), ("GET", "HEAD")),
+}
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
     "frame-ancestors 'none'"
@@ -43,19 +45,22 @@ _PAGE_POLICY = (
 
 
 class HttpFrontEnd:
-    def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
-        self._settings, self._completer = settings, completer
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+        self._settings = settings
+        self._pipeline = pipeline
         self._page = files(__package__).joinpath("playground.html").read_bytes()
-        self._origins, self._about = Origins(settings), ModelRoutes(settings, completer)
+        self._origins = Origins(settings)
+        self._model_routes = ModelRoutes(settings, pipeline)
         self._listener: asyncio.Server | None = None
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         app.on_response_prepare.append(self._origins.add_headers)
-        # A closed socket is the only way in which plug-ins cancel.
+        # Plug-ins cancel a request by closing its socket, so that must cancel the handler.
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
 
     async def start(self) -> None:
-        settings, loop = self._settings, asyncio.get_running_loop()
+        settings = self._settings
+        loop = asyncio.get_running_loop()
         tls = _tls_context(settings)
         await self._runner.setup()
         assert self._runner.server
@@ -80,54 +85,61 @@ class HttpFrontEnd:
 
     async def _route(self, http: web.Request) -> web.StreamResponse:
         path, model = find_route(http.path)
-        methods = ("POST",) if path in _POSTED else ("GET", "HEAD") if path in _FETCHED else ()
-        if methods and http.method == "OPTIONS":
+        methods = _METHODS.get(path)
+        if methods is None:
+            return error_reply(invalid(f"no such route; POST to one of {', '.join(_ADAPTERS)}"), 404)
+        if http.method == "OPTIONS":
             return web.Response(status=204)
         if http.method not in methods:
-            hint = f"{path} takes {methods[0]}" if methods else f"no such route; POST to one of {', '.join(_DIALECTS)}"
-            return error_reply(invalid(hint), 405 if methods else 404)
-        if path in _DIALECTS:
-            return await self._complete(_DIALECTS[path], http)
+            return error_reply(invalid(f"{path} takes {methods[0]}"), 405)
+        if path in _ADAPTERS:
+            return await self._complete(_ADAPTERS[path], http)
         if path == "/health":
-            return self._about.health(http.query)
+            return self._model_routes.health(http.query)
         if path == "/metrics":
             return await serve_metrics(http)
         if path == "/":
             headers = {"Content-Security-Policy": _PAGE_POLICY}
             return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
-        if path in _POSTED:
-            return await self._convert(self._about.tokenize if path == "/tokenize" else self._about.detokenize, http)
-        self._completer.access.authenticate(http.headers)
-        return self._about.props(http.query) if path == "/props" else self._about.models(model)
+        if path == "/tokenize":
+            return await self._convert(self._model_routes.tokenize, http)
+        if path == "/detokenize":
+            return await self._convert(self._model_routes.detokenize, http)
+        self._pipeline.authenticator.authenticate(http.headers)
+        if path == "/props":
+            return self._model_routes.props(http.query)
+        return self._model_routes.models(model)
 
     async def _convert(self, convert: Callable[[bytes], Awaitable[web.Response]], http: web.Request) -> web.Response:
-        completer = self._completer
-        key = completer.access.authenticate(http.headers)
-        with completer.slot():
-            async with completer.access.within_limits(key, session=""):
+        pipeline = self._pipeline
+        key = pipeline.authenticator.authenticate(http.headers)
+        with pipeline.limits.slot():
+            async with pipeline.limits.for_key(key, session=""):
                 return await convert(await _read(http))
 
-    async def _complete(self, kind: type[Dialect], http: web.Request) -> web.StreamResponse:
-        completer, stream = self._completer, web.StreamResponse()
-        if completer.relay.draining:
+    async def _complete(self, adapter_class: type[ApiAdapter], http: web.Request) -> web.StreamResponse:
+        pipeline = self._pipeline
+        stream = web.StreamResponse()
+        if pipeline.member.draining:
             stream.force_close()
         try:
-            with observed("http", http.headers) as exchange:
-                key = completer.access.authenticate(http.headers)
-                with completer.slot():
-                    dialect = kind(await _read(http))
-                    async with completer.complete(dialect.request(), key, exchange) as completion:
-                        if dialect.body.stream:
-                            await _stream(http, stream, dialect, completion)
+            with logged_request("http", http.headers) as span:
+                key = pipeline.authenticator.authenticate(http.headers)
+                with pipeline.limits.slot():
+                    adapter = adapter_class(await _read(http))
+                    async with pipeline.complete(adapter.request(), key, span) as completion:
+                        if adapter.body.stream:
+                            await _stream(http, stream, adapter, completion)
                             return stream
-                        response = json_reply(dialect.whole(completion, await completion.whole()))
+                        chunks = await completion.whole()
+                        response = json_reply(adapter.whole(completion, chunks))
                         response.headers["X-Request-Id"] = completion.id
-                        await _write_whole(http, response, completer.relay.draining)
+                        await _write_whole(http, response, pipeline.member.draining)
                         return response
         except RequestError as error:
             if not stream.prepared:
                 raise
-            await stream.write_eof(_events([dialect.error_event(completion, error)]) + dialect.end_of_stream)
+            await stream.write_eof(_events([adapter.error_event(completion, error)]) + adapter.end_of_stream)
         except (TimeoutError, ConnectionError):
             if http.transport:
                 http.transport.abort()
@@ -148,7 +160,7 @@ async def _read(http: web.Request) -> bytes:
     raise RequestError(Fault.TOO_LARGE, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
 
 
-async def _stream(http: web.Request, stream: web.StreamResponse, dialect: Dialect, completion: Completion) -> None:
+async def _stream(http: web.Request, stream: web.StreamResponse, adapter: ApiAdapter, completion: Completion) -> None:
     while chunks := await completion.next_chunks():
         async with asyncio.timeout(WRITE_TIMEOUT_S):
             if not stream.prepared:  # only now, so that a refusal can still have its status code
@@ -161,15 +173,15 @@ async def _stream(http: web.Request, stream: web.StreamResponse, dialect: Dialec
                     }
                 )
                 await stream.prepare(http)
-            events = [event for chunk in chunks for event in dialect.events(completion, chunk)]
+            events = [event for chunk in chunks for event in adapter.events(completion, chunk)]
             if completion.is_over:
-                await stream.write_eof(_events(events + dialect.closing_events(completion)) + dialect.end_of_stream)
+                await stream.write_eof(_events(events + adapter.closing_events(completion)) + adapter.end_of_stream)
             else:
                 await stream.write(_events(events))
 
 
 async def _write_whole(http: web.Request, response: web.Response, last_on_connection: bool) -> None:
-    """While the request still counts as open, so that unread answers are bounded and a drain waits for them."""
+    """Writes while the request holds its slot, so that unread answers are bounded and a drain waits for them."""
     if last_on_connection:
         response.force_close()
     async with asyncio.timeout(WRITE_TIMEOUT_S):

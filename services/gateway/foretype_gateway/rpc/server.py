@@ -13,18 +13,18 @@ from foretype.protocol.errors import Fault, RequestError, StartupError
 from foretype.startup.network import join_address, listen, stop_listening
 from foretype.startup.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
-from foretype_gateway.access import Access
-from foretype_gateway.completer import WRITE_TIMEOUT_S, Completer
-from foretype_gateway.exchange import observed
+from foretype_gateway.access.authentication import Authenticator
+from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES
+from foretype_gateway.request_log import logged_request
 from foretype_gateway.rpc.translate import parse_request, to_response
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
 LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
 
-_SPARE_BACKLOG = 8192  # so that a burst beyond the limit of open requests is refused by name
+_SPARE_BACKLOG = 8192  # so that calls beyond the limit of open requests reach the handler, which says why it refuses
 _QUIET_S = 0.25
-_QUIET_TRIES = 8  # a client that keeps its connection goes on calling until it is told to leave
+_QUIET_TRIES = 8  # bounded, because a client with an open connection keeps calling until the server stops
 
 _CODES = {
     Fault.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
@@ -41,12 +41,13 @@ _CODES = {
 
 
 class GrpcFrontEnd:
-    def __init__(self, settings: GatewaySettings, completer: Completer) -> None:
-        self._settings, self._completer = settings, completer
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+        self._settings = settings
+        self._pipeline = pipeline
         self._health = health.aio.HealthServicer()
         backlog = settings.max_open_requests + _SPARE_BACKLOG
         self._server = grpc.aio.server(
-            interceptors=[_GuardReflection(completer.access)],
+            interceptors=[_GuardReflection(pipeline.authenticator)],
             options=[
                 ("grpc.so_reuseport", 0),  # or a second gateway would silently share the port
                 ("grpc.max_receive_message_length", MAX_BODY_BYTES),
@@ -81,15 +82,17 @@ class GrpcFrontEnd:
         await self._server.start()
 
     async def update_health(self) -> None:
-        completer, statuses = self._completer, health_pb2.HealthCheckResponse
-        serving = dict.fromkeys(("", SERVICE), completer.problem() is None)
-        serving |= {f"model/{name}": completer.problem(name) is None for name in completer.catalog.models}
-        changed, self._serving = serving.items() - self._serving.items(), serving
+        pipeline = self._pipeline
+        statuses = health_pb2.HealthCheckResponse
+        serving = dict.fromkeys(("", SERVICE), pipeline.problem() is None)
+        serving |= {f"model/{name}": pipeline.problem(name) is None for name in pipeline.catalog.models}
+        changed = serving.items() - self._serving.items()
+        self._serving = serving
         for name, is_serving in changed:
             await self._health.set(name, statuses.SERVING if is_serving else statuses.NOT_SERVING)
 
     async def stop_listening(self) -> None:
-        """Returns when calls have stopped arriving, for `stop` cancels those that have not reached their handler."""
+        """Returns when calls have stopped arriving, because `stop` cancels those that have not reached a handler."""
         stop_listening(self._settings.grpc_port)
         for _ in range(_QUIET_TRIES):
             before = self._arrivals
@@ -103,13 +106,14 @@ class GrpcFrontEnd:
     async def _complete(self, data: bytes, context: Any) -> None:
         # Not a generator: a cancelled call would leave one paused at its yield, with its work still running.
         self._arrivals += 1
-        completer, headers = self._completer, dict(context.invocation_metadata() or ())
+        pipeline = self._pipeline
+        headers = dict(context.invocation_metadata() or ())
         try:
-            with observed("grpc", headers) as exchange:
-                key = completer.access.authenticate(headers)
-                with completer.slot():
+            with logged_request("grpc", headers) as span:
+                key = pipeline.authenticator.authenticate(headers)
+                with pipeline.limits.slot():
                     request = parse_request(data, context.time_remaining())
-                    async with completer.complete(request, key, exchange) as completion:
+                    async with pipeline.complete(request, key, span) as completion:
                         while chunks := await completion.next_chunks():
                             for chunk in chunks:
                                 is_last = completion.is_over and chunk is chunks[-1]
@@ -124,25 +128,27 @@ async def _write(context: Any, response: pb.CompleteResponse) -> None:
     try:
         async with asyncio.timeout(WRITE_TIMEOUT_S):
             await context.write(response)
-    except grpc.aio.InternalError:  # what a write gives when it crosses the call's end
+    except grpc.aio.InternalError:  # raised if the call ends during the write
         raise ConnectionResetError from None
 
 
 async def _abort(context: Any, error: RequestError) -> None:
-    hint = () if error.retry_after_s is None else (("retry-after-ms", str(math.ceil(error.retry_after_s * 1000))),)
-    await context.abort(_CODES[error.fault], str(error), hint)
+    metadata = []
+    if error.retry_after_s is not None:
+        metadata.append(("retry-after-ms", str(math.ceil(error.retry_after_s * 1000))))
+    await context.abort(_CODES[error.fault], str(error), tuple(metadata))
 
 
 class _GuardReflection(grpc.aio.ServerInterceptor):
-    """Complete checks its own key, and health needs none, as probes cannot send one."""
+    """Requires a key for reflection. Complete checks its own, and health needs none, as probes cannot send one."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         if not details.method.startswith((f"/{SERVICE}/", f"/{health.SERVICE_NAME}/")):
             try:
-                self._access.authenticate(dict(details.invocation_metadata or ()))
+                self._authenticator.authenticate(dict(details.invocation_metadata or ()))
             except RequestError as error:
                 refusal = error
 

@@ -1,4 +1,4 @@
-"""Between protobuf messages and the gateway's own terms."""
+"""Converts a protobuf request to a CompletionRequest, and chunks to protobuf responses."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,9 +11,9 @@ from foretype.protocol.messages import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
-from foretype_gateway.choice import Chunk
-from foretype_gateway.completion import Completion
 from foretype_gateway.request import MAX_DEADLINE_MS, MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
+from foretype_gateway.response.chunks import Chunk
+from foretype_gateway.response.completion import Completion
 
 _SAME_NAME = (
     "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
@@ -22,7 +22,7 @@ _SAME_NAME = (
 
 
 def _with_bytes_for_strings() -> Any:
-    """Protobuf refuses a whole message over half a character. On the wire a string is bytes, so we read it as that."""
+    """CompleteRequest with bytes for its strings, as protobuf refuses a message that has half a character in one."""
     file = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
     for message in file.message_type:
         for field in message.field:
@@ -60,7 +60,7 @@ def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
 
 
 def _as_written(value: Any) -> Any:
-    """A float has 32 bits here, so 0.01 arrives as a little less, and would miss a limit that it meets over HTTP."""
+    """Rounds a 32-bit float to 7 digits. Otherwise 0.01 arrives as a little less, and fails a range check."""
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 

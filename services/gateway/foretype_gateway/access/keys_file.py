@@ -41,7 +41,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     tenant: Annotated[str, Meta(min_length=1, max_length=128)]
     secret: str = ""
     sha256: str = ""
-    name: str = ""  # for the file's readers
+    name: str = ""  # a label for people; the gateway ignores it
     requests_per_second: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     burst: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     max_concurrent: Annotated[int, Meta(ge=1, le=10**9)] | None = None
@@ -53,7 +53,7 @@ def digest_of(secret: str) -> bytes:
 
 
 def read_keys(path: Path) -> dict[bytes, ApiKey]:
-    """By the digest of their secrets."""
+    """The keys, by the digest of their secrets."""
     try:
         document = _fold_names(tomllib.loads(read_text_file(path, MAX_FILE_BYTES)))
     except OSError as error:
@@ -66,7 +66,8 @@ def read_keys(path: Path) -> dict[bytes, ApiKey]:
     keys: dict[bytes, ApiKey] = {}
     for number, table in enumerate(tables, start=1):
         try:
-            key = _parse(msgspec.convert(_fold_names(table) if isinstance(table, dict) else table, _Entry))
+            fields = _fold_names(table) if isinstance(table, dict) else table
+            key = _parse(msgspec.convert(fields, _Entry))
             if key.digest in keys:
                 raise ValueError("its secret is an earlier key's too")
         except ValueError as error:
@@ -92,7 +93,9 @@ def _fold_names(table: dict[str, object]) -> dict[str, object]:
 
 
 def _parse(entry: _Entry) -> ApiKey:
-    secret, sha256, priority = entry.secret.strip(), entry.sha256.strip(), entry.max_priority.strip().upper()
+    secret = entry.secret.strip()
+    sha256 = entry.sha256.strip()
+    priority = entry.max_priority.strip().upper()
     if bool(secret) == bool(sha256):
         raise ValueError("it needs either secret or sha256")
     if not (secret.isascii() and secret.isprintable()):
@@ -108,10 +111,10 @@ def _parse(entry: _Entry) -> ApiKey:
     rate = entry.requests_per_second or 0
     digest = digest_of(secret) if secret else bytes.fromhex(sha256)
     return ApiKey(
-        entry.tenant.strip(),
-        digest,
-        rate,
-        entry.burst or math.ceil(rate),
-        entry.max_concurrent or 0,
-        Priority[priority],
+        tenant=entry.tenant.strip(),
+        digest=digest,
+        requests_per_second=rate,
+        burst=entry.burst or math.ceil(rate),
+        max_concurrent=entry.max_concurrent or 0,
+        max_priority=Priority[priority],
     )

@@ -1,20 +1,15 @@
-"""Who a request is from, and whether it is within that key's limits."""
+"""Finds the API key that a request carries, and keeps the keys up to date with their file."""
 
 import asyncio
 import hmac
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foretype.broker.limits import Admission, KeyLimiter
-from foretype.broker.link import Link
 from foretype.protocol.errors import Fault, RequestError, StartupError
 from foretype_gateway import metrics
-from foretype_gateway.keys_file import ApiKey, KeysFileError, digest_of, read_keys
-
-__all__ = ["Access", "ApiKey"]
+from foretype_gateway.access.keys_file import ApiKey, KeysFileError, digest_of, read_keys
 
 log = logging.getLogger("foretype.gateway")
 
@@ -22,10 +17,9 @@ _RELOAD_S = 0.5
 _ANONYMOUS = ApiKey("anonymous")
 
 
-class Access:
-    def __init__(self, keys_file: Path | None, link: Link) -> None:
+class Authenticator:
+    def __init__(self, keys_file: Path | None) -> None:
         self._file = keys_file
-        self._limiter = KeyLimiter(link)
         self._version = self._file_version()
         self.problem = ""  # why the keys in force are not those in the file
         metrics.KEYS_STALE.set_function(lambda: bool(self.problem))
@@ -38,8 +32,7 @@ class Access:
         """`headers` are HTTP's or gRPC's."""
         if self._keys is None:
             return _ANONYMOUS
-        scheme, _, secret = str(headers.get("authorization", "")).strip().partition(" ")
-        secret = (secret if scheme.lower() == "bearer" else str(headers.get("x-api-key", ""))).strip()
+        secret = _secret_in(headers)
         if not secret:
             raise RequestError(Fault.UNAUTHENTICATED, "an API key is needed; send it as 'Authorization: Bearer KEY'")
         # Only digests are looked up and compared, so timing says nothing about any secret.
@@ -48,28 +41,6 @@ class Access:
         if key is None or not hmac.compare_digest(key.digest, digest):
             raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
         return key
-
-    @asynccontextmanager
-    async def within_limits(self, key: ApiKey, session: str) -> AsyncIterator[None]:
-        if not (key.requests_per_second or key.max_concurrent):
-            yield
-            return
-        entering = asyncio.create_task(
-            self._limiter.enter(key.digest, key.requests_per_second, key.burst, key.max_concurrent, session)
-        )
-
-        def leave(entered: asyncio.Task[Admission]) -> None:
-            if not entered.cancelled() and entered.exception() is None and key.max_concurrent:
-                self._limiter.leave(entered.result())
-
-        try:
-            await asyncio.shield(entering)  # a client that hangs up now must still be counted out again
-            yield
-        finally:
-            if entering.done():
-                leave(entering)
-            else:
-                entering.add_done_callback(leave)
 
     async def keep_reloading(self) -> None:
         while self._file:
@@ -90,3 +61,10 @@ class Access:
         except OSError:
             return None
         return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None
+
+
+def _secret_in(headers: Mapping[str, Any]) -> str:
+    scheme, _, secret = str(headers.get("authorization", "")).strip().partition(" ")
+    if scheme.lower() != "bearer":
+        secret = str(headers.get("x-api-key", ""))
+    return secret.strip()

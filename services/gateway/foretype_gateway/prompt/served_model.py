@@ -1,15 +1,13 @@
-"""The models behind this gateway: their names, and how each turns a request's input into tokens."""
+"""A model as the gateway holds it, without weights: how it turns a request's inputs into tokens."""
 
 import logging
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.spec import ModelSpec, parse_model, split_models
-from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
+from foretype.model.spec import ModelSpec
+from foretype.protocol.errors import invalid
 from foretype.protocol.messages import StopConditions
-from foretype.startup.settings import GatewaySettings
 from foretype.text.anchors import Cut
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
@@ -19,26 +17,26 @@ from foretype.text.line_endings import Detokenizer, normalize_newlines, split_as
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
 from foretype.text.raw_fim import RawFimParser
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.request import MAX_LOGIT_BIASES, Chat, CompletionRequest, Input, Mixed, check_size
+from foretype_gateway.request import MAX_LOGIT_BIASES, Chat, CompletionRequest, Input, MixedPrompt, check_size
 
 log = logging.getLogger("foretype.gateway")
 
-_MAX_PREDICTION_TOKENS, _MAX_PREDICTION_BYTES = 4096, 32_768
-_LONGEST_NAME = 1024
+_MAX_PREDICTION_TOKENS = 4096
+_MAX_PREDICTION_BYTES = 32_768
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """One input, ready for the model."""
+class TokenizedInput:
+    """One input of a request, in tokens. Its `n` choices share it."""
 
     prompt: Prompt
-    tail: bytes
-    stem: list[int]
+    tail: bytes  # the text that healing took back from the prompt
+    stem: list[int]  # how the tokenizer spells the tail, up to its last token
     stopping: StopConditions
-    draft: list[int]
-    crlf: bool
+    draft: list[int]  # from the client's prediction
+    crlf: bool  # the answer is to have CRLF line endings
     after_cr: bool  # the cursor is between a CR and its LF
-    echo: list[str] = field(default_factory=list)  # the prompt as it was sent; for scoring, cut into its tokens
+    echo: list[str]  # the prompt as it was sent; for scoring, cut into its tokens
 
 
 class ServedModel:
@@ -59,19 +57,23 @@ class ServedModel:
         self._owes_fim_warning = family is None
         self.tokenizer.encode("", markers=False)  # builds the literal tokenizer before a request waits for it
 
-    def take_apart(self, request: CompletionRequest) -> list[Input]:
-        """Its inputs, with an Infill for each prompt that the client laid out in this model's format."""
+    def parse_raw_fim(self, request: CompletionRequest) -> list[Input]:
+        """Its inputs, with an Infill in place of each string that has this model's fill-in-the-middle markers."""
         if self._parser is None or request.echo:
             return request.inputs
-        return [(self._parser.parse(given) or given) if isinstance(given, str) else given for given in request.inputs]
+        inputs: list[Input] = []
+        for given in request.inputs:
+            infill = self._parser.parse(given) if isinstance(given, str) else None
+            inputs.append(infill or given)
+        return inputs
 
-    def prepare(
+    def tokenize(
         self, given: Input, request: CompletionRequest, max_tokens: int, context: int, cut: Cut | None = None
-    ) -> Prepared:
+    ) -> TokenizedInput:
         """May run on any thread."""
-        sent = given.prefix if isinstance(given, Infill) else given if isinstance(given, str) else ""
-        after_cr = sent.endswith("\r") and uses_crlf(sent[:-1] if "\n" in sent else sent + "\n")
-        crlf = after_cr or uses_crlf(sent, given.suffix if isinstance(given, Infill) else "")
+        sent, suffix = _text_around_cursor(given)
+        after_cr = _ends_inside_crlf(sent)
+        crlf = after_cr or uses_crlf(sent, suffix)
         before = normalize_newlines(sent[:-1] if after_cr else sent)
 
         def refuse_if_far_too_long(text: str) -> None:
@@ -79,11 +81,12 @@ class ServedModel:
                 raise invalid(f"the prompt has far more tokens than the context of {context}")
 
         if isinstance(given, Infill):
-            budget = context - min(max(max_tokens, 1), max(context // 4, 1))
-            prompt = self._infill_prompt(replace(given, prefix=before), request, budget, cut)
+            # The answer is given its max_tokens, up to a quarter of the context, and the prompt is trimmed to the rest.
+            reserved = max(min(max_tokens, context // 4), 1)
+            prompt = self._infill_prompt(replace(given, prefix=before), request, context - reserved, cut)
         elif isinstance(given, Chat):
             prompt = self._chat.prompt(given.turns, refuse_if_far_too_long)
-        elif isinstance(given, Mixed):
+        elif isinstance(given, MixedPrompt):
             prompt = self._mixed_prompt(given, context, refuse_if_far_too_long)
         elif isinstance(given, str):
             refuse_if_far_too_long(before)
@@ -97,22 +100,24 @@ class ServedModel:
             raise invalid("prompt is empty, and this model has no token to start from")
         if prompt.length >= context:
             raise invalid(f"the prompt has {prompt.length} tokens, which leaves no room in the context of {context}")
-        tail = self._spell(prompt)
+        tail = self._tail_of(prompt)
         draft = self.guess_tokens(tail + normalize_newlines(request.prediction).encode()) if request.prediction else []
         max_tokens = min(max_tokens, context - prompt.length)
         # No more than the answer can use, so that the request may move to weights with a smaller context.
         room = min(len(tail) + max_tokens, context - len(prompt.tokens))
-        stopping, stem = self._stopping(request, max_tokens, room, crlf), usual_stem(self.tokenizer, prompt)
-        prepared = Prepared(prompt, tail, stem, stopping, draft, crlf, after_cr)
-        if request.scores_prompt and isinstance(given, str):
-            ends = [end for _, end in self.tokenizer.encode(before, markers=True).offsets]
-            return replace(prepared, echo=split_as_sent(sent, [0] * (len(prompt.tokens) - len(ends)) + ends))
-        if request.echo:
-            return replace(prepared, echo=self.texts_of(given) if isinstance(given, list) else [sent])
-        return prepared
+        return TokenizedInput(
+            prompt=prompt,
+            tail=tail,
+            stem=usual_stem(self.tokenizer, prompt),
+            stopping=self._stopping(request, max_tokens, room, crlf),
+            draft=draft,
+            crlf=crlf,
+            after_cr=after_cr,
+            echo=self._echo(given, request, prompt, sent, before) if request.echo else [],
+        )
 
     def texts_of(self, tokens: Sequence[int]) -> list[str]:
-        """With control tokens by their names. A character belongs to the token that completes it."""
+        """Each token's text, or a control token's name. A character belongs to the token that completes it."""
         detokenizer = Detokenizer()
         return [detokenizer.feed(self.piece_of(token)) for token in tokens]
 
@@ -131,7 +136,7 @@ class ServedModel:
         tokens = self.tokenizer.encode(text[:_MAX_PREDICTION_BYTES].decode(errors="ignore"), markers=False).ids
         return [token for token in tokens[:_MAX_PREDICTION_TOKENS] if token < len(self.vocabulary.pieces)]
 
-    def _mixed_prompt(self, given: Mixed, context: int, check_text: Callable[[str], None]) -> Prompt:
+    def _mixed_prompt(self, given: MixedPrompt, context: int, check_text: Callable[[str], None]) -> Prompt:
         tokens = list(self.tokenizer.opening) if isinstance(given.parts[0], str) else []
         for part in given.parts:
             if len(tokens) > context:
@@ -143,7 +148,16 @@ class ServedModel:
                 tokens.append(part)
         return Prompt(tokens)
 
-    def _spell(self, prompt: Prompt) -> bytes:
+    def _echo(self, given: Input, request: CompletionRequest, prompt: Prompt, sent: str, normalized: str) -> list[str]:
+        if isinstance(given, list):
+            return self.texts_of(given)
+        if not (request.scores_prompt and isinstance(given, str)):
+            return [sent]
+        ends = [end for _, end in self.tokenizer.encode(normalized, markers=True).offsets]
+        opening = [0] * (len(prompt.tokens) - len(ends))  # tokens such as BOS, which have no text
+        return split_as_sent(sent, opening + ends)
+
+    def _tail_of(self, prompt: Prompt) -> bytes:
         if max(prompt.tokens + prompt.taken_back) >= len(self.vocabulary.pieces):
             raise invalid("the prompt holds a token that the tokenizer has and the model does not")
         return self.vocabulary.spell(prompt.taken_back)
@@ -159,7 +173,8 @@ class ServedModel:
     def _stopping(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> StopConditions:
         # Stops are matched in the model's text, which has LF only.
         stops = [stop.replace("\r\n", "\n") for stop in request.stop if stop]
-        stops = [stop.replace("\r", "\n") for stop in stops] if crlf else stops
+        if crlf:
+            stops = [stop.replace("\r", "\n") for stop in stops]
         control = self.vocabulary.control
         tokens = [control[stop] for stop in stops if stop in control]
         if not request.ignore_eos:
@@ -168,41 +183,17 @@ class ServedModel:
         return StopConditions(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent)
 
 
-class Catalog:
-    def __init__(self, settings: GatewaySettings) -> None:
-        specs = [parse_model(text) for text in split_models(settings.model)]
-        # A name has several entries while it moves to weights with another tokenizer.
-        self.models: dict[str, list[ServedModel]] = {}
-        for spec in specs:
-            self.models.setdefault(spec.name, []).append(ServedModel(spec, settings.fim))
-        if not specs:
-            raise StartupError("--model is empty; give a hub name or a folder")
-        self._aliases = {name.lower(): name for name in self.models}
-        for entry in filter(str.strip, settings.alias.split(",")):
-            alias, _, name = (part.strip() for part in entry.partition("="))
-            if name and name not in self.models:
-                raise StartupError(f"--alias {entry} names no served model; those are: {', '.join(self.models)}")
-            self._aliases[alias.lower()] = name or specs[0].name
-
-    def resolve(self, asked: str, is_a_hint: bool = False) -> str:
-        """A name, an alias, or the first words of one name's last part: "qwen2.5-coder" or "qwen2.5-coder:1.5b".
-
-        Where only one model is served, any hint means that one.
-        """
-        if not asked or (is_a_hint and len(self.models) == 1):
-            return next(iter(self.models))
-        if asked in self.models:
-            return asked
-        if asked.lower() in self._aliases:
-            return self._aliases[asked.lower()]
-        words = _words(asked[:_LONGEST_NAME])
-        matches = [name for name in self.models if _words(name) == words]
-        matches = matches or [name for name in self.models if _words(name)[: len(words)] == words]
-        if len(matches) != 1:
-            served = ", ".join(self.models)
-            raise RequestError(Fault.UNKNOWN_MODEL, f"model {asked[:100]!r} is not served here; choose from: {served}")
-        return matches[0]
+def _text_around_cursor(given: Input) -> tuple[str, str]:
+    """Empty for chat and for token ids, which have no cursor."""
+    if isinstance(given, Infill):
+        return given.prefix, given.suffix
+    if isinstance(given, str):
+        return given, ""
+    return "", ""
 
 
-def _words(name: str) -> list[str]:
-    return re.split(r"[-_:]", name.lower().rpartition("/")[2].removesuffix(":latest"))
+def _ends_inside_crlf(prefix: str) -> bool:
+    """Whether a final CR is half of a CRLF. It is taken to be, unless the line before it ends in a bare LF."""
+    if not prefix.endswith("\r"):
+        return False
+    return "\n" not in prefix or uses_crlf(prefix[:-1])

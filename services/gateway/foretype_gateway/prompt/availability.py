@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from foretype.broker.membership import Cluster
 from foretype.protocol.messages import Role
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.models import Catalog, ServedModel
+from foretype_gateway.prompt.catalog import Catalog
+from foretype_gateway.prompt.served_model import ServedModel
 
 
 @dataclass(frozen=True)
@@ -22,36 +23,26 @@ class Revision:
 
 class Availability:
     def __init__(self, catalog: Catalog, settings: GatewaySettings, redis_problem: Callable[[], str]) -> None:
-        self._catalog, self._recovery_s = catalog, settings.recovery_s
+        self._catalog = catalog
+        self._recovery_s = settings.recovery_s
         self._cluster: Cluster | None = None
         self._redis_problem = redis_problem
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
-        # A proxy sends requests as soon as the ports are open, which is before the first heartbeat has shown anyone.
+        # A proxy sends requests as soon as the ports are open, before the first heartbeat has listed any worker.
         first_wait_s = min(settings.lease_s, settings.recovery_s)
         self._expected_until = dict.fromkeys(catalog.models, time.monotonic() + first_wait_s)
 
     def update(self, cluster: Cluster | None) -> None:
-        """None while Redis is out of reach."""
+        """`cluster` is None while Redis is out of reach."""
         self._cluster = cluster
         for name, models in self._catalog.models.items():
-            by_tokenizer = {model.tokenizer_fingerprint: model for model in models}
-            self.revisions[name] = [
-                Revision(
-                    revision,
-                    by_tokenizer[statuses[0].tokenizer],
-                    context=min(status.context for status in statuses),
-                    workers=len(statuses),
-                    slots=sum(status.max_running for status in statuses if status.role is Role.DECODE),
-                )
-                for revision, statuses in sorted(cluster.revisions(name).items() if cluster else ())
-                if statuses[0].tokenizer in by_tokenizer
-            ]
+            self.revisions[name] = _served_revisions(cluster, name, models) if cluster else []
             # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
             if self.revisions[name] or self.is_draining(name):
                 self._expected_until[name] = time.monotonic() + self._recovery_s
 
     def choose(self, name: str, editor: str, previous: str) -> Revision:
-        """An editor keeps its `previous` one, and its cache. New editors are spread in proportion to the workers."""
+        """An editor keeps its `previous` revision, which has its KV. Others are spread by the number of workers."""
         if kept := next((revision for revision in self.revisions[name] if revision.id == previous), None):
             return kept
         weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
@@ -88,3 +79,19 @@ class Availability:
         if not cluster.revisions(name):
             return f"no prefill worker serves {name} with the decode workers' weights"
         return f"the workers of {name} have another tokenizer than this gateway"
+
+
+def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) -> list[Revision]:
+    """Leaves out the revisions whose tokenizer this gateway does not have."""
+    by_tokenizer = {model.tokenizer_fingerprint: model for model in models}
+    return [
+        Revision(
+            revision,
+            by_tokenizer[statuses[0].tokenizer],
+            context=min(status.context for status in statuses),
+            workers=len(statuses),
+            slots=sum(status.max_running for status in statuses if status.role is Role.DECODE),
+        )
+        for revision, statuses in sorted(cluster.revisions(name).items())
+        if statuses[0].tokenizer in by_tokenizer
+    ]

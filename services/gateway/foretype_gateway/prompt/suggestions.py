@@ -20,12 +20,14 @@ from foretype.protocol.messages import SamplingParams
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
-_PER_PROMPT = 24
+_PER_PROMPT = 24  # suggestions kept under one key
 _ENDING_TOKENS = 16
 _OVERHEAD_BYTES = 1024
 
 
 class Scope(NamedTuple):
+    """A suggestion is only reused for a request that has the same values of these."""
+
     tenant: str
     revision: str
     choice: int
@@ -34,7 +36,7 @@ class Scope(NamedTuple):
 class SuggestionKey(NamedTuple):
     scope: Scope
     length: int  # of the prompt, in tokens
-    ending: bytes  # its last few, packed
+    ending: bytes  # the prompt's last few tokens, packed
 
 
 class Suggestion(Struct):
@@ -48,7 +50,9 @@ class Suggestion(Struct):
 
 
 @dataclass(frozen=True)
-class Recall:
+class SuggestionMatch:
+    """What earlier suggestions say about the answer to a prompt."""
+
     sampling: SamplingParams  # with the seed to use
     known: list[int] = field(default_factory=list)  # exactly what the model would give
     likely: bytes = b""  # otherwise, the rest of the suggestion, from the healed tail on
@@ -95,24 +99,27 @@ class Suggestions:
         sampling: SamplingParams,
         seeded: bool,
         editors_own: Sequence[SuggestionKey] = (),
-    ) -> Recall:
+    ) -> SuggestionMatch:
         """`sampling` has a random seed unless `seeded`. `editors_own` serve as drafts where the window has moved."""
-        best = Recall(sampling)
+        no_match = SuggestionMatch(sampling)
+        best = no_match
         draws_its_seed = bool(sampling.temperature) and not seeded
         if draws_its_seed and self._was_just_asked(scope, prompt, tail):
-            return best  # the same question again asks for another sample
+            return no_match  # a client that repeats a sampled request wants another sample
         for earlier, typed_tokens, same_start in self._leading_to(scope, prompt, editors_own):
-            typed, suggested = vocabulary.spell(typed_tokens) + tail, vocabulary.spell(earlier.tokens)
+            typed = vocabulary.spell(typed_tokens) + tail
+            suggested = vocabulary.spell(earlier.tokens)
             if not suggested.startswith(typed):
                 continue
             is_same_question = typed == earlier.tail
             options = sampling
             if draws_its_seed:
-                # Typing goes on with the sample on the screen, if that was drawn in the same way.
+                # Inherit the seed of the suggestion that is being typed through, if all other options are the same.
                 is_typed_through = len(typed) > len(earlier.tail)
                 if not is_typed_through or replace(sampling, seed=earlier.sampling.seed) != earlier.sampling:
                     continue
                 options = earlier.sampling
+            # These are the conditions in the module's docstring.
             aligned = same_start and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
             is_past_the_spelling = len(typed) - len(tail) >= len(earlier.tail)
             still_wins = (not earlier.forced or is_past_the_spelling) and not is_indentation(tail)
@@ -121,10 +128,10 @@ class Suggestions:
             if aligned and is_settled and is_alike:
                 known = _agreeing(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
-                if len(known) > len(best.known) and (best == Recall(sampling) or options == best.sampling):
-                    best = Recall(options, known, forced=earlier.forced and not still_wins)
-            elif best == Recall(sampling):
-                best = Recall(options, likely=suggested[len(typed) - len(tail) :])
+                if len(known) > len(best.known) and (best == no_match or options == best.sampling):
+                    best = SuggestionMatch(options, known, forced=earlier.forced and not still_wins)
+            elif best == no_match:
+                best = SuggestionMatch(options, likely=suggested[len(typed) - len(tail) :])
         return best
 
     def _was_just_asked(self, scope: Scope, prompt: list[int], tail: bytes) -> bool:
@@ -159,11 +166,12 @@ class Suggestions:
         if len(alike) > _PER_PROMPT:
             self.size_bytes -= alike.pop().size
         while self.size_bytes > self._limit_bytes:
-            self.size_bytes -= sum(old.size for old in self._recent.popitem(last=False)[1])
+            _, oldest = self._recent.popitem(last=False)
+            self.size_bytes -= sum(each.size for each in oldest)
 
 
 def _agreeing(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
-    """A control token spells nothing, so it can hide in matching text; healing would not allow it."""
+    """`tokens`, or none if a control token comes before `tail` is spelled, which healing would not allow."""
     for token in tokens:
         if not tail:
             break

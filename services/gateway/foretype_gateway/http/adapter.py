@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from foretype.protocol.errors import RequestError
-from foretype_gateway.choice import Chunk
-from foretype_gateway.completion import Completion
 from foretype_gateway.http.bodies import Body
 from foretype_gateway.request import CompletionRequest
+from foretype_gateway.response.chunks import Chunk
+from foretype_gateway.response.completion import Completion
 
 Json = dict[str, Any]
 
 
-class Dialect(ABC):
-    """One object serves one request."""
+class ApiAdapter(ABC):
+    """Parses one request's body, and formats the answer to it. Each request gets a new one."""
 
     end_of_stream: ClassVar[bytes] = b""
     body: Body
@@ -38,5 +38,5 @@ class Dialect(ABC):
         return []
 
 
-def describe(error: RequestError) -> Json:
+def error_json(error: RequestError) -> Json:
     return {"message": str(error), "type": error.fault, "code": error.fault, "param": None}

@@ -1,0 +1,1 @@
+"""Stage 1, who may ask: API keys and limits."""

@@ -1,0 +1,1 @@
+"""Stage 3, the way through the cluster: submitting each choice, collecting its tokens, and failover."""

@@ -1,0 +1,165 @@
+"""One answer to one input. It outlives its attempts, each of which continues from the tokens that it holds."""
+
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import Logprob, Output, Request
+from foretype.text.transcript import FinishReason, Transcript
+from foretype_gateway.dispatch.retries import Retries
+from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
+from foretype_gateway.prompt.suggestions import Suggestion, SuggestionMatch
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: bytes  # without what it spells of the healed tail
+    logprob: Logprob | None
+    end: int  # its end in the transcript's text, in bytes
+    shown: str = ""  # with log-probabilities: its part of the text that the client gets
+
+
+@dataclass
+class StageTimes:
+    """When each stage was first reached, on the monotonic clock; 0 until then."""
+
+    submitted: float = 0.0
+    placed: float = 0.0
+    first_token: float = 0.0
+    last_token: float = 0.0
+    handoff_s: float = 0.0  # a duration
+
+
+@dataclass
+class Placement:
+    """Where a choice's latest attempt is."""
+
+    scheduler: str = ""  # the one that it was submitted to, or a later one that has adopted it
+    workers: tuple[str, ...] = ()  # those that it still needs, the decode worker last; none until it is placed
+    placed_at: float = 0.0
+    isolated: bool = False  # its worker runs nothing else
+
+
+class Choice:
+    """Tokens wait here until the client takes them, so a slow reader costs at most max_tokens and stalls nothing."""
+
+    def __init__(
+        self,
+        request: Request,
+        model: ServedModel,
+        tokenized: TokenizedInput,
+        time_limit_s: float,
+        notify: Callable[[], None],
+    ) -> None:
+        self._id = request.attempt  # "<request id>.<choice>"
+        self._time_limit_s = time_limit_s
+        self._notify = notify
+        self.model = model
+        self.input = tokenized
+
+        self.request = request  # the latest attempt
+        self.attempts = 0  # submitted so far
+        self.placement = Placement()
+        self.retries = Retries()
+        self.times = StageTimes()
+
+        self.transcript = Transcript(model.vocabulary, request.stopping, request.tail)
+        self.tokens = array("I")
+        self.unsent: list[Token] = []  # the response takes them from here
+        self.suggestion: Suggestion | None = None  # shares `tokens`
+        self.cached_tokens: int | None = None  # set once a worker has computed the prompt
+        self.prompt_logprobs: list[Logprob] | None = None
+        self.finish: FinishReason | None = None
+        self.error: RequestError | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.input.prompt.length
+
+    @property
+    def omitted_tokens(self) -> int:
+        return self.input.prompt.omitted
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a part of the answer exists, which ties the rest to the same revision."""
+        return bool(self.tokens) or self.prompt_logprobs is not None
+
+    def type_through(self, match: SuggestionMatch) -> None:
+        """Starts the answer with the tokens that are known from an earlier suggestion."""
+        if match.known and self.request.logprobs is None and self.request.stopping.max_tokens:
+            self.extend(Output(self._id, 0, match.known, forced=match.forced))
+        if self.finish:
+            self.cached_tokens = self.prompt_tokens
+
+    def move_to(self, revision: str) -> None:
+        self.request.revision = revision
+        # The suggestion is stored under the old revision, so it must not share the new one's tokens.
+        self.suggestion = None
+        self.tokens = array("I")
+
+    def next_attempt(self, gateway: str, scheduler: str) -> Request:
+        """Replaces `request` with a new attempt, which continues from the tokens that have arrived."""
+        self.attempts += 1
+        self.placement = Placement(scheduler)
+        self.times.submitted = self.times.submitted or time.monotonic()
+        request = self.request.continued(self.tokens.tolist())
+        request.attempt = f"{self._id}.{self.attempts}"
+        request.gateway = gateway
+        request.epoch = scheduler
+        request.resumed = self.attempts > 1
+        request.lost_workers = self.retries.lost_workers
+        request.suspect = self.retries.is_suspect
+        if self.prompt_logprobs is not None:
+            request.score_prompt = False
+        self.request = request
+        return request
+
+    def extend(self, output: Output) -> None:
+        if self.cached_tokens is None and output.cached_tokens is not None:
+            self.cached_tokens = min(output.cached_tokens, self.prompt_tokens)
+        if output.prompt_logprobs is not None:
+            self.prompt_logprobs = output.prompt_logprobs
+        if output.forced and self.suggestion:
+            self.suggestion.forced = True
+        times = self.times
+        times.handoff_s = output.handoff_s or times.handoff_s
+        times.last_token = time.monotonic()
+        times.first_token = times.first_token or times.last_token
+
+        for offset, token in enumerate(output.tokens):
+            if self.transcript.finish or self._is_out_of_time():
+                break
+            self._push(token, output.logprobs[offset] if output.logprobs else None)
+        self.finish = self.transcript.finish
+        if not self.finish and self._is_out_of_time():
+            self.finish = FinishReason.LENGTH
+        self._notify()
+
+    def cancel(self) -> None:
+        self.finish = FinishReason.CANCELLED
+        self._notify()
+
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self._notify()
+
+    def _push(self, token: int, logprob: Logprob | None) -> None:
+        transcript = self.transcript
+        count_before = transcript.count
+        tail_bytes = len(transcript.unspelled)
+        transcript.push(token)
+        self.tokens.append(token)
+        if transcript.count > count_before:  # a token that only spells the healed tail is not shown
+            text = self.model.vocabulary.pieces[token][tail_bytes:]
+            self.unsent.append(Token(token, text, logprob, len(transcript.text)))
+
+    def _is_out_of_time(self) -> bool:
+        """Checked for each token, so that an answer ends in the same place whether tokens come singly or together."""
+        if not self._time_limit_s:
+            return False
+        elapsed_s = time.monotonic() - self.times.first_token
+        return elapsed_s > self._time_limit_s and b"\n" in self.transcript.text

@@ -1,0 +1,54 @@
+"""Builds the message that the scheduler and the workers get for a choice."""
+
+from foretype.protocol.messages import Request
+from foretype_gateway.prompt.availability import Revision
+from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
+from foretype_gateway.prompt.suggestions import SuggestionMatch
+from foretype_gateway.request import CompletionRequest
+
+
+def first_attempt(
+    request: CompletionRequest,
+    index: int,
+    tokenized: TokenizedInput,
+    match: SuggestionMatch,
+    revision: Revision,
+    editor: str,
+    created: float,
+) -> Request:
+    """`Choice.next_attempt` adds the attempt's number, the gateway and the scheduler."""
+    assert request.priority is not None
+    allowed_ms = request.time_allowed_ms
+    return Request(
+        attempt=f"{request.id}.{index}",
+        gateway="",
+        epoch="",
+        model=revision.model.name,
+        revision=revision.id,
+        tenant=request.tenant,
+        priority=request.priority,
+        created=created,
+        deadline=created + allowed_ms / 1000 if allowed_ms else None,
+        session=request.session,
+        editor=editor,
+        repeat=request.is_repeat,
+        prompt=tokenized.prompt.tokens,
+        tail=tokenized.tail,
+        stem=tokenized.stem,
+        draft=_draft(request, tokenized, match, revision.model),
+        sampling=match.sampling,
+        stopping=tokenized.stopping,
+        logprobs=request.logprobs,
+        score_prompt=request.scores_prompt,
+        traceparent=request.traceparent,
+    )
+
+
+def _draft(
+    request: CompletionRequest, tokenized: TokenizedInput, match: SuggestionMatch, model: ServedModel
+) -> list[int]:
+    if match.known and request.logprobs is not None:
+        return match.known  # suggestions keep no log-probabilities, so the model must compute these tokens again
+    if match.likely and not request.prediction:
+        return model.guess_tokens(match.likely)
+    return tokenized.draft

@@ -1,0 +1,66 @@
+"""The gateway as a member of the cluster: it sends heartbeats, and passes each message and change to its handler."""
+
+import asyncio
+
+from foretype.broker.link import BEAT_S, Link
+from foretype.broker.membership import Cluster
+from foretype.protocol.messages import EditorFound, FindEditor, MemberStatus, Message, Role
+from foretype.startup.network import join_address
+from foretype.startup.settings import GatewaySettings
+from foretype_gateway import metrics
+from foretype_gateway.access.authentication import Authenticator
+from foretype_gateway.dispatch.dispatcher import Dispatcher
+from foretype_gateway.prompt.availability import Availability
+from foretype_gateway.prompt.editor_sync import EditorSync
+from foretype_gateway.prompt.editors import Editors
+from foretype_gateway.prompt.suggestions import Suggestions
+
+
+class ClusterMember:
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        authenticator: Authenticator,
+        availability: Availability,
+        editors: Editors,
+        suggestions: Suggestions,
+    ) -> None:
+        self._metrics_address = join_address(settings.host, settings.http_port)
+        self._authenticator = authenticator
+        self._availability = availability
+        self.link = Link(settings, Role.GATEWAY, self)
+        self.editor_sync = EditorSync(self.link, settings.lease_s, editors, suggestions)
+        self.dispatcher = Dispatcher(self.link, availability, settings.recovery_s)
+        self.draining = False
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.link.run())
+            while True:  # on a timer of its own, as there are no heartbeats while Redis is away
+                await asyncio.sleep(BEAT_S)
+                self.dispatcher.expire_parked()
+
+    def status(self) -> MemberStatus:
+        return MemberStatus(
+            role=Role.GATEWAY,
+            draining=self.draining,
+            metrics=self._metrics_address,
+            running=self.dispatcher.running,
+            recent=metrics.recent(),
+            keys_problem=self._authenticator.problem,
+        )
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, (FindEditor, EditorFound)):
+            self.editor_sync.on_message(message)
+        else:
+            self.dispatcher.on_message(message)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        self._availability.update(cluster)  # first, as the dispatcher reads it
+        self.editor_sync.on_cluster(cluster)
+        self.dispatcher.on_cluster(cluster)
+
+    def on_disconnect(self) -> None:
+        self._availability.update(None)
+        self.dispatcher.on_disconnect()

@@ -1,0 +1,173 @@
+"""The path that every completion request takes, whichever front end received it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from foretype.protocol.errors import Fault, RequestError
+from foretype.startup.service import until
+from foretype.startup.settings import GatewaySettings
+from foretype.telemetry.tracing import Root
+from foretype.text.anchors import Cut
+from foretype.text.infill import Infill
+from foretype_gateway.access.authentication import Authenticator
+from foretype_gateway.access.keys_file import ApiKey
+from foretype_gateway.access.limits import Limits
+from foretype_gateway.dispatch.choice import Choice
+from foretype_gateway.dispatch.first_attempt import first_attempt
+from foretype_gateway.dispatch.member import ClusterMember
+from foretype_gateway.offload import run_tokenizer
+from foretype_gateway.prompt.availability import Availability, Revision
+from foretype_gateway.prompt.catalog import Catalog
+from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
+from foretype_gateway.prompt.served_model import TokenizedInput
+from foretype_gateway.prompt.suggestions import Scope, Suggestions
+from foretype_gateway.request import Chat, CompletionRequest
+from foretype_gateway.response import accounting
+from foretype_gateway.response.completion import Completion
+
+WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
+
+
+class Pipeline:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self.catalog = Catalog(settings)
+        self.authenticator = Authenticator(settings.api_keys)
+        self.availability = Availability(self.catalog, settings, lambda: self.member.link.problem)
+        self._editors = Editors(settings.editor_memory_mb << 20)
+        self._suggestions = Suggestions(settings.type_through_mb << 20)
+        self.member: ClusterMember = ClusterMember(
+            settings, self.authenticator, self.availability, self._editors, self._suggestions
+        )
+        self.limits = Limits(settings.max_open_requests, self.member.link)
+        self._editor_sync = self.member.editor_sync
+        self._dispatcher = self.member.dispatcher
+
+    def problem(self, name: str | None = None) -> str | None:
+        """Why no request for this model, or for any, would be served now."""
+        if self.member.draining:
+            return "this gateway is shutting down"
+        revisions = self.availability.revisions
+        is_served = bool(revisions[name]) if name else any(revisions.values())
+        if is_served:
+            return None
+        return self.availability.why_unserved(name or self.catalog.resolve(""))
+
+    @asynccontextmanager
+    async def complete(self, request: CompletionRequest, key: ApiKey, span: Root) -> AsyncIterator[Completion]:
+        """Leaving the block, in whatever way, stops whatever is still running."""
+        await self._admit(request, key, span)
+        # Only now: a gateway that has just started learns the cluster's clock from its first heartbeat.
+        created = self.member.link.cluster_time(request.arrived)
+        async with self.limits.for_key(key, request.session):
+            editor, revision, cut = await self._find_editor(request, key)
+            began = time.monotonic()
+            inputs = await self._tokenize(request, revision, cut)
+            completion = Completion(request, revision, tokenize_s=time.monotonic() - began)
+            if isinstance(request.inputs[0], Infill):
+                # Checked after tokenizing, so that of two equal requests the one submitted second is the repeat.
+                request.is_repeat |= editor.last_submitted == request.input_digest
+                editor.last_submitted = request.input_digest
+            if request.session:
+                self._dispatcher.supersede(request.tenant, request.session, created)
+            try:
+                for tokenized in inputs:
+                    for number in range(request.n):
+                        self._start_choice(completion, tokenized, number, editor, created)
+                yield completion
+            finally:
+                for choice in completion.choices:
+                    self._dispatcher.withdraw(choice)
+                accounting.record(completion, span)
+
+    async def _admit(self, request: CompletionRequest, key: ApiKey, span: Root) -> None:
+        request.id = str(span.attributes["request_id"])
+        request.traceparent = span.traceparent
+        request.model = self.catalog.resolve(request.model, request.model_is_a_hint)
+        vocabulary_size = len(self.catalog.models[request.model][0].vocabulary.pieces)
+        request.validate(vocabulary_size)
+        request.tenant = key.tenant
+        request.priority = key.allowed_priority(request.priority)
+        span.attributes.update(model=request.model, tenant=request.tenant, priority=request.priority.label)
+        await self._wait_until_served(request)
+
+    async def _wait_until_served(self, request: CompletionRequest) -> None:
+        """Waits during a failover or this gateway's own start. A model that has long been gone is refused at once."""
+        try:
+            async with asyncio.timeout(request.seconds_left()):
+                await until(lambda: not self.availability.is_awaited(request.model))
+        except TimeoutError:
+            raise request.deadline_error() from None
+        if not self.availability.revisions[request.model]:
+            raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(request.model), 1)
+
+    async def _find_editor(self, request: CompletionRequest, key: ApiKey) -> tuple[EditorState, Revision, Cut | None]:
+        """The editor, the revision that serves it, and where its window is cut.
+
+        Raw fill-in-the-middle prompts in `request.inputs` are replaced by their parsed form.
+        """
+        model = self.catalog.models[request.model][0]
+        owner = [request.model, key.tenant]
+        if not request.session:
+            owner.append(key.digest.hex())
+        inputs = model.parse_raw_fim(request)
+        signature = WindowSignature(owner, request.session, inputs[0])
+        remote_states, was_sent_elsewhere = await self._editor_sync.fetch(signature)
+        await self._wait_until_served(request)  # again, as a failover may have begun while Redis was being asked
+
+        is_window = len(inputs) == 1 and isinstance(inputs[0], Infill)
+        anchored = is_window and self._settings.anchoring and request.anchoring and not request.echo
+        editor, cut = self._editors.visit(signature, anchored, remote_states)
+        self._editor_sync.claim(signature)
+        revision = self.availability.choose(request.model, editor.name, editor.revision)
+        editor.revision = revision.id
+
+        if revision.model is not model:  # its tokenizer may have other markers
+            reparsed = revision.model.parse_raw_fim(request)
+            if reparsed != inputs:
+                inputs = reparsed
+                cut = None
+        request.inputs = inputs
+        request.input_digest = signature.digest
+        request.is_repeat = is_window and was_sent_elsewhere
+        return editor, revision, cut
+
+    async def _tokenize(self, request: CompletionRequest, revision: Revision, cut: Cut | None) -> list[TokenizedInput]:
+        cap = self._settings.max_output_tokens
+        default = cap if isinstance(request.inputs[0], Chat) else self._settings.default_max_tokens
+        max_tokens = min(default if request.max_tokens is None else request.max_tokens, cap)
+        model = revision.model
+
+        def tokenize() -> list[TokenizedInput]:
+            request.logit_bias = model.biases(request)
+            return [model.tokenize(given, request, max_tokens, revision.context, cut) for given in request.inputs]
+
+        return await run_tokenizer(request.size, tokenize)
+
+    def _start_choice(
+        self, completion: Completion, tokenized: TokenizedInput, number: int, editor: EditorState, created: float
+    ) -> None:
+        """Starts choice `number` of this input's `n`. It is submitted unless an earlier suggestion answers it all."""
+        request = completion.request
+        revision = completion.revision
+        scope = Scope(request.tenant, revision.id, number)
+        prompt = tokenized.prompt.tokens
+        sampling = request.seeded_sampling(self._settings.default_temperature, number)
+        is_seeded = request.seed is not None
+        match = self._suggestions.recall(
+            scope, revision.model.vocabulary, prompt, tokenized.tail, sampling, is_seeded, editor.suggestions
+        )
+
+        index = len(completion.choices)
+        attempt = first_attempt(request, index, tokenized, match, revision, editor.name, created)
+        choice = Choice(attempt, revision.model, tokenized, request.time_limit_ms / 1000, completion.changed.set)
+        completion.add(choice)
+        choice.suggestion = self._suggestions.remember(
+            scope, prompt, tokenized.tail, match.sampling, choice.tokens, tokenized.stopping.max_tokens
+        )
+        editor.note_suggestion(choice.suggestion.key)
+        choice.type_through(match)
+        if not choice.finish:
+            self._dispatcher.submit(choice)

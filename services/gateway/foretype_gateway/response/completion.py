@@ -1,0 +1,120 @@
+"""The response to a request, as a front end reads it: chunks as they become ready, then usage and timings."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from foretype_gateway.dispatch.choice import Choice, Token
+from foretype_gateway.prompt.availability import Revision
+from foretype_gateway.request import CompletionRequest
+from foretype_gateway.response.chunks import Chunk, ChunkReader
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    omitted_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    tokenize_ms: float
+    queue_ms: float
+    prefill_ms: float
+    handoff_ms: float
+    decode_ms: float
+    total_ms: float
+
+
+class Completion:
+    def __init__(self, request: CompletionRequest, revision: Revision, tokenize_s: float) -> None:
+        self.request = request
+        self.revision = revision
+        self.id = request.id
+        self.model = request.model
+        self.vocabulary = revision.model.vocabulary
+        self.created = int(time.time())
+        self.choices: list[Choice] = []
+        self.changed = asyncio.Event()  # set by a choice that has new tokens, or has ended
+        self._readers: list[ChunkReader] = []
+        self._tokenize_s = tokenize_s
+
+    def add(self, choice: Choice) -> None:
+        self._readers.append(ChunkReader(len(self.choices), choice))
+        self.choices.append(choice)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last chunk has been taken."""
+        return all(reader.is_finished for reader in self._readers)
+
+    @property
+    def unfinished_indices(self) -> list[int]:
+        return [reader.index for reader in self._readers if not reader.is_finished]
+
+    @property
+    def first_choices(self) -> list[Choice]:
+        """One choice for each input, as a prompt counts once however many choices it has."""
+        return self.choices[:: self.request.n]
+
+    async def next_chunks(self) -> list[Chunk]:
+        """Waits for something new. Empty once it is over; raises RequestError if it failed."""
+        while not self.is_over:
+            self.changed.clear()
+            chunks: list[Chunk] = []
+            for reader in self._readers:
+                if chunk := reader.take():
+                    chunks += chunk.with_separate_finish()
+            if chunks:
+                return chunks
+            for choice in self.choices:
+                if choice.error:
+                    raise choice.error
+            try:
+                async with asyncio.timeout(self.request.seconds_left()):
+                    await self.changed.wait()
+            except TimeoutError:
+                raise self.request.deadline_error() from None
+        return []
+
+    async def whole(self) -> list[Chunk]:
+        """Waits for the end, and gives one chunk for each choice."""
+        texts: list[list[str]] = [[] for _ in self.choices]
+        tokens: list[list[Token]] = [[] for _ in self.choices]
+        while chunks := await self.next_chunks():
+            for chunk in chunks:
+                texts[chunk.index].append(chunk.text)
+                tokens[chunk.index] += chunk.tokens
+        return [Chunk(i, "".join(texts[i]), tokens[i], choice.finish) for i, choice in enumerate(self.choices)]
+
+    def usage(self) -> Usage:
+        """A prompt that was cancelled before any answer to it began is not counted."""
+        served = [choice for choice in self.first_choices if choice.times.first_token]
+        return Usage(
+            prompt_tokens=sum(choice.prompt_tokens for choice in served),
+            completion_tokens=sum(choice.transcript.count for choice in self.choices),
+            cached_tokens=sum(choice.cached_tokens or 0 for choice in served),
+            omitted_tokens=sum(choice.omitted_tokens for choice in served),
+        )
+
+    def timings(self) -> Timings:
+        times = self.choices[0].times
+        return Timings(
+            tokenize_ms=_ms(self._tokenize_s),
+            queue_ms=_ms_between(times.submitted, times.placed),
+            prefill_ms=_ms_between(times.placed, times.first_token),
+            handoff_ms=_ms(times.handoff_s),
+            decode_ms=_ms_between(times.first_token, times.last_token),
+            total_ms=_ms(time.monotonic() - self.request.arrived),
+        )
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)
+
+
+def _ms_between(start: float, end: float) -> float:
+    """0 unless both stages were reached."""
+    return _ms(max(end - start, 0)) if start else 0
