@@ -1,18 +1,32 @@
-"""Where tokenizing runs, so that a long text holds up neither the streams nor a shorter text."""
+"""Moves work on a large request off the event loop. A keystroke's work stays on it, as a thread would only delay it."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 _Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
-_INLINE = 8_192  # characters
-_LONG = 65_536
+MAX_INLINE_TOKENIZING = 8_192  # characters
+MAX_INLINE_SIZE = 131_072  # bytes, characters or token ids, for work that is much faster than tokenizing
+_LONG_TEXT = 65_536  # characters
+
+# One thread each, so that a burst of large requests neither fills the default pool nor crowds the loop out of the GIL.
 _long_texts = ThreadPoolExecutor(1, thread_name_prefix="tokenize-long")
+_large_requests = ThreadPoolExecutor(1, thread_name_prefix="large-request")
 
 
 async def run_tokenizer(characters: int, work: Callable[[], _Result]) -> _Result:
-    if characters <= _INLINE:
+    """The longest texts have a queue of their own, so that shorter ones do not wait for them."""
+    if characters <= MAX_INLINE_TOKENIZING:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_long_texts if characters > _LONG else None, work)
+    executor = _long_texts if characters > _LONG_TEXT else None
+    return await asyncio.get_running_loop().run_in_executor(executor, work)
+
+
+async def offload_if_large(size: int, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """For parsing, checking, hashing and formatting. `work` must change nothing that other requests use."""
+    if size <= MAX_INLINE_SIZE:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_large_requests, work, *arguments)

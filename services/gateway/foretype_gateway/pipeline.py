@@ -17,7 +17,7 @@ from foretype_gateway.access.limits import Limits
 from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.first_attempt import first_attempt
 from foretype_gateway.dispatch.member import ClusterMember
-from foretype_gateway.offload import run_tokenizer
+from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.prompt.availability import Availability, Revision
 from foretype_gateway.prompt.catalog import Catalog
 from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
@@ -87,7 +87,7 @@ class Pipeline:
         request.traceparent = span.traceparent
         request.model = self.catalog.resolve(request.model, request.model_is_a_hint)
         vocabulary_size = len(self.catalog.models[request.model][0].vocabulary.pieces)
-        request.validate(vocabulary_size)
+        await offload_if_large(request.size, request.validate, vocabulary_size)
         request.tenant = key.tenant
         request.priority = key.allowed_priority(request.priority)
         span.attributes.update(model=request.model, tenant=request.tenant, priority=request.priority.label)
@@ -112,8 +112,8 @@ class Pipeline:
         owner = [request.model, key.tenant]
         if not request.session:
             owner.append(key.digest.hex())
-        inputs = model.parse_raw_fim(request)
-        signature = WindowSignature(owner, request.session, inputs[0])
+        inputs = await offload_if_large(request.size, model.parse_raw_fim, request)
+        signature = await offload_if_large(request.size, WindowSignature, owner, request.session, inputs[0])
         remote_states, was_sent_elsewhere = await self._editor_sync.fetch(signature)
         await self._wait_until_served(request)  # again, as a failover may have begun while Redis was being asked
 
@@ -125,7 +125,7 @@ class Pipeline:
         editor.revision = revision.id
 
         if revision.model is not model:  # its tokenizer may have other markers
-            reparsed = revision.model.parse_raw_fim(request)
+            reparsed = await offload_if_large(request.size, revision.model.parse_raw_fim, request)
             if reparsed != inputs:
                 inputs = reparsed
                 cut = None

@@ -45,15 +45,17 @@ class Authenticator:
     async def keep_reloading(self) -> None:
         while self._file:
             await asyncio.sleep(_RELOAD_S)
-            if (version := self._file_version()) != self._version:
-                self._version = version
-                try:
-                    self._keys = await asyncio.to_thread(read_keys, self._file)
-                    self.problem = ""
-                    log.info("reloaded %d API keys", len(self._keys))
-                except KeysFileError as error:
-                    self.problem = str(error)
-                    log.error("keeping the previous keys: %s", error)
+            version = await asyncio.to_thread(self._file_version)  # even stat() can hang on a network file system
+            if version == self._version:
+                continue
+            self._version = version
+            try:
+                self._keys = await asyncio.to_thread(read_keys, self._file)
+                self.problem = ""
+                log.info("reloaded %d API keys", len(self._keys))
+            except KeysFileError as error:
+                self.problem = str(error)
+                log.error("keeping the previous keys: %s", error)
 
     def _file_version(self) -> tuple[int, int, int] | None:
         try:

@@ -12,7 +12,7 @@ from foretype_gateway.http.adapter import Json
 from foretype_gateway.http.bodies import parse_body
 from foretype_gateway.http.llama import sampling_settings
 from foretype_gateway.http.replies import json_reply
-from foretype_gateway.offload import run_tokenizer
+from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.request import check_size, check_tokens
@@ -77,7 +77,7 @@ class ModelRoutes:
         )
 
     async def tokenize(self, data: bytes) -> web.Response:
-        body = parse_body(data, _TokenizeBody)
+        body = await offload_if_large(len(data), parse_body, data, _TokenizeBody)
         check_size("the length of content in characters", len(body.content), MAX_TOKENIZED)
         model = self._model(body.model)
 
@@ -96,11 +96,15 @@ class ModelRoutes:
         return await run_tokenizer(len(body.content), work)
 
     async def detokenize(self, data: bytes) -> web.Response:
-        body = parse_body(data, _DetokenizeBody)
+        body = await offload_if_large(len(data), parse_body, data, _DetokenizeBody)
         check_size("the number of tokens", len(body.tokens), MAX_TOKENIZED)
         model = self._model(body.model)
-        check_tokens(body.tokens, len(model.vocabulary.pieces))
-        return json_reply({"content": b"".join(map(model.piece_of, body.tokens)).decode(errors="replace")})
+
+        def work() -> web.Response:
+            check_tokens(body.tokens, len(model.vocabulary.pieces))
+            return json_reply({"content": b"".join(map(model.piece_of, body.tokens)).decode(errors="replace")})
+
+        return await run_tokenizer(len(body.tokens), work)
 
     def _model(self, asked: str) -> ServedModel:
         name = self._catalog.resolve(asked, is_a_hint=True)

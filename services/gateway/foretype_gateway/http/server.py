@@ -2,18 +2,19 @@
 
 import asyncio
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
 
 import msgspec
+import prometheus_client
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
-from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.http.adapter import ApiAdapter, Json
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.model_routes import ModelRoutes
@@ -21,9 +22,11 @@ from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.http.origins import Origins
 from foretype_gateway.http.paths import find_route
 from foretype_gateway.http.replies import Connection, error_reply, json_reply
+from foretype_gateway.offload import offload_if_large
 from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
-from foretype_gateway.request import MAX_BODY_BYTES
+from foretype_gateway.request import MAX_BODY_BYTES, CompletionRequest
 from foretype_gateway.request_log import logged_request
+from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
 _READ_TIMEOUT_S = 30.0
@@ -48,7 +51,7 @@ class HttpFrontEnd:
     def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
         self._settings = settings
         self._pipeline = pipeline
-        self._page = files(__package__).joinpath("playground.html").read_bytes()
+        self._page = b""
         self._origins = Origins(settings)
         self._model_routes = ModelRoutes(settings, pipeline)
         self._listener: asyncio.Server | None = None
@@ -61,11 +64,12 @@ class HttpFrontEnd:
     async def start(self) -> None:
         settings = self._settings
         loop = asyncio.get_running_loop()
-        tls = _tls_context(settings)
+        self._page = await asyncio.to_thread(_read_page)
+        tls = await asyncio.to_thread(_tls_context, settings)
         await self._runner.setup()
         assert self._runner.server
         connection = partial(Connection, self._runner.server, loop=loop, access_log=None, keepalive_timeout=75)  # type: ignore[arg-type]
-        sock = listen(settings.host, settings.http_port, "--http-port")
+        sock = await asyncio.to_thread(listen, settings.host, settings.http_port, "--http-port")  # it resolves the host
         self._listener = await loop.create_server(connection, sock=sock, ssl=tls, backlog=2048)
 
     async def stop_listening(self) -> None:
@@ -97,7 +101,7 @@ class HttpFrontEnd:
         if path == "/health":
             return self._model_routes.health(http.query)
         if path == "/metrics":
-            return await serve_metrics(http)
+            return await _metrics()
         if path == "/":
             headers = {"Content-Security-Policy": _PAGE_POLICY}
             return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
@@ -126,14 +130,12 @@ class HttpFrontEnd:
             with logged_request("http", http.headers) as span:
                 key = pipeline.authenticator.authenticate(http.headers)
                 with pipeline.limits.slot():
-                    adapter = adapter_class(await _read(http))
-                    async with pipeline.complete(adapter.request(), key, span) as completion:
+                    adapter, request = await _parse(adapter_class, await _read(http))
+                    async with pipeline.complete(request, key, span) as completion:
                         if adapter.body.stream:
                             await _stream(http, stream, adapter, completion)
                             return stream
-                        chunks = await completion.whole()
-                        response = json_reply(adapter.whole(completion, chunks))
-                        response.headers["X-Request-Id"] = completion.id
+                        response = await _whole_reply(adapter, completion)
                         await _write_whole(http, response, pipeline.member.draining)
                         return response
         except RequestError as error:
@@ -160,8 +162,17 @@ async def _read(http: web.Request) -> bytes:
     raise RequestError(Fault.TOO_LARGE, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
 
 
+async def _parse(adapter_class: type[ApiAdapter], data: bytes) -> tuple[ApiAdapter, CompletionRequest]:
+    arrived = time.monotonic()  # before any wait for a thread, so that a session's requests keep their order
+    adapter = await offload_if_large(len(data), adapter_class, data)
+    request = await offload_if_large(len(data), adapter.request)
+    request.arrived = arrived
+    return adapter, request
+
+
 async def _stream(http: web.Request, stream: web.StreamResponse, adapter: ApiAdapter, completion: Completion) -> None:
     while chunks := await completion.next_chunks():
+        data = await offload_if_large(completion.formatted_size(chunks), _format_events, adapter, completion, chunks)
         async with asyncio.timeout(WRITE_TIMEOUT_S):
             if not stream.prepared:  # only now, so that a refusal can still have its status code
                 stream.headers.update(
@@ -173,11 +184,25 @@ async def _stream(http: web.Request, stream: web.StreamResponse, adapter: ApiAda
                     }
                 )
                 await stream.prepare(http)
-            events = [event for chunk in chunks for event in adapter.events(completion, chunk)]
             if completion.is_over:
-                await stream.write_eof(_events(events + adapter.closing_events(completion)) + adapter.end_of_stream)
+                await stream.write_eof(data)
             else:
-                await stream.write(_events(events))
+                await stream.write(data)
+
+
+def _format_events(adapter: ApiAdapter, completion: Completion, chunks: list[Chunk]) -> bytes:
+    events = [event for chunk in chunks for event in adapter.events(completion, chunk)]
+    if completion.is_over:
+        return _events(events + adapter.closing_events(completion)) + adapter.end_of_stream
+    return _events(events)
+
+
+async def _whole_reply(adapter: ApiAdapter, completion: Completion) -> web.Response:
+    chunks = await completion.whole()
+    size = completion.formatted_size(chunks)
+    response = await offload_if_large(size, lambda: json_reply(adapter.whole(completion, chunks)))
+    response.headers["X-Request-Id"] = completion.id
+    return response
 
 
 async def _write_whole(http: web.Request, response: web.Response, last_on_connection: bool) -> None:
@@ -193,6 +218,16 @@ def _events(events: list[Json]) -> bytes:
     # twinny drops an event that has "data:" a second time, so inside the JSON that colon is escaped.
     bodies = (msgspec.json.encode(event).replace(b"data:", rb"data\u003a") for event in events)
     return b"".join(b"data: %s\n\n" % body for body in bodies)
+
+
+async def _metrics() -> web.Response:
+    # The process collector reads /proc and lists every open file, of which a gateway has one for each client.
+    body = await asyncio.to_thread(prometheus_client.generate_latest)
+    return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
+
+
+def _read_page() -> bytes:
+    return files(__package__).joinpath("playground.html").read_bytes()
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:

@@ -9,6 +9,8 @@ from foretype_gateway.prompt.availability import Revision
 from foretype_gateway.request import CompletionRequest
 from foretype_gateway.response.chunks import Chunk, ChunkReader
 
+_LOGPROB_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -88,6 +90,16 @@ class Completion:
                 texts[chunk.index].append(chunk.text)
                 tokens[chunk.index] += chunk.tokens
         return [Chunk(i, "".join(texts[i]), tokens[i], choice.finish) for i, choice in enumerate(self.choices)]
+
+    def formatted_size(self, chunks: list[Chunk]) -> int:
+        """Roughly how many bytes these chunks take in a reply. Log-probabilities are what can make that large."""
+        size = sum(len(chunk.text) for chunk in chunks)
+        if self.request.logprobs is None:
+            return size
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        if self.request.echo:
+            tokens += sum(self.choices[chunk.index].prompt_tokens for chunk in chunks)
+        return size + tokens * (1 + self.request.logprobs) * _LOGPROB_BYTES
 
     def usage(self) -> Usage:
         """A prompt that was cancelled before any answer to it began is not counted."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,9 +15,11 @@ from foretype.startup.network import join_address, listen, stop_listening
 from foretype.startup.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.access.authentication import Authenticator
+from foretype_gateway.offload import offload_if_large
 from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES
 from foretype_gateway.request_log import logged_request
+from foretype_gateway.response.completion import Completion
 from foretype_gateway.rpc.translate import parse_request, to_response
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
@@ -66,6 +69,13 @@ class GrpcFrontEnd:
         self._arrivals = 0
 
     async def start(self) -> None:
+        await asyncio.to_thread(self._bind)
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self.update_health()
+        await self._server.start()
+
+    def _bind(self) -> None:
+        """Blocks while it reads the TLS files and resolves the host."""
         settings = self._settings
         listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why
         address = join_address(settings.host, settings.grpc_port)
@@ -77,9 +87,6 @@ class GrpcFrontEnd:
                 self._server.add_insecure_port(address)
         except RuntimeError:
             raise StartupError(f"gRPC cannot listen on {address}; check --grpc-port and the TLS files") from None
-        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        await self.update_health()
-        await self._server.start()
 
     async def update_health(self) -> None:
         pipeline = self._pipeline
@@ -93,7 +100,7 @@ class GrpcFrontEnd:
 
     async def stop_listening(self) -> None:
         """Returns when calls have stopped arriving, because `stop` cancels those that have not reached a handler."""
-        stop_listening(self._settings.grpc_port)
+        await asyncio.to_thread(stop_listening, self._settings.grpc_port)  # it examines every open file
         for _ in range(_QUIET_TRIES):
             before = self._arrivals
             await asyncio.sleep(_QUIET_S)
@@ -106,22 +113,30 @@ class GrpcFrontEnd:
     async def _complete(self, data: bytes, context: Any) -> None:
         # Not a generator: a cancelled call would leave one paused at its yield, with its work still running.
         self._arrivals += 1
+        arrived = time.monotonic()
         pipeline = self._pipeline
         headers = dict(context.invocation_metadata() or ())
         try:
             with logged_request("grpc", headers) as span:
                 key = pipeline.authenticator.authenticate(headers)
                 with pipeline.limits.slot():
-                    request = parse_request(data, context.time_remaining())
+                    request = await offload_if_large(len(data), parse_request, data, context.time_remaining())
+                    request.arrived = arrived
                     async with pipeline.complete(request, key, span) as completion:
-                        while chunks := await completion.next_chunks():
-                            for chunk in chunks:
-                                is_last = completion.is_over and chunk is chunks[-1]
-                                await _write(context, to_response(completion, chunk, is_last))
+                        await _stream(context, completion)
         except RequestError as error:
             await _abort(context, error)
         except (TimeoutError, ConnectionError):
             await context.abort(grpc.StatusCode.CANCELLED, "the client stopped reading")
+
+
+async def _stream(context: Any, completion: Completion) -> None:
+    while chunks := await completion.next_chunks():
+        for chunk in chunks:
+            is_last = completion.is_over and chunk is chunks[-1]
+            size = completion.formatted_size([chunk])
+            response = await offload_if_large(size, to_response, completion, chunk, is_last)
+            await _write(context, response)
 
 
 async def _write(context: Any, response: pb.CompleteResponse) -> None:
