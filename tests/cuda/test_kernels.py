@@ -113,17 +113,17 @@ def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
 
 def sample_on_device(logits, requests):
     """Each row has a slot of its own, and a rule unless its request allows every token."""
-    from foretype.kernels.cuda import sampling
+    from foretype.kernels.cuda import sampling, slot_options
 
     def on_device(values):
         return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
 
-    slots = np.zeros((len(requests), sampling.OPTION_WORDS + 200), np.int32)
+    slots = np.zeros((len(requests), slot_options.OPTION_WORDS + 200), np.int32)
     rules, first_rules = [], []
     for line, request in zip(slots, requests, strict=True):
-        options = sampling.pack_options(request.sampling, request.prompt_length, request.alternatives)
+        options = slot_options.pack_options(request.sampling, request.prompt_length, request.alternatives)
         line[: len(options)] = options
-        line[sampling.OPTION_WORDS :][: len(request.tokens)] = request.tokens
+        line[slot_options.OPTION_WORDS :][: len(request.tokens)] = request.tokens
         first_rules.append(-1 if request.allowed is None else len(rules))
         if request.allowed is not None:
             rules.append((on_device(request.allowed), request.alternatives, False))

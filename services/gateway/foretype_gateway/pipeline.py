@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from foretype.protocol.errors import Fault, RequestError
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
-from foretype.telemetry.tracing import Root
+from foretype.telemetry.tracing import RootSpan
 from foretype.text.anchors import Cut
 from foretype.text.infill import Infill
 from foretype_gateway.access.authentication import Authenticator
@@ -56,7 +56,7 @@ class Pipeline:
         return self.availability.why_unserved(name or self.catalog.resolve(""))
 
     @asynccontextmanager
-    async def complete(self, request: CompletionRequest, key: ApiKey, span: Root) -> AsyncIterator[Completion]:
+    async def complete(self, request: CompletionRequest, key: ApiKey, span: RootSpan) -> AsyncIterator[Completion]:
         """Leaving the block, in whatever way, stops whatever is still running."""
         await self._admit(request, key, span)
         # Only now: a gateway that has just started learns the cluster's clock from its first heartbeat.
@@ -82,7 +82,7 @@ class Pipeline:
                     self._dispatcher.withdraw(choice)
                 accounting.record(completion, span)
 
-    async def _admit(self, request: CompletionRequest, key: ApiKey, span: Root) -> None:
+    async def _admit(self, request: CompletionRequest, key: ApiKey, span: RootSpan) -> None:
         request.id = str(span.attributes["request_id"])
         request.traceparent = span.traceparent
         request.model = self.catalog.resolve(request.model, request.model_is_a_hint)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.protocol.messages import Priority, SamplingParams
+from foretype.protocol.messages import MAX_LOGIT_BIASES, MAX_LOGPROBS, Priority, SamplingParams
 from foretype.text.infill import Infill
 
 MAX_BODY_BYTES = 4 << 20
@@ -18,8 +18,6 @@ MAX_CHOICES = 16  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_CONTEXT_FILES = 256
-MAX_LOGPROBS = 20
-MAX_LOGIT_BIASES = 300
 MAX_SESSION_CHARACTERS = 256
 MAX_DEADLINE_MS = 3_600_000
 MAX_ITEMS = 1 << 19  # token ids in a request, and values of any kind in a JSON body

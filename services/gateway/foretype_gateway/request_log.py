@@ -10,14 +10,14 @@ from typing import Any
 
 from foretype.protocol.errors import Fault, RequestError
 from foretype.telemetry.logs import fields
-from foretype.telemetry.tracing import Root, root_span
+from foretype.telemetry.tracing import RootSpan, root_span
 from foretype_gateway import metrics
 
 log = logging.getLogger("foretype.gateway")
 
 
 @contextmanager
-def logged_request(protocol: str, headers: Mapping[str, Any]) -> Iterator[Root]:
+def logged_request(protocol: str, headers: Mapping[str, Any]) -> Iterator[RootSpan]:
     """Yields the request's span, whose attributes, "request_id" among them, become the fields of its log line.
 
     An unexpected exception becomes a RequestError, so that its text reaches the log and not the client.

@@ -18,7 +18,7 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 async def serve_metrics(_: web.Request) -> web.Response:
-    """Collects on a thread, because collectors read /proc and call the GPU's driver.
+    """Collects on a thread, because collectors read /proc and list every open file.
 
     So a collector must copy a collection that the event loop changes before it iterates over it.
     """

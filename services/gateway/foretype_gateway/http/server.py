@@ -8,13 +8,13 @@ from functools import partial
 from importlib.resources import files
 
 import msgspec
-import prometheus_client
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
+from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.http.adapter import ApiAdapter, Json
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.model_routes import ModelRoutes
@@ -101,7 +101,7 @@ class HttpFrontEnd:
         if path == "/health":
             return self._model_routes.health(http.query)
         if path == "/metrics":
-            return await _metrics()
+            return await serve_metrics(http)
         if path == "/":
             headers = {"Content-Security-Policy": _PAGE_POLICY}
             return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
@@ -218,12 +218,6 @@ def _events(events: list[Json]) -> bytes:
     # twinny drops an event that has "data:" a second time, so inside the JSON that colon is escaped.
     bodies = (msgspec.json.encode(event).replace(b"data:", rb"data\u003a") for event in events)
     return b"".join(b"data: %s\n\n" % body for body in bodies)
-
-
-async def _metrics() -> web.Response:
-    # The process collector reads /proc and lists every open file, of which a gateway has one for each client.
-    body = await asyncio.to_thread(prometheus_client.generate_latest)
-    return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
 
 
 def _read_page() -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import StopConditions
+from foretype.protocol.messages import MAX_LOGIT_BIASES, StopConditions
 from foretype.text.anchors import Cut
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
@@ -17,7 +17,7 @@ from foretype.text.line_endings import Detokenizer, normalize_newlines, split_as
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
 from foretype.text.raw_fim import RawFimParser
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.request import MAX_LOGIT_BIASES, Chat, CompletionRequest, Input, MixedPrompt, check_size
+from foretype_gateway.request import Chat, CompletionRequest, Input, MixedPrompt, check_size
 
 log = logging.getLogger("foretype.gateway")
 

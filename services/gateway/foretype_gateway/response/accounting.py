@@ -1,12 +1,12 @@
 """Records a request that has ended: its latencies and token counts, in the metrics and on its span."""
 
-from foretype.telemetry.tracing import Root
+from foretype.telemetry.tracing import RootSpan
 from foretype.text.transcript import FinishReason
 from foretype_gateway import metrics
 from foretype_gateway.response.completion import Completion, Usage
 
 
-def record(completion: Completion, span: Root) -> None:
+def record(completion: Completion, span: RootSpan) -> None:
     usage = completion.usage()
     if completion.choices and completion.choices[0].times.first_token:
         _observe_latency(completion)

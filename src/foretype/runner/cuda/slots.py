@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from foretype.kernels.backend import Capacity
-from foretype.kernels.cuda import sampling
+from foretype.kernels.cuda import slot_options
 from foretype.kernels.cuda.inputs import StepView
 from foretype.kv import blocks_for
 from foretype.kv.device_memory import upload
@@ -18,18 +18,16 @@ _TOKEN_BITS = 32
 _NEVER = 1 << 62
 
 
-def table_shape(capacity: Capacity) -> tuple[int, int]:
-    """In 32-bit words. A slot's line has its sampling options, its tokens and its blocks. Padding has a spare line."""
-    return capacity.sequences + 1, sampling.OPTION_WORDS + capacity.context + blocks_for(capacity.context)
-
-
 class DeviceSlots:
+    """A slot's line in `table` has its sampling options, its tokens and its blocks. Padding has a spare line."""
+
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        lines, self._width = table_shape(capacity)
+        lines = capacity.sequences + 1
+        self._blocks_at = slot_options.OPTION_WORDS + capacity.context
+        self._width = self._blocks_at + blocks_for(capacity.context)
         if lines * self._width >= 2**31:
             raise StartupError("--max-running times the context is too large for the cuda back end; lower either")
         self._spare = capacity.sequences
-        self._blocks_at = sampling.OPTION_WORDS + capacity.context
         self.table = torch.zeros(lines, self._width, dtype=torch.int32, device=device)
         self._words = self.table.view(-1)
         # Where each slot's latest span left off: the next position in the high half, and its token in the low half.
@@ -40,8 +38,8 @@ class DeviceSlots:
         writes: list[tuple[int, ArrayLike]] = []
         for setup in plan.setups:
             line = setup.slot * self._width
-            writes.append((line, sampling.pack_options(setup.sampling, setup.prompt_length, setup.alternatives)))
-            writes.append((line + sampling.OPTION_WORDS, setup.history))
+            writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, setup.alternatives)))
+            writes.append((line + slot_options.OPTION_WORDS, setup.history))
         for update in plan.block_updates:
             writes.append((update.slot * self._width + self._blocks_at + update.first, update.blocks))
         if not writes:
@@ -57,7 +55,7 @@ class DeviceSlots:
         positions = staged.offsets + staged.continues * (left_off >> _TOKEN_BITS).int()
         tokens = torch.where(staged.tokens == ON_DEVICE, left_off.int(), staged.tokens)
         lines = staged.slots * self._width
-        self._words.index_copy_(0, (lines + positions + sampling.OPTION_WORDS).long(), tokens)
+        self._words.index_copy_(0, (lines + positions + slot_options.OPTION_WORDS).long(), tokens)
         tables = torch.where(staged.slots == self._spare, -1, lines + self._blocks_at)
         return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words, run_tokens)
 
