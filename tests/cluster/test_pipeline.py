@@ -11,6 +11,7 @@ from foretype.protocol.messages import SamplingParams
 from foretype.v1.completion_pb2 import FINISH_REASON_CANCELLED
 from support import checkpoints
 from support.cluster import eventually, running_cluster
+from support.doctored_worker import wrapper
 from support.engines import generate, make_engine, make_request
 
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "temperature": 1.0}
@@ -56,6 +57,25 @@ async def test_every_way_gives_the_same_tokens(tiny, settings, transport):
         assert cluster.counter("decode", "handoffs") >= (32 if "disaggregation" in settings else 3)
         assert cluster.counter("decode", "handoffs_failed") == 0
         assert {name for status in cluster.statuses("decode") for name in status.transports.values()} == {transport}
+
+
+async def test_workers_that_plan_ahead_give_the_same_tokens_while_blocks_change_hands(tiny):
+    shared = fresh_prompt(50)
+    asks = [(shared[: 7 * number] + fresh_prompt(5 + 9 * number), 3 + number % 5 * 4) for number in range(14)]
+    engine = make_engine(tiny, speculate=False)
+    expected = [generate(engine, make_request(prompt, count))[0] for prompt, count in asks]
+    options = {"type_through_mb": 0, "kv_cache_tokens": 512, "direct_tail_tokens": 40, "start": False}
+    with running_cluster(model=f"tiny={tiny}", **options) as cluster:
+        for service in ("gateway", "scheduler"):
+            cluster.stack.spawn(service)
+        for service in ("prefill-worker", "decode-worker"):
+            cluster.stack.spawn(service, wrapper("ahead"))
+        cluster.wait_until_ready()
+        async with cluster.async_client() as client:
+            for _ in range(2):
+                calls = (client.complete(prompt, max_tokens=count, ignore_eos=True) for prompt, count in asks)
+                assert [answer.token_ids for answer in await asyncio.gather(*calls)] == expected
+        assert cluster.counter("decode", "handoffs") >= 5 and cluster.counter("decode", "handoffs_failed") == 0
 
 
 def test_the_reference_back_end_serves_too(tiny):

@@ -5,6 +5,7 @@ poison  as slow, and a step that holds the token POISON kills the process
 hang    as slow, and a step that holds the token POISON never ends
 greedy  as slow, and a step that holds the token POISON runs out of memory
 clumsy  as slow, and every hand-off raises an error that nothing expects, in its exchange or before it by turns
+ahead   as slow, and each step is planned before the last is collected, as on a GPU
 full    as slow, and a decode worker never has room for what waits
 """
 
@@ -42,6 +43,16 @@ if __name__ == "__main__":
         pull, turns = Peers.pull, itertools.count()
         Peers.pull = lambda *arguments: pull(*arguments) if next(turns) % 2 else {}["unexpected"]
         Receiver._exchange = lambda *_: {}["unexpected"]
+
+    if mode == "ahead":
+        from runners import OverlappingRunner
+
+        from foretype.runner import cpu
+
+        class Ahead(OverlappingRunner, cpu.CpuRunner):
+            pass
+
+        cpu.CpuRunner = Ahead
 
     if mode == "full":
         from foretype_decode.main import DecodeWorker

@@ -18,8 +18,8 @@ class OverlappingRunner(HostRunner):
 
     max_in_flight = 2
 
-    def __init__(self, backend, capacity):
-        super().__init__(backend, capacity)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self._results, self._left_off = deque(), {}
         self.continued_spans = 0
 
