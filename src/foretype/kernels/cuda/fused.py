@@ -10,11 +10,13 @@ from foretype.kv import BLOCK_TOKENS
 from foretype.model.config import ModelConfig
 
 _ACTIVATION_CHUNK = 1024
+_ROTATED_HEADS = 16  # in one program
 _COPY_CHUNK = 4096  # words
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, config: ModelConfig) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[1]
+    out = torch.empty_like(x)
+    width = x.shape[1]
     padded = triton.next_power_of_2(width)
     _norm[len(x),](x, out, weight, bias, config.norm_eps, WIDTH=width, PADDED=padded, CENTERED=config.centered_norm)
     return out
@@ -32,7 +34,8 @@ def _norm(
     CENTERED: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
-    inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
+    inside = columns < WIDTH
+    at = tl.program_id(0) * WIDTH + columns
     row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
     if CENTERED:
         row = tl.where(inside, row - tl.sum(row, 0) / WIDTH, 0.0)
@@ -55,31 +58,48 @@ def activate(x: Tensor, config: ModelConfig) -> Tensor:
 def _activate(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    source, inside = x + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside = columns < WIDTH
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     gate = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     # GELU's tanh form, as (1 + tanh u) / 2 = sigmoid 2u.
-    value = gate * tl.sigmoid(
-        tl.maximum(gate if SILU else 1.5957691216 * (gate + 0.044715 * gate * gate * gate), -80.0)
-    )
+    argument = gate if SILU else 1.5957691216 * (gate + 0.044715 * gate * gate * gate)
+    value = gate * tl.sigmoid(tl.maximum(argument, -80.0))  # below that, the exponential overflows
     if GATED:
         value *= tl.load(source + WIDTH, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
 
 
 def rotate_and_store(
-    qkv: Tensor, cache: Tensor, step: StepView, config: ModelConfig, rotary: Tensor | None, norms: list[Tensor | None]
+    qkv: Tensor,
+    cache: Tensor,
+    step: StepView,
+    config: ModelConfig,
+    rotary: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
 ) -> None:
     """Norms and rotates queries in place, and writes finished keys and values to one layer's cache."""
     half = triton.cdiv(config.head_dim, 2)
-    _rotate_and_store[len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, 16)](
-        *(qkv, cache, rotary, *norms, step.positions, step.tables, step.blocks, cache.stride(0), config.norm_eps),
+    _rotate_and_store[len(qkv), triton.cdiv(config.heads + 2 * config.kv_heads, _ROTATED_HEADS)](
+        qkv,
+        cache,
+        rotary,
+        query_norm,
+        key_norm,
+        step.positions,
+        step.tables,
+        step.blocks,
+        cache.stride(0),
+        config.norm_eps,
         HEADS=config.heads,
         KV_HEADS=config.kv_heads,
         DIM=config.head_dim,
         HALF=half,
         PADDED_HALF=triton.next_power_of_2(half),
         PAGE=BLOCK_TOKENS,
+        CHUNK=_ROTATED_HEADS,
     )
 
 
@@ -101,13 +121,17 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PAGE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    table, position = tl.load(tables + row), tl.load(positions + row)
+    table = tl.load(tables + row)
+    position = tl.load(positions + row)
     if table < 0:  # padding must not reach the cache
         return
-    head, dims = (tl.program_id(1) * 16 + tl.arange(0, 16))[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    head = (tl.program_id(1) * CHUNK + tl.arange(0, CHUNK))[:, None]  # the queries', the keys', then the values'
+    dims = tl.arange(0, PADDED_HALF)[None, :]
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
     in_low = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
     in_high = in_low & (HALF + dims < DIM)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
@@ -129,19 +153,17 @@ def _rotate_and_store(
     tl.store(source, low, mask=in_low & is_query)
     tl.store(source + HALF, high, mask=in_high & is_query)
     page = cache + tl.load(blocks + table + position // PAGE).to(tl.int64) * block_stride
-    # A page's values follow all its keys, and `head` has counted past one token's keys already.
-    slot = (
-        page + (position % PAGE * KV_HEADS + head - HEADS + tl.where(is_value, (PAGE - 1) * KV_HEADS, 0)) * DIM + dims
-    )
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    page_row = position % PAGE + tl.where(is_value, PAGE, 0)  # a page's values follow all its keys
+    slot = page + (page_row * KV_HEADS + kv_head) * DIM + dims
     tl.store(slot, low, mask=in_low & (head >= HEADS))
     tl.store(slot + HALF, high, mask=in_high & (head >= HEADS))
 
 
 @triton.jit
 def _either(condition: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(condition, tl.load(first, mask=mask, other=0.0), tl.load(second, mask=mask, other=0.0)).to(
-        tl.float32
-    )
+    chosen = tl.where(condition, tl.load(first, mask=mask, other=0.0), tl.load(second, mask=mask, other=0.0))
+    return chosen.to(tl.float32)
 
 
 def copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
@@ -161,6 +183,7 @@ def _copy_rows(
     WORDS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    index, words = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    index = tl.program_id(0)
+    words = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     values = tl.load(source + tl.load(source_rows + index) * WORDS + words, mask=words < WORDS)
     tl.store(target + tl.load(target_rows + index) * WORDS + words, values, mask=words < WORDS)

@@ -17,12 +17,23 @@ def forward(model: TorchModel, cache: Tensor, step: StepView) -> Tensor:
     return decode(model.config, _Operations(model, cache, step))
 
 
+def _programs_to_fill(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _PROGRAMS_IN_INTERPRETER
+    return 2 * torch.cuda.get_device_properties(device).multi_processor_count
+
+
 class _Operations:
     def __init__(self, model: TorchModel, cache: Tensor, step: StepView) -> None:
-        self.model, self.config, self.cache, self.step = model, model.config, cache, step
-        self.programs = _PROGRAMS_IN_INTERPRETER  # how many fill the device
-        if model.device.type == "cuda":
-            self.programs = 2 * torch.cuda.get_device_properties(model.device).multi_processor_count
+        self.model = model
+        self.config = model.config
+        self.cache = cache
+        self.step = step
+        self.programs = _programs_to_fill(model.device)
+        self.split_plans = {
+            window: attention.plan_splits(step, self.config, window, model.dtype, self.programs)
+            for window in set(self.config.windows)
+        }
         width = self.config.heads * self.config.head_dim
         # Zeros, as attention leaves padding rows alone.
         self.attended = torch.zeros(len(step.tokens), width, dtype=self.model.dtype, device=self.model.device)
@@ -35,10 +46,11 @@ class _Operations:
         return fused.norm(x, self.model.weights[weight], self.model.weights.get(f"{weight}.bias"), self.config)
 
     def linear(self, x: Tensor, weight: str, add_to: Tensor | None = None) -> Tensor:
-        matrix, bias, scales = (self.model.weights.get(weight + part) for part in ("", ".bias", ".scale"))
-        assert matrix is not None
+        matrix = self.model.weights[weight]
+        bias = self.model.weights.get(f"{weight}.bias")
+        scales = self.model.weights.get(f"{weight}.scale")
         if scales is not None:
-            return self.model.add(add_to, int8.linear(x, matrix, scales, bias))
+            return self.model.add(add_to, int8.linear(x, matrix, scales, bias, self.programs))
         if add_to is not None and bias is None and not self.model.sum_over_ranks:
             return add_to.addmm_(x, matrix.T)
         return self.model.add(add_to, functional.linear(x, matrix, bias))
@@ -47,10 +59,12 @@ class _Operations:
         return fused.activate(self.linear(x, weight), self.config)
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        cache, config = self.cache[:, layer], self.config
-        norms = [self.model.weights.get(f"{layer}.{name}") for name in ("query_norm", "key_norm")]
-        fused.rotate_and_store(qkv, cache, self.step, config, self.model.rotary, norms)
-        attention.attend(qkv, cache, self.attended, self.step, config, config.windows[layer], self.programs)
+        cache = self.cache[:, layer]
+        query_norm = self.model.weights.get(f"{layer}.query_norm")
+        key_norm = self.model.weights.get(f"{layer}.key_norm")
+        fused.rotate_and_store(qkv, cache, self.step, self.config, self.model.rotary, query_norm, key_norm)
+        plan = self.split_plans[self.config.windows[layer]]
+        attention.attend(qkv, cache, self.attended, self.step, self.config, plan)
         return self.attended
 
     def wanted(self, x: Tensor) -> Tensor:

@@ -1,0 +1,137 @@
+"""The kernels that split their work to fill a card, against plain torch."""
+
+import pytest
+import torch
+
+from foretype.kernels.backend import Span
+from foretype.kernels.flatten import flatten
+from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.model.config import parse_config
+from support.devices import DEVICE, DTYPES, TRITON
+
+pytestmark = TRITON
+
+SHAPE = {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+CONFIG = parse_config(
+    SHAPE | {"model_type": "qwen2", "vocab_size": 8, "intermediate_size": 8, "max_position_embeddings": 8192}
+)
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+H100_PROGRAMS = 264
+
+
+def make_spans(sequences):
+    """From (cached tokens, new tokens). Each gets blocks of its own, in descending order."""
+    spans, used = [], 0
+    for start, count in sequences:
+        blocks = blocks_for(start + count)
+        spans.append(Span([0] * count, start, range(used + blocks - 1, used - 1, -1), 0))
+        used += blocks
+    return spans
+
+
+def make_step(spans, bucket):
+    """Padded as a graph's inputs are."""
+    from foretype.kernels.cuda.attention import run_tokens
+    from foretype.kernels.cuda.inputs import StepView
+
+    tokens_in_a_run = run_tokens(CONFIG, is_large=False)
+    flat = flatten(spans, tokens_in_a_run)
+    rows = len(flat.tokens)
+
+    def padded(values, filler, length=bucket):
+        return torch.tensor(values + [filler] * (length - len(values)), dtype=torch.int32, device=DEVICE)
+
+    return StepView(
+        tokens=padded(flat.tokens, 0),
+        positions=padded(flat.positions, 0),
+        tables=padded(flat.tables, -1),
+        wanted=padded(flat.wanted, 0),
+        runs=padded(flat.runs, rows, bucket + 1),
+        blocks=padded(flat.blocks, 0),
+        run_tokens=tokens_in_a_run,
+    )
+
+
+def make_plan(sequences, bucket, window=0):
+    from foretype.kernels.cuda.attention import plan_splits
+
+    return plan_splits(make_step(make_spans(sequences), bucket), CONFIG, window, torch.float16, H100_PROGRAMS)
+
+
+def plain_attention(qkv, cache, spans, window):
+    queries = iter(qkv.float().view(len(qkv), -1, CONFIG.head_dim)[:, : CONFIG.heads])
+    rows = []
+    for span in spans:
+        pages = cache[list(span.blocks)].float().repeat_interleave(CONFIG.heads // CONFIG.kv_heads, dim=3)
+        keys, values = pages[:, 0].flatten(0, 1), pages[:, 1].flatten(0, 1)
+        for position in range(span.start, span.start + len(span.tokens)):
+            seen = slice(max(position + 1 - window, 0) if window else 0, position + 1)
+            scores = torch.einsum("hd,khd->hk", next(queries), keys[seen]) * CONFIG.attention_scale
+            rows.append(torch.einsum("hk,khd->hd", scores.softmax(1), values[seen]).flatten())
+    return torch.stack(rows)
+
+
+def test_splits_follow_the_real_lengths_and_not_the_bucket():
+    for bucket in (8, 1024):
+        assert make_plan([(1023, 1)], bucket).splits[:2].tolist() == [16, 0]
+    assert make_plan([(1023, 1)], 8, window=128).splits[0] == 2
+    assert make_plan([(8000, 1)] + [(60, 1)] * 100, 128).splits[:101].tolist() == [32] + [1] * 100
+    assert make_plan([(1020, 4)] * 256, 1024).splits.tolist() == [1] * 256 + [0] * 768
+    assert not make_plan([], 8).splits.any()
+
+
+def test_scratch_memory_does_not_grow_with_the_bucket():
+    assert make_plan([], 1024).partial_results.shape == make_plan([], 8).partial_results.shape
+
+
+def test_every_part_of_every_split_run_is_listed_once():
+    sequences = [(4000, 1)] + [(3, 1)] * 300 + [(8000, 1), (10, 1), (2000, 1)]  # more than are planned at a time
+    plan = make_plan(sequences, 512)
+    split_runs = {run: splits for run, splits in enumerate(plan.splits.tolist()) if splits > 1}
+    assert list(split_runs) == [0, 301, 303]
+    expected = [[run, split] for run, splits in split_runs.items() for split in range(splits)]
+    assert [part for part in plan.parts.tolist() if part[0] >= 0] == expected
+    assert [part for part in plan.first_parts.tolist() if part >= 0] == [expected.index([run, 0]) for run in split_runs]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("window", [0, 130])
+def test_split_and_whole_runs_attend_together(window, dtype):
+    from foretype.kernels.cuda.attention import attend, plan_splits
+
+    # A whole run, a draft whose last part is hidden from its first tokens, a first chunk, and a decode token.
+    spans = make_spans([(20, 1), (254, 4), (0, 3), (400, 1)])
+    step = make_step(spans, bucket=16)
+    torch.manual_seed(0)
+    qkv = torch.randn(16, (CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_dim).to(dtype)
+    cache = torch.randn(24, 2, BLOCK_TOKENS, CONFIG.kv_heads, CONFIG.head_dim).to(dtype)
+    out = torch.zeros(16, CONFIG.heads * CONFIG.head_dim, dtype=dtype, device=DEVICE)
+
+    plan = plan_splits(step, CONFIG, window, dtype, programs=32)
+    assert [splits > 1 for splits in plan.splits[:4].tolist()] == [False, True, False, True]
+    plan.partial_results.fill_(torch.nan)
+    plan.log_sums.fill_(torch.nan)
+    attend(qkv.to(DEVICE), cache.to(DEVICE), out, step, CONFIG, plan)
+
+    expected = plain_attention(qkv, cache, spans, window)
+    torch.testing.assert_close(out[:9].float().cpu(), expected, atol=TOLERANCES[dtype], rtol=0)
+    assert not out[9:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("programs", [1, 6, 64])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_int8_products_with_and_without_splits(rows, programs, dtype):
+    from foretype.kernels.cuda import int8
+
+    torch.manual_seed(0)
+    x = torch.randn(rows, 600).to(dtype)
+    weight = torch.randint(-127, 128, (50, 600), dtype=torch.int8)
+    scales = torch.rand(50) / 2000
+    bias = torch.randn(50).to(dtype)
+    operands = [each.to(DEVICE) for each in (x, weight, scales, bias)]
+
+    product = int8.linear(*operands, programs)
+    expected = x.float() @ weight.float().T * scales + bias.float()
+    torch.testing.assert_close(product.float().cpu(), expected, atol=TOLERANCES[dtype], rtol=0)
+    assert torch.equal(int8.linear(*operands, programs), product)
