@@ -24,7 +24,8 @@ def make_memory(device, blocks=8):
     from foretype.kv.device_memory import DeviceMemory
 
     memory = DeviceMemory(blocks, BLOCK_BYTES, torch.device(device))
-    memory.tensor.zero_()
+    with memory.transferring():
+        memory.tensor.zero_()
     return memory
 
 

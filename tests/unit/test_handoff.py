@@ -6,6 +6,8 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +17,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foretype.handoff import receiver as receiving
 from foretype.handoff import wire
 from foretype.handoff.config import HandoffConfig
 from foretype.handoff.peers import Peers
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
 from foretype.handoff.transports import TRANSPORTS
+from foretype.kv import device_memory
 from foretype.protocol.messages import Address
+from support.cluster import eventually
 from support.devices import needs_gpus
 from support.doomed_sender import BLOCK_BYTES, make_memory
 
@@ -35,7 +40,15 @@ WAYS = [  # transport, and the devices of the sender's and the receiver's pools
     pytest.param(("tcp", "cuda:0", "cuda:0"), marks=needs_gpus()),
     pytest.param(("nccl", "cuda:0", "cuda:1"), marks=needs_gpus(2)),
 ]
-BETWEEN_PROCESSES = [*WAYS[:3], WAYS[-1], pytest.param(("cuda-ipc", "cuda:0", "cuda:0"), marks=needs_gpus())]
+BETWEEN_PROCESSES = [
+    ("shm", "host", "host"),
+    ("tcp", "host", "host"),
+    ("gloo", "host", "host"),
+    pytest.param(("cuda-ipc", "cuda:0", "cuda:0"), marks=needs_gpus()),
+    pytest.param(("cuda-ipc", "cuda:0", "cuda:1"), marks=needs_gpus(2)),
+    pytest.param(("nccl", "cuda:0", "cuda:0"), marks=needs_gpus()),
+    pytest.param(("nccl", "cuda:0", "cuda:1"), marks=needs_gpus(2)),
+]
 
 
 def fill(memory, blocks, make=os.urandom):
@@ -143,6 +156,65 @@ def test_a_sender_that_joins_again_under_a_new_id_is_not_mapped_twice(flexible_p
     assert peers.transports() == {"after": "shm"}
 
 
+@pytest.fixture
+def stalled_set_up(monkeypatch):
+    """Shared memory does not open on the receiver's side until the event is set."""
+    kind, may_open = TRANSPORTS["shm"].load(), threading.Event()
+    open_now = kind.open
+
+    def open_late(self, sending):
+        assert sending or may_open.wait(60)
+        open_now(self, sending)
+
+    monkeypatch.setattr(kind, "open", open_late)
+    monkeypatch.setattr(receiving, "CONNECT_WAIT_S", 0.5)
+    yield may_open
+    may_open.set()
+
+
+def test_pulls_give_up_on_a_stalled_set_up_together_and_later_ones_use_it(flexible_pair, stalled_set_up):
+    pair, peers = flexible_pair, Peers(flexible_pair.config)
+    began = time.monotonic()
+    pulls = [peers.pull(pair.address, pair.sender.offer([1]), 0, [0]) for _ in range(40)]
+    assert all("not ready within" in str(pull.exception()) for pull in pulls)
+    assert time.monotonic() - began < 10  # one after another, they would take 20 s
+
+    peers.forget_the_gone()
+    stalled_set_up.set()
+    eventually(peers.transports)
+    assert peers.pull(pair.address, pair.sender.offer([2]), 0, [3]).result() == "shm"
+    assert pair.target.read(3) == pair.source.read(2) and not any(pair.target.read(0))
+
+
+def test_a_connection_that_forms_after_its_receiver_closed_is_closed(flexible_pair, stalled_set_up, monkeypatch):
+    closed = []
+    monkeypatch.setattr(TRANSPORTS["shm"].load(), "close", lambda self: closed.append(self._memory))
+    with pytest.raises(wire.HandoffError, match="not ready"):
+        flexible_pair.receiver.pull(flexible_pair.sender.offer([1]), 0, [0])
+    flexible_pair.receiver.close()
+    stalled_set_up.set()
+    eventually(lambda: flexible_pair.target in closed)
+
+
+def test_a_transfer_larger_than_the_staging_buffer_arrives_whole(pair, monkeypatch):
+    monkeypatch.setattr(device_memory, "STAGING_BYTES", 2 * BLOCK_BYTES)
+    sources, targets = [5, 0, 7, 3, 4], [1, 6, 2, 0, 7]
+    fill(pair.target, targets, bytes)
+    pair.receiver.pull(pair.sender.offer(sources), 0, targets)
+    assert [pair.target.read(block) for block in targets] == [pair.source.read(block) for block in sources]
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cpu"), pytest.param(("cuda:0", "cuda:1"), marks=needs_gpus(2))])
+def test_blocks_are_gathered_from_another_pool_in_batches(devices, monkeypatch):
+    monkeypatch.setattr(device_memory, "STAGING_BYTES", 2 * BLOCK_BYTES)
+    source, target = map(make_memory, devices)
+    fill(source, range(8))
+    target.copy_from(source.tensor, [], [])
+    target.copy_from(source.tensor, [5, 0, 2], [1, 3, 0])
+    assert [target.read(block) for block in (1, 3, 0)] == [source.read(block) for block in (5, 0, 2)]
+    assert not any(target.read(2))
+
+
 def test_a_transport_that_damages_blocks_is_passed_over(flexible_pair, monkeypatch, caplog):
     monkeypatch.setattr(TRANSPORTS["shm"].load(), "receive", lambda *_: None)
     assert flexible_pair.assert_works() == "gloo" and "SELF-CHECK FAILED for the shm" in caplog.text
@@ -152,9 +224,12 @@ def test_a_transport_that_damages_blocks_is_passed_over(flexible_pair, monkeypat
 def test_a_sender_is_killed_in_mid_transfer(way):
     transport, theirs, ours = way
     script = Path(__file__).parents[1] / "support/doomed_sender.py"
+    command = [sys.executable, script, transport, theirs]
+    # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+    variables = os.environ | ({"NCCL_HOSTID": "sender"} if theirs == ours else {})
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, script, transport, theirs, folder], stdout=subprocess.PIPE) as sender,
+        subprocess.Popen([*command, folder], stdout=subprocess.PIPE, env=variables) as sender,
     ):
         try:
             config = HandoffConfig(b"secret", "layout", make_memory(ours), [transport])

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from foretype.handoff import wire
 from foretype.handoff.transports import Transport
-from foretype.kv.device_memory import DeviceMemory, as_tensor, upload
-from foretype.kv.process_group import open_group
+from foretype.kv.device_memory import DeviceMemory, as_tensor, staged_batches
+from foretype.kv.process_group import SET_UP_S, open_group
 
-_OPEN_S = 30.0  # NCCL takes seconds to set a pair up
-_STAGING_BYTES = 64 << 20
+_SENDER, _RECEIVER = 0, 1  # their ranks
+_TAG = 0
 _POLL_S = 0.0001
 _MOST_KEYS = 64
 
@@ -30,24 +30,25 @@ class PairGroup(Transport):
 
     def open(self, sending: bool) -> None:
         self._pool = as_tensor(self._memory).view(torch.int32)
-        self._sending, self._batch = sending, max(_STAGING_BYTES // self._memory.block_bytes, 1)
+        self._sending = sending
         self._store = _ConnectionStore(self._connection)
-        self._connection.settimeout(_OPEN_S)
+        self._connection.settimeout(SET_UP_S)
         with self._beside_the_step():
             host = self._connection.getsockname()[0]
-            self._group = open_group(self._store, int(not sending), 2, self._pool.device, host, _OPEN_S)
-            self._move(self._pool.new_zeros(1), _OPEN_S)  # NCCL only connects at the first transfer
+            rank = _SENDER if sending else _RECEIVER
+            self._group = open_group(self._store, rank, 2, self._pool.device, host, SET_UP_S)
+            self._move(self._pool.new_zeros(1), SET_UP_S)  # NCCL only connects at the first transfer
         self._store.finish()
         self._connection.settimeout(wire.TIMEOUT_S)
 
     def send(self, blocks: list[int]) -> None:
         with self._beside_the_step():
-            for batch in upload(blocks, torch.int64, self._pool.device).split(self._batch) if blocks else ():
+            for batch in staged_batches(blocks, self._pool):
                 self._move(self._pool.index_select(0, batch), wire.TIMEOUT_S)
 
     def receive(self, sources: list[int], targets: list[int]) -> None:
         with self._beside_the_step():
-            for batch in upload(targets, torch.int64, self._pool.device).split(self._batch) if targets else ():
+            for batch in staged_batches(targets, self._pool):
                 # Staged, so that a transfer which outlives its time-out cannot write into the pool.
                 staged = self._pool.new_empty(len(batch), self._pool.shape[1])
                 self._move(staged, wire.TIMEOUT_S)
@@ -61,12 +62,15 @@ class PairGroup(Transport):
         super().close()
 
     def _move(self, tensor: Tensor, timeout_s: float) -> None:
-        work = self._group.send([tensor], 1, 0) if self._sending else self._group.recv([tensor], 0, 0)
+        work = (
+            self._group.send([tensor], _RECEIVER, _TAG) if self._sending else self._group.recv([tensor], _SENDER, _TAG)
+        )
         deadline = time.monotonic() + timeout_s
         while tensor.is_cuda and not work.is_completed():  # NCCL would wait for a dead peer for ever
             if time.monotonic() > deadline:
                 raise wire.HandoffError(f"the peer was silent for {timeout_s:g} s")
             time.sleep(_POLL_S)
+        # Only now, as it makes the transfer stream wait too, which other peers' transfers share.
         work.wait(timedelta(seconds=timeout_s))
 
     def _beside_the_step(self) -> AbstractContextManager[None]:
@@ -80,7 +84,8 @@ class _ConnectionStore(torch.distributed.Store):  # type: ignore[misc]
         super().__init__()
         self._connection = connection
         self._values: dict[str, bytes] = {}
-        self._said_all = self._heard_all = False
+        self._said_all = False
+        self._heard_all = False
 
     def set(self, key: str, value: bytes) -> None:
         self._values[key] = bytes(value)

@@ -1,6 +1,7 @@
 """The prefill workers that this process pulls from."""
 
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -36,9 +37,11 @@ class Peers:
         """Gives the transport's name, or raises HandoffError."""
         with self._lock:
             place = replace(address, worker="")  # a worker that joins again has a new id, and the same connection
-            peer = self._peers.get(place) or self._peers.setdefault(place, _Peer(Receiver(self._config, address)))
+            if place not in self._peers:
+                self._peers[place] = _Peer(Receiver(self._config, address))
+            peer = self._peers[place]
             peer.worker = address.worker
-            peer.last_pull = peer.thread.submit(peer.receiver.pull, transfer, first_block, targets)
+            peer.last_pull = peer.thread.submit(peer.receiver.pull, transfer, first_block, targets, time.monotonic())
             return peer.last_pull
 
     def forget_the_gone(self) -> None:

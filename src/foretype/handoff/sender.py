@@ -29,11 +29,14 @@ class Sender:
     def __init__(
         self, config: HandoffConfig, host: str, port: int, run_dir: Path, on_taken: Callable[[str], None]
     ) -> None:
-        self._config, self._on_taken = config, on_taken
+        self._config = config
+        self._on_taken = on_taken
         self._offers: dict[str, list[int]] = {}  # single dict operations are atomic, which is all the locking needed
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
-        self._listeners = [listen(host, port, "--handoff-port"), _listen_locally(run_dir)]
-        self.address = Address("", host, self._listeners[0].getsockname()[1], self._listeners[1].getsockname())
+        tcp_listener = listen(host, port, "--handoff-port")
+        unix_listener = _listen_locally(run_dir)
+        self._listeners = [tcp_listener, unix_listener]
+        self.address = Address("", host, tcp_listener.getsockname()[1], unix_listener.getsockname())
         with config.memory.writing(config.memory.spare) as trial:
             trial[:] = secrets.token_bytes(len(trial))
             self._trial_digest = hashlib.sha256(trial).digest()
@@ -91,7 +94,8 @@ class Sender:
             self._slots.release()
 
     def _greet(self, connection: socket.socket) -> Transport:
-        config, challenge = self._config, secrets.token_bytes(wire.NONCE_BYTES)
+        config = self._config
+        challenge = secrets.token_bytes(wire.NONCE_BYTES)
         wire.send_frame(connection, wire.Challenge(challenge))
         hello = wire.receive_frame(connection, wire.Hello)
         if not hmac.compare_digest(hello.proof, wire.prove(config.secret, "receiver", challenge, hello.nonce)):

@@ -15,7 +15,8 @@ from foretype.kv.memory import BlockMemory, HostMemory
 
 class Transport(ABC):
     def __init__(self, connection: socket.socket, memory: BlockMemory) -> None:
-        self._connection, self._memory = connection, memory
+        self._connection = connection
+        self._memory = memory
 
     @abstractmethod
     def open(self, sending: bool) -> None:
@@ -32,12 +33,12 @@ class Transport(ABC):
 
 
 class Kind(NamedTuple):
-    where: str  # imported on first use, as some need torch
+    class_path: str  # imported on first use, as some need torch
     local: bool  # needs both workers on one host, and so runs over the sender's Unix socket
     devices: tuple[str, ...]  # of the memory that it can move
 
     def load(self) -> type[Transport]:
-        return pkgutil.resolve_name(f"foretype.handoff.{self.where}")  # type: ignore[no-any-return]
+        return pkgutil.resolve_name(f"foretype.handoff.{self.class_path}")  # type: ignore[no-any-return]
 
 
 TRANSPORTS = {  # the best first
