@@ -26,4 +26,6 @@ RUN if [ "$EXTRA" = worker ]; then \
         apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*; \
     fi \
     && pip install --no-cache-dir "$(echo /wheels/*.whl)[$EXTRA]"
+# Some clusters, such as GKE's, mount the driver here without telling the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001

@@ -2,6 +2,7 @@
 #
 # CUDA IPC needs both workers in one PID namespace, with one /dev/shm, and each able to see the other's card.
 # Replicas share one definition, and so one card. For another card, copy a worker's entry with another FORETYPE_DEVICE.
+# Workers on one card take turns unless MPS runs; see docs/gpu.md.
 
 x-gpu-worker: &gpu-worker
   build: {context: ., target: worker, args: {EXTRA: worker}}

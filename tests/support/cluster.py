@@ -31,9 +31,11 @@ def eventually(condition, seconds=60):
 @cache
 def can_run_redis_container():
     """An engine that answers is not enough: it may be unable to get the images."""
-    import docker
-    from testcontainers.core.config import testcontainers_config
-
+    try:
+        import docker
+        from testcontainers.core.config import testcontainers_config
+    except ImportError:
+        return False
     try:
         images = docker.from_env(timeout=5).images
         return all(images.list(name) or images.pull(name) for name in (REDIS_IMAGE, testcontainers_config.ryuk_image))

@@ -1,5 +1,7 @@
 """Finding GPUs, and sharing them and their memory out."""
 
+import ctypes
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +9,7 @@ from typing import NamedTuple
 from foretype.protocol.errors import StartupError
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+_OLDEST_CAPABILITY = (8, 0)  # Ampere, the oldest that Triton supports
 
 
 class Placement(NamedTuple):
@@ -18,9 +21,55 @@ def count_gpus() -> int:
     """torch is imported only where there is a driver, so that CPU workers run without it."""
     if not any(path.exists() for path in _DRIVERS) or find_spec("torch") is None:
         return 0
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # the cards are hidden, so the driver does not matter
+        return 0
     import torch
 
+    # Under too old a driver, torch either counts cards that it then cannot use, or only warns and counts none.
+    _require_driver_for(torch.version.cuda)
     return int(torch.cuda.device_count())
+
+
+def require_usable_gpu(device: int) -> None:
+    """Call it before anything else touches the card, as torch's own errors are tracebacks."""
+    import torch
+
+    _require_driver_for(torch.version.cuda)
+    try:
+        card = torch.cuda.get_device_properties(device)
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise StartupError(f"CUDA cannot start on GPU {device}: {reason}") from None
+    if (card.major, card.minor) < _OLDEST_CAPABILITY:
+        raise StartupError(
+            f"GPU {device} ({card.name}) has compute capability {card.major}.{card.minor}, and 8.0 (Ampere) or later "
+            "is needed; choose another --device, or --backend cpu"
+        )
+
+
+def _require_driver_for(torch_cuda: str | None) -> None:
+    """A driver runs every release of CUDA up to its own major version."""
+    driver = _driver_cuda_version()
+    if torch_cuda is None or driver is None:
+        return
+    major, minor = driver
+    if major < int(torch_cuda.partition(".")[0]):
+        raise StartupError(
+            f"the NVIDIA driver supports only CUDA {major}.{minor}, and torch was built for {torch_cuda}; "
+            f"update the driver, install a torch built for CUDA {major}, or give --backend cpu"
+        )
+
+
+def _driver_cuda_version() -> tuple[int, int] | None:
+    """None if there is no driver library. Asking does not initialize CUDA."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()  # 1000 * major + 10 * minor
+    if library.cuDriverGetVersion(ctypes.byref(version)) != 0:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def spread(workers: int, gpus: range, ranks: int, fraction: float) -> list[Placement]:
@@ -28,8 +77,8 @@ def spread(workers: int, gpus: range, ranks: int, fraction: float) -> list[Place
     groups = len(gpus) // ranks
     if not groups:
         raise StartupError(f"a worker needs {ranks} GPUs from --device {gpus.start} on, and there are {len(gpus)}")
-    sharers = [len(range(group, workers, groups)) for group in range(groups)]
-    return [Placement(gpus[each % groups * ranks], fraction / sharers[each % groups]) for each in range(workers)]
+    first_cards = [gpus[worker % groups * ranks] for worker in range(workers)]
+    return [Placement(card, fraction / first_cards.count(card)) for card in first_cards]
 
 
 def pool_bytes(total: int, free: int, own: int, fraction: float, workspace: int) -> int:
