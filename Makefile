@@ -1,4 +1,4 @@
-.PHONY: run test lint protos gpu-check
+.PHONY: run test lint protos gpu-check gpu-bundle
 
 run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
 	@scripts/setup run
@@ -22,4 +22,8 @@ protos:
 
 gpu-check:  ## Needs no network once `make test` or `scripts/setup test` has run.
 	@scripts/setup test
-	.venv/bin/python scripts/gpu_check.py $(ARGS)
+	PYTHONPATH=scripts .venv/bin/python -m gpu_check $(ARGS)
+
+gpu-bundle:  ## Pack gpu-check into gpu-bundle/, for a GPU machine with no network.
+	@scripts/setup test
+	PYTHONPATH=scripts .venv/bin/python -m gpu_check.bundle $(ARGS)

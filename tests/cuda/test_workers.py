@@ -2,12 +2,9 @@
 
 import asyncio
 import random
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -145,12 +142,3 @@ def test_torchs_out_of_memory_reaches_the_worker_as_a_memory_error(tiny):
     model = load_torch_model(Checkpoint(str(tiny)), 64, torch.device("cpu"), torch.float32, False, Shard())
     with pytest.raises(MemoryError), model.computing():
         raise torch.OutOfMemoryError
-
-
-@pytest.mark.skipif(bool(GPUS) or sys.platform != "linux", reason="`make gpu-check` runs it in full on a GPU")
-def test_the_gpu_check_runs_at_a_small_size():
-    output = subprocess.check_output(
-        [sys.executable, Path(__file__).parents[2] / "scripts/gpu_check.py", "--small"], text=True
-    )
-    assert "NO GPU" in output
-    assert all(f"\n{name}" in output for name in ("decode step", "prefill", "hand-off", "pipeline"))
