@@ -63,7 +63,7 @@ def running_cluster(
     decode: Placement = ON_THE_FIRST_CARD,
     **settings: Any,
 ) -> Iterator[Cluster]:
-    common = {
+    common: dict[str, Any] = {
         "model": f"generated={model}",
         "backend": "cuda",
         "step_tokens": size.step_tokens,

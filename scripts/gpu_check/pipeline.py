@@ -4,6 +4,7 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from foretype.client import Client
 from foretype.protocol.messages import Role
@@ -13,7 +14,7 @@ from gpu_check.report import Report
 from gpu_check.sizes import FULL, SMALL
 from support import checkpoints
 
-_SETTINGS = {"dtype": "float32", "kv_cache_tokens": 2048}
+_SETTINGS: dict[str, Any] = {"dtype": "float32", "kv_cache_tokens": 2048}
 _NEAR_TIE = 1e-3
 _FORGETTING_S = 60
 

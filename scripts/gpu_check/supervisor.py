@@ -33,7 +33,8 @@ def run_part(part: Part, results: Results, scratch: Path, seconds_left: float) -
 def _run(part: Part, results: Results, scratch: Path, deadline: float) -> int | None:
     """Its exit status, or None if it was stopped at the deadline."""
     size = "small" if results.small else "full"
-    command = [sys.executable, "-um", "gpu_check.child", part.name, part.function, size, results.folder, scratch]
+    command = [sys.executable, "-um", "gpu_check.child", part.name, part.function, size]
+    command += [str(results.folder), str(scratch)]
     # The part writes straight to the log, which we follow, so that nothing is lost if this process is killed.
     with results.log.open("ab", buffering=0) as log, results.log.open("rb") as unread:
         unread.seek(0, os.SEEK_END)
