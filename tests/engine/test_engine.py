@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foretype.protocol.messages import Priority, SamplingParams, StopConditions
@@ -51,6 +51,9 @@ def test_a_crowded_small_pool_changes_no_token(tiny, plain, overlap):
     engine = drafting_engine(tiny, overlap=overlap, blocks=9, max_running=5)
 
     @settings(max_examples=40)
+    @example(
+        shared=list(range(10, 50)), asks=[([own] * 20, 70, SamplingParams(), Priority.BATCH) for own in range(5, 10)]
+    )
     @given(
         shared=st.lists(tokens, max_size=90),
         asks=st.lists(

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -121,6 +121,7 @@ def test_removing_sequences_in_mid_step_changes_no_token_of_the_others(tiny):
     )
 
     @settings(max_examples=60)
+    @example([(9 + number, 60, Priority(2 - number // 2), 2 * number, 60) for number in range(6)], SamplingParams())
     @given(
         st.lists(asks, min_size=2, max_size=7), st.sampled_from([SamplingParams(), SamplingParams(frequency_penalty=1)])
     )

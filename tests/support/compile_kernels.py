@@ -81,5 +81,8 @@ if __name__ == "__main__":
     torch.Tensor.addmm_ = lambda self, *_: self
     launch_everything(QWEN, torch.bfloat16, False, (1, 300))
     launch_everything(QWEN3, torch.float16, True, (1, 40))
+    launch_everything(
+        QWEN | {"hidden_size": 128, "num_attention_heads": 2}, torch.bfloat16, True, (1,)
+    )  # split products
     launch_everything(BIGCODE, torch.bfloat16, False, (1,))
     fused.copy_rows(*[torch.zeros(2, 4096, dtype=torch.uint8), torch.zeros(1, dtype=torch.int64)] * 2)

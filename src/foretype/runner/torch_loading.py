@@ -22,7 +22,7 @@ from foretype.runner.cuda.graphs import buckets
 from foretype.runner.cuda.self_check import checked_runner
 from foretype.runner.host import HostRunner
 from foretype.runner.sizing import choose_backend
-from foretype.startup.gpus import pool_bytes
+from foretype.startup.gpus import pool_bytes, require_usable_gpu
 from foretype.startup.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,14 @@ def load_rank(
     device = torch.device("cuda", settings.device + rank) if on_gpu else torch.device("cpu")
     ranks = settings.tensor_parallel
     if on_gpu:
+        if name == "cuda":
+            require_usable_gpu(settings.device + rank)
         torch.cuda.set_device(device)
     torch.set_num_threads(settings.threads or max(torch.get_num_threads() // ranks, 1))
     group: Any = None
     if meeting:
         store = torch.distributed.FileStore(str(meeting), ranks)
-        group = open_group(store, rank, ranks, device, "127.0.0.1", _RANKS_PATIENCE_S)
+        group = open_group(store, rank, ranks, device, "127.0.0.1", _RANKS_PATIENCE_S, blocking=True)
 
     def least(value: int) -> int:
         """Of all ranks."""
@@ -88,6 +90,7 @@ def _dtype(settings: WorkerSettings, device: torch.device) -> torch.dtype:
         return getattr(torch, settings.dtype)
     if device.type != "cuda":
         return torch.float32
+    # Older cards have no bfloat16. Only the reference back end runs on them.
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 

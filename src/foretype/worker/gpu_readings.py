@@ -24,12 +24,12 @@ class GpuReadings:
         self.latest = Readings({}, {}, {})
         if not uuids:
             return
-        import pynvml
-
         try:
+            import pynvml
+
             pynvml.nvmlInit()
             handles = {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
-        except pynvml.NVMLError as error:
+        except Exception as error:  # NVML's errors have no class until it is imported
             log.warning("no GPU metrics, as NVML is not usable: %s", error)
             return
         self.latest = _read(pynvml, handles)

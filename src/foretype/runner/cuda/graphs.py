@@ -17,7 +17,7 @@ def buckets(step_tokens: int, sequences: int) -> list[int]:
 
 
 def is_mostly_prompt(rows: int, wanted: int) -> bool:
-    """Such a step is not replayed. A graph computes logits for all its rows, and its tiles suit decoding."""
+    """Such a step is not replayed, as a graph computes logits for all its rows."""
     return rows > SMALL_STEP and rows > _PROMPT_ROWS_PER_SAMPLE * wanted
 
 

@@ -67,8 +67,8 @@ class CudaRunner(Runner):
             self._sampler = sampling.Sampler(capacity.step_tokens, MAX_RULES, model.config.vocab_size, model.device)
             self.logits = torch.zeros(kept_logits, model.config.vocab_size, dtype=model.dtype, device=model.device)
             recorder = Recorder(model.device)
-            run_tokens = attention.run_tokens(model.config, is_large=False)
             for bucket in reversed(self.padded_sizes):
+                run_tokens = self._run_tokens(bucket)
                 self._staging.fill([], run_tokens, bucket)
                 staged = self._staging.view(bucket, bucket, bucket)
                 self._graphs[bucket] = recorder.record(partial(self._launch, staged, run_tokens))
@@ -112,12 +112,15 @@ class CudaRunner(Runner):
         rows = sum([len(span.tokens) + (span.start is None) for span in spans])
         bucket = next((size for size in self.padded_sizes if size >= rows), None)
         if bucket and not is_mostly_prompt(rows, wanted):
-            self._staging.fill(spans, attention.run_tokens(self.model.config, is_large=False), bucket)
+            self._staging.fill(spans, self._run_tokens(bucket), bucket)
             self._graphs[bucket]()
         else:
-            run_tokens = attention.run_tokens(self.model.config, is_large=rows > SMALL_STEP)
+            run_tokens = self._run_tokens(rows)
             runs = self._staging.fill(spans, run_tokens)
             self._launch(self._staging.view(rows, wanted, runs), run_tokens)
+
+    def _run_tokens(self, rows: int) -> int:
+        return attention.run_tokens(self.model.config, is_large=rows > SMALL_STEP)
 
     def _launch(self, staged: StagedStep, run_tokens: int) -> None:
         """All of a step's work on the device. Nothing here may read a value back, or it could not be recorded."""
