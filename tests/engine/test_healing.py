@@ -1,5 +1,7 @@
 """The spelling of a healed tail, and the scoring of a prompt, against transformers."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -79,19 +81,33 @@ def test_a_spelling_does_not_depend_on_drafts_the_batch_or_preemption(tiny, heal
     assert crowded.counters["accepted_tokens"]
 
 
-def test_a_step_that_went_on_from_the_wrong_spelling_is_ignored(tiny, healed):
+def scored_tokens(outputs):
+    return [pair for output in outputs for pair in zip(output.tokens, output.logprobs, strict=True)]
+
+
+def test_a_step_that_went_on_from_the_wrong_spelling_is_ignored_and_its_kv_computed_again(tiny):
     alone, ahead = make_engine(tiny, speculate=False), make_engine(tiny, overlap=True)
     ahead.step_timer.step_s, ahead.step_timer.token_s = 1.0, 1e-6
-    sampling, ignored = SamplingParams(repetition_penalty=1.3), 0
-    for cursor in range(1000, 1300):
-        sequence = add(ahead, healed(cursor, sampling=sampling))
-        steps = []
+    words = [token for token, piece in enumerate(alone.vocabulary.pieces) if len(piece) > 2 and piece[1:].isalpha()]
+    chance, ignored = random.Random(0), 0
+    for seed in range(200):
+        # Tails of several long tokens, where the model's own way and the tokenizer's spelling part.
+        spelling = chance.choices(words, k=chance.choice([1, 2, 3, 3, 3]))
+        fields = {"tail": alone.vocabulary.spell(spelling), "stem": spelling[:-1]}
+        # When hot, the model may take this unlikely letter, and lose to the drafted spelling at once.
+        letter = alone.vocabulary.pieces.index(alone.vocabulary.pieces[spelling[len(spelling) // 2]][:1])
+        sampling = SamplingParams(
+            chance.choice([0, 100]), seed=seed, repetition_penalty=1.3, logit_bias=((letter, -50),)
+        )
+        request = make_request(chance.choices(words, k=3), 6, sampling=sampling, logprobs=0, **fields)
+        add(ahead, request)
+        steps, outputs = [], []
         while ahead.batcher.sequences or ahead.in_flight:
-            steps.append(step(ahead))
+            steps.append(step(ahead, outputs))
         parts = [each.parts[0] for each in steps if each and each.parts]
         ignored += any(part.is_void for part in parts[:-1])
-        assert [sequence.tokens[len(sequence.request.prompt) :]] == generate(alone, healed(cursor, sampling=sampling))
-    assert 20 < ignored < 280
+        assert scored_tokens(outputs) == scored_tokens(outputs_of(alone, request))
+    assert 10 < ignored < 200
 
 
 def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed):

@@ -82,9 +82,9 @@ class Bench:
 
     def batches(self, worker):
         return [
-            [job.request.attempt for job in each.jobs]
+            [one.request.attempt for one in each.assignments]
             for each in self.sent[worker]
-            if isinstance(each, Microbatch) and each.jobs
+            if isinstance(each, Microbatch) and each.assignments
         ]
 
     def serve_one_by_one(self):

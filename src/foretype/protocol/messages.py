@@ -165,7 +165,7 @@ class Microbatch(Message):
     """Scheduler to worker."""
 
     epoch: str
-    jobs: list[Assignment]
+    assignments: list[Assignment] = field(name="jobs")
     backlog: int = 0  # this worker's part of the equally urgent requests that are still queued
 
 

@@ -68,7 +68,7 @@ class Worker(StepLoop, ABC):
             self._tombstones.add(message.attempt, self.link.now())
             self.cancel(message.attempt)
         elif isinstance(message, Microbatch):
-            for assignment in message.jobs:
+            for assignment in message.assignments:
                 self.take(assignment)
 
     @abstractmethod

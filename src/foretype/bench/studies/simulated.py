@@ -85,7 +85,7 @@ class SimulatedWorker:
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, Microbatch):
-            self._running += [(job.request, job.decode_worker) for job in message.jobs]
+            self._running += [(each.request, each.decode_worker) for each in message.assignments]
         elif isinstance(message, Offer):
             self._running.append((message.request, ""))
             self._progress.landed.append(message.request.attempt)
