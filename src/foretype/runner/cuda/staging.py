@@ -61,7 +61,7 @@ class Staging:
         runs = np.flatnonzero(index_in_span % run_tokens == 0)
         first_rules, first_samples = _number_samples(spans, len(wanted))
 
-        values_and_padding = (  # in the order of StagedStep
+        values_and_padding: tuple[tuple[np.ndarray, int], ...] = (  # in the order of StagedStep
             (tokens, 0),
             (starts[span_of_row] + index_in_span, 0),
             (continues[span_of_row], 0),
