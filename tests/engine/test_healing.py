@@ -5,13 +5,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
+from foretype.text.vocabulary import is_indentation
 from support import checkpoints
 from support.engines import add, answer_of, generate, make_engine, make_request, outputs_of, step
 
@@ -40,6 +41,7 @@ def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokeniz
     vocabulary = engine.vocabulary
 
     @settings(max_examples=60)
+    @example(589)
     @given(cursors)
     def check(cursor):
         request = healed(cursor)
@@ -54,7 +56,12 @@ def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokeniz
         rows = log_probabilities(oracle, request.prompt + request.stem)[len(request.prompt) - 1 :]
         for index, row in enumerate(rows):
             rest = request.tail[len(vocabulary.spell(request.stem[:index])) :]
-            assert chosen >= of_the_stem + max(row[vocabulary.starting_with(rest)], default=-np.inf) - 1e-3
+            covering = vocabulary.starting_with(rest)
+            if is_indentation(request.tail):  # which is deepened by 8 at most
+                covering = [
+                    token for token in covering if not vocabulary.pieces[token].startswith(rest + rest[-1:] * 9)
+                ]
+            assert chosen >= of_the_stem + max(row[covering], default=-np.inf) - 1e-3
             of_the_stem += row[request.stem[index]] if index < len(request.stem) else 0
 
     check()

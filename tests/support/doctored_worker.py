@@ -37,12 +37,13 @@ if __name__ == "__main__":
         return forward(self, spans, requests)
 
     if mode == "clumsy":
+        from foretype.handoff import receiver
         from foretype.handoff.peers import Peers
-        from foretype.handoff.receiver import Receiver
 
         pull, turns = Peers.pull, itertools.count()
         Peers.pull = lambda *arguments: pull(*arguments) if next(turns) % 2 else {}["unexpected"]
-        Receiver._exchange = lambda *_: {}["unexpected"]
+        assert receiver._exchange
+        receiver._exchange = lambda *_: {}["unexpected"]
 
     if mode == "ahead":
         from runners import OverlappingRunner
