@@ -17,7 +17,7 @@ from foretype.runner.host import HostRunner
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
-from support.engines import generate, make_request
+from support.engines import add, generate, make_request, step
 from support.runners import OverlappingRunner
 
 REGION_TOKENS = 350
@@ -86,3 +86,22 @@ def rewrite(tokenizer, device, edit, seed):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_rewrite_with_one_edited_line_takes_few_steps(tokenizer, device, edit, most):
     assert max(rewrite(tokenizer, device, edit, seed) for seed in range(8)) <= most
+
+
+def test_a_draft_keeps_its_limit_after_the_step_before_has_missed(tokenizer, monkeypatch):
+    # Hit rates stay high, as when other sequences' drafts hold in the same step.
+    monkeypatch.setattr("foretype.engine.draft_budget._first_hit_rate", lambda _: 1.0)
+    monkeypatch.setattr("foretype.engine.draft_budget._LEARNING_RATE", 0)
+    pieces = tokenizer.vocabulary.pieces
+    region = random.Random(0).sample([token for token in range(1000, 40_000) if b"\n" not in pieces[token]], 3000)
+    region[1520] = pieces.index(b"\n")  # the answer cuts this line short, so the copy is found again at once
+    prompt, answer = [*region, *region[:8]], region[8:1500] + region[1520:]
+    capacity = Capacity(8192, 2048, 4, 256)
+    engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(1.0, 1e-6))
+    engine.runner = OverlappingRunner(ScriptedBackend(prompt + answer, len(pieces)), capacity)
+    add(engine, make_request(prompt, stopping=StopConditions(len(answer), len(answer))))
+    drafts = []
+    while engine.batcher.sequences or engine.in_flight:
+        if planned := step(engine):
+            drafts += [len(part.draft) for part in planned.parts]
+    assert max(drafts) == 256

@@ -78,7 +78,7 @@ class Planner:
                 ahead = common_length(before.draft, proposal.tokens) + 1
             sequence.proposal = proposal
             sequences.append(sequence)
-            proposals.append((proposal.kinds, ahead))
+            proposals.append((proposal.kinds[: ahead + limits.longest], ahead))
         lengths = self._budget.lengths(proposals, rows)
         return {
             sequence: sequence.proposal.tokens[ahead : ahead + length]
