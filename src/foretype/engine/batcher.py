@@ -178,7 +178,7 @@ class Batcher:
         if will_end or transcript.finish or not self._features.decodes:
             return 0
         # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
-        furthest = len(sequence.tokens) + len(part.draft) + 1
+        furthest = sequence.furthest
         return int(furthest < sequence.longest and self._pool.grow(sequence.table, furthest))
 
     def _preempt(self, sequence: Sequence) -> None:

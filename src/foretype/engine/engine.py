@@ -19,7 +19,7 @@ from foretype.text.vocabulary import Vocabulary
 
 
 class Engine:
-    """A step may be planned while one other is in flight. Sequences may be removed at any time."""
+    """While one step is in flight, sequences may be added or removed, and the next step planned."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ class Planner:
         for sequence, count in batch.items():
             before = sequence.in_flight
             if before and before.reaches_end:
-                part, span = self._continue_on_device(sequence, before, drafts[sequence])
+                part, span = self._continue_on_device(sequence, drafts[sequence])
             else:
                 part, span = self._from_known_tokens(sequence, count, drafts.get(sequence))
             _note_slot_changes(plan, sequence, span)
@@ -85,11 +85,11 @@ class Planner:
             for sequence, (_, ahead), length in zip(sequences, proposals, lengths, strict=True)
         }
 
-    def _continue_on_device(self, sequence: Sequence, before: Part, draft: list[int]) -> tuple[Part, SlotSpan]:
+    def _continue_on_device(self, sequence: Sequence, draft: list[int]) -> tuple[Part, SlotSpan]:
         """The running step samples this span's first token. Its healing, if any, is assumed to end there."""
         assert sequence.table
         if draft:
-            furthest = len(sequence.tokens) + len(before.draft) + 1
+            furthest = sequence.furthest
             draft = draft[: sequence.longest - furthest]
             if not self._pool.grow(sequence.table, furthest + len(draft)):
                 draft = []

@@ -76,6 +76,12 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def furthest(self) -> int:
+        """How long `tokens` will be after the step in flight, if all of its draft holds."""
+        assert self.in_flight
+        return len(self.tokens) + len(self.in_flight.draft) + 1
+
     def disown_step(self) -> None:
         """Whatever the step in flight gives for this sequence will be ignored."""
         if self.in_flight:

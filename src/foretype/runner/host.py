@@ -76,7 +76,7 @@ class HostRunner(Runner):
 
 def _sample_requests(slot: _Slot, span: SlotSpan, end: int) -> list[list[SampleRequest]]:
     setup = slot.setup
-    rules_by_row = span.rules or [[SampleRule(None, setup.alternatives)]] * span.wanted
+    rules_by_row = span.rules_by_row(setup)
 
     def request(rule: SampleRule, length: int) -> SampleRequest:
         sampling = replace(setup.sampling, temperature=0) if rule.greedy else setup.sampling

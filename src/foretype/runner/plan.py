@@ -71,6 +71,10 @@ class SlotSpan(Struct, array_like=True):
     wanted: int  # how many of its last rows are sampled
     rules: list[list[SampleRule]] | None = None  # for each of those rows; None for one ordinary sample from each
 
+    def rules_by_row(self, setup: SlotSetup) -> list[list[SampleRule]]:
+        """With the ordinary samples spelled out."""
+        return self.rules or [[SampleRule(None, setup.alternatives)]] * self.wanted
+
 
 class StepPlan(Struct):
     """A runner applies the copies, setups and updates first, and keeps them even if the step then fails."""

@@ -27,7 +27,6 @@ from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Message, Priority, Request, SamplingParams, StopConditions, encode
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
-from foretype.runner.cuda.graphs import is_mostly_prompt
 from foretype.runner.cuda.sleeping import STEP_S, TOKEN_S, SleepingRunner
 from foretype.startup.service import freeze_heap
 from foretype.text.prompt import text_prompt
@@ -102,7 +101,7 @@ class _MeasuredLoop(StepLoop):
         if step is None:
             return None
         wanted = sum(part.wanted for part in step.parts)
-        if step.tokens > self.runner.padded_sizes[-1] or is_mostly_prompt(step.tokens, wanted):
+        if not self.runner.graph_for(step.tokens, wanted):
             self.engine.counters["without_graph"] += 1
         if self._cached == len(self._scripts):
             self._steps += 1

@@ -91,6 +91,12 @@ class CudaRunner(Runner):
         }
         return StepResult(step.tokens.tolist(), logprobs, lambda row: rankings[row].copy())
 
+    def graph_for(self, rows: int, wanted: int) -> int | None:
+        """The size of the graph that replays such a step. None if it is launched piece by piece."""
+        if is_mostly_prompt(rows, wanted):
+            return None
+        return next((size for size in self.padded_sizes if size >= rows), None)
+
     def _queue(self, plan: StepPlan) -> _InFlight:
         for source, target in plan.block_copies:
             self.memory.copy(source, target)
@@ -110,8 +116,7 @@ class CudaRunner(Runner):
 
     def _start(self, spans: list[SlotSpan], wanted: int) -> None:
         rows = sum([len(span.tokens) + (span.start is None) for span in spans])
-        bucket = next((size for size in self.padded_sizes if size >= rows), None)
-        if bucket and not is_mostly_prompt(rows, wanted):
+        if bucket := self.graph_for(rows, wanted):
             self._staging.fill(spans, self._run_tokens(bucket), bucket)
             self._graphs[bucket]()
         else:
@@ -157,7 +162,7 @@ class CudaRunner(Runner):
             if span.rules is None and setup.alternatives is None:
                 samples += span.wanted
                 continue
-            rules_by_row = span.rules or [[SampleRule(None, setup.alternatives)]] * span.wanted
+            rules_by_row = span.rules_by_row(setup)
             for rule in (rule for rules in rules_by_row for rule in rules):
                 if rule.alternatives is not None:
                     reports.append(_Report(samples, rule.alternatives, setup.sampling.reports_filtered))
