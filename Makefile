@@ -1,4 +1,4 @@
-.PHONY: run test lint protos gpu-check gpu-bundle
+.PHONY: run test test-containers lint protos gpu-check gpu-bundle
 
 run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
 	@scripts/setup run
@@ -6,7 +6,11 @@ run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode
 
 test:
 	@scripts/setup test
-	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not containers" $(ARGS)
+
+test-containers:  ## Build the images, and test them under Compose.
+	@scripts/setup test
+	.venv/bin/pytest -m containers $(ARGS)
 
 lint:
 	@scripts/setup test

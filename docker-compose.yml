@@ -3,6 +3,7 @@ name: foretype
 
 x-environment: &environment
   FORETYPE_REDIS_URL: redis://redis:6379
+  FORETYPE_REDIS_PASSWORD_FILE: /run/redis/password
   FORETYPE_MODEL: ${FORETYPE_MODEL:-HuggingFaceTB/SmolLM2-135M}
   FORETYPE_METRICS_HOST: 0.0.0.0
   FORETYPE_METRICS_PORT: "9100"
@@ -15,7 +16,7 @@ x-health: &health
   start_period: 15m  # the first start downloads the model
 
 x-service: &service
-  build: {context: ., target: slim}
+  build: {context: ., target: slim, args: {IMAGE_PREFIX: "${FORETYPE_IMAGE_PREFIX:-}"}}
   environment: *environment
   healthcheck: *health
   depends_on: {redis: {condition: service_healthy}}
@@ -25,21 +26,23 @@ x-service: &service
 
 x-worker: &worker
   <<: *service
-  build: {context: ., target: worker, args: {EXTRA: cpu}}
+  build: {context: ., target: worker, args: {IMAGE_PREFIX: "${FORETYPE_IMAGE_PREFIX:-}", EXTRA: cpu}}
   environment:
     <<: *environment
     FORETYPE_HANDOFF_HOST: auto
     FORETYPE_RUN_DIR: /run/foretype
   # In the run folder, workers find the cluster's secret and each other's memory, and share out the cores.
-  volumes: [models:/cache, run:/run/foretype]
+  volumes: [models:/cache, run:/run/foretype, redis-password:/run/redis:ro]
 
 services:
   redis:
-    image: redis:7.4-alpine
-    # Entries hold source code, and nothing in Redis has to survive, so nothing goes to disk.
-    command: [redis-server, --bind, 0.0.0.0, --port, "6379", --save, "", --appendonly, "no", --maxmemory, 1gb]
-    healthcheck: {test: [CMD, redis-cli, ping], interval: 2s}
+    image: ${FORETYPE_IMAGE_PREFIX:-}library/redis:7.4-alpine
+    entrypoint: [start-redis]  # a `command` adds flags for redis-server
+    user: redis
+    volumes: [./deploy/compose/redis:/usr/local/sbin:ro, redis-password:/data]
+    healthcheck: {test: [CMD, redis-cli, -e, ping], interval: 2s}
     restart: unless-stopped
+    cap_drop: [ALL]
 
   gateway:
     <<: *service
@@ -51,7 +54,7 @@ services:
       FORETYPE_HTTP_PORT: "8000"
       FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
       FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
-    volumes: [models:/cache, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
+    volumes: [models:/cache, redis-password:/run/redis:ro, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
     healthcheck:
       <<: *health
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health', timeout=2)"]
@@ -59,6 +62,7 @@ services:
   scheduler:
     <<: *service
     command: [scheduler]
+    volumes: [redis-password:/run/redis:ro]
 
   prefill-worker:
     <<: *worker
@@ -69,21 +73,23 @@ services:
     command: [decode-worker]
 
   proxy:
-    image: nginxinc/nginx-unprivileged:1.28-alpine
-    volumes: [./deploy/compose/nginx.conf:/etc/nginx/nginx.conf:ro]
-    ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
+    image: ${FORETYPE_IMAGE_PREFIX:-}library/haproxy:3.0-alpine
+    volumes: [./deploy/compose/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
+    ports: ["127.0.0.1:${FORETYPE_HTTP_PORT:-8000}:8000", "127.0.0.1:${FORETYPE_GRPC_PORT:-50051}:50051"]
     healthcheck: {test: [CMD, wget, -qO-, "http://127.0.0.1:8000/health"], interval: 10s, start_period: 15m}
     restart: unless-stopped
+    stop_grace_period: 35s
+    cap_drop: [ALL]
 
   prometheus:
     profiles: [monitoring]
-    image: prom/prometheus:v3.5.0
+    image: ${FORETYPE_IMAGE_PREFIX:-}prom/prometheus:v3.5.0
     volumes: [./deploy/monitoring:/etc/prometheus:ro]
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:
     profiles: [monitoring]
-    image: grafana/grafana:12.1.0
+    image: ${FORETYPE_IMAGE_PREFIX:-}grafana/grafana:12.1.0
     environment: {GF_AUTH_ANONYMOUS_ENABLED: "true", GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"}
     volumes:
       - ./deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/foretype.yml:ro
@@ -94,3 +100,4 @@ services:
 volumes:
   models:
   run:
+  redis-password:

@@ -5,7 +5,7 @@
 # Workers on one card take turns unless MPS runs; see docs/gpu.md.
 
 x-gpu-worker: &gpu-worker
-  build: {context: ., target: worker, args: {EXTRA: worker}}
+  build: {args: {EXTRA: worker}}
   pid: service:namespaces
   ipc: service:namespaces
   environment:
@@ -19,7 +19,7 @@ x-gpu-worker: &gpu-worker
 
 services:
   namespaces:  # only holds them, so that either worker can restart
-    build: {context: ., target: slim}
+    build: {context: ., target: slim, args: {IMAGE_PREFIX: "${FORETYPE_IMAGE_PREFIX:-}"}}
     entrypoint: [sleep, infinity]
     init: true
     ipc: shareable

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cpu.cores import usable_cores
+from foretype.startup.resources import usable_cores
 from support.cluster import eventually
 from support.engines import make_backend
 

@@ -7,7 +7,6 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager
-from functools import cache
 
 import redis
 
@@ -15,8 +14,7 @@ from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
-
-REDIS_IMAGE = "redis:7.0-alpine"
+from support.containers import redis_container, redis_image
 
 
 def eventually(condition, seconds=60):
@@ -26,29 +24,6 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, f"never came true: {condition}"
         time.sleep(0.03)
     return result
-
-
-@cache
-def can_run_redis_container():
-    """An engine that answers is not enough: it may be unable to get the images."""
-    try:
-        import docker
-        from testcontainers.core.config import testcontainers_config
-    except ImportError:
-        return False
-    try:
-        images = docker.from_env(timeout=5).images
-        return all(images.list(name) or images.pull(name) for name in (REDIS_IMAGE, testcontainers_config.ryuk_image))
-    except (docker.errors.DockerException, OSError):
-        return False
-
-
-@contextmanager
-def redis_container():
-    from testcontainers.redis import RedisContainer
-
-    with RedisContainer(REDIS_IMAGE).with_command('redis-server --save "" --appendonly no') as container:
-        yield f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}"
 
 
 class Reply:
@@ -174,8 +149,8 @@ class Cluster:
 def running_cluster(own_redis=False, start=True, **settings):
     """`own_redis` is for tests that restart or configure it, and so need it as a local process."""
     with ExitStack() as cleanup:
-        if not own_redis and can_run_redis_container():
-            settings["redis_url"] = cleanup.enter_context(redis_container())
+        if not own_redis and "redis_url" not in settings and redis_image():
+            _, settings["redis_url"] = cleanup.enter_context(redis_container())
         log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
         # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.
         defaults = {"lease_s": 10}

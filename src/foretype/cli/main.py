@@ -67,7 +67,7 @@ def complete(
 
 
 @app.command()
-@with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_ca"))
+@with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_password_file", "redis_ca"))
 def status(
     settings: ServiceSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -80,7 +80,7 @@ def status(
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-@with_settings(ServiceSettings, only=("redis_url", "redis_password"))
+@with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_password_file"))
 def redis_cli(
     settings: ServiceSettings, arguments: Annotated[list[str] | None, typer.Argument(help="For redis-cli.")] = None
 ) -> None:

@@ -1,16 +1,20 @@
 """The runner for the CPU kernels. It shares the host's cores with the other workers there, through their board."""
 
+import logging
 import threading
 import time
 
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cpu.backend import CpuBackend
-from foretype.kernels.cpu.cores import CoreBoard, usable_cores
+from foretype.kernels.cpu.cores import CoreBoard
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import Role
 from foretype.runner.host import HostRunner
 from foretype.runner.plan import StepPlan
+from foretype.startup.resources import usable_cores
 from foretype.startup.settings import WorkerSettings, private_folder
+
+log = logging.getLogger(__name__)
 
 _RENEW_S = 0.2
 
@@ -49,5 +53,6 @@ class CpuRunner(HostRunner):
 def load_cpu_runner(settings: WorkerSettings, role: Role, checkpoint: Checkpoint, capacity: Capacity) -> CpuRunner:
     board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
     threads = settings.threads or usable_cores()
+    log.info("computing with up to %d thread(s)", threads)
     backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.quantize == "int8")
     return CpuRunner(backend, capacity, board)

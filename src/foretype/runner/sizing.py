@@ -1,8 +1,7 @@
 """Which back end a worker runs, and how large its steps and its pool are."""
 
+import logging
 import os
-from contextlib import suppress
-from pathlib import Path
 
 from foretype.kernels.backend import Capacity
 from foretype.kv import BLOCK_TOKENS, blocks_for
@@ -10,7 +9,10 @@ from foretype.model.config import ModelConfig
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
 from foretype.startup.gpus import count_gpus
+from foretype.startup.resources import usable_memory
 from foretype.startup.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_TOKENS = 1 << 20
 
@@ -33,22 +35,29 @@ def choose_backend(settings: WorkerSettings) -> tuple[str, bool]:
 def plan_capacity(settings: WorkerSettings, role: Role, config: ModelConfig, on_gpu: bool) -> Capacity:
     """On a GPU, the default pool is set again once the weights are on the card."""
     context = min(settings.max_context or config.context, config.context)
-    if settings.kv_cache_tokens:
-        tokens = settings.kv_cache_tokens
-        context = min(context, tokens)  # any one request must fit
-    else:
-        token_bytes = 2 * 4 * config.layers * config.kv_heads * config.head_dim
-        tokens = max(min(_host_pool_bytes(role) // token_bytes, _MOST_DEFAULT_TOKENS), context + BLOCK_TOKENS)
+    tokens = settings.kv_cache_tokens or _default_pool_tokens(role, config, context, on_gpu)
+    context = min(context, tokens)  # any one request must fit
     sequences = settings.max_running or (256 if on_gpu else 32)
     step_tokens = max(settings.step_tokens or (2048 if on_gpu else 128), sequences)
     return Capacity(context, step_tokens, sequences, blocks_for(tokens), shareable=role is Role.PREFILL)
 
 
-def _host_pool_bytes(role: Role) -> int:
-    """Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off."""
-    if role is Role.PREFILL:
-        return 256 << 20
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(memory // 5, 4 << 30)
+def _default_pool_tokens(role: Role, config: ModelConfig, context: int, on_gpu: bool) -> int:
+    memory = usable_memory()
+    token_bytes = 2 * 4 * config.layers * config.kv_heads * config.head_dim
+    # Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off.
+    pool_bytes = min(memory // 5, 256 << 20 if role is Role.PREFILL else 4 << 30)
+    tokens = min(pool_bytes // token_bytes, _MOST_DEFAULT_TOKENS)
+    # Pages are committed as they are first written. So a pool that does not fit would start well, and have the worker
+    # killed once its cache has filled.
+    most_tokens = max(memory // 3 // token_bytes, BLOCK_TOKENS)
+    if not on_gpu and most_tokens < context:
+        log.warning(
+            "a third of this worker's %d MiB of memory holds only %d tokens of KV, so that is its context, and not %d; "
+            "give it more memory, or set --kv-cache-tokens",
+            memory >> 20,
+            most_tokens,
+            context,
+        )
+        return most_tokens
+    return max(tokens, context + BLOCK_TOKENS)

@@ -23,6 +23,7 @@ from foretype.runner.cuda.self_check import checked_runner
 from foretype.runner.host import HostRunner
 from foretype.runner.sizing import choose_backend
 from foretype.startup.gpus import pool_bytes, require_usable_gpu
+from foretype.startup.resources import usable_cores
 from foretype.startup.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def load_rank(
         if name == "cuda":
             require_usable_gpu(settings.device + rank)
         torch.cuda.set_device(device)
-    torch.set_num_threads(settings.threads or max(torch.get_num_threads() // ranks, 1))
+    torch.set_num_threads(settings.threads or max(min(torch.get_num_threads(), usable_cores()) // ranks, 1))
     group: Any = None
     if meeting:
         store = torch.distributed.FileStore(str(meeting), ranks)

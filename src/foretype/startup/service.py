@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,6 +30,9 @@ class Service(Protocol):
 
 
 def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
+    if os.getpid() == 1:
+        # A container's first process ignores a signal that it has no handler for. It could not be stopped while loading.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     start_logging(name, settings)
     start_tracing(name, settings)
     asyncio.run(check_redis(settings, may_be_away=True))

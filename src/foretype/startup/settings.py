@@ -3,9 +3,9 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from foretype.model.spec import DEFAULT_MODEL
@@ -46,6 +46,7 @@ class ServiceSettings(Settings):
     redis_password: SecretStr | None = Field(
         None, description="Redis's password, if it is not in the address. `up` makes one up."
     )
+    redis_password_file: Path | None = Field(None, description="A file that holds it, such as a mounted secret.")
     redis_ca: Path | None = Field(None, description="CA certificate that rediss:// trusts.")
     lease_s: float = Field(2.0, ge=0.5, description="Seconds without a heartbeat before this process counts as dead.")
     drain_s: float = Field(30.0, ge=0, description="Seconds that SIGTERM waits for running requests.")
@@ -53,6 +54,15 @@ class ServiceSettings(Settings):
     log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal, else JSON.")
     otlp_endpoint: str = Field("", description="OTLP/HTTP collector that traces go to. Default: no tracing.")
     trace_share: float = Field(1.0, ge=0, le=1, description="Share of requests traced, unless the client decides.")
+
+    @model_validator(mode="after")
+    def _read_password_file(self) -> Self:
+        if self.redis_password_file and not self.redis_password:
+            try:
+                self.redis_password = SecretStr(self.redis_password_file.read_text().strip())
+            except (OSError, UnicodeDecodeError) as error:
+                raise StartupError(f"cannot read --redis-password-file: {error}") from None
+        return self
 
 
 class ModelSettings(ServiceSettings):
@@ -128,7 +138,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
         None,
         ge=2,
         description="Size of the KV pool. Default: on a GPU, what is free; else a fifth of the memory, up to 4 GiB "
-        "(decode), or 256 MiB (prefill), and at least one context.",
+        "(decode) or 256 MiB (prefill), and one context if that fits in a third.",
     )
     max_running: int | None = Field(
         None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU."

@@ -1,7 +1,6 @@
 """The board on which a host's workers say how urgently they need its cores. Kernels read it between operations."""
 
 import fcntl
-import math
 import mmap
 import os
 import time
@@ -10,25 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from foretype.startup.resources import allowed_cores, cpu_quota
+
 SLOTS = 32
 SLOT_BYTES = 64
 _CLAIM, _RENEWED_NS, _PROMPTS, _PROMPT_US = range(4)  # a slot's words; the claim is 0 when idle
 DECODE_BIT = 1
 _STALE_NS = 2_000_000_000
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(_allowed_cores())
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return cores
-
-
-def _allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 class CoreBoard:
@@ -68,8 +55,9 @@ class CoreBoard:
 
     @staticmethod
     def _join(folder: Path) -> tuple[mmap.mmap, int] | None:
-        # Workers pinned to other cores are no rivals. The descriptor stays open: its lock is the hold on the slot.
-        name = f"cores-{zlib.crc32(str(_allowed_cores()).encode()):08x}"
+        # Workers that are pinned to other cores, or that have a CPU quota of their own, are no rivals: if this one
+        # stood back, they could not use its share. The descriptor stays open: its lock is the hold on the slot.
+        name = f"cores-{zlib.crc32(str((allowed_cores(), cpu_quota())).encode()):08x}"
         descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o600)
         os.ftruncate(descriptor, SLOTS * SLOT_BYTES)
         buffer = mmap.mmap(descriptor, SLOTS * SLOT_BYTES)
