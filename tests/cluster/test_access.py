@@ -212,7 +212,9 @@ def test_tls_everywhere_and_a_redis_password(tiny, tmp_path, reserve_port):
         options = [*tls, "--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"]
         cluster.stack.group.spawn("redis", [find_redis_server(), *map(str, options)])
         secured = {"redis_url": f"rediss://127.0.0.1:{port}", "redis_ca": cert}
-        for service in ("gateway", "scheduler", "decode-worker"):
+        (tmp_path / "password").write_text("hunter2\r\n")
+        cluster.stack.spawn("gateway", redis_password_file=tmp_path / "password", **secured)
+        for service in ("scheduler", "decode-worker"):
             cluster.stack.spawn(service, redis_password="hunter2", **secured)
         cluster.stack.spawn("scheduler", redis_password="wrong", **secured)
 
@@ -232,3 +234,9 @@ def test_tls_everywhere_and_a_redis_password(tiny, tmp_path, reserve_port):
         assert refusal(cluster.address, None).code.name == "UNAVAILABLE"
         eventually(lambda: "refused the password" in cluster.log())
         assert "hunter2" not in cluster.log()
+
+
+def test_a_password_file_that_cannot_be_read_is_named(tmp_path):
+    result = foretype("status", "--redis-password-file", tmp_path / "missing")
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert "--redis-password-file" in result.stderr and "No such file" in result.stderr

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import socket
 import sys
 import time
 from collections import Counter
@@ -113,7 +114,10 @@ def _queue_table(queues: list[dict[str, Any]]) -> Table:
 
 
 def _worker_table(workers: list[dict[str, Any]]) -> Table:
-    table = _table("Worker", "Pid", "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs", title="Workers")
+    # In containers every pid is 1, while the host's name is that of the container or pod.
+    place = "pid" if all(worker["host"] == socket.gethostname() for worker in workers) else "host"
+    headings = (place.title(), "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs")
+    table = _table("Worker", *headings, title="Workers")
     for worker in workers:
         counters = Counter(worker["counters"])
         blocks = worker["kv_blocks"]
@@ -122,7 +126,7 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
         _add_row(
             table,
             _label(worker),
-            *(worker[field] for field in ("pid", "running", "waiting")),
+            *(worker[field] for field in (place, "running", "waiting")),
             f"{worker['kv_blocks_in_use']}/{blocks}",
             f"{worker['kv_blocks_cached'] / blocks:.0%}",
             f"{counters['cached_tokens'] / prompt_tokens:.0%}" if prompt_tokens else "-",

@@ -31,7 +31,7 @@ class Service(Protocol):
 
 def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
     if os.getpid() == 1:
-        # A container's first process ignores a signal that it has no handler for. It could not be stopped while loading.
+        # A container's first process ignores signals that it has no handler for, and ours come only after loading.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     start_logging(name, settings)
     start_tracing(name, settings)

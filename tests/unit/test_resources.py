@@ -1,0 +1,76 @@
+"""Limits as the two versions of cgroups show them, and the pools that follow from them."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from foretype.kv import BLOCK_TOKENS
+from foretype.protocol.messages import Role
+from foretype.runner import sizing
+from foretype.startup import resources
+from foretype.startup.settings import WorkerSettings
+
+GIB = 1 << 30
+V1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n0::/"
+
+
+@pytest.fixture(autouse=True)
+def a_large_host(monkeypatch):
+    monkeypatch.setattr(resources, "allowed_cores", lambda: list(range(64)))
+    monkeypatch.setattr(resources.os, "sysconf", {"SC_PHYS_PAGES": 64 * GIB // 4096, "SC_PAGE_SIZE": 4096}.get)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores", "memory"),
+    [
+        ("0::/", {"cpu.max": "150000 100000", "memory.max": GIB}, 1.5, GIB),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, None, 64 * GIB),
+        ("0::/", {"cpu.max": "6400000 100000", "memory.max": 99 * GIB}, None, 64 * GIB),
+        (
+            "0::/pod/box",
+            {"pod/cpu.max": "2 1", "pod/box/cpu.max": "4 1", "pod/memory.max": GIB, "pod/box/memory.max": "max"},
+            2,
+            GIB,
+        ),
+        (
+            V1,
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": 3,
+                "cpu,cpuacct/cpu.cfs_period_us": 1,
+                "memory/memory.limit_in_bytes": GIB,
+            },
+            3,
+            GIB,
+        ),
+        (
+            V1,
+            {
+                "cpu,cpuacct/docker/abc/cpu.cfs_quota_us": -1,
+                "cpu,cpuacct/docker/abc/cpu.cfs_period_us": 1,
+                "memory/docker/abc/memory.limit_in_bytes": 2**63 - 4096,
+            },
+            None,
+            64 * GIB,
+        ),
+        (None, {}, None, 64 * GIB),
+    ],
+    ids=["v2", "v2 unlimited", "above the host", "a parent's limit", "v1 in Docker", "v1 unlimited", "not Linux"],
+)
+def test_limits(tmp_path, membership, files, cores, memory):
+    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    for name, value in (files | ({"proc/self/cgroup": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    quota = resources.cpu_quota(tmp_path)
+    assert (quota and quota.cores, resources.usable_memory(tmp_path)) == (cores, memory)
+
+
+@pytest.mark.parametrize("role", [Role.PREFILL, Role.DECODE])
+@pytest.mark.parametrize("mib", [256, 700, 1024, 1100, 2048, 8192, 65536])
+def test_a_default_pool_fits_the_memory_and_holds_the_context_that_is_offered(monkeypatch, role, mib):
+    monkeypatch.setattr(sizing, "usable_memory", lambda: mib << 20)
+    config, block_bytes = SimpleNamespace(context=8192, layers=30, kv_heads=3, head_dim=64), 46_080 * BLOCK_TOKENS
+    capacity = sizing.plan_capacity(WorkerSettings(), role, config, on_gpu=False)
+    assert (capacity.blocks - 1) * block_bytes <= (mib << 20) / 3
+    assert capacity.context <= capacity.blocks * BLOCK_TOKENS and (capacity.context == 8192) == (mib >= 1100)
+    assert sizing.plan_capacity(WorkerSettings(), role, config, on_gpu=True).context == 8192
