@@ -1,6 +1,7 @@
 """When a request is refused, and what its client is told. One that would be late is refused before it is computed."""
 
 import math
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from foretype.protocol.errors import Fault
@@ -10,17 +11,29 @@ from foretype_scheduler import estimates
 from foretype_scheduler.deployments import Deployment
 from foretype_scheduler.routing import Route
 from foretype_scheduler.scheduled_request import ScheduledRequest, Work
+from foretype_scheduler.waits import Delay
 
 # Factors on estimated times.
 MARGIN = 1.25  # requests that are admitted later will slow this one down too
 RECHECK_MARGIN = 1 / MARGIN  # a request that has been admitted is refused only if it will clearly be late
 
 
+class Reason(StrEnum):
+    """A label for metrics and logs."""
+
+    QUEUE_FULL = auto()
+    WOULD_BE_LATE = auto()
+    DEADLINE = auto()
+    QUEUE_TIMEOUT = auto()
+
+
 class Refusal(NamedTuple):
-    reason: str  # a label for metrics and logs
+    reason: Reason
     text: str  # for the client
     retry_after_s: float | None
     fault: Fault = Fault.OVERLOADED
+    delay_on_route: Delay = Delay()  # that it would have met on its workers, if there was room for it
+    is_shortage: bool = True  # whether more workers would have helped
 
 
 def expires_at(scheduled: ScheduledRequest, settings: SchedulerSettings) -> float:
@@ -33,13 +46,14 @@ def expires_at(scheduled: ScheduledRequest, settings: SchedulerSettings) -> floa
 
 def expired(request: Request, settings: SchedulerSettings, now: float) -> Refusal:
     if request.deadline and request.deadline <= now:
-        return Refusal("deadline", "the deadline passed while the request was queued", None, Fault.DEADLINE)
-    return Refusal("queue_timeout", f"no worker had room within {settings.max_queue_wait_s:g} s", settings.aging_s)
+        return Refusal(Reason.DEADLINE, "the deadline passed while the request was queued", None, Fault.DEADLINE)
+    text = f"no worker had room within {settings.max_queue_wait_s:g} s"
+    return Refusal(Reason.QUEUE_TIMEOUT, text, settings.aging_s)
 
 
 def queue_full(scheduled: ScheduledRequest, deployment: Deployment, settings: SchedulerSettings, now: float) -> Refusal:
     wait_s = estimates.seconds_from_backlog(scheduled, Work(), deployment.decoders, deployment.prefillers, now)
-    return Refusal("queue_full", f"the queue is full, with {settings.max_queue} requests", wait_s)
+    return Refusal(Reason.QUEUE_FULL, f"the queue is full, with {settings.max_queue} requests", wait_s)
 
 
 def check_waiting(scheduled: ScheduledRequest, deployment: Deployment, margin: float, now: float) -> Refusal | None:
@@ -59,7 +73,11 @@ def check_route(scheduled: ScheduledRequest, route: Route, now: float) -> Refusa
         return None
     if _is_idle(route, request.priority):
         return None  # try it whatever the estimate: it delays nobody, and the next keystroke will find its KV
-    return _if_late(estimates.seconds_on_route(scheduled, route) * MARGIN, request.deadline - now)
+    refusal = _if_late(estimates.seconds_on_route(scheduled, route) * MARGIN, request.deadline - now)
+    if refusal is None:
+        return None
+    in_time_alone = estimates.seconds_alone(scheduled, route) * MARGIN <= request.deadline - scheduled.arrived_at
+    return refusal._replace(delay_on_route=estimates.delay_on_route(scheduled, route), is_shortage=in_time_alone)
 
 
 def _is_idle(route: Route, priority: int) -> bool:
@@ -70,4 +88,4 @@ def _if_late(needed_s: float, left_s: float) -> Refusal | None:
     if needed_s <= left_s:
         return None
     text = f"the answer would take about {needed_s * 1000:.0f} ms, and the deadline is in {left_s * 1000:.0f} ms"
-    return Refusal("would_be_late", text, needed_s - left_s)
+    return Refusal(Reason.WOULD_BE_LATE, text, needed_s - left_s)

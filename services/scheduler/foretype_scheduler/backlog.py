@@ -129,11 +129,13 @@ class Backlog:
         scheduled: ScheduledRequest = greediest.waiting[-1]
         return scheduled
 
-    def promote_starved(self, now: float, aging_s: float) -> None:
+    def promote_starved(self, now: float, aging_s: float) -> list[ScheduledRequest]:
         """A class that has not been served for `aging_s` moves its oldest request to the top class.
 
         That counts as being served, so promotions come one at a time and cannot flood the top class.
+        Returns the requests that were moved.
         """
+        promoted = []
         for queue in self._classes[Priority.STANDARD :]:
             if not queue.arrivals:
                 continue
@@ -142,6 +144,8 @@ class Backlog:
                 self.remove(oldest, served_at=now)
                 oldest.request.priority = Priority.INTERACTIVE
                 self.add(oldest)
+                promoted.append(oldest)
+        return promoted
 
     def _sort_key(self, scheduled: ScheduledRequest) -> tuple[bool, float, int]:
         # Resumed requests go first: they have waited their turn once, and some have a client in mid-stream.

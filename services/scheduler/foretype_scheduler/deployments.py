@@ -8,6 +8,7 @@ from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog
 from foretype_scheduler.estimates import AnswerLengths
 from foretype_scheduler.fleet import Fleet, WorkerLoad
+from foretype_scheduler.waits import Waits
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Deployment:
 
     model: str
     backlog: Backlog
+    waits: Waits = field(default_factory=Waits)
     decoders: Fleet = field(default_factory=Fleet)
     prefillers: Fleet = field(default_factory=Fleet)
     answer_lengths: AnswerLengths = field(default_factory=AnswerLengths)

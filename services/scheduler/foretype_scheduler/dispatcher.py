@@ -17,6 +17,7 @@ from foretype.protocol.messages import (
     Message,
     Microbatch,
     Placed,
+    Priority,
     Progress,
     Refused,
     Request,
@@ -29,9 +30,10 @@ from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import admission
 from foretype_scheduler.deployments import Deployment, Deployments
 from foretype_scheduler.microbatches import Microbatcher
-from foretype_scheduler.routing import NoRoom, Route, choose_route
+from foretype_scheduler.routing import NoRoom, Route, blocking_role, choose_route
 from foretype_scheduler.scheduled_request import ScheduledRequest
 from foretype_scheduler.sessions import Session, Sessions
+from foretype_scheduler.waits import Delay
 
 _MAX_TRIED = 16  # how many waiting requests are tried in search of one that has room
 _RECHECKED_PER_CLASS = 64  # how many waiting requests have their deadlines checked again at each heartbeat
@@ -46,7 +48,11 @@ class Outbox(Protocol):
 class Observer(Protocol):
     def on_dispatched(self, batch: list[ScheduledRequest], now: float) -> None: ...
 
-    def on_refused(self, scheduled: ScheduledRequest, reason: str, now: float) -> None: ...
+    def on_refused(self, scheduled: ScheduledRequest, reason: str, short_role: Role | None, now: float) -> None: ...
+
+    def on_wait_ended(self, scheduled: ScheduledRequest, waited: Delay) -> None: ...
+
+    def on_blocked(self, model: str, priority: Priority, blocked: Delay) -> None: ...
 
 
 class Dispatcher:
@@ -80,21 +86,22 @@ class Dispatcher:
         deployment = self.deployments.of(request)
         self._predict_work(scheduled, deployment)
         deployment.backlog.add(scheduled)
+        deployment.waits.begin(scheduled, now)
         self._waiting_by_expiry.add(scheduled)
         self._arrivals.append(scheduled)
-        self._join_session(scheduled)
+        self._join_session(scheduled, now)
 
     def on_message(self, message: Message, now: float) -> None:
         if isinstance(message, Cancel):
             self._cancelled.add(message.attempt, now)
             if scheduled := self.requests.get(message.attempt):
-                self._cancel(scheduled, tell_workers=not message.reached_workers)
+                self._cancel(scheduled, now, tell_workers=not message.reached_workers)
         elif isinstance(message, Adopt):
             self._adopt(message.request, message.decode_worker, now)
         elif isinstance(message, Supersede):
-            self._supersede(self._sessions.get(message.tenant, message.session), message.created)
+            self._supersede(self._sessions.get(message.tenant, message.session), message.created, now)
         elif isinstance(message, Progress):
-            self._on_progress(message)
+            self._on_progress(message, now)
 
     def on_members(self, members: dict[str, MemberStatus], as_of: float, now: float) -> None:
         for worker_id in self.deployments.workers.keys() - members.keys():
@@ -104,9 +111,11 @@ class Dispatcher:
                 self.deployments.update_worker(member_id, status)
         for gateway, first_heard in list(self._gateways_first_heard.items()):
             if gateway not in members and first_heard < as_of:  # a newer one may have joined since the list was made
-                self._on_gateway_lost(gateway)
-        # Workers may have slowed down, or more urgent work may have come. That affects the newest requests most.
+                self._on_gateway_lost(gateway, now)
         for deployment in self.deployments:
+            for priority in Priority:
+                self._observer.on_blocked(deployment.model, priority, deployment.waits.take_blocked_time(priority, now))
+            # Workers may have slowed down, or more urgent work may have come. That affects the newest requests most.
             for scheduled in deployment.backlog.newest_of_each_class(_RECHECKED_PER_CLASS):
                 self._refuse_if_wait_is_too_long(scheduled, admission.RECHECK_MARGIN, now)
 
@@ -114,7 +123,8 @@ class Dispatcher:
         """One round of placing and shedding. Returns when the next is due, if nothing happens before."""
         self._refuse_expired(now)
         for deployment in self.deployments:
-            deployment.backlog.promote_starved(now, self._settings.aging_s)
+            for scheduled in deployment.backlog.promote_starved(now, self._settings.aging_s):
+                deployment.waits.on_promoted(scheduled, now)
             while self._place_next(deployment, now):
                 pass
             self._refuse_overflow(deployment, now)
@@ -160,12 +170,12 @@ class Dispatcher:
         decoders.place(scheduled, worker)
         decoders.record_cached(scheduled, worker.id)
         self._editor_of(request).decode_worker = worker.id
-        self._join_session(scheduled)
+        self._join_session(scheduled, now)
 
-    def _join_session(self, scheduled: ScheduledRequest) -> None:
+    def _join_session(self, scheduled: ScheduledRequest, now: float) -> None:
         session = self._session_of(scheduled.request)
         session.open_requests.add(scheduled)
-        self._supersede(session, scheduled.request.created)
+        self._supersede(session, scheduled.request.created, now)
 
     def _session_of(self, request: Request) -> Session:
         return self._sessions.get(request.tenant, request.session)
@@ -178,24 +188,32 @@ class Dispatcher:
     # Placing and sending
 
     def _place_next(self, deployment: Deployment, now: float) -> bool:
-        """Returns whether a request has left the backlog."""
+        """Returns whether a request has left the backlog. If none has, it records what blocks them."""
+        decoders, prefillers = deployment.decoders, deployment.prefillers
+        blockers: dict[ScheduledRequest, Role] = {}
         for scheduled in itertools.islice(deployment.backlog.in_order(), _MAX_TRIED):
             editors_worker = self._editor_of(scheduled.request).decode_worker
-            route = choose_route(scheduled, deployment.decoders, deployment.prefillers, editors_worker, self._settings)
-            if route is NoRoom.DECODE:
-                return False
-            if route is NoRoom.PREFILL:
+            route = choose_route(scheduled, decoders, prefillers, editors_worker, self._settings)
+            if isinstance(route, NoRoom):
+                blockers[scheduled] = blocking_role(route, scheduled.request.priority, decoders, prefillers)
+                if route is NoRoom.DECODE:
+                    break
                 continue
             if refusal := admission.check_route(scheduled, route, now):
                 self._refuse(scheduled, refusal, now)
             else:
                 self._place(scheduled, deployment, route, now)
             return True
+        deployment.waits.set_blockers(blockers, now)
         return False
 
-    def _place(self, scheduled: ScheduledRequest, deployment: Deployment, route: Route, now: float) -> None:
-        deployment.backlog.remove(scheduled, served_at=now)
+    def _end_wait(self, scheduled: ScheduledRequest, deployment: Deployment, now: float, is_served: bool) -> None:
+        deployment.backlog.remove(scheduled, served_at=now if is_served else None)
         self._waiting_by_expiry.remove(scheduled)
+        self._observer.on_wait_ended(scheduled, deployment.waits.end(scheduled, now))
+
+    def _place(self, scheduled: ScheduledRequest, deployment: Deployment, route: Route, now: float) -> None:
+        self._end_wait(scheduled, deployment, now, is_served=True)
         scheduled.decode_worker = route.decode.id
         scheduled.uncached_tokens = route.uncached_tokens
         scheduled.placed_at = now
@@ -225,7 +243,7 @@ class Dispatcher:
         backlog_share = deployment.backlog.count(first.priority) // prefill_workers
         self._outbox.send(worker_id, Microbatch(self._epoch, assignments, backlog_share))
 
-    def _on_progress(self, progress: Progress) -> None:
+    def _on_progress(self, progress: Progress, now: float) -> None:
         for attempt in progress.prefilled:
             if scheduled := self.requests.get(attempt):
                 self.deployments.of(scheduled.request).prefillers.release(scheduled)
@@ -236,7 +254,7 @@ class Dispatcher:
         for attempt, tokens in progress.finished.items():
             if scheduled := self.requests.get(attempt):
                 self.deployments.of(scheduled.request).answer_lengths.observe(tokens)
-                self._forget(scheduled)
+                self._forget(scheduled, now)
 
     # Refusing
 
@@ -261,15 +279,16 @@ class Dispatcher:
     def _refuse(self, scheduled: ScheduledRequest, refusal: admission.Refusal, now: float) -> None:
         request = scheduled.request
         self._outbox.send(request.gateway, Refused(request.attempt, refusal.fault, refusal.text, refusal.retry_after_s))
-        self._observer.on_refused(scheduled, refusal.reason, now)
-        self._forget(scheduled)
+        cause = self.deployments.of(request).waits.main_cause(scheduled, refusal.delay_on_route, now)
+        self._observer.on_refused(scheduled, refusal.reason, cause if refusal.is_shortage else None, now)
+        self._forget(scheduled, now)
 
     # Cancelling and forgetting
 
-    def _supersede(self, session: Session, created: float) -> None:
+    def _supersede(self, session: Session, created: float, now: float) -> None:
         for scheduled in session.supersede_before(created):
             self._outbox.send(scheduled.request.gateway, Superseded(scheduled.request.attempt))
-            self._cancel(scheduled)
+            self._cancel(scheduled, now)
 
     def _on_worker_lost(self, worker_id: str, now: float) -> None:
         """The gateways are not told: each notices the loss itself, and submits new attempts."""
@@ -278,26 +297,25 @@ class Dispatcher:
             return
         for scheduled in list(worker.placed):
             if scheduled.is_sent:
-                self._cancel(scheduled)
+                self._cancel(scheduled, now)
 
-    def _on_gateway_lost(self, gateway: str) -> None:
+    def _on_gateway_lost(self, gateway: str, now: float) -> None:
         del self._gateways_first_heard[gateway]
         for scheduled in list(self.requests.values()):
             if scheduled.request.gateway == gateway:
-                self._cancel(scheduled)
+                self._cancel(scheduled, now)
 
-    def _cancel(self, scheduled: ScheduledRequest, tell_workers: bool = True) -> None:
+    def _cancel(self, scheduled: ScheduledRequest, now: float, tell_workers: bool = True) -> None:
         if scheduled.is_sent and tell_workers:
             for worker_id in (scheduled.prefill_worker, scheduled.decode_worker):
                 if worker_id:
                     self._outbox.send(worker_id, Cancel(scheduled.request.attempt))
-        self._forget(scheduled)
+        self._forget(scheduled, now)
 
-    def _forget(self, scheduled: ScheduledRequest) -> None:
+    def _forget(self, scheduled: ScheduledRequest, now: float) -> None:
         deployment = self.deployments.of(scheduled.request)
         if scheduled.is_waiting:
-            deployment.backlog.remove(scheduled)
-            self._waiting_by_expiry.remove(scheduled)
+            self._end_wait(scheduled, deployment, now, is_served=False)
         deployment.decoders.release(scheduled)
         if scheduled.prefill_worker:
             deployment.prefillers.release(scheduled)

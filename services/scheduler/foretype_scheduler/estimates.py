@@ -5,6 +5,7 @@ import math
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.routing import Route
 from foretype_scheduler.scheduled_request import ScheduledRequest, Work
+from foretype_scheduler.waits import Delay
 
 _INITIAL_ANSWER_TOKENS = 16.0
 _LEARNING_RATE = 0.05
@@ -25,16 +26,30 @@ class AnswerLengths:
 
 def seconds_on_route(scheduled: ScheduledRequest, route: Route) -> float:
     """Until the answer is complete, for a request that is placed now."""
-    priority = scheduled.request.priority
-    step_s = route.decode.step_timer.seconds(route.decode.counts[priority] + 1)
-    decode_s = scheduled.expected_steps * step_s
-    own_tokens = route.uncached_tokens
+    return seconds_alone(scheduled, route) + sum(delay_on_route(scheduled, route))
+
+
+def seconds_alone(scheduled: ScheduledRequest, route: Route) -> float:
+    """Until the answer is complete, if the route's workers had nothing else to do."""
+    decode_s = scheduled.expected_steps * route.decode.step_timer.seconds(1)
     if route.prefill is None:
-        return decode_s + own_tokens * route.decode.status.token_s
+        return decode_s + route.uncached_tokens * route.decode.status.token_s
+    return decode_s + route.prefill.step_timer.seconds(route.uncached_tokens)
+
+
+def delay_on_route(scheduled: ScheduledRequest, route: Route) -> Delay:
+    """What the other requests on the route's workers add to that."""
+    priority = scheduled.request.priority
+    timer = route.decode.step_timer
+    decode_s = scheduled.expected_steps * (timer.seconds(route.decode.counts[priority] + 1) - timer.seconds(1))
+    if route.prefill is None:
+        return Delay(decode_s=decode_s)
     # Workers compute short prompts first, so a longer prompt delays this one by about this one's own length.
+    own_tokens = route.uncached_tokens
     others = route.prefill.at_least_as_urgent(priority)
     tokens_ahead = sum(min(other.uncached_tokens, own_tokens) for other in others)
-    return decode_s + route.prefill.step_timer.seconds(own_tokens + tokens_ahead)
+    timer = route.prefill.step_timer
+    return Delay(timer.seconds(own_tokens + tokens_ahead) - timer.seconds(own_tokens), decode_s)
 
 
 def seconds_from_backlog(

@@ -74,6 +74,7 @@ class Fleet:
     def __init__(self) -> None:
         self.accepting: dict[str, WorkerLoad] = {}  # the workers that take new work, by id
         self.prefix_index = PrefixIndex()
+        self.counts = [0] * len(Priority)  # the sums of its workers' `counts`
         self._by_load = [SortedList() for _ in Priority]  # the sort keys of the accepting workers
         self._placements: dict[ScheduledRequest, WorkerLoad] = {}
 
@@ -122,6 +123,7 @@ class Fleet:
         size = scheduled.uncached_tokens if worker.status.role is Role.PREFILL else scheduled.reserved_blocks
         self._remove_sort_keys(worker)
         for priority in range(scheduled.request.priority, len(Priority)):
+            self.counts[priority] += sign
             worker.counts[priority] += sign
             worker.sizes[priority] += sign * size
         self._add_sort_keys(worker)

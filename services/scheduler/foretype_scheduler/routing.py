@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from foretype.protocol.messages import Role
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.fleet import ALL_PRIORITIES, Fleet, WorkerLoad
 from foretype_scheduler.scheduled_request import ScheduledRequest
@@ -45,6 +46,22 @@ def choose_route(
     if prefill is None:
         return NoRoom.PREFILL
     return Route(decode, prefill, uncached[prefill])
+
+
+def blocking_role(no_room: NoRoom, priority: int, decoders: Fleet, prefillers: Fleet) -> Role:
+    """The role of which more workers would make room.
+
+    A request takes its room on a decode worker before it is prefilled. So slow prefill can leave decode workers with
+    no room and nothing to do. That is the case when more requests stand in line on prefill workers than are decoding.
+    """
+    if no_room is NoRoom.PREFILL:
+        return Role.PREFILL
+    if not decoders.accepting:
+        return Role.DECODE
+    in_prefill = prefillers.counts[priority]
+    in_line = in_prefill - len(prefillers.accepting)  # one on each worker is being computed
+    decoding = decoders.counts[priority] - in_prefill
+    return Role.PREFILL if in_line > decoding else Role.DECODE
 
 
 def _choose_decode_worker(
