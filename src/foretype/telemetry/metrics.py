@@ -11,7 +11,8 @@ from aiohttp import web
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import InnerSettings
 
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.375, 0.5, 1, 2.5, 5, 10, 30, 120)
+# The alerts and the autoscaler compare with 0.025, 0.05 and 0.2, and only a bound gives an exact answer.
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.375, 0.5, 1, 2.5, 5, 10, 30, 120)
 COUNTS = tuple(2**power for power in range(14))
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
