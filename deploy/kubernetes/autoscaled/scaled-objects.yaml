@@ -1,4 +1,8 @@
-# A worker takes minutes to start, so the thresholds lie well below saturation. Lost metrics are an error, never idleness.
+# docs/autoscaling.md has the reason for each number. Lost metrics are an error, never idleness.
+#
+# Each query gives a total for all workers, and its threshold is what one worker may have of that. Three triggers
+# measure the queue. Each of those is capped at twice its threshold, and multiplied by the workers that have served for a
+# minute, so it asks for at most twice as many. A role's waits and refusals count only if it causes a third of them.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {name: prefill-worker}
@@ -6,32 +10,62 @@ spec:
   scaleTargetRef: {name: prefill-worker}
   minReplicaCount: 2
   maxReplicaCount: 16
-  pollingInterval: 10
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        scaleUp: {policies: [{type: Percent, value: 50, periodSeconds: 120}]}
+        scaleUp: {stabilizationWindowSeconds: 0, policies: [{type: Percent, value: 100, periodSeconds: 15}]}
         scaleDown: {stabilizationWindowSeconds: 600, policies: [{type: Pods, value: 1, periodSeconds: 120}]}
   triggers:
-    - name: queue-wait  # its 95th percentile, in seconds; 0 while there is no traffic
-      type: prometheus
-      metricType: Value
-      metadata:
-        serverAddress: http://prometheus.monitoring:9090
-        ignoreNullValues: "false"
-        threshold: "0.05"
-        query: >-
-          (histogram_quantile(0.95, sum by (le) (rate(foretype_queue_wait_seconds_bucket{role="prefill", priority="interactive"}[1m]))) >= 0)
-          or 0 * max(foretype_scheduler_leader)
     - name: busy  # the share of its time that a worker spends in steps
       type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus.monitoring:9090
         ignoreNullValues: "false"
-        threshold: "0.6"
-        query: >-
-          sum(rate(foretype_step_seconds_sum{role="prefill"}[1m]))
+        threshold: "0.4"
+        query: |-
+          sum(rate(foretype_step_seconds_sum{namespace="$(NAMESPACE)", role="prefill"}[30s]))
+    - name: queue-wait  # the 95th percentile of the wait for this role, in seconds
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.025"
+        query: |-
+          (
+            clamp_max(histogram_quantile(0.95, sum by (le) (
+              rate(foretype_queue_wait_seconds_bucket{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])
+            )) >= 0, 0.05)
+            and sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s]))
+              >= sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])) / 2
+            or 0 * sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s]))
+          ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="prefill"}[1m]))
+    - name: queue-blocked  # the share of the time in which requests wait for this role
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.5"
+        query: |-
+          clamp_max(sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])), 1)
+          * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="prefill"}[1m]))
+    - name: refusals  # the share of requests that are refused for want of this role
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.01"
+        query: |-
+          (
+            clamp_max((
+              sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s]))
+              > sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])) / 2
+            ) / sum(rate(foretype_queue_wait_seconds_count{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])), 0.02)
+            or 0 * sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s]))
+          ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="prefill"}[1m]))
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -40,23 +74,24 @@ spec:
   scaleTargetRef: {name: decode-worker}
   minReplicaCount: 2
   maxReplicaCount: 16
-  pollingInterval: 10
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        scaleUp: {policies: [{type: Percent, value: 50, periodSeconds: 120}]}
+        scaleUp: {stabilizationWindowSeconds: 0, policies: [{type: Percent, value: 100, periodSeconds: 15}]}
         scaleDown: {stabilizationWindowSeconds: 600, policies: [{type: Pods, value: 1, periodSeconds: 120}]}
   triggers:
-    - name: queue-wait  # its 95th percentile, in seconds; 0 while there is no traffic
+    - name: batch-fill  # the share of a worker's --max-running that is taken
       type: prometheus
-      metricType: Value
+      metricType: AverageValue
       metadata:
         serverAddress: http://prometheus.monitoring:9090
         ignoreNullValues: "false"
-        threshold: "0.05"
-        query: >-
-          (histogram_quantile(0.95, sum by (le) (rate(foretype_queue_wait_seconds_bucket{role="decode", priority="interactive"}[1m]))) >= 0)
-          or 0 * max(foretype_scheduler_leader)
+        threshold: "0.5"
+        query: |-
+          sum(
+            sum without (state) (avg_over_time(foretype_sequences{namespace="$(NAMESPACE)", role="decode"}[30s]))
+            / foretype_sequence_slots{namespace="$(NAMESPACE)", role="decode"}
+          )
     - name: kv-pressure  # the share of a worker's blocks that running requests hold
       type: prometheus
       metricType: AverageValue
@@ -64,15 +99,49 @@ spec:
         serverAddress: http://prometheus.monitoring:9090
         ignoreNullValues: "false"
         threshold: "0.5"
-        query: >-
-          sum(sum without (state) (avg_over_time(foretype_kv_blocks{role="decode", state="in_use"}[1m]))
-          / sum without (state) (foretype_kv_blocks{role="decode"}))
-    - name: batch-fill  # the share of a worker's --max-running that is taken
+        query: |-
+          sum(
+            sum without (state) (avg_over_time(foretype_kv_blocks{namespace="$(NAMESPACE)", role="decode", state="in_use"}[30s]))
+            / sum without (state) (foretype_kv_blocks{namespace="$(NAMESPACE)", role="decode"})
+          )
+    - name: queue-wait  # the 95th percentile of the wait for this role, in seconds
       type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus.monitoring:9090
         ignoreNullValues: "false"
-        threshold: "0.6"
-        query: >-
-          sum(sum without (state) (avg_over_time(foretype_sequences{role="decode"}[1m])) / foretype_sequence_slots)
+        threshold: "0.025"
+        query: |-
+          (
+            clamp_max(histogram_quantile(0.95, sum by (le) (
+              rate(foretype_queue_wait_seconds_bucket{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])
+            )) >= 0, 0.05)
+            and sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s]))
+              >= sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])) / 2
+            or 0 * sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s]))
+          ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="decode"}[1m]))
+    - name: queue-blocked  # the share of the time in which requests wait for this role
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.5"
+        query: |-
+          clamp_max(sum(rate(foretype_queue_blocked_seconds_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])), 1)
+          * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="decode"}[1m]))
+    - name: refusals  # the share of requests that are refused for want of this role
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.01"
+        query: |-
+          (
+            clamp_max((
+              sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s]))
+              > sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])) / 2
+            ) / sum(rate(foretype_queue_wait_seconds_count{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])), 0.02)
+            or 0 * sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s]))
+          ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="decode"}[1m]))
