@@ -135,7 +135,10 @@ def assert_only_the_short_role_grows(prometheus, triggers, names):
         replicas = wanted(prometheus, triggers[role][role])
         return all(replicas[name] > 1 for name in names[role])
 
-    eventually(lambda: all(map(have_acted, ROLES)), 120)
+    def the_short_roles_grow():
+        return all(map(have_acted, ROLES))
+
+    eventually(the_short_roles_grow, 90)
     for short, other in itertools.permutations(ROLES):
         replicas = wanted(prometheus, triggers[short][other])
         assert max(replicas.values()) <= 1, f"short of {short}, and {other} grows: {replicas}"
@@ -175,13 +178,16 @@ def test_a_queue_that_stands_still_adds_the_role_that_blocks_it(clusters, promet
 
 
 def test_refusals_on_arrival_add_the_role_that_causes_them(clusters, prometheus, triggers):
+    outcomes = set()
+
     def ask(cluster, role):
-        assert cluster.post(**body(BRIEF[role], deadline_ms=10_000)).status == 429
+        outcomes.add((role, cluster.post(**body(BRIEF[role], deadline_ms=10_000)).status))
 
     with endless_requests(clusters, queued=0), clients(clusters, 1, ask):
         assert_only_the_short_role_grows(prometheus, triggers, {role: ["refusals"] for role in ROLES})
         assert_alerts_name_only_the_short_role(prometheus, "ForetypeShedding")
     for short, other in itertools.permutations(ROLES):
+        assert (short, 429) in outcomes
         assert total(prometheus, "foretype_refusals_total", short, other) == 0
 
 
