@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -49,7 +50,8 @@ def answers(tiny):
 def compose(project, model):
     """With the tiny model. Each test brings up as many replicas as it needs."""
     project.configure({}, model)
+    started = time.time()
     yield project
-    logs = project.run("logs", "--tail=60")
-    print(logs)  # pytest shows it on a failure
-    assert "Traceback" not in logs
+    lines = project.run("logs", f"--since={started}").splitlines()
+    print(*(line for line in lines if '"outcome": "ok"' not in line), sep="\n")  # pytest shows it on a failure
+    assert not [line for line in lines if "Traceback" in line]

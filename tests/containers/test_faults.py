@@ -1,5 +1,6 @@
 """`docker kill`, `pause` and `network disconnect` of each service, under traffic, against docs/failures.md."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -109,6 +110,7 @@ def test_the_proxy(compose, answers, fault):
     with steady_traffic(compose.address, compose.url, answers) as traffic:
         with suffering(compose.containers("proxy")[0], fault):
             eventually(lambda: not open_requests())
+            time.sleep(3)  # so that its checks of the gateways are overdue
         compose.wait_until_ready()
     assert fault != "pause" or not traffic.errors
     eventually(lambda: not any(each["running"] or each["kv_blocks_in_use"] for each in compose.members()))

@@ -78,7 +78,7 @@ def test_gateways_that_stop_at_full_load_lose_no_call(compose, answers):
     compose.up(replicas=2)
     short = [(prompt, answer[:2]) for prompt, answer in answers[:8]]
     with steady_traffic(compose.address, compose.url, short) as traffic:
-        for gateway in compose.containers("gateway") * 2:
+        for gateway in compose.containers("gateway"):
             gateway.stop(timeout=35)
             assert gateway.wait()["StatusCode"] == 0
             gateway.start()

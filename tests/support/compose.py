@@ -17,6 +17,8 @@ from support.deployment import ROOT
 
 SERVICES = ("gateway", "scheduler", "prefill-worker", "decode-worker")
 WORKERS = SERVICES[2:]
+# The pool is small, so that a prompt which comes round again has been evicted, and needs a prefill worker again.
+_TINY_MODEL = {"FORETYPE_MODEL": "tiny=/model", "FORETYPE_KV_CACHE_TOKENS": "8192"}
 
 
 def fetch(url, body=None):
@@ -58,7 +60,7 @@ class Compose:
             if model or name not in ("gateway", *WORKERS):
                 service["dns"] = ["127.0.0.1"]
             if name in SERVICES:
-                variables = {"FORETYPE_MODEL": "tiny=/model"} if model else hub
+                variables = _TINY_MODEL if model else hub
                 service["environment"] = variables | service.get("environment", {})
                 service["volumes"] = [f"{model}:/model:ro"] if model else []
         text = yaml.dump({"services": merged})

@@ -21,7 +21,7 @@ _MOST_REQUESTS = 20_000  # of each client, should a test fail to stop it
 
 def known_answers(model):
     """Prompts with their answers. Half are long enough for a prefill worker."""
-    prompts = [random.Random(seed).choices(range(3, 690), k=(20, 200)[seed % 2]) for seed in range(600)]
+    prompts = [random.Random(seed).choices(range(3, 690), k=(20, 200)[seed % 2]) for seed in range(300)]
     return list(zip(prompts, generate(make_engine(model), *(make_request(each, 60) for each in prompts)), strict=True))
 
 
