@@ -22,7 +22,7 @@ spec:
           startupProbe: {grpc: {port: 50051, service: liveness}, periodSeconds: 2, failureThreshold: 150}
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 3, failureThreshold: 5}
           livenessProbe: {grpc: {port: 50051, service: liveness}, timeoutSeconds: 5}
-          lifecycle: {preStop: {exec: {command: [sleep, "8"]}}}  # until the ingress has stopped sending here
+          lifecycle: {preStop: {exec: {command: [sleep, "8"]}}}  # until the proxy has stopped sending here
           volumeMounts: [{name: keys, mountPath: /etc/foretype, readOnly: true}]
       volumes:
         - {name: keys, secret: {secretName: foretype, items: [{key: keys.toml, path: keys.toml}]}}

@@ -8,7 +8,7 @@ resources:
   - scheduler.yaml
   - prefill-worker.yaml
   - decode-worker.yaml
-  - ingress.yaml
+  - routes.yaml
   - network-policy.yaml
 
 images:  # build both targets of the Dockerfile, push them, and name them here

@@ -14,8 +14,20 @@ metadata: {name: gateway}
 spec:
   podSelector: {matchLabels: {app: gateway}}
   ingress:
-    - from: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress-nginx}}}]
+    - from:
+        # Some controllers run their proxies in a namespace of their own, and others beside the Gateway.
+        - namespaceSelector: {matchLabels: {foretype/proxy: "true"}}
+        - podSelector: {matchLabels: {gateway.networking.k8s.io/gateway-name: foretype}}
+        # An Ingress left by an earlier version keeps serving until it is deleted.
+        - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress-nginx}}
       ports: [{port: 8000}, {port: 50051}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: proxy}
+spec:
+  podSelector: {matchLabels: {gateway.networking.k8s.io/gateway-name: foretype}}
+  ingress: [{}]  # from anywhere, and on any port, as the controller chooses them
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -23,7 +35,8 @@ metadata: {name: redis}
 spec:
   podSelector: {matchLabels: {app: redis}}
   ingress:
-    - from: [{podSelector: {}}]
+    - from:
+        - podSelector: {matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: DoesNotExist}]}
       ports: [{port: 6379}]
 ---
 apiVersion: networking.k8s.io/v1
