@@ -2,6 +2,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: any}
 spec:
+  # An old worker goes first, as its GPU may be the only one that the new worker can get.
+  strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 0}}
+  progressDeadlineSeconds: 1900  # longer than a drain and the startup probe together
   template:
     metadata:
       labels: {foretype/worker: "true"}
