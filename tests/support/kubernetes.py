@@ -22,7 +22,7 @@ SERVICE_NETWORK = "10.96.0.0/24"
 PODS = "/api/v1/namespaces/foretype/pods"
 API_KEY = "a-key-for-the-tests"
 # Not the node controller, which would evict the pods of a node that sends no heartbeat.
-_CONTROLLERS = "deployment,replicaset,garbagecollector,endpointslice,serviceaccount,persistentvolume-binder"
+_CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,persistentvolume-binder"
 
 
 @contextmanager
@@ -52,7 +52,8 @@ class ControlPlane:
 
     def wait(self, is_done, seconds=120):
         def check():
-            assert not [f"{each.name} {each.how_it_ended}" for each in self.group.children if not each.is_running]
+            for child in self.group.children:
+                assert child.is_running, f"{child.name} {child.how_it_ended}"
             time.sleep(0.2)  # or the polling would starve what it waits for
             return is_done()
 
