@@ -40,6 +40,7 @@ class ControlPlane:
         self.group, self.kubeconfig = group, group.folder / "kubeconfig"
         # Every client is given these, so that none can reach the developer's own cluster.
         self._variables = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(group.folder / "cache")}
+        self._variables["GOGC"] = "800"  # kubectl parses large schemas at each apply, and then exits
         self._start_api_server(self._start_etcd())
         self.wait(lambda: self.try_kubectl("get", "--raw", "/readyz").returncode == 0)
         shared = {"kubeconfig": self.kubeconfig, "leader_elect": "false", "secure_port": 0}
