@@ -141,6 +141,7 @@ def test_other_routes_under_pasted_urls(cluster):
     for path in ("/models", "//v1/models/", "/v1/completions/models", "/v1/v1/models"):
         assert len(send(cluster, "GET", path).json["data"]) == 3
     assert send(cluster, "GET", "/v1/v1/models/tiny/").json["id"] == "tiny"
+    assert [send(cluster, "GET", path).status for path in ("/metrics", "/v1/metrics", "//metrics")] == [200, 404, 404]
     assert [send(cluster, "GET", path).status for path in ("/v1/health", "/v2/health", "/infill")] == [200, 404, 405]
     body = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}
     assert send(cluster, "POST", "/chat/completions", body).json["object"] == "chat.completion"

@@ -102,7 +102,7 @@ def test_every_route_is_let_in_but_no_spelling_of_the_metrics():
     assert {path for path in _METHODS if not rule_for(route, path)} == {"/metrics"}
     assert rule_for(route, "/v1/models/some/name")
     paths = [match["path"]["value"] for rule in route["spec"]["rules"] for match in rule["matches"]]
-    assert {find_route(path).path for path in paths} == _METHODS.keys() - {"/metrics"}
+    assert {find_route(path).path for path in paths} <= _METHODS.keys() | {"/v1"}
     below = [f"{path}/metrics" for path in paths]
     assert [path for path in below if rule_for(route, path) and find_route(path).path == "/metrics"] == []
 

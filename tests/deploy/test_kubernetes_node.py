@@ -196,7 +196,7 @@ def test_the_proxy_reuses_its_connections_and_closes_idle_ones_before_the_gatewa
         site.over_http(PROMPTS[0])
     kept = {address for address, state in states().items() if state == "ESTABLISHED"}
     assert 0 < len(kept) <= len(states()) < 10
-    site.cluster.wait(lambda: all(states().get(each) in (None, "TIME_WAIT") for each in kept))
+    site.cluster.wait(lambda: all(states().get(each) in (None, "TIME_WAIT") for each in kept), 180)
     assert {states().get(each) for each in kept} == {"TIME_WAIT"}  # the state of the side that closed first
 
 

@@ -40,7 +40,6 @@ def start_traefik(cluster):
     flags = [
         "--providers.kubernetesgateway",
         "--entrypoints.https.address=127.0.0.1:443",
-        "--serverstransport.forwardingtimeouts.idleconntimeout=60s",
         "--global.checknewversion=false",
     ]
     cluster.group.spawn("traefik", ["traefik", *flags], {"KUBECONFIG": str(cluster.kubeconfig)})

@@ -18,8 +18,6 @@ spec:
         # Some controllers run their proxies in a namespace of their own, and others beside the Gateway.
         - namespaceSelector: {matchLabels: {foretype/proxy: "true"}}
         - podSelector: {matchLabels: {gateway.networking.k8s.io/gateway-name: foretype}}
-        # An Ingress left by an earlier version keeps serving until it is deleted.
-        - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress-nginx}}
       ports: [{port: 8000}, {port: 50051}]
 ---
 apiVersion: networking.k8s.io/v1

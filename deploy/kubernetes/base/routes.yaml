@@ -22,15 +22,13 @@ metadata: {name: http}
 spec:
   parentRefs: [{name: foretype, sectionName: http}]
   rules:
-    # Paths are exact because the gateway forgives a pasted base URL: the prefix /v1 would let in /v1/metrics.
+    # Everything but /metrics.
     - matches:
-        - path: {type: Exact, value: /v1/completions}
-        - path: {type: Exact, value: /v1/chat/completions}
+        - path: {type: PathPrefix, value: /v1}
         - path: {type: Exact, value: /chat/completions}
         - path: {type: Exact, value: /completion}
         - path: {type: Exact, value: /completions}
         - path: {type: Exact, value: /infill}
-        - path: {type: Exact, value: /v1/infill}
       backendRefs: [{name: gateway, port: 8000}]
       timeouts: {request: 600s}  # 120 s in the queue, and then 2,048 tokens at 5 a second
     - matches:
@@ -39,7 +37,6 @@ spec:
         - path: {type: Exact, value: /props}
         - path: {type: Exact, value: /tokenize}
         - path: {type: Exact, value: /detokenize}
-        - path: {type: PathPrefix, value: /v1/models}
         - path: {type: PathPrefix, value: /models}
       backendRefs: [{name: gateway, port: 8000}]
       timeouts: {request: 60s}  # a body may take 30 s to arrive

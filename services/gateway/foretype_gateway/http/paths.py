@@ -19,6 +19,8 @@ def find_route(path: str) -> Route:
         words += ["v1", word[2:]] if word.startswith("v1") and word != "v1" else [word]
         if words[-1] == "models" and _BASE_WORDS.issuperset(words[:-1]):
             return Route("/v1/models", "/".join(segments[index + 1 :]))
+    if words[-1:] == ["metrics"]:
+        return Route(path)  # it needs no key, so a proxy must be able to keep it private by its one spelling
     if not words or not _BASE_WORDS.issuperset(words[:-1]):
         return Route("/" + "/".join(words))
     if words[-2:] == ["chat", "completions"]:

@@ -30,6 +30,8 @@ from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
 _READ_TIMEOUT_S = 30.0
+# Longer than proxies keep an idle connection (Envoy: an hour). If we closed it first, a request could cross the close.
+_IDLE_S = 3630
 _ADAPTERS: dict[str, type[ApiAdapter]] = {
     "/v1/completions": Completions,
     "/v1/chat/completions": ChatCompletions,
@@ -68,7 +70,7 @@ class HttpFrontEnd:
         tls = await asyncio.to_thread(_tls_context, settings)
         await self._runner.setup()
         assert self._runner.server
-        connection = partial(Connection, self._runner.server, loop=loop, access_log=None, keepalive_timeout=75)  # type: ignore[arg-type]
+        connection = partial(Connection, self._runner.server, loop=loop, access_log=None, keepalive_timeout=_IDLE_S)  # type: ignore[arg-type]
         sock = await asyncio.to_thread(listen, settings.host, settings.http_port, "--http-port")  # it resolves the host
         self._listener = await loop.create_server(connection, sock=sock, ssl=tls, backlog=2048)
 
