@@ -11,7 +11,14 @@ x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-health: &health
-  test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9100/health', timeout=2)"]
+  # In bash, as starting Python for each check takes a noticeable share of a small machine. A gateway has its own port.
+  test:
+    - CMD
+    - bash
+    - -c
+    - >-
+      exec 3<>/dev/tcp/127.0.0.1/$${FORETYPE_HTTP_PORT:-9100} && printf 'GET /health HTTP/1.0\r\n\r\n' >&3
+      && read -t 5 -r _ status _ <&3 && [ "$$status" = 200 ]
   interval: 10s
   start_period: 15m  # the first start downloads the model
 
@@ -40,7 +47,7 @@ services:
     entrypoint: [start-redis]  # a `command` adds flags for redis-server
     user: redis
     volumes: [./deploy/compose/redis:/usr/local/sbin:ro, redis-password:/data]
-    healthcheck: {test: [CMD, redis-cli, -e, ping], interval: 2s}
+    healthcheck: {test: [CMD, redis-cli, -e, ping], interval: 3s}
     restart: unless-stopped
     cap_drop: [ALL]
 
@@ -55,9 +62,6 @@ services:
       FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
       FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
     volumes: [models:/cache, redis-password:/run/redis:ro, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
-    healthcheck:
-      <<: *health
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health', timeout=2)"]
 
   scheduler:
     <<: *service

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.cluster import eventually
+from support.compose import SERVICES
 from support.containers import engine
 from support.traffic import steady_traffic
 
@@ -80,6 +81,17 @@ def test_redis(compose, answers, fault):
             eventually(lambda: attempts_lost(compose, cause="redis") > before)
         compose.wait_until_ready()
     assert not traffic.errors
+
+
+def test_the_health_checks_tell_when_redis_is_gone(compose):
+    def results():
+        containers = [compose.containers(name)[0] for name in SERVICES]
+        return {each.exec_run(each.attrs["Config"]["Healthcheck"]["Test"][1:]).exit_code for each in containers}
+
+    compose.up(replicas=2)
+    assert results() == {0}
+    with suffering(compose.containers("redis")[0], "pause"):
+        eventually(lambda: results() == {1})
 
 
 @every_fault
