@@ -30,7 +30,7 @@ def test_it_serves_the_default_model_and_the_docs_commands_work(project):
 
     manual = (ROOT / "docs/queues.md").read_text()
     [queue] = re.findall(r"^QUEUE=(\S+)", manual, re.MULTILINE)
-    commands = re.findall(r"redis-cli (?:-p 6380 )?([-A-Z].*)", manual[manual.index("QUEUE=") :].split("### ")[0])
+    commands = re.findall(r"redis-cli (?:-p 6380 )?([-A-Z].*)", manual[manual.index("QUEUE=") : manual.rindex("```")])
     scanned, length, groups, members, entries = (
         project.run("exec", "redis", "redis-cli", "-e", *shlex.split(each.replace("$QUEUE", queue)))
         for each in commands

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.cluster import eventually
-from support.compose import SERVICES
+from support.compose import SERVICES, is_serving
 from support.containers import engine
 from support.traffic import steady_traffic
 
@@ -36,6 +36,10 @@ def suffering(container, fault):
 
 def is_member(compose, container):
     return container.id[:12] in [each["host"] for each in compose.members()]
+
+
+def open_requests(compose):
+    return sum(compose.metric(each, "foretype_open_requests") for each in compose.containers("gateway"))
 
 
 def attempts_lost(compose, **labels):
@@ -75,10 +79,10 @@ def test_the_leading_scheduler(compose, answers, fault):
 def test_redis(compose, answers, fault):
     """Requests that arrive meanwhile wait for it too."""
     compose.up(replicas=2)
-    before = attempts_lost(compose, cause="redis")
     with steady_traffic(compose.address, compose.url, answers) as traffic:
         with suffering(compose.containers("redis")[0], fault):
-            eventually(lambda: attempts_lost(compose, cause="redis") > before)
+            eventually(lambda: not any(map(is_serving, compose.containers("gateway"))))
+            eventually(lambda: open_requests(compose) == len(traffic.exact))  # every client is waiting
         compose.wait_until_ready()
     assert not traffic.errors
 
@@ -115,13 +119,9 @@ def test_a_gateway(compose, answers, fault):
 def test_the_proxy(compose, answers, fault):
     """Its clients' connections may break. Nothing stays behind in the cluster, and it serves again once it is back."""
     compose.up(replicas=2)
-
-    def open_requests():
-        return sum(compose.metric(each, "foretype_open_requests") for each in compose.containers("gateway"))
-
     with steady_traffic(compose.address, compose.url, answers) as traffic:
         with suffering(compose.containers("proxy")[0], fault):
-            eventually(lambda: not open_requests())
+            eventually(lambda: not open_requests(compose))
             time.sleep(3)  # so that its checks of the gateways are overdue
         compose.wait_until_ready()
     assert fault != "pause" or not traffic.errors

@@ -21,6 +21,7 @@ def test_the_ordinary_test_clusters_get_their_redis_from_a_container(tiny):
 def test_streams_go_on_through_a_restart_of_the_container(tiny, answers):
     with redis_container() as (container, url), running_cluster(model=f"tiny={tiny}", redis_url=url) as cluster:
         with steady_traffic(cluster.address, cluster.url, answers) as traffic:
+            members = set(cluster.stack.snapshot().cluster.members)
             container.restart(timeout=0)
-        assert not traffic.errors and cluster.metric('foretype_attempts_lost_total{cause="redis"}')
+        assert not traffic.errors and members.isdisjoint(cluster.stack.snapshot().cluster.members)
         cluster.assert_clean()

@@ -32,9 +32,9 @@ def address_of(container):
     return network["IPAddress"]
 
 
-def _is_healthy(url):
+def is_serving(gateway):
     with suppress(OSError):
-        return fetch(f"{url}/health")
+        return fetch(f"http://{address_of(gateway)}:8000/health")
 
 
 class Compose:
@@ -78,6 +78,8 @@ class Compose:
 
     def up(self, replicas=1):
         """Returns when exactly that many of each service have joined, and the proxy has found every gateway."""
+        # Compose gives up on an unhealthy Redis, which it is for some seconds after a pause.
+        eventually(lambda: all(each.health != "unhealthy" for each in self.containers("redis")))
         self.run("up", "--detach", *(f"--scale={name}={replicas}" for name in SERVICES))
         self.wait_until_ready()
 
@@ -86,7 +88,7 @@ class Compose:
         eventually(lambda: Counter(each["host"] for each in self.members()) == Counter(hosts), 600)
         gateways = self.containers("gateway")
         eventually(lambda: self.gateways_in_use() == len(gateways))
-        eventually(lambda: all(_is_healthy(f"http://{address_of(each)}:8000") for each in gateways))
+        eventually(lambda: all(is_serving(each) for each in gateways))
 
     def gateways_in_use(self):
         """By the proxy, for both protocols; None while those differ."""
