@@ -42,7 +42,7 @@ class Traffic:
     def keep_asking(self, client):
         with grpc.insecure_channel(self._address, [("grpc.max_reconnect_backoff_ms", 500)]) as channel:
             for _ in range(_MOST_REQUESTS):
-                if self.is_over.wait(0.01):
+                if self.is_over.wait(0.004 * client):  # out of step, so that a fault always finds a request running
                     return
                 prompt, expected = self._answers[next(self._turns) % len(self._answers)]
                 try:
