@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from foretype.client import Client, ForetypeError
 from foretype.stack.redis_server import find_redis_server
 from support.cluster import eventually, running_cluster
-from support.programs import foretype
+from support.programs import foretype, self_signed
 
 KEYS = f"""
 [[key]]
@@ -187,13 +187,8 @@ def test_listening_beyond_loopback_needs_keys_or_a_flag(tiny):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_tls_everywhere_and_a_redis_password(tiny, tmp_path, reserve_port):
-    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", reserve_port()
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", cert, *subject],
-        check=True,
-        capture_output=True,
-    )
+    cert, key = self_signed(tmp_path / "server", "IP:127.0.0.1")
+    port = reserve_port()
     with running_cluster(
         own_redis=True, start=False, model=f"tiny={tiny}", tls_cert=cert, tls_key=key, prefill=0
     ) as cluster:

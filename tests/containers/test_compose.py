@@ -11,8 +11,8 @@ import pytest
 import redis
 
 from foretype.client import Client
-from support.cluster import eventually
-from support.compose import SERVICES, WORKERS, address_of, fetch
+from support.cluster import eventually, fetch
+from support.compose import SERVICES, WORKERS, address_of
 from support.deployment import ROOT
 from support.traffic import steady_traffic
 

@@ -9,8 +9,7 @@ import pytest
 
 from foretype.client import Client, ForetypeError
 from support import checkpoints
-from support.cluster import eventually
-from support.compose import fetch
+from support.cluster import eventually, fetch
 from support.traffic import steady_traffic
 
 pytestmark = pytest.mark.containers

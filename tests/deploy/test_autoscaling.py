@@ -5,7 +5,6 @@ namespace's load would ask for the wrong kind.
 """
 
 import itertools
-import os
 import random
 import re
 import shutil
@@ -22,6 +21,7 @@ from foretype.telemetry.metrics import SECONDS
 from support.cluster import eventually, running_cluster
 from support.deployment import ROOT, kustomize
 from support.doctored_worker import wrapper
+from support.kubernetes import overlay
 from support.programs import needs
 from support.prometheus import replicas_wanted, running_prometheus, triggers_by_role
 
@@ -39,13 +39,6 @@ _seeds = itertools.count()
 
 def namespace_of(short_role):
     return f"short-of-{short_role}"
-
-
-def overlay(folder, namespace):
-    """As a user installs under another namespace."""
-    base = os.path.relpath(ROOT / "deploy/kubernetes/autoscaled", folder)
-    (folder / "kustomization.yaml").write_text(yaml.dump({"namespace": namespace, "resources": [base]}))
-    return folder
 
 
 def body(lengths, **fields):
@@ -74,7 +67,9 @@ def clusters(tiny):
 @pytest.fixture(scope="module")
 def triggers(tmp_path_factory):
     """By the role that the installation is short of, and then by the role that they scale."""
-    folders = {role: overlay(tmp_path_factory.mktemp("overlay"), namespace_of(role)) for role in ROLES}
+    folders = {
+        role: overlay(tmp_path_factory.mktemp("overlay"), "autoscaled", namespace=namespace_of(role)) for role in ROLES
+    }
     return {role: triggers_by_role(kustomize(folder)["ScaledObject"]) for role, folder in folders.items()}
 
 
@@ -195,7 +190,7 @@ def test_refusals_on_arrival_add_the_role_that_causes_them(clusters, prometheus,
 def test_every_selector_names_the_namespace_that_it_is_installed_in(way, tmp_path):
     folder, namespace = ROOT / "deploy/kubernetes/autoscaled", "foretype" if way == "as it is" else "other"
     if way == "overlay":
-        folder = overlay(tmp_path, namespace)
+        folder = overlay(tmp_path, "autoscaled", namespace=namespace)
     elif way == "edited":
         folder = shutil.copytree(folder.parent, tmp_path / "copy") / "autoscaled"
         file = folder / "kustomization.yaml"

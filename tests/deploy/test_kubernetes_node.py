@@ -22,9 +22,10 @@ from foretype.startup.settings import StackSettings
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
 from support.deployment import kustomize
-from support.kubernetes import API_KEY, MANIFESTS, app, control_plane, overlay, patch, self_signed
+from support.kubernetes import API_KEY, MANIFESTS, app, control_plane, overlay, patch
 from support.kubernetes_crds import install_crds
 from support.kubernetes_node import start_node, start_traefik
+from support.programs import self_signed
 
 pytestmark = [
     pytest.mark.skipif("NODE_FOLDER" not in os.environ, reason="scripts/check-kubernetes runs this"),

@@ -9,10 +9,10 @@ import subprocess
 import pytest
 import yaml
 
-from support.cluster import eventually, running_cluster
+from support.cluster import eventually, fetch, running_cluster
 from support.deployment import ROOT, kustomize
 from support.programs import needs
-from support.prometheus import MONITORING, fetch, running_prometheus, targets_of, triggers_by_role
+from support.prometheus import MONITORING, running_prometheus, targets_of, triggers_by_role
 
 INTERACTIVE = {"model": "m", "priority": "interactive"}
 both_ways = pytest.mark.parametrize(("short", "other"), list(itertools.permutations(["prefill", "decode"])))

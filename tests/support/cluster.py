@@ -26,6 +26,11 @@ def eventually(condition, seconds=60):
     return result
 
 
+def fetch(url, body=None):
+    with urllib.request.urlopen(url, body and json.dumps(body).encode(), timeout=120) as reply:
+        return reply.read().decode()
+
+
 class Reply:
     def __init__(self, response):
         with response:

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import urllib.request
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -11,7 +10,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from foretype.startup.network import reserved_port
-from support.cluster import eventually
+from support.cluster import eventually, fetch
 from support.containers import engine
 from support.deployment import ROOT
 
@@ -19,11 +18,6 @@ SERVICES = ("gateway", "scheduler", "prefill-worker", "decode-worker")
 WORKERS = SERVICES[2:]
 # The pool is small, so that a prompt which comes round again has been evicted, and needs a prefill worker again.
 _TINY_MODEL = {"FORETYPE_MODEL": "tiny=/model", "FORETYPE_KV_CACHE_TOKENS": "8192"}
-
-
-def fetch(url, body=None):
-    with urllib.request.urlopen(url, body and json.dumps(body).encode(), timeout=120) as reply:
-        return reply.read().decode()
 
 
 def address_of(container):
@@ -67,13 +61,13 @@ class Compose:
         # Prometheus is asked at its own address. A plain list would be added to the file's, and not replace it.
         self._override.write_text(text.replace("  prometheus:\n", "  prometheus:\n    ports: !reset []\n"))
 
-    def run(self, *arguments, check=True):
+    def run(self, *arguments):
         files = [part for file in self._files for part in ("--file", str(file))]
         command = ["docker", "compose", "--project-name", self.name, "--env-file", os.devnull, *files, *arguments]
         result = subprocess.run(
             command, env=os.environ | self._variables, stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
-        assert not (check and result.returncode), result.stdout + result.stderr
+        assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
     def up(self, replicas=1):

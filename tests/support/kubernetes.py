@@ -15,6 +15,7 @@ import yaml
 from foretype.stack.processes import ProcessGroup
 from support.cluster import eventually
 from support.deployment import ROOT
+from support.programs import self_signed
 
 PROGRAMS = ("kubectl", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "openssl")
 MANIFESTS = ROOT / "deploy/kubernetes"
@@ -149,16 +150,6 @@ class ControlPlane:
             "current-context": "test",
         }
         self.kubeconfig.write_text(yaml.dump(config))
-
-
-def self_signed(stem, names):
-    """The paths of a new certificate and its key."""
-    certificate, key = stem.with_suffix(".crt"), stem.with_suffix(".key")
-    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
-    subprocess.run(
-        [*command, "-subj", "/CN=test", "-addext", f"subjectAltName={names}"], check=True, capture_output=True
-    )
-    return certificate, key
 
 
 def overlay(folder, variant, **fields):

@@ -23,3 +23,13 @@ def needs(*programs):
 def foretype(*arguments, **options):
     command = [sys.executable, "-m", "foretype", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def self_signed(stem, names):
+    """The paths of a new certificate and its key."""
+    certificate, key = stem.with_suffix(".crt"), stem.with_suffix(".key")
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run(
+        [*command, "-subj", "/CN=test", "-addext", f"subjectAltName={names}"], check=True, capture_output=True
+    )
+    return certificate, key

@@ -3,23 +3,17 @@
 import json
 import math
 import urllib.parse
-import urllib.request
 from contextlib import contextmanager, suppress
 
 import yaml
 
 from foretype.protocol.messages import Role
 from foretype.stack.processes import ProcessGroup
-from support.cluster import eventually
+from support.cluster import eventually, fetch
 from support.deployment import ROOT
 
 MONITORING = ROOT / "deploy/monitoring"
 HPA_TOLERANCE = 0.1
-
-
-def fetch(url):
-    with urllib.request.urlopen(url, timeout=60) as reply:
-        return reply.read().decode()
 
 
 def targets_of(cluster):
