@@ -1,10 +1,16 @@
 """`docker kill`, `pause` and `network disconnect` of each service, under traffic, against docs/failures.md."""
 
+import json
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
+import grpc
 import pytest
 
+from foretype.v1 import completion_pb2 as pb
+from foretype.v1.completion_pb2_grpc import CompletionStub
 from support.cluster import eventually
 from support.compose import SERVICES, is_serving
 from support.containers import engine
@@ -113,6 +119,34 @@ def test_a_gateway(compose, answers, fault):
                 traffic.wait_for_answers()
         compose.wait_until_ready()
     assert not newcomers.errors and len(traffic.errors) <= (0 if fault == "pause" else len(traffic.exact))
+
+
+def test_requests_sent_to_a_gateway_that_was_just_cut_off_go_to_the_other(compose):
+    """TCP sends no keep-alive probes while data is unacknowledged. By itself, it would repeat the data for minutes."""
+    compose.up(replicas=2)
+    [proxy], gateway = compose.containers("proxy"), compose.containers("gateway")[0]
+    request = {"prompt": "x", "max_tokens": 2, "ignore_eos": True}
+    with grpc.insecure_channel(compose.address) as channel, ExitStack() as until_the_end:
+
+        def send_over_grpc():
+            call = CompletionStub(channel).Complete(pb.CompleteRequest(**request), timeout=60)
+            return lambda: sum(len(each.token_ids) for each in call)
+
+        def send_over_http():
+            connection = until_the_end.enter_context(closing(HTTPConnection(urlsplit(compose.url).netloc, timeout=60)))
+            connection.request("POST", "/v1/completions", json.dumps(request))
+            return lambda: json.load(connection.getresponse())["usage"]["completion_tokens"]
+
+        def send_several():
+            return [send() for send in (send_over_grpc, send_over_http) * 4]
+
+        for count_tokens in send_several():  # leaves the proxy with idle connections to both gateways
+            count_tokens()
+        with suffering(proxy, "pause"):  # so that it has the requests before it hears of the cut
+            waiting = send_several()
+            until_the_end.enter_context(suffering(gateway, "disconnect"))
+        assert [count_tokens() for count_tokens in waiting] == [2] * 8
+    compose.wait_until_ready()
 
 
 @every_fault
