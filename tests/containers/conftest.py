@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import time
 
@@ -6,7 +5,7 @@ import pytest
 
 from support.compose import compose_project
 from support.containers import IMAGE_PREFIX, engine
-from support.deployment import ROOT
+from support.deployment import ROOT, copy_for_containers
 from support.traffic import known_answers
 
 
@@ -34,11 +33,7 @@ def project(tools, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(tiny, tmp_path_factory):
-    """A copy that the containers' user may read."""
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("model") / "tiny")
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755)
-    return folder
+    return copy_for_containers(tiny, tmp_path_factory.mktemp("model") / "tiny")
 
 
 @pytest.fixture(scope="session")

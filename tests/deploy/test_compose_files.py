@@ -4,11 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from foretype.startup.settings import StackSettings
-from support.deployment import ROOT, compose_config
+from support.deployment import ROOT, SETTINGS, compose_config
 from support.programs import needs
-
-SETTINGS = {f"FORETYPE_{name.upper()}" for name in StackSettings.model_fields}
 
 
 @needs("docker-compose")

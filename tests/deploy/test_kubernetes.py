@@ -8,7 +8,7 @@ import pytest
 from foretype.startup.settings import StackSettings
 from foretype_gateway.http.paths import find_route
 from foretype_gateway.http.server import _ADAPTERS, _METHODS
-from support.deployment import kustomize
+from support.deployment import SETTINGS, kustomize
 from support.kubernetes import API_KEY, MANIFESTS, PROGRAMS, app, condition, control_plane, overlay, patch
 from support.kubernetes_crds import install_crds
 from support.kubernetes_pool import SimulatedPool
@@ -17,7 +17,6 @@ from support.programs import needs
 pytestmark = needs("kubectl")
 needs_cluster = needs(*PROGRAMS)
 VARIANTS = sorted(each.parent.name for each in MANIFESTS.glob("*/kustomization.yaml"))
-SETTINGS = {f"FORETYPE_{name.upper()}" for name in StackSettings.model_fields}
 NEW_IMAGE = [{"name": "foretype-worker", "newTag": "next"}]
 
 

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import ssl
 import threading
 import time
@@ -21,7 +20,7 @@ import yaml
 from foretype.startup.settings import StackSettings
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
-from support.deployment import kustomize
+from support.deployment import copy_for_containers, kustomize
 from support.kubernetes import API_KEY, MANIFESTS, app, control_plane, overlay, patch
 from support.kubernetes_crds import install_crds
 from support.kubernetes_node import start_node, start_traefik
@@ -111,12 +110,10 @@ class Installation:
         return {name for worker in status["workers"] for name in worker["transports"].values()}
 
     def _offer_model(self, model):
-        shutil.copytree(model, self._folder / "model")
-        for each in (self._folder / "model", *(self._folder / "model").iterdir()):
-            each.chmod(0o755)
+        copy = copy_for_containers(model, self._folder / "model")
         size, shared = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"]}
         specs = {
-            "PersistentVolume": {"capacity": size, "hostPath": {"path": str(self._folder / "model")}},
+            "PersistentVolume": {"capacity": size, "hostPath": {"path": str(copy)}},
             "PersistentVolumeClaim": {"resources": {"requests": size}, "volumeName": "model"},
         }
         objects = [

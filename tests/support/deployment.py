@@ -2,13 +2,25 @@
 
 import json
 import os
+import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
 
 import yaml
 
+from foretype.startup.settings import StackSettings
+
 ROOT = Path(__file__).parents[2]
+SETTINGS = {f"FORETYPE_{name.upper()}" for name in StackSettings.model_fields}
+
+
+def copy_for_containers(model, destination):
+    """A copy that the containers' user may read."""
+    shutil.copytree(model, destination)
+    for path in (destination, *destination.iterdir()):
+        path.chmod(0o755)
+    return destination
 
 
 def compose_config(*overrides, **variables):
