@@ -13,6 +13,7 @@ from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.reference import ReferenceBackend
 from foretype.kernels.torch_model import load_torch_model
 from foretype.kv.device_memory import DeviceMemory
+from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard
 from foretype.protocol.messages import Priority, Request, SamplingParams, StopConditions
@@ -26,13 +27,13 @@ from support.runners import CudaLogits, OverlappingRunner
 _attempts = itertools.count()
 
 
-def make_backend(kind, model, capacity, threads=2, int8=False, dtype=torch.float32, device="cpu", graphs=True):
+def make_backend(kind, model, capacity, threads=2, quantize="none", dtype=torch.float32, device="cpu", graphs=True, precision="fast"):
     checkpoint = Checkpoint(str(model))
     if kind == "cpu":
         board = CoreBoard()
         board.claim(1)
-        return CpuBackend(checkpoint, capacity, WorkerSettings().cache_dir, board, threads, int8)
-    loaded = load_torch_model(checkpoint, capacity.context, torch.device(device), dtype, int8, Shard())
+        return CpuBackend(checkpoint, capacity, WorkerSettings().cache_dir, board, threads, Arithmetic(precision, quantize))
+    loaded = load_torch_model(checkpoint, capacity.context, torch.device(device), dtype, quantize == "int8", Shard())
     memory = DeviceMemory(capacity.blocks, loaded.block_bytes, loaded.device)
     memory.tensor.fill_(0xFF)  # NaN in every type, so that reading what was never written shows
     if kind == "reference":
@@ -43,11 +44,11 @@ def make_backend(kind, model, capacity, threads=2, int8=False, dtype=torch.float
 
 
 def make_engine(
-    model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", overlap=False, context=512, **features
+    model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", overlap=False, context=512, precision="fast", **features
 ):
     """With its `runner`. `overlap` makes the CPU kernels take steps as a GPU does."""
     capacity = Capacity(context, step_tokens, max_running, blocks)
-    backend = make_backend(kind, model, capacity, threads=1, device=device)
+    backend = make_backend(kind, model, capacity, threads=1, device=device, precision=precision)
     if kind == "cuda":
         runner, timer = backend.runner, StepTimer(1.0, 1e-3)
     else:

@@ -73,12 +73,12 @@ class Checkpoint:
     def tokenizer_fingerprint(self) -> str:
         return self._digest_of("tokenizer.json")[:16]
 
-    def fingerprint(self, cache_dir: Path, int8: bool) -> str:
+    def fingerprint(self, cache_dir: Path) -> str:
         """Names the config, tokenizer and weights by content. KV is only ever shared under an equal fingerprint."""
         if not self._weight_digests:
             self._weight_digests = [self._remembered_digest(path, cache_dir / "digests") for path in self.weight_files]
         parts = [self._digest_of("config.json"), self.tokenizer_fingerprint, *self._weight_digests]
-        return hashlib.sha256("".join(parts).encode()).hexdigest()[:16] + ("-int8" if int8 else "")
+        return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
     @cached_property
     def _weight_versions(self) -> dict[Path, str]:

@@ -54,5 +54,5 @@ def load_cpu_runner(settings: WorkerSettings, role: Role, checkpoint: Checkpoint
     board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
     threads = settings.threads or usable_cores()
     log.info("computing with up to %d thread(s)", threads)
-    backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.quantize == "int8")
+    backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.arithmetic)
     return CpuRunner(backend, capacity, board)

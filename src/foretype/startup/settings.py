@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from foretype.model.arithmetic import Arithmetic, Precision, Quantize
 from foretype.model.spec import DEFAULT_MODEL
 from foretype.protocol.errors import StartupError
 
@@ -120,7 +121,10 @@ class WorkerSettings(ModelSettings, InnerSettings):
     backend: Literal["auto", "cpu", "cuda", "reference"] = Field(
         "auto", description="Kernels to run the model with. auto is cuda where there is a GPU, else cpu."
     )
-    quantize: Literal["none", "int8"] = Field("none", description="Round the weights to 8 bits when loading them.")
+    precision: Precision = Field(
+        "fast", description="For the cpu back end. fast multiplies 16-bit integers; exact computes in float32."
+    )
+    quantize: Quantize = Field("none", description="Round the weights to 8 bits, or on CPUs to 4, when loading them.")
     device: int = Field(0, ge=0, description="The worker's GPU, or the first of them.")
     tensor_parallel: int = Field(
         1, ge=1, le=16, description="GPUs, and processes, that a worker's model is split over."
@@ -168,6 +172,10 @@ class WorkerSettings(ModelSettings, InnerSettings):
         default_factory=lambda: Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foretype",
         description="Where packed weights and compiled kernels are kept.",
     )
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.precision, self.quantize)
 
 
 class StackSettings(GatewaySettings, SchedulerSettings, WorkerSettings):

@@ -59,7 +59,7 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     runner: Runner
     log.info("loading %s for the %s back end", spec.source, backend)
     try:
-        revision = checkpoint.fingerprint(settings.cache_dir, settings.quantize == "int8")
+        revision = f"{checkpoint.fingerprint(settings.cache_dir)}-{settings.arithmetic.name}"
         # Imported on demand: the CPU back end runs without torch in memory, and the others without Numba.
         if backend == "cpu":
             from foretype.runner.cpu import load_cpu_runner

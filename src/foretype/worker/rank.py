@@ -78,7 +78,7 @@ def run_rank(
     threading.Thread(target=_exit_with_parent, name="parent-watch", daemon=True).start()
     try:
         runner = load_rank(settings, checkpoint, capacity, rank, meeting).runner
-        revision = checkpoint.fingerprint(settings.cache_dir, settings.quantize == "int8")
+        revision = f"{checkpoint.fingerprint(settings.cache_dir)}-{settings.arithmetic.name}"
         config = make_handoff_config(settings, revision, runner.layout, runner.memory, rank)
         threading.Thread(target=_KvService(settings, config, rank, calls).serve, name="kv-calls", daemon=True).start()
         freeze_heap()

@@ -17,6 +17,7 @@ from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kv import blocks_for
 from foretype.kv.memory import BlockMemory, HostMemory
+from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.rope import rotary_table
 
@@ -29,10 +30,10 @@ class CpuBackend:
     layout = "strips-float32"
 
     def __init__(
-        self, checkpoint: Checkpoint, capacity: Capacity, cache_dir: Path, board: CoreBoard, threads: int, int8: bool
+        self, checkpoint: Checkpoint, capacity: Capacity, cache_dir: Path, board: CoreBoard, threads: int, arithmetic: Arithmetic
     ) -> None:
         config = checkpoint.config
-        self._weights = PackedWeights(checkpoint, cache_dir, int8)
+        self._weights = PackedWeights(checkpoint, cache_dir, arithmetic.quantize != "none")
         self._plan = Plan(config, self._weights, capacity)
         page_bytes = attention.page_bytes(config.head_dim)
         memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)

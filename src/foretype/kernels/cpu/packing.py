@@ -40,7 +40,7 @@ class _Index(msgspec.Struct):
 
 class PackedWeights:
     def __init__(self, checkpoint: Checkpoint, cache_dir: Path, int8: bool) -> None:
-        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir, int8)}-v{_FORMAT}.strips"
+        path = cache_dir / "weights" / f"{checkpoint.fingerprint(cache_dir)}-{int8}-v{_FORMAT}.strips"
         with locked(path.parent) as is_writable:
             try:
                 self._map(path)
