@@ -1,5 +1,6 @@
 """The CPU back end: describes each step to the native code, and keeps the threads that help with it."""
 
+import ctypes
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cpu import attention, dense, execute, records, screen
-from foretype.kernels.cpu.compiling import compile_kernels
+from foretype.kernels.cpu import layout, records, screening
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.cpu.flatten import flatten, largest_sizes
+from foretype.kernels.cpu.formats import INT16
+from foretype.kernels.cpu.machine_code import load_routines
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.records import address, aligned_zeros
@@ -20,28 +22,41 @@ from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.rope import rotary_table
+from foretype.protocol.errors import StartupError
 
 # This much of the pool is paged in at the start, so that the first burst does not wait for it.
-_READY_TOKENS, _MOST_READY_BYTES = 8192, 512 << 20
+_READY_TOKENS, _MOST_READY_BYTES = 1024, 512 << 20
 
 
 class CpuBackend:
     name = "cpu"
-    layout = "strips-float32"
 
     def __init__(
-        self, checkpoint: Checkpoint, capacity: Capacity, cache_dir: Path, board: CoreBoard, threads: int, arithmetic: Arithmetic
+        self,
+        checkpoint: Checkpoint,
+        capacity: Capacity,
+        cache_dir: Path,
+        board: CoreBoard,
+        threads: int,
+        arithmetic: Arithmetic,
     ) -> None:
         config = checkpoint.config
-        self._weights = PackedWeights(checkpoint, cache_dir, arithmetic.quantize != "none")
-        self._plan = Plan(config, self._weights, capacity)
-        page_bytes = attention.page_bytes(config.head_dim)
+        int16 = arithmetic.precision == "fast"
+        if int16 and config.head_dim > INT16.group_inputs:
+            raise StartupError(f"heads of more than {INT16.group_inputs} dimensions need --precision exact")
+        self.layout = "strips-int16" if int16 else "strips-float32"
+        page_bytes = layout.page_bytes(config.head_dim, int16)
+        self._weights = PackedWeights(checkpoint, cache_dir, arithmetic)
+        self._plan = Plan(config, self._weights, capacity, page_bytes)
+        keys_routine, values_routine = ("keys", "values") if int16 else ("float32", "float32")
+        routines = load_routines(cache_dir, {"step", keys_routine, values_routine, *self._plan.routines})
+        self._plan.link(routines)
         memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
         memory.touch(min(blocks_for(_READY_TOKENS), _MOST_READY_BYTES // memory.block_bytes))
         self.memory: BlockMemory = memory
         self._rotary = rotary_table(config, capacity.context) if config.rope else None
         group = config.heads // config.kv_heads
-        self._run_tokens = max(1, attention.QUERY_ROWS // group)
+        self._run_tokens = max(1, layout.QUERY_ROWS // group)
 
         self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity).items()}
         self._reaches = np.zeros(capacity.step_tokens, np.float32)
@@ -51,6 +66,10 @@ class CpuBackend:
             "cache": address(np.frombuffer(memory.buffer, np.uint8)),
             "block_bytes": self.memory.block_bytes,
             "page_bytes": page_bytes,
+            "keys_bytes": layout.keys_bytes(config.head_dim, int16),
+            "int16_pages": int16,
+            "multiply_keys": routines[keys_routine],
+            "multiply_values": routines[values_routine],
             "reaches": address(self._reaches),
             "masks": address(self._masks),
             "rotary": 0 if self._rotary is None else address(self._rotary),
@@ -60,25 +79,26 @@ class CpuBackend:
         for name, value in constants.items():
             self._step[name] = value
 
-        control_bytes = execute.control_bytes(threads, len(self._plan.operations))
+        control_bytes = layout.control_bytes(threads, len(self._plan.operations))
         self._control = aligned_zeros(control_bytes // 8, np.int64)
-        scratch_bytes = max(dense.SCRATCH_BYTES + config.vocab_size, attention.scratch_bytes(config.head_dim, group))
+        scratch_bytes = layout.scratch_bytes(config.head_dim, group, config.vocab_size)
         self._scratch = [aligned_zeros(scratch_bytes, np.uint8) for _ in range(threads)]
         self._board = board
-        team = (self._plan.operations, self._step, address(self._control), address(board.slots), board.slot, threads)
+        plan = (address(self._plan.operations), len(self._plan.operations), address(self._step))
+        team = (*plan, address(self._control), address(board.slots), board.slot, threads)
         self._arguments = [(*team, address(scratch), rank) for rank, scratch in enumerate(self._scratch)]
-        compile_kernels(cache_dir, self._arguments[0])
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 9)(routines["step"])  # it drops the GIL
         self._wakeups = [threading.Event() for _ in range(threads - 1)]
         for rank, wakeup in enumerate(self._wakeups, start=1):
             threading.Thread(target=self._help, args=(rank, wakeup), name=f"kernel-{rank}", daemon=True).start()
 
     def forward(self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()) -> Logits | None:
-        self._control[execute.INTERRUPTED // 8] = 0
+        self._control[layout.INTERRUPTED // 8] = 0
         wanted = self._describe(spans)
         self._step["head"] = records.SCREENED if self._describe_requests(requests) else records.UNSCREENED
         for wakeup in self._wakeups:
             wakeup.set()
-        return self._plan.logits[:wanted] if execute.work(*self._arguments[0]) else None
+        return self._plan.logits[:wanted] if self._work(*self._arguments[0]) else None
 
     def wait(self) -> None:
         """`forward` has waited."""
@@ -87,12 +107,12 @@ class CpuBackend:
         self.memory.copy(source, target)
 
     def interrupt(self) -> None:
-        self._control[execute.INTERRUPTED // 8] = 1
+        self._control[layout.INTERRUPTED // 8] = 1
 
     @property
     def rescued_tasks(self) -> int:
         """How often a thread has stood in for one that lost its core."""
-        return int(self._control[execute.RESCUED // 8])
+        return int(self._control[layout.RESCUED // 8])
 
     def _describe(self, spans: Sequence[Span]) -> int:
         step = flatten(spans, self._run_tokens)
@@ -107,7 +127,7 @@ class CpuBackend:
     def _describe_requests(self, requests: Sequence[SampleRequest]) -> bool:
         """Whether all of them read only the top of their rows."""
         for row, request in enumerate(requests):
-            if (reach := screen.reach(request)) is None:
+            if (reach := screening.reach(request)) is None:
                 return False
             self._reaches[row] = reach
             self._masks[row] = (0, 0) if request.allowed is None else (address(request.allowed), len(request.allowed))
@@ -116,4 +136,4 @@ class CpuBackend:
     def _help(self, rank: int, wakeup: threading.Event) -> None:
         while wakeup.wait():
             wakeup.clear()
-            execute.work(*self._arguments[rank])
+            self._work(*self._arguments[rank])

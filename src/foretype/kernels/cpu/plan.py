@@ -1,20 +1,26 @@
 """Records the decoder's operations as a table, once, so that a step costs one call instead of hundreds."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foretype.kernels.backend import Capacity
-from foretype.kernels.cpu import records
-from foretype.kernels.cpu.attention import page_bytes
+from foretype.kernels.cpu import formats, records
+from foretype.kernels.cpu.formats import FORMATS, LANES, ROTATION, STRIP, Format
 from foretype.kernels.cpu.packing import PackedWeights
-from foretype.kernels.cpu.tile import INT8, STRIP
-from foretype.kernels.cpu.vectors import LANES
 from foretype.model.config import ModelConfig
 from foretype.model.decoder import decode
 from foretype.protocol.errors import StartupError
+
+_TABLES = {
+    formats.BFLOAT16: records.BFLOAT16_TABLE,
+    formats.FLOAT16: records.FLOAT16_TABLE,
+    formats.FLOAT32: records.FLOAT32_TABLE,
+    formats.INT8_BY_16: records.INT8_TABLE,
+}
 
 
 class Buffer(NamedTuple):
@@ -24,10 +30,13 @@ class Buffer(NamedTuple):
 
 
 class Plan:
-    def __init__(self, config: ModelConfig, weights: PackedWeights, capacity: Capacity) -> None:
+    def __init__(self, config: ModelConfig, weights: PackedWeights, capacity: Capacity, page_bytes: int) -> None:
         self._config = config
         self._weights = weights
         self._capacity = capacity
+        self._page_bytes = page_bytes
+        self._routines: list[str | None] = []  # that each operation calls
+        self._rounded_rows: dict[tuple[Format, int], NDArray[np.uint8]] = {}
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._recorded: list[dict[str, int]] = []
         self.logits = decode(config, self).array[:, : config.vocab_size]
@@ -39,11 +48,19 @@ class Plan:
         rows = [tuple(operation.get(name, 0) for name in fields) for operation in self._recorded]
         self.operations = np.array(rows, records.OPERATION)
 
+    @property
+    def routines(self) -> set[str]:
+        return {name for name in self._routines if name}
+
+    def link(self, addresses: Mapping[str, int]) -> None:
+        self.operations["multiply"] = [addresses[name] if name else 0 for name in self._routines]
+
     def embed(self) -> Buffer:
         x = self._buffer("residual", self._config.hidden, False)
-        self._record(records.EMBED, x, x, **self._matrix("embed"))
-        if not self._config.rope:
-            self._record(records.EMBED, x, x, **self._matrix("positions"), by_position=True, add=True)
+        parts = ["embed"] if "embed" in self._weights.tensors else ["screen", "screen.remainder"]
+        for index, name in enumerate(parts if self._config.rope else [*parts, "positions"]):
+            fields = {"table": _TABLES[self._format(name)], "by_position": name == "positions", "add": index > 0}
+            self._record(records.EMBED, x, x, **self._matrix(name), **fields)
         return x
 
     def norm(self, x: Buffer, weight: str) -> Buffer:
@@ -54,32 +71,28 @@ class Plan:
         return y
 
     def linear(self, x: Buffer, weight: str, add_to: Buffer | None = None) -> Buffer:
-        matrix = self._matrix(weight)
-        if not 0 <= x.width - matrix["inputs"] < STRIP:
-            raise StartupError(f"the weight {weight} has {matrix['inputs']} inputs, which does not fit its layer")
-        y = add_to or self._buffer("product", matrix["outputs"], x.wanted_only)
-        if weight in ("embed", "head") and self._weights.address_of("screen") and not matrix["bias"]:
-            self._multiply(x, y, **self._matrix("screen"), when=records.SCREENED)
-            margins = self._weights.address_of("screen.margin")
-            self._record(records.REFINE, x, y, **matrix, margins=margins, when=records.SCREENED)
-            self._multiply(x, y, **matrix, when=records.UNSCREENED)
-        else:
-            self._multiply(x, y, **matrix, add=add_to is not None)
+        if weight in ("embed", "head") and "screen" in self._weights.tensors:
+            return self._screened_head(x, weight)
+        matrix = self._weights.tensors[weight]
+        if not 0 <= x.width - matrix.inputs < STRIP:
+            raise StartupError(f"the weight {weight} has {matrix.inputs} inputs, which does not fit its layer")
+        y = add_to or self._buffer("product", matrix.outputs, x.wanted_only)
+        self._multiply(records.LINEAR, x, y, weight, **self._round(x, weight), add=add_to is not None)
         return y
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
-        matrix = self._matrix(weight)
+        outputs = self._weights.tensors[weight].outputs
         gated = self._config.gated
-        width = matrix["outputs"] // 2 if gated else matrix["outputs"]
+        width = outputs // 2 if gated else outputs
         y = self._buffer("activated", width, x.wanted_only)
         activation = records.SILU if self._config.activation == "silu" else records.GELU
-        self._multiply(x, y, **matrix, activation=activation, gated=gated)
+        self._multiply(records.LINEAR, x, y, weight, **self._round(x, weight), activation=activation, gated=gated)
         return y
 
     def attend(self, qkv: Buffer, layer: int) -> Buffer:
         config = self._config
         y = self._buffer("attended", config.heads * config.head_dim, False)
-        offset = layer * config.kv_heads * page_bytes(config.head_dim)
+        offset = layer * config.kv_heads * self._page_bytes
         norms = {name: self._weights.address_of(f"{layer}.{name}") for name in ("query_norm", "key_norm")}
         self._record(records.STORE_KV, qkv, qkv, layer_offset=offset, **norms)
         self._record(records.ATTEND, qkv, y, layer_offset=offset, window=config.windows[layer])
@@ -90,33 +103,74 @@ class Plan:
         self._record(records.PICK, x, y, inputs=x.width)
         return y
 
-    def _multiply(self, x: Buffer, y: Buffer, **fields: int) -> None:
-        if fields["storage"] == INT8:
-            quantized = self._buffer("quantized", x.width, x.wanted_only)
-            self._record(records.QUANTIZE, x, quantized, inputs=x.width, when=fields.get("when", records.ALWAYS))
-            x = quantized
-        self._record(records.LINEAR, x, y, **fields)
+    def _screened_head(self, x: Buffer, head: str) -> Buffer:
+        y = self._buffer("product", self._weights.tensors["screen"].outputs, x.wanted_only)
+        rounded = self._round(x, "screen")
+        if head in self._weights.tensors:
+            self._multiply(records.LINEAR, x, y, "screen", **rounded, when=records.SCREENED)
+            finish, fields = head, {}
+        else:
+            self._multiply(records.LINEAR, x, y, "screen", **rounded)
+            finish, fields = "screen.remainder", rounded | {"add": True}
+        margins = self._weights.address_of("screen.margin")
+        self._multiply(records.REFINE, x, y, finish, **fields, margins=margins, when=records.SCREENED)
+        self._multiply(records.LINEAR, x, y, finish, **fields, when=records.UNSCREENED)
+        return y
+
+    def _round(self, x: Buffer, weight: str) -> dict[str, int]:
+        """Has the rows rounded to integers, if this weight's format needs that. Gives the fields that say where."""
+        kind, inputs = self._format(weight), self._weights.tensors[weight].inputs
+        if not kind.group_inputs:
+            return {}
+        group_stride = self._capacity.step_tokens * kind.row_stride
+        if (kind, inputs) not in self._rounded_rows:
+            self._rounded_rows[kind, inputs] = records.aligned_zeros(kind.groups(inputs) * group_stride, np.uint8)
+        fields = {
+            "rounded": records.address(self._rounded_rows[kind, inputs]),
+            "rounded_stride": kind.row_stride,
+            "group_stride": group_stride,
+            "group_inputs": kind.group_inputs,
+            "row_bits": kind.row_bits,
+        }
+        last = self._recorded[-1]
+        if last["code"] == records.NORM and last["target"] == records.address(x.array):
+            last |= fields  # one operation fewer for the threads to wait at
+        else:
+            self._record(records.QUANTIZE, x, x, inputs=inputs, **fields)
+        return fields
+
+    def _multiply(self, code: int, x: Buffer, y: Buffer, weight: str, **fields: int) -> None:
+        self._record(code, x, y, **self._matrix(weight), **fields)
+        self._routines[-1] = self._format(weight).name
+
+    def _format(self, name: str) -> Format:
+        return FORMATS[self._weights.tensors[name].format]
 
     def _matrix(self, name: str) -> dict[str, int]:
-        start, storage, outputs, inputs = self._weights.tensors[name]
-        vectors = {
+        start, _, outputs, inputs = self._weights.tensors[name]
+        kind = self._format(name)
+        return {
+            "weight": start,
             "bias": self._weights.address_of(f"{name}.bias"),
-            "scales": self._weights.address_of(f"{name}.scale"),
+            "outputs": outputs,
+            "inputs": inputs,
+            "depth": kind.padded(inputs),
+            "strip_bytes": kind.strip_bytes(inputs),
         }
-        return {"weight": start, "storage": storage, "outputs": outputs, "inputs": inputs, **vectors}
 
     def _buffer(self, role: str, width: int, wanted_only: bool) -> Buffer:
         """Every layer reuses the same few buffers, which keeps them in cache."""
         key = (role, width, wanted_only)
         if key not in self._buffers:
             rows = self._capacity.step_tokens
-            strips = -(-width // STRIP)
-            stride = strips * STRIP + LANES  # an odd number of cache lines, so that rows fall into different cache sets
+            # Whole blocks, and then an odd number of cache lines, so that rows fall into different cache sets.
+            stride = -(-width // ROTATION) * ROTATION + LANES
             array = records.aligned_zeros(rows * stride, np.float32).reshape(rows, stride)
             self._buffers[key] = Buffer(array, width, wanted_only)
         return self._buffers[key]
 
     def _record(self, code: int, x: Buffer, y: Buffer, **fields: int) -> None:
+        self._routines.append(None)
         self._recorded.append(
             {
                 "code": code,

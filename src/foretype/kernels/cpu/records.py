@@ -10,6 +10,7 @@ CACHE_LINE = 64  # bytes
 EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE, REFINE = range(8)
 ALWAYS, SCREENED, UNSCREENED = range(3)
 NO_ACTIVATION, SILU, GELU = range(3)
+BFLOAT16_TABLE, FLOAT16_TABLE, FLOAT32_TABLE, INT8_TABLE = range(4)  # the formats that embeddings are read from
 
 
 def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
@@ -20,7 +21,9 @@ def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
 OPERATION = _record(
     "code when wanted_only source source_stride target target_stride inputs outputs "
     "next_product "  # the index in the plan of the next LINEAR operation
-    "weight bias scales margins storage add "  # with `add`, the result is added to the target
+    "weight bias margins table add "  # with `add`, the result is added to the target
+    "multiply depth strip_bytes "  # the routine for this weight's format, its padded inputs, and the size of a strip
+    "rounded rounded_stride group_stride group_inputs row_bits "  # the rows as integers, if the format needs them
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"
 )
@@ -31,7 +34,8 @@ STEP = _record(
     "reaches "  # for each wanted row, a float32: how far below the best a logit can still be drawn
     "masks "  # for each wanted row, two int64s: the address and the length of its allowed tokens
     "tokens positions tables wanted runs "  # int32 arrays; `tables` gives each row's place in `blocks`
-    "blocks cache block_bytes page_bytes heads kv_heads head_dim rotary",
+    "int16_pages multiply_keys multiply_values "  # the KV's type, and the routines for it
+    "blocks cache block_bytes page_bytes keys_bytes heads kv_heads head_dim rotary",
     "norm_eps attention_scale",
 )
 

@@ -10,35 +10,32 @@ thread that has waited too long computes that task as well: a rescue. Whichever 
 the result.
 """
 
-from typing import Any
-
-from foretype.kernels.cpu import dense, tasks
 from foretype.kernels.cpu.cores import DECODE_BIT, SLOT_BYTES, SLOTS
-from foretype.kernels.cpu.native import (
+from foretype.kernels.cpu.layout import (
+    HELPERS_INSIDE,
+    INTERRUPTED,
+    MAX_SEGMENTS,
+    RESCUED,
+    STEP_OPEN,
+    TICKETS,
+    control_bytes,
+)
+from foretype.kernels.cpu.native import dense, tasks
+from foretype.kernels.cpu.native.primitives import (
     atomic_add,
     atomic_read,
     atomic_take,
     atomic_write,
-    entry_point,
     inlined,
     kernel,
     longs,
+    record_reader,
     sched_yield,
     usleep,
 )
-from foretype.kernels.cpu.records import CACHE_LINE, LINEAR, Record
+from foretype.kernels.cpu.records import CACHE_LINE, LINEAR, OPERATION, STEP, Record
 
-# Byte offsets in the control block, which the threads share. Each contended word has a cache line to itself.
-_STEP_OPEN = 0  # 1 while helpers may join the step
-_HELPERS_INSIDE = CACHE_LINE  # how many helpers are working on the step
-INTERRUPTED = 2 * CACHE_LINE  # set from Python to abandon the step
-RESCUED = INTERRUPTED + 8  # how many tasks have been written by a rescuer
-_TICKETS = 3 * CACHE_LINE  # a line for each thread's ticket; the operations' counters follow them
-
-# An operation's counters: a line for the tasks done, and then a line for the tasks claimed of each segment.
-_MAX_SEGMENTS = 16
-_COUNTER_BYTES = CACHE_LINE * (1 + _MAX_SEGMENTS)
-_RESCUERS = 8  # byte offset, in the first line, of the number of threads that have set out to rescue
+_RESCUERS = 8  # byte offset, in an operation's first line of counters, of the threads that have set out to rescue
 
 # A ticket is three digits in this base. From the highest: the operation's index plus 1, so that no ticket is 0; the
 # tasks that the thread has finished and not yet added to the tasks done; and the task.
@@ -56,29 +53,25 @@ _YIELDS_BEFORE_SLEEPING = 200
 _YIELDS_BETWEEN_STEPS = 10_000  # a few ms: a helper that slept between two steps would be late for the second
 
 
-def control_bytes(cores: int, operations: int) -> int:
-    """The size of the control block, which ends after the last operation's counters."""
-    return int(_counters_address.py_func(0, cores, operations))
+_counters_offset = kernel(control_bytes)
+_operation_at, _step_at = record_reader(OPERATION), record_reader(STEP)
+_OPERATION_BYTES = OPERATION.itemsize
 
 
-@kernel
-def _counters_address(control: int, cores: int, index: int) -> int:
-    return control + _TICKETS + CACHE_LINE * cores + _COUNTER_BYTES * index
-
-
-@entry_point
-def work(plan: Any, steps: Any, control: int, board: int, slot: int, cores: int, scratch: int, rank: int) -> bool:
+def work(
+    plan: int, count: int, step: int, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
+) -> int:
     """Rank 0 leads one step, and returns whether it was finished. Other ranks help until steps stop coming."""
     if rank == 0:
-        for index in range(len(plan)):
-            for line in range(1 + min(cores, _MAX_SEGMENTS)):
-                words = longs(_counters_address(control, cores, index) + CACHE_LINE * line)
+        for index in range(count):
+            for line in range(1 + min(cores, MAX_SEGMENTS)):
+                words = longs(control + _counters_offset(cores, index) + CACHE_LINE * line)
                 words[0] = 0
                 words[_RESCUERS // 8] = 0
-        atomic_write(control + _STEP_OPEN, 1)
-        finished = _run_operations(plan, steps[0], control, board, slot, cores, scratch, rank)
-        atomic_write(control + _STEP_OPEN, 0)
-        while atomic_read(control + _HELPERS_INSIDE):
+        atomic_write(control + STEP_OPEN, 1)
+        finished = _run_operations(plan, count, _step_at(step), control, board, slot, cores, scratch, rank)
+        atomic_write(control + STEP_OPEN, 0)
+        while atomic_read(control + HELPERS_INSIDE):
             sched_yield()
         return finished
 
@@ -86,13 +79,13 @@ def work(plan: Any, steps: Any, control: int, board: int, slot: int, cores: int,
     while idle_yields < _YIELDS_BETWEEN_STEPS and atomic_read(board + slot * SLOT_BYTES):
         if _allotted_cores(board, slot, cores) <= rank:
             usleep(_NAP_US)
-        elif atomic_read(control + _STEP_OPEN):
+        elif atomic_read(control + STEP_OPEN):
             idle_yields = 0
-            atomic_add(control + _HELPERS_INSIDE, 1)
+            atomic_add(control + HELPERS_INSIDE, 1)
             # Check again: the leader may have closed the step before this thread was counted.
-            if atomic_read(control + _STEP_OPEN):
-                _run_operations(plan, steps[0], control, board, slot, cores, scratch, rank)
-            atomic_add(control + _HELPERS_INSIDE, -1)
+            if atomic_read(control + STEP_OPEN):
+                _run_operations(plan, count, _step_at(step), control, board, slot, cores, scratch, rank)
+            atomic_add(control + HELPERS_INSIDE, -1)
         else:
             idle_yields += 1
         sched_yield()
@@ -125,16 +118,16 @@ def _allotted_cores(board: int, slot: int, cores: int) -> int:
 
 @inlined
 def _run_operations(
-    plan: Any, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
+    plan: int, count: int, step: Record, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> bool:
     """One thread's part of a step. False if the step was interrupted, or if this helper has to give up its core."""
-    segments = min(cores, _MAX_SEGMENTS)
+    segments = min(cores, MAX_SEGMENTS)
     naps_left = _NAPS_PER_STEP
-    ticket_address = control + _TICKETS + CACHE_LINE * rank
-    for index in range(len(plan)):
-        op = plan[index]
+    ticket_address = control + TICKETS + CACHE_LINE * rank
+    for index in range(count):
+        op = _operation_at(plan + index * _OPERATION_BYTES)
         total = tasks.count(op, step)
-        done_address = _counters_address(control, cores, index)
+        done_address = control + _counters_offset(cores, index)
         if atomic_read(done_address) == total:
             continue
 
@@ -150,7 +143,7 @@ def _run_operations(
             return False
 
         # When it runs out of strips here, the thread prefetches the first of its segment of the next matrix product.
-        next_product = plan[op.next_product]
+        next_product = _operation_at(plan + op.next_product * _OPERATION_BYTES)
         next_products_task = (rank % segments) * tasks.count(next_product, step) // segments
         next_products_strip = dense.strip_of(next_product, next_products_task)
         unreported = 0  # tasks that this thread has finished and not yet added to the tasks done
@@ -195,13 +188,13 @@ def _wait_or_rescue(
 ) -> None:
     """Waits until all tasks of the operation are done. The first thread to wait too long runs the unfinished ones."""
     total = tasks.count(op, step)
-    done_address = _counters_address(control, cores, index)
+    done_address = control + _counters_offset(cores, index)
     rescue_at = _SPINS_BEFORE_YIELDING + _YIELDS_BEFORE_RESCUING + step.rows
     spins = 0
     while atomic_read(done_address) < total:
         spins += 1
         if spins == rescue_at and atomic_add(done_address + _RESCUERS, 1) == 0:
-            tickets = control + _TICKETS
+            tickets = control + TICKETS
             for ticket_address in range(tickets, tickets + CACHE_LINE * cores, CACHE_LINE):
                 ticket = atomic_read(ticket_address)
                 is_of_this_operation = ticket // _TICKET_BASE // _TICKET_BASE == index + 1

@@ -4,9 +4,11 @@ A task has two phases. `compute` is the long one, and changes only its own threa
 run it for the same task. `write` stores the result, and runs once.
 """
 
-from foretype.kernels.cpu import attention, dense, screen
-from foretype.kernels.cpu.native import inlined, kernel
+from foretype.kernels.cpu.native import attention, dense, float_attention, integer_attention, screen
+from foretype.kernels.cpu.native.primitives import inlined, ints, kernel
+from foretype.kernels.cpu.native.quantize import quantize
 from foretype.kernels.cpu.records import ALWAYS, ATTEND, EMBED, LINEAR, NORM, QUANTIZE, REFINE, STORE_KV, Record
+from foretype.kv import BLOCK_TOKENS
 
 
 @kernel
@@ -26,8 +28,10 @@ def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) ->
     if op.code == LINEAR:
         first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
         dense.multiply_strip(op, first, rows, strip, scratch, upcoming)
+    elif op.code == ATTEND and step.int16_pages:
+        integer_attention.attend(op, step, task, scratch)
     elif op.code == ATTEND:
-        attention.attend(op, step, task, scratch)
+        float_attention.attend(op, step, task, scratch)
 
 
 @kernel
@@ -39,16 +43,32 @@ def write(op: Record, step: Record, task: int, scratch: int) -> None:
         attention.write_attended(op, step, task, scratch)
     elif op.code == NORM:
         dense.norm(op, step, task)
+        if op.rounded:
+            quantize(op, op.target + task * op.target_stride, task, scratch)
     elif op.code == STORE_KV:
-        attention.store_kv(op, step, task)
+        _store_kv(op, step, task, scratch)
     elif op.code == QUANTIZE:
-        dense.quantize(op, task)
+        quantize(op, op.source + task * op.source_stride, task, scratch)
     elif op.code == REFINE:
         screen.refine(op, step, task, scratch)
     elif op.code == EMBED:
         dense.embed(op, step, task)
     else:
         dense.pick(op, step, task)
+
+
+@inlined
+def _store_kv(op: Record, step: Record, row: int, scratch: int) -> None:
+    attention.rotate(op, step, row)
+    position = ints(step.positions)[row]
+    for kv_head in range(step.kv_heads):
+        page = attention.page_of(op, step, row, position, kv_head)
+        key = op.source + row * op.source_stride + 4 * (step.heads + kv_head) * step.head_dim
+        value = key + 4 * step.kv_heads * step.head_dim
+        if step.int16_pages:
+            integer_attention.store_token(step, page, position % BLOCK_TOKENS, key, value, scratch)
+        else:
+            float_attention.store_token(step, page, position % BLOCK_TOKENS, key, value)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""What Numba lacks for systems code: raw pointers, atomics and giving up the processor.
+"""What Numba lacks for systems code: raw pointers, calls by address, atomics and giving up the processor.
 
 Kernels take addresses rather than arrays, so that a whole step can be described by one table of integers.
 """
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -17,8 +17,6 @@ kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=Tr
 
 inlined = njit(inline="always")
 """For thin callers of large kernels. Without it, LLVM optimizes the large kernels again for each caller."""
-
-entry_point = njit(nogil=True, error_model="numpy", _nrt=False)
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -63,8 +61,8 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 def rolled_loop(builder: Any, start: Any, stop: Any) -> Iterator[Any]:
     """Gives the index of a loop that LLVM will not unroll."""
     with cgutils.for_range(builder, stop, start) as loop:
-        body = builder.block
         yield loop.index
+        body = builder.block
     module = builder.module
     hints = ir.MDValue(module, [], name=str(len(module.metadata)))
     hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))  # a loop's node must name itself first
@@ -74,6 +72,33 @@ def rolled_loop(builder: Any, start: Any, stop: Any) -> Iterator[Any]:
 @primitive(types.CPointer(types.float32), types.int64)
 def floats(builder: Any, address: Any) -> Any:
     return pointer(builder, address, ir.FloatType())
+
+
+@intrinsic
+def call(_: Any, *given: Any) -> Any:
+    """call(address, *integers) runs one of the routines that compiler.py lists."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], strict=True)
+        address, *integers = (context.cast(builder, value, kind, types.int64) for value, kind in values)
+        routine = ir.FunctionType(ir.IntType(64), [each.type for each in integers])
+        return builder.call(pointer(builder, address, routine), integers)
+
+    return types.int64(types.StarArgTuple.from_types(given)), generate
+
+
+def record_reader(dtype: Any) -> Any:
+    """Gives a function from an address to the record of this type that lies there."""
+
+    def record_at(builder: Any, address: Any) -> Any:
+        return pointer(builder, address, ir.ArrayType(ir.IntType(8), dtype.itemsize))
+
+    return primitive(from_dtype(dtype), types.int64)(record_at)
+
+
+@primitive(types.CPointer(types.int16), types.int64)
+def shorts(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.IntType(16))
 
 
 @primitive(types.CPointer(types.int32), types.int64)
