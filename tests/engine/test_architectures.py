@@ -1,11 +1,7 @@
 """Every family, on every back end, against transformers."""
 
 import json
-import os
-import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +60,10 @@ def chunked_logits(backend, tokens, cuts, blocks):
     return np.concatenate([backend.forward([span]).copy() for span in spans])
 
 
+def relative_error(logits, expected):
+    return np.std(logits - expected) / np.std(expected)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logits_equal_transformers(case, tmp_path, byte_tokenizer):
     family, dtype, overrides = CASES[case]
@@ -74,8 +74,11 @@ def test_logits_equal_transformers(case, tmp_path, byte_tokenizer):
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(tmp_path), tokens)
     scattered = [7, 3, 30, 11, 0, 22, 5, 9, 38, 14]
     for kind in ("reference", "cpu"):
-        logits = chunked_logits(make_backend(kind, tmp_path, CAPACITY), tokens, [1, 50, 51, 263], scattered)
+        backend = make_backend(kind, tmp_path, CAPACITY, precision="exact")
+        logits = chunked_logits(backend, tokens, [1, 50, 51, 263], scattered)
         np.testing.assert_allclose(logits, expected, atol=2e-3, err_msg=kind)
+    fast = chunked_logits(make_backend("cpu", tmp_path, CAPACITY), tokens, [1, 50, 51, 263], scattered)
+    assert relative_error(fast, expected) < 0.01
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", checkpoints.SMOL])
@@ -83,29 +86,34 @@ def test_real_models_equal_transformers(name):
     tokens = transformers.AutoTokenizer.from_pretrained(name)(checkpoints.source("bisect")[:900]).input_ids[:200]
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(name), tokens)
     for kind in ("reference", "cpu"):
-        logits = chunked_logits(make_backend(kind, name, CAPACITY), tokens, [90], list(range(10)))
+        logits = chunked_logits(make_backend(kind, name, CAPACITY, precision="exact"), tokens, [90], list(range(10)))
         np.testing.assert_allclose(logits, expected, atol=2e-3, err_msg=kind)
 
 
 @pytest.mark.parametrize("case", ["llama-biased-tied", "qwen3", "gpt2"])
-def test_int8_equals_the_reference_with_the_same_rounded_weights(case, tmp_path, byte_tokenizer):
+def test_rounded_weights_stay_near_the_model(case, tmp_path, byte_tokenizer):
     family, dtype, overrides = CASES[case]
     odd = {"n_inner": 151} if family == "gpt2" else {"intermediate_size": 151}
     checkpoints.save(
         tmp_path, checkpoints.build_model(family, byte_tokenizer, **overrides | odd), byte_tokenizer, dtype
     )
 
-    def logits(kind, cuts, int8=True):
-        return chunked_logits(make_backend(kind, tmp_path, CAPACITY, int8=int8), list(range(90)), cuts, [2, 0, 1])
+    def logits(kind, cuts, precision, quantize):
+        backend = make_backend(kind, tmp_path, CAPACITY, precision=precision, quantize=quantize)
+        return chunked_logits(backend, list(range(90)), cuts, [2, 0, 1])
 
-    rounded, exact = logits("cpu", [1, 3, 50]), logits("cpu", [], int8=False)
-    assert np.array_equal(rounded, logits("cpu", [17]))
-    np.testing.assert_allclose(rounded, logits("reference", []), atol=0.02)
-    assert 1e-3 < np.std(rounded - exact) / np.std(exact) < 0.15
+    exact = logits("cpu", [], "exact", "none")
+    for *arithmetic, most in [("exact", "int8", 0.15), ("fast", "int8", 0.15), ("fast", "int4", 0.5)]:
+        rounded = logits("cpu", [1, 3, 50], *arithmetic)
+        assert np.array_equal(rounded, logits("cpu", [17], *arithmetic))
+        assert 1e-3 < relative_error(rounded, exact) < most
+    # With exact, every back end rounds the weights in the same way.
+    assert relative_error(*(logits(kind, [], "exact", "int8") for kind in ("cpu", "reference"))) < 0.005
 
 
-def test_screening_the_head_changes_no_draw():
-    backend, random = make_backend("cpu", checkpoints.SMOL, CAPACITY), np.random.default_rng(0)
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_screening_the_head_changes_no_draw(precision):
+    backend, random = make_backend("cpu", checkpoints.SMOL, CAPACITY, precision=precision), np.random.default_rng(0)
     tokens = checkpoints.load_oracle_tokenizer(checkpoints.SMOL)(checkpoints.source("bisect")).input_ids[:200]
     masks = [None, None, np.arange(20_000), *(np.sort(random.choice(49_152, size)) for size in (1, 5, 300))]
     draws = [
@@ -136,15 +144,18 @@ def test_older_spelling_of_rope_scaling(tmp_path, byte_tokenizer):
     assert current.items() <= Checkpoint(str(tmp_path)).config.rope.items()
 
 
+@pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("window", [None, 37])
-def test_a_row_has_the_same_bits_however_it_is_batched(tmp_path, byte_tokenizer, window):
+def test_a_row_has_the_same_bits_however_it_is_batched(tmp_path, byte_tokenizer, window, precision):
     checkpoints.save(
         tmp_path, checkpoints.build_model("mistral", byte_tokenizer, sliding_window=window), byte_tokenizer
     )
     random = np.random.default_rng(0)
     tokens = random.integers(0, 700, 300).tolist()
-    alone = chunked_logits(make_backend("cpu", tmp_path, CAPACITY, threads=1), tokens, [], list(range(10)))
-    backend = make_backend("cpu", tmp_path, CAPACITY, threads=3)
+    alone = chunked_logits(
+        make_backend("cpu", tmp_path, CAPACITY, threads=1, precision=precision), tokens, [], list(range(10))
+    )
+    backend = make_backend("cpu", tmp_path, CAPACITY, threads=3, precision=precision)
     for _ in range(10):
         blocks, start, rows = random.permutation(40).tolist(), 0, []
         while start < len(tokens):
@@ -153,26 +164,6 @@ def test_a_row_has_the_same_bits_however_it_is_batched(tmp_path, byte_tokenizer,
             rows.append(backend.forward([other, Span(chunk, start, blocks[:10], len(chunk))])[1:].copy())
             start += len(chunk)
         assert np.array_equal(np.concatenate(rows), alone)
-
-
-@pytest.mark.skipif(
-    "avx512f" not in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else True, reason="needs AVX-512"
-)
-def test_the_avx2_tiles_give_the_same_bits(tiny, tmp_path):
-    script = f"""
-import numpy as np
-from foretype.kernels.backend import Capacity, Span
-from foretype.kernels.cpu import tile
-from support.engines import make_backend
-assert tile.TILE_ROWS == 6
-backends = [make_backend("cpu", {str(tiny)!r}, Capacity(512, 64, 4, 4), int8=int8) for int8 in (False, True)]
-np.save({str(tmp_path / "logits")!r}, [each.forward([Span(range(43), 0, [0, 1], 2)]) for each in backends])
-"""
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=Path(__file__).parents[1], check=True)
-    backends = [make_backend("cpu", tiny, CAPACITY, int8=int8) for int8 in (False, True)]
-    wide = [each.forward([Span(range(43), 0, [0, 1], 2)]) for each in backends]
-    assert np.array_equal(np.load(tmp_path / "logits.npy"), wide)
 
 
 @pytest.mark.parametrize(

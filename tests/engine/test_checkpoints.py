@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu.packing import PackedWeights
+from foretype.model.arithmetic import Arithmetic
 from foretype.model.cache_folder import UNUSED_COPIES
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
 from foretype.protocol.errors import StartupError
@@ -46,12 +47,12 @@ def edit(folder, tensors=(), **config):
 
 
 def assert_same_as_transformers(folder):
-    logits = make_backend("cpu", folder, CAPACITY).forward([Span(range(20), 0, [0], 20)])
+    logits = make_backend("cpu", folder, CAPACITY, precision="exact").forward([Span(range(20), 0, [0], 20)])
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(folder), list(range(20)))
     np.testing.assert_allclose(logits, expected, atol=2e-3)
 
 
-@pytest.mark.parametrize(("kind", "int8"), [("cpu", False), ("cpu", True), ("reference", False)])
+@pytest.mark.parametrize(("kind", "quantize"), [("cpu", "none"), ("cpu", "int8"), ("reference", "none")])
 @pytest.mark.parametrize(
     ("tensors", "config", "named"),
     [
@@ -65,9 +66,9 @@ def assert_same_as_transformers(folder):
         ({"norm.weight": torch.ones(120)}, {}, "norm.weight twice"),
     ],
 )
-def test_tensors_that_disagree_with_the_config_are_refused_by_name(save, tensors, config, named, kind, int8):
+def test_tensors_that_disagree_with_the_config_are_refused_by_name(save, tensors, config, named, kind, quantize):
     with pytest.raises(StartupError, match=named):
-        make_backend(kind, edit(save(), tensors, **config), CAPACITY, int8=int8)
+        make_backend(kind, edit(save(), tensors, **config), CAPACITY, quantize=quantize)
 
 
 def test_tensors_that_the_config_has_no_use_for_are_ignored(save):
@@ -94,7 +95,7 @@ def test_a_whole_file_goes_before_a_leftover_index(save):
 
 
 def packed(folder, cache):
-    weights = PackedWeights(Checkpoint(str(folder)), cache, int8=False)
+    weights = PackedWeights(Checkpoint(str(folder)), cache, Arithmetic())
     return bytes(weights._buffer), {name: each[1:] for name, each in weights.tensors.items()}
 
 
@@ -102,19 +103,19 @@ def test_weights_that_are_replaced_after_hashing_are_not_packed_under_the_old_na
     folder, other, cache = save(), save("other", seed=1), tmp_path / "cache"
     expected, original = packed(folder, tmp_path / "clean"), (folder / "model.safetensors").read_bytes()
     checkpoint = Checkpoint(str(folder))
-    checkpoint.fingerprint(cache, int8=False)
+    checkpoint.fingerprint(cache)
     (other / "model.safetensors").replace(folder / "model.safetensors")
     with pytest.raises(CheckpointChanged):
-        PackedWeights(checkpoint, cache, int8=False)
+        PackedWeights(checkpoint, cache, Arithmetic())
     (folder / "model.safetensors").write_bytes(original)
     assert packed(folder, cache) == expected
 
 
 def test_the_config_that_is_hashed_is_the_one_that_was_read(save, tmp_path):
     folder = save()
-    expected, checkpoint = Checkpoint(str(folder)).fingerprint(tmp_path, False), Checkpoint(str(folder))
+    expected, checkpoint = Checkpoint(str(folder)).fingerprint(tmp_path), Checkpoint(str(folder))
     (folder / "config.json").write_text((folder / "config.json").read_text().replace("1e-06", "0.5"))
-    assert checkpoint.fingerprint(tmp_path, False) == expected != Checkpoint(str(folder)).fingerprint(tmp_path, False)
+    assert checkpoint.fingerprint(tmp_path) == expected != Checkpoint(str(folder)).fingerprint(tmp_path)
 
 
 DAMAGE = {
@@ -137,7 +138,7 @@ def test_a_damaged_file_in_the_cache_is_built_again(tiny, tmp_path, caplog, patt
 
 def test_unused_copies_go_and_one_in_use_stays(save, tmp_path):
     cache = tmp_path / "cache"
-    in_use = PackedWeights(Checkpoint(str(save())), cache, int8=False)
+    in_use = PackedWeights(Checkpoint(str(save())), cache, Arithmetic())
     [first] = cache.glob("weights/*.strips")
     for seed in range(1, 7):
         packed(save(str(seed), seed), cache)
@@ -145,17 +146,19 @@ def test_unused_copies_go_and_one_in_use_stays(save, tmp_path):
     assert len(list(cache.glob("weights/[!.]*"))) == 2 * (2 + UNUSED_COPIES)
 
 
-# Reports whether the kernels came from the cache. Compiling them takes minutes, so it stops where that would begin.
+# Reports whether the kernels came from the cache. Compiling them takes a minute, so it stops where that would begin.
 LOAD = """
 import sys
 from foretype.kernels.backend import Capacity
-from foretype.kernels.cpu import execute
+from foretype.kernels.cpu import machine_code
 from foretype.kernels.cpu.backend import CpuBackend
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.arithmetic import Arithmetic
 from pathlib import Path
-execute.work._compiler.compile = lambda *_: sys.exit("compiling")
-CpuBackend(Checkpoint(sys.argv[1]), Capacity(512, 64, 4, 4), Path(sys.argv[2]), CoreBoard(), 1, False)
+machine_code._compile = lambda names: sys.exit("compiling") if names else {}
+CpuBackend(Checkpoint(sys.argv[1]), Capacity(512, 64, 4, 4), Path(sys.argv[2]), CoreBoard(), 1, Arithmetic())
+assert "numba" not in sys.modules
 """
 
 
@@ -167,10 +170,10 @@ def full_cache(tiny, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("pattern", ["*.nbc", "*.nbi"])
-def test_damaged_kernels_are_compiled_again(tiny, full_cache, pattern):
-    for path in full_cache.rglob(pattern):
-        path.write_bytes(DAMAGE["cut"](path.read_bytes()))
+@pytest.mark.parametrize("how", ["zeroed", "cut", "emptied"])
+def test_damaged_kernels_are_compiled_again(tiny, full_cache, how):
+    for path in full_cache.rglob("step.code"):
+        path.write_bytes(DAMAGE[how](path.read_bytes()))
     result = subprocess.run([sys.executable, "-c", LOAD, tiny, full_cache], capture_output=True, text=True)
     warning, stopping = result.stderr.splitlines()
     assert "damaged" in warning and stopping == "compiling"

@@ -27,12 +27,16 @@ from support.runners import CudaLogits, OverlappingRunner
 _attempts = itertools.count()
 
 
-def make_backend(kind, model, capacity, threads=2, quantize="none", dtype=torch.float32, device="cpu", graphs=True, precision="fast"):
+def make_backend(
+    kind, model, capacity, threads=2, quantize="none", dtype=torch.float32, device="cpu", graphs=True, precision="fast"
+):
     checkpoint = Checkpoint(str(model))
     if kind == "cpu":
         board = CoreBoard()
         board.claim(1)
-        return CpuBackend(checkpoint, capacity, WorkerSettings().cache_dir, board, threads, Arithmetic(precision, quantize))
+        return CpuBackend(
+            checkpoint, capacity, WorkerSettings().cache_dir, board, threads, Arithmetic(precision, quantize)
+        )
     loaded = load_torch_model(checkpoint, capacity.context, torch.device(device), dtype, quantize == "int8", Shard())
     memory = DeviceMemory(capacity.blocks, loaded.block_bytes, loaded.device)
     memory.tensor.fill_(0xFF)  # NaN in every type, so that reading what was never written shows
@@ -44,7 +48,16 @@ def make_backend(kind, model, capacity, threads=2, quantize="none", dtype=torch.
 
 
 def make_engine(
-    model, blocks=64, step_tokens=48, max_running=16, kind="cpu", device="cpu", overlap=False, context=512, precision="fast", **features
+    model,
+    blocks=64,
+    step_tokens=48,
+    max_running=16,
+    kind="cpu",
+    device="cpu",
+    overlap=False,
+    context=512,
+    precision="fast",
+    **features,
 ):
     """With its `runner`. `overlap` makes the CPU kernels take steps as a GPU does."""
     capacity = Capacity(context, step_tokens, max_running, blocks)

@@ -53,6 +53,6 @@ class CpuRunner(HostRunner):
 def load_cpu_runner(settings: WorkerSettings, role: Role, checkpoint: Checkpoint, capacity: Capacity) -> CpuRunner:
     board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
     threads = settings.threads or usable_cores()
-    log.info("computing with up to %d thread(s)", threads)
     backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.arithmetic)
+    log.info("computing with up to %d thread(s), on %s", threads, backend.instructions)
     return CpuRunner(backend, capacity, board)

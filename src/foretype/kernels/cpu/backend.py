@@ -1,6 +1,5 @@
 """The CPU back end: describes each step to the native code, and keeps the threads that help with it."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,14 @@ import numpy as np
 
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import layout, records, screening
+from foretype.kernels.cpu.amx import amx_routines
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.kernels.cpu.flatten import flatten, largest_sizes
 from foretype.kernels.cpu.formats import INT16
-from foretype.kernels.cpu.machine_code import load_routines
+from foretype.kernels.cpu.machine_code import as_function, load_routines
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.plan import Plan
+from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kv import blocks_for
@@ -50,7 +51,9 @@ class CpuBackend:
         self._plan = Plan(config, self._weights, capacity, page_bytes)
         keys_routine, values_routine = ("keys", "values") if int16 else ("float32", "float32")
         routines = load_routines(cache_dir, {"step", keys_routine, values_routine, *self._plan.routines})
-        self._plan.link(routines)
+        with_amx = amx_routines(cache_dir, self._plan.routines)
+        self._plan.link(routines, with_amx)
+        self.instructions = this_processor().vector_instructions + (" and AMX" if with_amx else "")
         memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
         memory.touch(min(blocks_for(_READY_TOKENS), _MOST_READY_BYTES // memory.block_bytes))
         self.memory: BlockMemory = memory
@@ -87,7 +90,7 @@ class CpuBackend:
         plan = (address(self._plan.operations), len(self._plan.operations), address(self._step))
         team = (*plan, address(self._control), address(board.slots), board.slot, threads)
         self._arguments = [(*team, address(scratch), rank) for rank, scratch in enumerate(self._scratch)]
-        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 9)(routines["step"])  # it drops the GIL
+        self._work = as_function(routines["step"], len(self._arguments[0]))
         self._wakeups = [threading.Event() for _ in range(threads - 1)]
         for rank, wakeup in enumerate(self._wakeups, start=1):
             threading.Thread(target=self._help, args=(rank, wakeup), name=f"kernel-{rank}", daemon=True).start()

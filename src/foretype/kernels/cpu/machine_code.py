@@ -3,12 +3,13 @@
 The compiler runs in a process of its own, so that a worker spends neither Numba's memory nor its import time.
 """
 
+import ctypes
 import hashlib
 import logging
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -33,6 +34,11 @@ def load_routines(cache_dir: Path, names: Collection[str]) -> dict[str, int]:
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(f"foretype_{name}")
     return _addresses
+
+
+def as_function(address: int, arguments: int) -> Callable[..., int]:
+    """A call drops the GIL."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(address)
 
 
 @cache

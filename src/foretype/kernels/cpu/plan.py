@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cpu import formats, records
 from foretype.kernels.cpu.formats import FORMATS, LANES, ROTATION, STRIP, Format
+from foretype.kernels.cpu.layout import AMX_ROWS
 from foretype.kernels.cpu.packing import PackedWeights
 from foretype.model.config import ModelConfig
 from foretype.model.decoder import decode
@@ -52,8 +53,9 @@ class Plan:
     def routines(self) -> set[str]:
         return {name for name in self._routines if name}
 
-    def link(self, addresses: Mapping[str, int]) -> None:
-        self.operations["multiply"] = [addresses[name] if name else 0 for name in self._routines]
+    def link(self, addresses: Mapping[str, int], for_many_rows: Mapping[str, int]) -> None:
+        for field, choice in (("multiply", addresses), ("multiply_many", {**addresses, **for_many_rows})):
+            self.operations[field] = [choice[name] if name else 0 for name in self._routines]
 
     def embed(self) -> Buffer:
         x = self._buffer("residual", self._config.hidden, False)
@@ -122,7 +124,7 @@ class Plan:
         kind, inputs = self._format(weight), self._weights.tensors[weight].inputs
         if not kind.group_inputs:
             return {}
-        group_stride = self._capacity.step_tokens * kind.row_stride
+        group_stride = (self._capacity.step_tokens + AMX_ROWS) * kind.row_stride  # AMX reads whole tiles
         if (kind, inputs) not in self._rounded_rows:
             self._rounded_rows[kind, inputs] = records.aligned_zeros(kind.groups(inputs) * group_stride, np.uint8)
         fields = {

@@ -14,6 +14,13 @@ class Processor(NamedTuple):
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def vector_instructions(self) -> str:
+        """Those that the kernels use."""
+        if self.has("avx512bw"):
+            return "AVX-512 VNNI" if self.has("avx512vnni") else "AVX-512"
+        return "AVX2" if self.has("avx2") else "portable code"
+
     def target_machine(self) -> binding.TargetMachine:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()

@@ -22,7 +22,8 @@ OPERATION = _record(
     "code when wanted_only source source_stride target target_stride inputs outputs "
     "next_product "  # the index in the plan of the next LINEAR operation
     "weight bias margins table add "  # with `add`, the result is added to the target
-    "multiply depth strip_bytes "  # the routine for this weight's format, its padded inputs, and the size of a strip
+    "multiply multiply_many "  # the routines for this weight's format: for any rows, and for AMX_ROWS or more
+    "depth strip_bytes "  # its inputs with padding, and the size of a strip
     "rounded rounded_stride group_stride group_inputs row_bits "  # the rows as integers, if the format needs them
     "activation gated centered by_position "
     "layer_offset window query_norm key_norm"

@@ -12,7 +12,7 @@ from llvmlite import binding, ir
 from numba import cfunc, types
 
 from foretype.kernels.cpu.formats import FORMATS
-from foretype.kernels.cpu.native import execute, float_tile, integer_tile
+from foretype.kernels.cpu.native import amx_tile, execute, float_tile, integer_tile
 from foretype.kernels.cpu.native.primitives import call_llvm
 from foretype.kernels.cpu.processor import this_processor
 
@@ -20,6 +20,7 @@ ROUTINES: dict[str, Callable[..., int]] = {
     "step": execute.work,
     "keys": integer_tile.multiply_keys,
     "values": integer_tile.multiply_values,
+    **amx_tile.ROUTINES,
     **{name: (integer_tile if kind.group_inputs else float_tile).multiplier(kind) for name, kind in FORMATS.items()},
 }
 

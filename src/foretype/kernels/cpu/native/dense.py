@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 
 from foretype.kernels.cpu.formats import INT8_BY_16, LANES, SCALES_BYTES, STRIP, VECTOR_BYTES
-from foretype.kernels.cpu.layout import BAND_ROWS, SUMS_STRIDE
+from foretype.kernels.cpu.layout import AMX_ROWS, BAND_ROWS, SUMS_STRIDE
 from foretype.kernels.cpu.native.primitives import call, floats, ints, kernel, pointer, primitive
 from foretype.kernels.cpu.native.vectors import fma, keep_lanes, lane_sum, load, splat, store, times_sigmoid
 from foretype.kernels.cpu.records import (
@@ -117,7 +117,16 @@ def multiply_strip(op: Record, first: int, count: int, strip: int, scratch: int,
     weights = strip_of(op, strip)
     if op.rounded:
         x = op.rounded + first * op.rounded_stride
-        call(op.multiply, count, x, op.group_stride, weights, op.depth, scratch, ahead)
+        call(
+            op.multiply_many if count >= AMX_ROWS else op.multiply,
+            count,
+            x,
+            op.group_stride,
+            weights,
+            op.depth,
+            scratch,
+            ahead,
+        )
     else:
         x = op.source + first * op.source_stride
         call(op.multiply, count, x, op.source_stride, weights, op.depth, scratch, ahead, SUMS_STRIDE, 0)

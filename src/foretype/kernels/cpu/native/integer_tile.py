@@ -77,17 +77,16 @@ class _Tile:
         def stored(line: int, kind: Any = _INTS) -> Any:
             return self._load(turn, 2 * VECTOR_BYTES * line + 4 * column, kind)
 
-        def shifted(value: Any, bits: int) -> Any:
-            return builder.shl(value, ir.Constant(value.type, [bits] * value.type.count))
-
         if self._kind == formats.INT11 and lane == 2:
-            return builder.bitcast(shifted(builder.add(shifted(stored(0, _SHORTS), 5), stored(1, _SHORTS)), 6), _INTS)
+            return builder.bitcast(emit_third_weights(builder, stored(0, _SHORTS), stored(1, _SHORTS)), _INTS)
         if self._kind == formats.INT8_BY_16:
             narrow = self._load(turn, VECTOR_BYTES * lane + 2 * column, ir.VectorType(ir.IntType(8), 2 * REGISTER))
             return builder.bitcast(builder.sext(narrow, _SHORTS), _INTS)
         if self._kind == formats.INT4:
             both = stored(lane // 2)
-            nibbles = builder.and_(both if lane % 2 else shifted(both, 4), ir.Constant(_INTS, [~0x0F0F0F0F] * REGISTER))
+            nibbles = builder.and_(
+                both if lane % 2 else _shifted(builder, both, 4), ir.Constant(_INTS, [~0x0F0F0F0F] * REGISTER)
+            )
             return builder.or_(nibbles, ir.Constant(_INTS, [0x08080808] * REGISTER))
         return stored(lane)
 
@@ -98,6 +97,15 @@ class _Tile:
         # As an offset from a pointer, so that it becomes part of the instruction and takes no register.
         address = self._builder.gep(pointer(self._builder, base, ir.IntType(8)), [_I64(offset)])
         return self._builder.load(self._builder.bitcast(address, kind.as_pointer()), align=4, typ=kind)
+
+
+def emit_third_weights(builder: Any, first: Any, second: Any) -> Any:
+    """Those that INT11 keeps in the low bits of the other two."""
+    return _shifted(builder, builder.add(_shifted(builder, first, 5), second), 6)
+
+
+def _shifted(builder: Any, value: Any, bits: int) -> Any:
+    return builder.shl(value, ir.Constant(value.type, [bits] * value.type.count))
 
 
 def _advance(builder: Any, base: Any, count: Any, times: int) -> Any:

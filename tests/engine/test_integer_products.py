@@ -1,0 +1,123 @@
+"""The integer arithmetic at its limits, and on every instruction set."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numba import cfunc, types
+
+from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.cpu import amx, formats
+from foretype.kernels.cpu.machine_code import load_routines
+from foretype.kernels.cpu.native import amx_tile
+from foretype.kernels.cpu.processor import this_processor
+from foretype.protocol.errors import StartupError
+from foretype.startup.settings import WorkerSettings
+from support import checkpoints
+from support.amx_model import AmxModel
+from support.engines import make_backend
+
+CAPACITY = Capacity(context=512, step_tokens=320, sequences=4, blocks=12)
+ARITHMETICS = [("fast", "none"), ("fast", "int8"), ("fast", "int4"), ("exact", "none"), ("exact", "int8")]
+INTEGER_FORMATS = [formats.INT11, formats.INT8_BY_16, formats.INT8, formats.INT4]
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+WITHOUT_AVX2 = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c"}
+
+
+def logits_of(model, tokens=range(300), **arithmetic):
+    return make_backend("cpu", model, CAPACITY, **arithmetic).forward([Span(tokens, 0, range(10), len(tokens))])
+
+
+def in_every_arithmetic(model):
+    return [logits_of(model, precision=precision, quantize=quantize) for precision, quantize in ARITHMETICS]
+
+
+def routine(name):
+    return load_routines(WorkerSettings().cache_dir, [name])[name]
+
+
+def trial_products():
+    return [amx.trial_product(routine(kind.name), kind) for kind in INTEGER_FORMATS]
+
+
+def on_processor(variables, call, tmp_path):
+    script = f"import numpy, test_integer_products as here; numpy.save({str(tmp_path / 'result')!r}, here.{call})"
+    folders = [Path(__file__).parent, Path(__file__).parents[1], os.environ.get("PYTHONPATH", "")]
+    variables = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True)
+    return np.load(tmp_path / "result.npy")
+
+
+@pytest.mark.skipif(not this_processor().has("avx512bw"), reason="needs AVX-512")
+def test_avx2_gives_the_same_bits_as_avx512(tiny, tmp_path):
+    assert np.array_equal(
+        on_processor(AVX2, f"in_every_arithmetic({str(tiny)!r})", tmp_path), in_every_arithmetic(tiny)
+    )
+
+
+@pytest.mark.skipif(not this_processor().has("avx2"), reason="needs AVX2")
+def test_the_portable_products_give_the_same_bits(tmp_path):
+    assert np.array_equal(on_processor(WITHOUT_AVX2, "trial_products()", tmp_path), trial_products())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+def test_the_products_compile_for_vnni_and_amx(tmp_path):
+    features = "+avx2,+fma,+avx512f,+avx512bw,+avx512vnni,+amx-tile,+amx-int8"
+    variables = os.environ | {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features}
+    expected = {"values": "vpdpwssd", "int8": "vpdpbusd", "int11_amx": "tdpbssd", "int8_amx": "tdpbsud"}
+    compiler = [sys.executable, "-m", "foretype.kernels.cpu.native.compiler"]
+    subprocess.run([*compiler, tmp_path, *expected], env=variables, check=True)
+    for name, instruction in expected.items():
+        assert instruction in subprocess.check_output(["objdump", "-d", tmp_path / name], text=True)
+
+
+@pytest.mark.parametrize("kind", [formats.INT11, formats.INT8], ids=lambda kind: kind.name)
+def test_amx_gives_the_same_bits_on_a_model_of_its_instructions(kind, monkeypatch):
+    model = AmxModel()
+    monkeypatch.setattr(amx_tile, "emit_instruction", model.emit_instruction)
+    modelled = cfunc(types.int64(*[types.int64] * 7), error_model="numpy")(amx_tile.ROUTINES[f"{kind.name}_amx"])
+    for size in [(16, 192), (17, 1), (37, 500), (96, 576)]:
+        expected = amx.trial_product(routine(kind.name), kind, *size)
+        assert np.array_equal(amx.trial_product(modelled.address, kind, *size), expected) and expected.any()
+    assert not model.faults and not model.is_configured
+
+
+@pytest.mark.skipif(not (this_processor().has("amx-int8") and amx._is_permitted()), reason="needs AMX")
+def test_amx_passes_its_check():
+    assert set(amx.amx_routines(WorkerSettings().cache_dir, ["int11", "int8"])) == {"int11", "int8"}
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.005), ("int8", 0.05), ("int4", 0.4)])
+@pytest.mark.parametrize("pattern", ["constant", "one channel", "zero"])
+def test_sums_do_not_overflow_when_rows_and_weights_point_the_same_way(
+    tmp_path, byte_tokenizer, pattern, quantize, tolerance
+):
+    """One channel becomes a constant when it is rotated. Keys, queries and values are then all parallel too."""
+    model = checkpoints.build_model("llama", byte_tokenizer, hidden_size=384, intermediate_size=384)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight[...] = 1 if weight.ndim == 1 else 0 if pattern == "zero" else 0.01
+            if pattern == "one channel" and weight.ndim == 2:
+                weight[:, torch.arange(384) % 64 != 0] = 0
+    checkpoints.save(tmp_path, model, byte_tokenizer)
+    expected = logits_of(tmp_path, precision="exact")
+    np.testing.assert_allclose(logits_of(tmp_path, quantize=quantize), expected, rtol=tolerance, atol=1e-6)
+
+
+def test_what_a_block_held_before_changes_nothing(tiny):
+    backend, spans = make_backend("cpu", tiny, CAPACITY), [Span(range(45), 0, [0, 1], 45)]
+    expected = backend.forward(spans).copy()
+    backend.memory.buffer[:] = b"\xff" * len(backend.memory.buffer)  # every scale is NaN
+    assert np.array_equal(backend.forward(spans), expected)
+
+
+def test_a_head_too_large_for_int16_pages_is_refused(tmp_path, byte_tokenizer):
+    checkpoints.save(tmp_path, checkpoints.build_model("qwen3", byte_tokenizer, head_dim=264), byte_tokenizer)
+    with pytest.raises(StartupError, match="--precision exact"):
+        logits_of(tmp_path)
+    assert np.isfinite(logits_of(tmp_path, precision="exact")).all()
