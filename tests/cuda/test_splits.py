@@ -35,7 +35,7 @@ def make_step(spans, bucket):
     from foretype.kernels.cuda.inputs import StepView
 
     tokens_in_a_run = run_tokens(CONFIG, is_large=False)
-    flat = flatten(spans, tokens_in_a_run)
+    flat = flatten(spans, tokens_in_a_run, CONFIG.context)
     rows = len(flat.tokens)
 
     def padded(values, filler, length=bucket):

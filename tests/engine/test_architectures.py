@@ -166,6 +166,19 @@ def test_a_row_has_the_same_bits_however_it_is_batched(tmp_path, byte_tokenizer,
         assert np.array_equal(np.concatenate(rows), alone)
 
 
+@pytest.mark.parametrize("window", [None, 700])
+def test_a_context_of_several_parts_is_right_however_it_is_chunked(tmp_path, byte_tokenizer, window):
+    model = checkpoints.build_model("mistral", byte_tokenizer, sliding_window=window, max_position_embeddings=2400)
+    checkpoints.save(tmp_path, model, byte_tokenizer)
+    tokens = np.random.default_rng(0).integers(0, 700, 2300).tolist()
+    backend = make_backend("cpu", tmp_path, Capacity(2400, 320, 8, 75))
+    logits = chunked_logits(backend, tokens, range(300, 2300, 300), range(75))
+    cuts = [*range(255, 1020, 255), 1020, 1023, 1024, 1025, *range(1040, 2047, 250), 2047, 2049]
+    assert np.array_equal(chunked_logits(backend, tokens, cuts, range(74, -1, -1)), logits)
+    expected = checkpoints.oracle_logits(model, tokens)
+    assert max(map(relative_error, np.split(logits, 23), np.split(expected, 23))) < 0.01
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -60,8 +60,12 @@ class CpuBackend:
         self._rotary = rotary_table(config, capacity.context) if config.rope else None
         group = config.heads // config.kv_heads
         self._run_tokens = max(1, layout.QUERY_ROWS // group)
+        self._part_tokens = layout.PART_TOKENS if int16 else capacity.context
+        parts, partial_bytes = -(-capacity.context // self._part_tokens), layout.partial_bytes(config.head_dim)
+        part_stride = capacity.step_tokens * config.heads * partial_bytes
+        self._partials = aligned_zeros(parts * part_stride, np.uint8)
 
-        self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity).items()}
+        self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity, parts).items()}
         self._reaches = np.zeros(capacity.step_tokens, np.float32)
         self._masks = np.zeros((capacity.step_tokens, 2), np.int64)
         self._step = np.zeros(1, records.STEP)
@@ -73,6 +77,10 @@ class CpuBackend:
             "int16_pages": int16,
             "multiply_keys": routines[keys_routine],
             "multiply_values": routines[values_routine],
+            "part_tokens": self._part_tokens,
+            "partials": address(self._partials),
+            "partial_bytes": partial_bytes,
+            "part_stride": part_stride,
             "reaches": address(self._reaches),
             "masks": address(self._masks),
             "rotary": 0 if self._rotary is None else address(self._rotary),
@@ -118,11 +126,11 @@ class CpuBackend:
         return int(self._control[layout.RESCUED // 8])
 
     def _describe(self, spans: Sequence[Span]) -> int:
-        step = flatten(spans, self._run_tokens)
+        step = flatten(spans, self._run_tokens, self._part_tokens)
         if len(step.tokens) >= len(self._inputs["tokens"]):
             raise ValueError(f"a step of {len(step.tokens)} tokens exceeds this back end's capacity")
         self._step["rows"], self._step["wanted_rows"] = len(step.tokens), len(step.wanted)
-        self._step["query_runs"] = len(step.runs) - 1
+        self._step["pieces"] = len(step.piece_runs)
         for array, values in zip(self._inputs.values(), step, strict=True):
             array[: len(values)] = values
         return len(step.wanted)

@@ -14,16 +14,25 @@ class FlatStep(NamedTuple):
     wanted: list[int]  # the rows that need logits
     runs: list[int]  # the first row of each run of one sequence's rows that attends together, and then the end
     blocks: list[int]
+    # A piece of attention is one run over one part of its context. These give each piece's run, and its part.
+    piece_runs: list[int]
+    piece_parts: list[int]
 
 
-def flatten(spans: Sequence[Span], run_tokens: int) -> FlatStep:
-    step, row = FlatStep([], [], [], [], [], []), 0
+def flatten(spans: Sequence[Span], run_tokens: int, part_tokens: int) -> FlatStep:
+    step, row = FlatStep([], [], [], [], [], [], [], []), 0
     for span in spans:
         count = len(span.tokens)
         step.tokens.extend(span.tokens)
         step.positions.extend(range(span.start, span.start + count))
         step.tables.extend([len(step.blocks)] * count)
         step.blocks.extend(span.blocks)
+        # Part by part, so that one part's KV stays in the processor's cache for all the runs.
+        runs = range(len(step.runs), len(step.runs) - (-count // run_tokens))
+        for part in range(-(-(span.start + count) // part_tokens)):
+            runs_that_reach_it = runs[max(part * part_tokens - span.start, 0) // run_tokens :]
+            step.piece_runs.extend(runs_that_reach_it)
+            step.piece_parts.extend([part] * len(runs_that_reach_it))
         step.runs.extend(range(row, row + count, run_tokens))
         row += count
         step.wanted.extend(range(row - span.wanted, row))
@@ -31,7 +40,8 @@ def flatten(spans: Sequence[Span], run_tokens: int) -> FlatStep:
     return step
 
 
-def largest_sizes(capacity: Capacity) -> dict[str, int]:
+def largest_sizes(capacity: Capacity, parts: int) -> dict[str, int]:
     """The most that each list can hold."""
     sizes = dict.fromkeys(FlatStep._fields, capacity.step_tokens + 1)
+    sizes |= dict.fromkeys(("piece_runs", "piece_parts"), capacity.step_tokens * parts)
     return sizes | {"blocks": capacity.sequences * blocks_for(capacity.context)}

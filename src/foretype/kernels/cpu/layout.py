@@ -17,6 +17,9 @@ SUMS_BYTES = BAND_ROWS * SUMS_STRIDE
 QUERY_ROWS = 48  # (token, head) pairs that share one pass over the cache
 STRETCH = INT16.group_inputs  # the tokens that one round of the softmax covers
 STRETCH_BLOCKS = STRETCH // BLOCK_TOKENS
+# Over int16 pages, each part of a context of this many tokens is a task of its own, and their results are merged.
+# A lone sequence then keeps more threads busy than the model has KV heads.
+PART_TOKENS = 4 * STRETCH
 SCORE_STRIDE = 4 * (STRETCH + LANES)
 STATE_BYTES = 16  # what the softmax keeps for a row: four float32s
 INT16_VALUES_STRIP = 2 * BLOCK_TOKENS * STRIP  # bytes
@@ -46,6 +49,11 @@ def page_bytes(head_dim: int, int16: bool) -> int:
     strips = -(-head_dim // STRIP)
     values_bytes = SCALES_BYTES + strips * INT16_VALUES_STRIP if int16 else strips * 4 * BLOCK_TOKENS * STRIP
     return keys_bytes(head_dim, int16) + values_bytes
+
+
+def partial_bytes(head_dim: int) -> int:
+    """What one part of the context gives for one head of one row: its weighted values, and then its softmax state."""
+    return 4 * STRIP * -(-head_dim // STRIP) + CACHE_LINE
 
 
 def scratch_bytes(head_dim: int, group: int, vocabulary: int) -> int:

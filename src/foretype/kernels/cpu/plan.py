@@ -97,7 +97,8 @@ class Plan:
         offset = layer * config.kv_heads * self._page_bytes
         norms = {name: self._weights.address_of(f"{layer}.{name}") for name in ("query_norm", "key_norm")}
         self._record(records.STORE_KV, qkv, qkv, layer_offset=offset, **norms)
-        self._record(records.ATTEND, qkv, y, layer_offset=offset, window=config.windows[layer])
+        self._record(records.ATTEND, qkv, qkv, layer_offset=offset, window=config.windows[layer])
+        self._record(records.MERGE, y, y, inputs=y.width, window=config.windows[layer])
         return y
 
     def wanted(self, x: Buffer) -> Buffer:
@@ -135,7 +136,7 @@ class Plan:
             "row_bits": kind.row_bits,
         }
         last = self._recorded[-1]
-        if last["code"] == records.NORM and last["target"] == records.address(x.array):
+        if last["code"] in (records.NORM, records.MERGE) and last["target"] == records.address(x.array):
             last |= fields  # one operation fewer for the threads to wait at
         else:
             self._record(records.QUANTIZE, x, x, inputs=inputs, **fields)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 CACHE_LINE = 64  # bytes
 
-EMBED, NORM, LINEAR, STORE_KV, ATTEND, PICK, QUANTIZE, REFINE = range(8)
+EMBED, NORM, LINEAR, STORE_KV, ATTEND, MERGE, PICK, QUANTIZE, REFINE = range(9)
 ALWAYS, SCREENED, UNSCREENED = range(3)
 NO_ACTIVATION, SILU, GELU = range(3)
 BFLOAT16_TABLE, FLOAT16_TABLE, FLOAT32_TABLE, INT8_TABLE = range(4)  # the formats that embeddings are read from
@@ -30,11 +30,12 @@ OPERATION = _record(
 )
 
 STEP = _record(
-    "rows wanted_rows query_runs "
+    "rows wanted_rows pieces "
     "head "  # SCREENED or UNSCREENED
     "reaches "  # for each wanted row, a float32: how far below the best a logit can still be drawn
     "masks "  # for each wanted row, two int64s: the address and the length of its allowed tokens
-    "tokens positions tables wanted runs "  # int32 arrays; `tables` gives each row's place in `blocks`
+    "tokens positions tables wanted runs piece_runs piece_parts "  # int32 arrays, as in flatten.py
+    "part_tokens partials partial_bytes part_stride "  # attention's results, by part, row and head
     "int16_pages multiply_keys multiply_values "  # the KV's type, and the routines for it
     "blocks cache block_bytes page_bytes keys_bytes heads kv_heads head_dim rotary",
     "norm_eps attention_scale",

@@ -69,7 +69,8 @@ def _vector_at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
 
 def _stack_memory(size: int) -> Any:
     def allocate(builder: Any) -> Any:
-        memory = cgutils.alloca_once(builder, ir.ArrayType(_I8, size))
+        with builder.goto_entry_block():  # Numba's helper would clear the memory, which takes minutes to compile
+            memory = builder.alloca(ir.ArrayType(_I8, size))
         memory.align = CACHE_LINE
         return builder.ptrtoint(memory, _I64)
 

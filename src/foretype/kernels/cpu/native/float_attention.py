@@ -4,7 +4,7 @@ import numpy as np
 
 from foretype.kernels.cpu.formats import LANES, STRIP
 from foretype.kernels.cpu.layout import SCORE_STRIDE, STATE_BYTES, STRETCH
-from foretype.kernels.cpu.native.attention import PEAK, TOTAL, extent, first_block, page_of, query_of, start_rows
+from foretype.kernels.cpu.native.attention import PEAK, TOTAL, covered, extent, page_of, query_of, start_rows
 from foretype.kernels.cpu.native.primitives import call, floats, ints, kernel
 from foretype.kernels.cpu.native.vectors import exp, keep_lanes, lane_max, lane_sum, load, maximum, splat, store
 from foretype.kernels.cpu.records import Record
@@ -33,8 +33,7 @@ def attend(op: Record, step: Record, task: int, sums: int) -> None:
             floats(queries + r * stride)[i] = source[i] * step.attention_scale
 
     position = ints(step.positions)[first_row]
-    end = position + rows // group
-    begin = first_block(op, position)
+    begin, end = covered(op, step, task)
     while begin < end:
         stop = min((begin // STRETCH + 1) * STRETCH, end)
         for at in range(begin, stop, BLOCK_TOKENS):

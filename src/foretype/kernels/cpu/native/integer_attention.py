@@ -8,7 +8,17 @@ import numpy as np
 
 from foretype.kernels.cpu.formats import HEADER_BYTES, INT16, LANES, SCALES_BYTES, STRIP, VECTOR_BYTES
 from foretype.kernels.cpu.layout import INT16_VALUES_STRIP, SCORE_STRIDE, STATE_BYTES, STRETCH, STRETCH_BLOCKS
-from foretype.kernels.cpu.native.attention import PEAK, TOTAL, extent, first_block, page_of, query_of, start_rows
+from foretype.kernels.cpu.native.attention import (
+    MASS,
+    PEAK,
+    TOTAL,
+    UNIT,
+    covered,
+    extent,
+    page_of,
+    query_of,
+    start_rows,
+)
 from foretype.kernels.cpu.native.primitives import call, floats, ints, kernel, longs, shorts
 from foretype.kernels.cpu.native.quantize import to_int16
 from foretype.kernels.cpu.native.vectors import (
@@ -31,8 +41,6 @@ _WEIGHTS_SUM = 32_000  # of a stretch's rounded weights, for the same two reason
 _ROW_STRIDE = INT16.row_stride
 _TABLE_BYTES = 8 * STRETCH_BLOCKS
 _LOG2_E = np.float32(np.log2(np.e))
-_UNIT = 2  # in a softmax state: what turns a score into a power of two
-_MASS = 3  # in a softmax state: the sum of this stretch's weights, each times its value's scale
 
 
 @kernel
@@ -61,11 +69,10 @@ def attend(op: Record, step: Record, task: int, sums: int) -> None:
     for r in range(rows):
         query = query_of(op, step, first_row, kv_head, r)
         query_step = to_int16(query, step.head_dim, _HEAD_LENGTH, queries + r * _ROW_STRIDE + HEADER_BYTES)
-        floats(softmax + r * STATE_BYTES)[_UNIT] = query_step * step.attention_scale * _LOG2_E
+        floats(softmax + r * STATE_BYTES)[UNIT] = query_step * step.attention_scale * _LOG2_E
 
     position = ints(step.positions)[first_row]
-    end = position + rows // group
-    begin = first_block(op, position)
+    begin, end = covered(op, step, task)
     values_bytes = step.page_bytes - step.keys_bytes
     while begin < end:
         stop = min((begin // STRETCH + 1) * STRETCH, end)
@@ -74,7 +81,8 @@ def attend(op: Record, step: Record, task: int, sums: int) -> None:
         if stop < end:
             _list_pages(op, step, task, stop, upcoming_pages)
         else:  # this thread will probably take the next task
-            _list_pages(op, step, min(task + 1, step.query_runs * step.kv_heads - 1), 0, upcoming_pages)
+            following = min(task + 1, step.pieces * step.kv_heads - 1)
+            _list_pages(op, step, following, covered(op, step, following)[0], upcoming_pages)
         call(step.multiply_keys, rows, queries, pages, blocks, step.head_dim, scores, values_bytes)
 
         # A loop for each pass over the scores, so that the processor overlaps one row's end with the next row's start.
@@ -98,7 +106,7 @@ def attend(op: Record, step: Record, task: int, sums: int) -> None:
 @kernel
 def _list_pages(op: Record, step: Record, task: int, begin: int, table: int) -> None:
     """A stretch of them. Beyond the task's last token, the table repeats its last page."""
-    kv_head, run = divmod(task, step.query_runs)
+    kv_head, run = task // step.pieces, ints(step.piece_runs)[task % step.pieces]
     last_row = ints(step.runs)[run + 1] - 1
     for block in range(STRETCH_BLOCKS):
         position = min(begin + block * BLOCK_TOKENS, ints(step.positions)[last_row])
@@ -120,7 +128,7 @@ def _raise_peak(scores: int, count: int, first: int, end: int, softmax: int, sum
         low, high = maximum(a, low), maximum(b, high)
     peak = lane_max(maximum(low, high))
     if peak > state[PEAK]:
-        fade = quick_exp2(splat((state[PEAK] - peak) * state[_UNIT]))
+        fade = quick_exp2(splat((state[PEAK] - peak) * state[UNIT]))
         for i in range(0, sums_bytes, VECTOR_BYTES):
             store(sums + i, load(sums + i) * fade)
         state[PEAK] = peak
@@ -131,7 +139,7 @@ def _raise_peak(scores: int, count: int, first: int, end: int, softmax: int, sum
 def _weigh(scores: int, count: int, first: int, end: int, softmax: int, pages: int, keys_bytes: int) -> None:
     """Turns scores into weights times their values' scales, and zero outside first..end."""
     state = floats(softmax)
-    unit, offset = splat(state[_UNIT]), splat(-state[PEAK] * state[_UNIT])
+    unit, offset = splat(state[UNIT]), splat(-state[PEAK] * state[UNIT])
     total = mass = splat(0)
     for block in range(count // BLOCK_TOKENS):
         scales = longs(pages)[block] + keys_bytes
@@ -146,12 +154,12 @@ def _weigh(scores: int, count: int, first: int, end: int, softmax: int, pages: i
             store(scores + 4 * i, scaled)
             total, mass = total + weight, mass + scaled
     state[TOTAL] += lane_sum(total)
-    state[_MASS] = lane_sum(mass)
+    state[MASS] = lane_sum(mass)
 
 
 @kernel
 def _round_weights(weights: int, count: int, softmax: int, target: int) -> None:
-    size = floats(softmax)[_MASS] * np.float32(1 / _WEIGHTS_SUM) + np.float32(1e-30)
+    size = floats(softmax)[MASS] * np.float32(1 / _WEIGHTS_SUM) + np.float32(1e-30)
     floats(target)[0] = size
     inverse = splat(np.float32(1) / size)
     for i in range(0, count, LANES):

@@ -28,7 +28,9 @@ SMALLEST_STEP = np.float32(1e-15)  # keeps divisions finite, and slow denormals 
 
 
 @kernel
-def quantize(op: Record, source: int, row: int, scratch: int) -> None:
+def quantize(op: Record, row: int, scratch: int) -> None:
+    """Rounds a row of the operation's target."""
+    source = op.target + row * op.target_stride
     target = op.rounded + row * op.rounded_stride
     for first in range(0, op.inputs, op.group_inputs):
         count = min(op.group_inputs, op.inputs - first)

@@ -7,7 +7,19 @@ run it for the same task. `write` stores the result, and runs once.
 from foretype.kernels.cpu.native import attention, dense, float_attention, integer_attention, screen
 from foretype.kernels.cpu.native.primitives import inlined, ints, kernel
 from foretype.kernels.cpu.native.quantize import quantize
-from foretype.kernels.cpu.records import ALWAYS, ATTEND, EMBED, LINEAR, NORM, QUANTIZE, REFINE, STORE_KV, Record
+from foretype.kernels.cpu.records import (
+    ALWAYS,
+    ATTEND,
+    EMBED,
+    LINEAR,
+    MERGE,
+    NORM,
+    PICK,
+    QUANTIZE,
+    REFINE,
+    STORE_KV,
+    Record,
+)
 from foretype.kv import BLOCK_TOKENS
 
 
@@ -18,7 +30,7 @@ def count(op: Record, step: Record) -> int:
     if op.code == LINEAR:
         return dense.linear_tasks(op, _rows(op, step))
     if op.code == ATTEND:
-        return step.query_runs * step.kv_heads
+        return step.pieces * step.kv_heads
     return _rows(op, step)
 
 
@@ -40,21 +52,21 @@ def write(op: Record, step: Record, task: int, scratch: int) -> None:
         first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
         dense.write_strip(op, first, rows, strip, scratch)
     elif op.code == ATTEND:
-        attention.write_attended(op, step, task, scratch)
+        attention.write_partials(step, task, scratch)
     elif op.code == NORM:
         dense.norm(op, step, task)
-        if op.rounded:
-            quantize(op, op.target + task * op.target_stride, task, scratch)
+    elif op.code == MERGE:
+        attention.merge(op, step, task, scratch)
     elif op.code == STORE_KV:
         _store_kv(op, step, task, scratch)
-    elif op.code == QUANTIZE:
-        quantize(op, op.source + task * op.source_stride, task, scratch)
     elif op.code == REFINE:
         screen.refine(op, step, task, scratch)
     elif op.code == EMBED:
         dense.embed(op, step, task)
-    else:
+    elif op.code == PICK:
         dense.pick(op, step, task)
+    if op.rounded and op.code in (NORM, MERGE, QUANTIZE):
+        quantize(op, task, scratch)
 
 
 @inlined
