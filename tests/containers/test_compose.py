@@ -68,20 +68,21 @@ def test_the_hand_off_works_between_containers_and_status_shows_how(compose, mod
 
 
 def test_workers_keep_to_their_containers_limits_and_need_no_shared_memory_folder(project):
-    """The default model's pools would be 0.4 and 4 GB. Here they are filled, with more KV than /dev/shm could hold."""
+    """The default model's pools would be 0.2 and 2.2 GB. Here they are filled, with more KV than /dev/shm holds."""
     project.configure({name: {"cpus": 1, "mem_limit": "900m", "memswap_limit": "900m"} for name in WORKERS})
     project.up()
     workers = [each for name in WORKERS for each in project.containers(name)]
     pools = [each["kv_blocks"] for each in project.status()["workers"]]
-    assert all(blocks * 32 * 46_080 <= 301 << 20 for blocks in pools)  # tokens in a block, and bytes for a token
+    # A fifth of the limit would be 4,096 tokens in float32. The whole context, at 23,760 bytes a token, fits a third.
+    assert pools == [8192 // 32 + 1] * 2
     with Client(project.address) as client:
         for seed in range(max(pools) * 32 // 800 + 2):
             client.complete(random.Random(seed).choices(range(100, 9000), k=800), max_tokens=2)
-    assert project.metric(workers[1], "foretype_handoff_bytes_total", transport="shm") > 300 << 20
+    assert project.metric(workers[1], "foretype_handoff_bytes_total", transport="shm") > max(pools) * 32 * 23_760
     for worker in workers:
         worker.reload()
         assert worker.attrs["HostConfig"]["ShmSize"] == 64 << 20 and worker.attrs["RestartCount"] == 0
-        assert b"up to 1 thread" in worker.logs() and b"give it more memory" in worker.logs()
+        assert b"up to 1 thread" in worker.logs() and b"give it more memory" not in worker.logs()
     # Each has a quota of its own, so neither waits for the other's cores.
     boards = {
         worker.exec_run(["sh", "-c", "ls -l /proc/1/fd | grep -o 'cores-.*' | sort -u"]).output for worker in workers

@@ -11,6 +11,7 @@ from foretype.startup import resources
 from foretype.startup.settings import WorkerSettings
 
 GIB = 1 << 30
+SMOL = SimpleNamespace(context=8192, layers=30, kv_heads=3, head_dim=64)
 V1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n0::/"
 
 
@@ -65,12 +66,37 @@ def test_limits(tmp_path, membership, files, cores, memory):
     assert (quota and quota.cores, resources.usable_memory(tmp_path)) == (cores, memory)
 
 
-@pytest.mark.parametrize("role", [Role.PREFILL, Role.DECODE])
-@pytest.mark.parametrize("mib", [256, 700, 1024, 1100, 2048, 8192, 65536])
-def test_a_default_pool_fits_the_memory_and_holds_the_context_that_is_offered(monkeypatch, role, mib):
+def plan(monkeypatch, mib, role, backend="cpu", on_gpu=False, **settings):
     monkeypatch.setattr(sizing, "usable_memory", lambda: mib << 20)
-    config, block_bytes = SimpleNamespace(context=8192, layers=30, kv_heads=3, head_dim=64), 46_080 * BLOCK_TOKENS
-    capacity = sizing.plan_capacity(WorkerSettings(), role, config, on_gpu=False)
-    assert (capacity.blocks - 1) * block_bytes <= (mib << 20) / 3
-    assert capacity.context <= capacity.blocks * BLOCK_TOKENS and (capacity.context == 8192) == (mib >= 1100)
-    assert sizing.plan_capacity(WorkerSettings(), role, config, on_gpu=True).context == 8192
+    return sizing.plan_capacity(WorkerSettings(**settings), role, SMOL, backend, on_gpu)
+
+
+@pytest.mark.parametrize("role", [Role.PREFILL, Role.DECODE])
+@pytest.mark.parametrize("mib", [256, 530, 550, 560, 700, 1024, 1100, 2048, 8192, 65536])
+@pytest.mark.parametrize(
+    ("settings", "token_bytes", "least_mib"),
+    [
+        ({}, 23_760, 560),
+        ({"precision": "exact", "dtype": "float16"}, 46_080, 1100),
+        ({"backend": "reference"}, 46_080, 1100),
+        ({"backend": "reference", "dtype": "bfloat16"}, 23_040, 550),
+    ],
+    ids=["fast", "exact", "reference", "reference in 16 bits"],
+)
+def test_a_default_pool_fits_the_memory_and_holds_the_context_that_is_offered(
+    monkeypatch, caplog, role, mib, settings, token_bytes, least_mib
+):
+    capacity = plan(monkeypatch, mib, role, **settings)
+    assert (capacity.blocks - 1) * BLOCK_TOKENS * token_bytes <= (mib << 20) / 3
+    assert capacity.context <= capacity.blocks * BLOCK_TOKENS
+    assert (capacity.context == 8192) == (mib >= least_mib) == ("give it more memory" not in caplog.text)
+    assert plan(monkeypatch, mib, role, "cuda", on_gpu=True).context == 8192
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize(
+    ("role", "mib", "blocks"),
+    [(Role.PREFILL, 8192, 257), (Role.DECODE, 1100, 257), (Role.DECODE, 8192, 1166), (Role.DECODE, 65536, 2913)],
+)
+def test_a_default_pool_holds_as_many_tokens_in_either_precision(monkeypatch, precision, role, mib, blocks):
+    assert plan(monkeypatch, mib, role, precision=precision).blocks == blocks

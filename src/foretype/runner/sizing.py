@@ -27,27 +27,45 @@ def choose_backend(settings: WorkerSettings) -> tuple[str, bool]:
         raise StartupError("--backend cuda needs an NVIDIA GPU and a CUDA build of torch, and finds none")
     if name == "cpu" and settings.tensor_parallel > 1:
         raise StartupError("the cpu back end uses all cores in one process; leave out --tensor-parallel")
+    if settings.quantize == "int4" and name != "cpu":
+        raise StartupError(f"--quantize int4 is only for the cpu back end, and this is {name}; use --quantize int8")
+    if settings.quantize == "int4" and settings.precision == "exact":
+        raise StartupError("--quantize int4 has no exact arithmetic; leave out --precision exact, or use int8")
     if gpus and settings.device + settings.tensor_parallel > gpus:
         raise StartupError(f"--device and --tensor-parallel ask for a GPU beyond the {gpus} that are visible")
     return name, gpus > 0
 
 
-def plan_capacity(settings: WorkerSettings, role: Role, config: ModelConfig, on_gpu: bool) -> Capacity:
+def plan_capacity(settings: WorkerSettings, role: Role, config: ModelConfig, backend: str, on_gpu: bool) -> Capacity:
     """On a GPU, the default pool is set again once the weights are on the card."""
     context = min(settings.max_context or config.context, config.context)
-    tokens = settings.kv_cache_tokens or _default_pool_tokens(role, config, context, on_gpu)
+    token_bytes = host_token_bytes(settings, config, backend)
+    tokens = settings.kv_cache_tokens or _default_pool_tokens(role, config, context, token_bytes, on_gpu)
     context = min(context, tokens)  # any one request must fit
     sequences = settings.max_running or (256 if on_gpu else 32)
     step_tokens = max(settings.step_tokens or (2048 if on_gpu else 128), sequences)
     return Capacity(context, step_tokens, sequences, blocks_for(tokens), shareable=role is Role.PREFILL)
 
 
-def _default_pool_tokens(role: Role, config: ModelConfig, context: int, on_gpu: bool) -> int:
+def host_token_bytes(settings: WorkerSettings, config: ModelConfig, backend: str) -> int:
+    """The size of one token's KV in a pool that is not on a GPU."""
+    if backend == "cpu" and settings.precision == "fast":
+        return _token_bytes(config, number_bytes=2, scale_bytes=4)
+    is_16_bit = backend != "cpu" and settings.dtype in ("bfloat16", "float16")
+    return _token_bytes(config, number_bytes=2 if is_16_bit else 4)
+
+
+def _token_bytes(config: ModelConfig, number_bytes: int, scale_bytes: int = 0) -> int:
+    """A key and a value for each layer and KV head."""
+    return 2 * config.layers * config.kv_heads * (config.head_dim * number_bytes + scale_bytes)
+
+
+def _default_pool_tokens(role: Role, config: ModelConfig, context: int, token_bytes: int, on_gpu: bool) -> int:
     memory = usable_memory()
-    token_bytes = 2 * 4 * config.layers * config.kv_heads * config.head_dim
     # Editors come back to the decode worker's cache. A prefill worker mostly holds what it is about to hand off.
     pool_bytes = min(memory // 5, 256 << 20 if role is Role.PREFILL else 4 << 30)
-    tokens = min(pool_bytes // token_bytes, _MOST_DEFAULT_TOKENS)
+    # Counted in float32 for every arithmetic, so that smaller KV saves memory and the cache holds as much.
+    tokens = min(pool_bytes // _token_bytes(config, number_bytes=4), _MOST_DEFAULT_TOKENS)
     # Pages are committed as they are first written. So a pool that does not fit would start well, and have the worker
     # killed once its cache has filled.
     most_tokens = max(memory // 3 // token_bytes, BLOCK_TOKENS)

@@ -141,8 +141,9 @@ class WorkerSettings(ModelSettings, InnerSettings):
     kv_cache_tokens: int | None = Field(
         None,
         ge=2,
-        description="Size of the KV pool. Default: on a GPU, what is free; else a fifth of the memory, up to 4 GiB "
-        "(decode) or 256 MiB (prefill), and one context if that fits in a third.",
+        description="Size of the KV pool. Default: on a GPU, what is free; else the tokens that would fill a fifth of "
+        "the memory in float32, up to 4 GiB (decode) or 256 MiB (prefill), and one context if that fits in a third. "
+        "With --precision fast they take about half of that.",
     )
     max_running: int | None = Field(
         None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU."

@@ -20,6 +20,7 @@ from foretype.startup.extras import require_extra
 from foretype.startup.settings import WorkerSettings, private_folder
 from foretype.text.vocabulary import Vocabulary
 from foretype.worker.followers import Followers
+from foretype.worker.revision import revision_of
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +53,14 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     backend, on_gpu = choose_backend(settings)
     checkpoint = Checkpoint(spec.source, spec.revision)
     vocabulary = Vocabulary(checkpoint)
-    capacity = plan_capacity(settings, role, checkpoint.config, on_gpu)
+    capacity = plan_capacity(settings, role, checkpoint.config, backend, on_gpu)
     run_dir = private_folder(settings.run_dir)
     followers = Followers()
     gpus: list[str] = []
     runner: Runner
     log.info("loading %s for the %s back end", spec.source, backend)
     try:
-        revision = f"{checkpoint.fingerprint(settings.cache_dir)}-{settings.arithmetic.name}"
+        fingerprint = checkpoint.fingerprint(settings.cache_dir)  # first, so that every rank loads these same files
         # Imported on demand: the CPU back end runs without torch in memory, and the others without Numba.
         if backend == "cpu":
             from foretype.runner.cpu import load_cpu_runner
@@ -79,6 +80,7 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     )
     engine = Engine(vocabulary, runner.capacity, features, step_timer, runner.padded_sizes)
     is_degraded = backend == "cuda" and runner.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
+    revision = revision_of(fingerprint, settings, runner)
     tokenizer = checkpoint.tokenizer_fingerprint
     return LoadedModel(spec.name, revision, tokenizer, engine, runner, followers, gpus, is_degraded)
 

@@ -28,6 +28,7 @@ from foretype.runner.parallel import follow
 from foretype.startup.service import freeze_heap
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import start_logging
+from foretype.worker.revision import revision_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def run_rank(
     threading.Thread(target=_exit_with_parent, name="parent-watch", daemon=True).start()
     try:
         runner = load_rank(settings, checkpoint, capacity, rank, meeting).runner
-        revision = f"{checkpoint.fingerprint(settings.cache_dir)}-{settings.arithmetic.name}"
+        revision = revision_of(checkpoint.fingerprint(settings.cache_dir), settings, runner)
         config = make_handoff_config(settings, revision, runner.layout, runner.memory, rank)
         threading.Thread(target=_KvService(settings, config, rank, calls).serve, name="kv-calls", daemon=True).start()
         freeze_heap()
