@@ -153,7 +153,7 @@ def test_an_answer_that_has_begun_does_not_go_on_with_other_weights(tiny, byte_t
         cluster.stack.spawn("decode-worker", model=f"tiny={tmp_path}")
         cluster.wait_until_ready()
         cluster.stop(old)
-        with pytest.raises(ForetypeError, match="weights of tiny that began this answer"):
+        with pytest.raises(ForetypeError, match="revision of tiny that began this answer"):
             list(stream)
 
 

@@ -75,7 +75,7 @@ async def test_two_ranks_answer_as_one_does_and_a_dead_rank_takes_its_worker_out
     prompts = [prompt(150), prompt(150)[:-9] + prompt(5, 1), prompt(200, 2), prompt(8, 3)]
     expected = generate(make_engine(tiny, kind="reference"), *(make_request(each, 20) for each in prompts))
     options = {"tensor_parallel": 2, "transport": transport, "dtype": "float32", "type_through_mb": 0, "lease_s": 5}
-    with running_cluster(model=f"tiny={tiny}", **options) as cluster:
+    with running_cluster(model=f"tiny={tiny}", recovery_s=240, **options) as cluster:
         async with cluster.async_client() as client:
             answers = [await client.complete(prompts[0], max_tokens=20, ignore_eos=True)]
             answers += await asyncio.gather(
@@ -85,16 +85,17 @@ async def test_two_ranks_answer_as_one_does_and_a_dead_rank_takes_its_worker_out
         assert answers[1].usage.cached_tokens == 141  # a partial block, copied on both ranks
         assert [cluster.counter("decode", name) for name in ("handoffs", "handoffs_failed")] == [2, 0]
         assert cluster.counter("decode", "prompt_tokens_computed") == 5 + 8 and transports(cluster) == {transport}
+        assert all(status.revision.endswith("-rows-float32-tp2") for status in cluster.statuses("prefill", "decode"))
 
         [prefill], [decode] = cluster.stack.children("prefill-worker"), cluster.stack.children("decode-worker")
         ranks = {child: psutil.Process(child.process.pid).children() for child in (prefill, decode)}
-        [whole] = generate(make_engine(tiny), make_request(prompts[3], 400))
+        [whole] = generate(make_engine(tiny, precision="exact"), make_request(prompts[3], 400))
         stream = cluster.client.stream(prompts[3], max_tokens=400, ignore_eos=True)
         tokens = list(next(stream).token_ids)
         next(each for each in ranks[decode] if "spawn_main" in " ".join(each.cmdline())).kill()
         decode.wait(60)
         assert decode.process.returncode == 70 and "exiting, so that" in cluster.log()
-        cluster.stack.spawn("decode-worker", backend="cpu", tensor_parallel=1, transport="auto")
+        decode.start()  # the answer has begun, so it waits for a worker of its own revision
         assert tokens + [token for response in stream for token in response.token_ids] == whole
 
         prefill.kill()

@@ -56,9 +56,9 @@ class Bench:
             for number in range(count):
                 self.join(f"{role}{number}", role, max_running if role is Role.DECODE else 32)
 
-    def join(self, name, role, max_running=32, revision="revision"):
+    def join(self, name, role, max_running=32, revision="revision", **fields):
         sizes = {"max_running": max_running, "step_tokens": 1024, "kv_blocks": 10_000, "step_s": 0.01, "token_s": 0.001}
-        self.members[name] = MemberStatus(role=role, model="model", revision=revision, **sizes)
+        self.members[name] = MemberStatus(role=role, model="model", revision=revision, **sizes | fields)
         self.beat()
 
     def beat(self):

@@ -56,6 +56,40 @@ def test_batches_share_a_revision_and_a_length_bucket():
     assert bench.batches("new prefill") == [[other]]
 
 
+@pytest.mark.parametrize("mode", ["auto", "always"])
+def test_only_workers_with_a_common_transport_are_paired(mode):
+    bench = Bench(prefill=0, decode=0, disaggregation=mode)
+    for name in ("a", "b", "c"):  # idle, and so the least loaded
+        bench.join(name, Role.PREFILL, usable_transports=("gloo",))
+    bench.join("sender", Role.PREFILL, usable_transports=("shm", "tcp"))
+    bench.join("paired", Role.DECODE, usable_transports=("nccl", "tcp"))
+    bench.join("alone", Role.DECODE, usable_transports=("cuda-ipc",))
+    for _ in range(6):
+        bench.submit(prompt(200))
+    bench.wait(1)
+    pairs = Counter((placed.prefill_worker, placed.decode_worker) for placed in bench.told(Placed).values())
+    assert pairs == {("sender", "paired"): 3, (None, "alone"): 3}
+
+
+def test_a_cached_prompt_does_not_draw_a_request_to_a_worker_that_cannot_hand_off():
+    bench, file = Bench(prefill=0, decode=0), prompt(600)
+    bench.join("holder", Role.PREFILL, usable_transports=("shm",))
+    bench.join("first", Role.DECODE, usable_transports=("shm",))
+    bench.finish(bench.submit(file))
+    del bench.members["first"]
+    bench.join("other", Role.PREFILL, usable_transports=("tcp",))
+    bench.join("second", Role.DECODE, usable_transports=("tcp",))
+    bench.submit(file)
+    assert [placed.prefill_worker for placed in bench.told(Placed).values()] == ["holder", "other"]
+
+
+def test_a_prefill_worker_of_another_revision_gets_no_work():
+    bench = Bench(prefill=0)
+    bench.join("prefill", Role.PREFILL, revision="revision-exact")
+    attempt = bench.submit(prompt(600))
+    assert not bench.told(Placed)[attempt].prefill_worker and bench.batches("decode0") == [[attempt]]
+
+
 @pytest.mark.parametrize(("mode", "through_prefill"), [("auto", False), ("always", True)])
 def test_a_keystroke_returns_to_the_worker_that_has_its_prefix(mode, through_prefill):
     bench, files = Bench(prefill=2, decode=4, disaggregation=mode), [prompt(600) for _ in range(4)]

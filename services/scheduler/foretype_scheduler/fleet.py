@@ -1,6 +1,6 @@
 """The workers of one role and model revision, and what has been placed on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -118,6 +118,17 @@ class Fleet:
         workers = [self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting]
         workers += self.least_loaded(scheduled.request.priority, _LEAST_LOADED_CANDIDATES)
         return list(dict.fromkeys(workers))
+
+    def senders_to(self, receiver: WorkerLoad, scheduled: ScheduledRequest) -> list[WorkerLoad]:
+        """As `candidates`, from among the workers that can hand off to `receiver`."""
+
+        def able(ids: Iterable[str]) -> Iterator[WorkerLoad]:
+            workers = (self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting)
+            return (worker for worker in workers if worker.status.can_hand_off_to(receiver.status))
+
+        by_load = (worker_id for _, _, worker_id in self._by_load[scheduled.request.priority])
+        least_loaded = islice(able(by_load), _LEAST_LOADED_CANDIDATES)
+        return list(dict.fromkeys((*able(self.best_holders(scheduled)), *least_loaded)))
 
     def _adjust_load(self, worker: WorkerLoad, scheduled: ScheduledRequest, sign: int) -> None:
         size = scheduled.uncached_tokens if worker.status.role is Role.PREFILL else scheduled.reserved_blocks

@@ -39,7 +39,10 @@ def choose_route(
     if may_go_direct and (has_short_tail or not prefillers.accepting):
         return direct
 
-    uncached = {worker: prefillers.uncached_tokens(scheduled, worker.id) for worker in prefillers.candidates(scheduled)}
+    senders = prefillers.senders_to(decode, scheduled)
+    if prefillers.accepting and not senders:
+        return direct  # the hand-off would fail, and the decode worker would compute the prompt a second time
+    uncached = {worker: prefillers.uncached_tokens(scheduled, worker.id) for worker in senders}
     if may_go_direct and all(tokens >= 2 * direct.uncached_tokens for tokens in uncached.values()):
         return direct  # a prefill worker would mostly compute again what the decode worker has cached
     prefill = _choose_prefill_worker(uncached, scheduled.request.priority, settings)

@@ -20,7 +20,7 @@ from rich.text import Text
 from foretype.broker import keys
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.messages import MemberStatus, Role
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 
@@ -77,13 +77,18 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
                 rows.append({"id": name} | values)
         return rows
 
+    def is_unpaired(prefill: MemberStatus) -> bool:
+        decoders = cluster.workers(Role.DECODE, prefill.model)
+        return not prefill.draining and not any(map(prefill.can_hand_off_to, decoders))
+
+    prefillers = [each | {"unpaired": is_unpaired(cluster.members[each["id"]])} for each in members(Role.PREFILL)]
     common = ("host", "pid", "draining", "metrics")
     return {
         "queues": [
             {"model": model, "priority": priority.label, "key": keys.queue(model, priority), "length": length}
             for (model, priority), length in snapshot.queues.items()
         ],
-        "workers": members(Role.PREFILL) + members(Role.DECODE),
+        "workers": prefillers + members(Role.DECODE),
         "schedulers": [
             each | {"leader": each["id"] == cluster.leader} for each in members(Role.SCHEDULER, fields=common)
         ],
@@ -99,10 +104,31 @@ def _render(report: dict[str, Any]) -> Group:
         for gateway in report["gateways"]
         if gateway["keys_problem"]
     ]
+    warnings += [Text(_why_unpaired(worker), style="yellow") for worker in report["workers"] if worker.get("unpaired")]
     queues = _queue_table(report["queues"])
     workers = _worker_table(report["workers"])
     gateways = _gateway_table(report["gateways"])
-    return Group(queues, "", workers, "", gateways, "", schedulers, *warnings)
+    return Group(queues, "", workers, *_revision_lines(report["workers"]), "", gateways, "", schedulers, *warnings)
+
+
+def _why_unpaired(worker: dict[str, Any]) -> str:
+    return (
+        f"{worker['id']} gets no work: no decode worker has both its revision, {worker['revision']}, "
+        f"and one of its transports, {', '.join(worker['usable_transports'])}."
+    )
+
+
+def _revision_lines(workers: list[dict[str, Any]]) -> list[Text]:
+    """Only for the models that have several."""
+    ids: dict[tuple[str, str], list[str]] = {}
+    for worker in workers:
+        ids.setdefault((worker["model"], worker["revision"]), []).append(worker["id"])
+    counts = Counter(model for model, _ in ids)
+    return [
+        Text(f"{model} at {revision}: {', '.join(names)}")
+        for (model, revision), names in sorted(ids.items())
+        if counts[model] > 1
+    ]
 
 
 def _queue_table(queues: list[dict[str, Any]]) -> Table:

@@ -292,8 +292,14 @@ class MemberStatus(Struct, kw_only=True):
     kv_blocks: int = 0
     kv_blocks_in_use: int = 0
     kv_blocks_cached: int = 0
+    usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
     counters: dict[str, int] = field(default_factory=dict)
+
+    def can_hand_off_to(self, other: "MemberStatus") -> bool:
+        """As far as their settings tell. The network, or a wrong cluster secret, may still prevent it."""
+        is_alike = self.model == other.model and self.revision == other.revision
+        return is_alike and any(name in other.usable_transports for name in self.usable_transports)
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -126,6 +126,7 @@ class Worker(StepLoop, ABC):
             revision=model.revision,
             tokenizer=model.tokenizer,
             backend=self.runner.name,
+            usable_transports=tuple(self.handoff_config.transports),
             context=engine.capacity.context,
             max_running=engine.capacity.sequences,
             step_tokens=engine.capacity.step_tokens,

@@ -112,7 +112,7 @@ class Dispatcher:
                 continue
             del self._parked[choice]
             if self._availability.able_to_take(model, choice.request.context):
-                reason = f"the weights of {model.name} that began this answer are no longer served; send it again"
+                reason = f"the revision of {model.name} that began this answer is no longer served; send it again"
             else:
                 reason = self._availability.why_unable(model, choice.request.context)
             choice.fail(RequestError(Fault.UNAVAILABLE, reason, 1))

@@ -77,7 +77,7 @@ class Availability:
         if not cluster.workers(Role.DECODE, name):
             return f"no decode worker serves {name}"
         if not cluster.revisions(name):
-            return f"no prefill worker serves {name} with the decode workers' weights"
+            return f"no prefill worker serves {name} with the decode workers' weights and arithmetic"
         return f"the workers of {name} have another tokenizer than this gateway"
 
 
