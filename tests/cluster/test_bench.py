@@ -95,8 +95,30 @@ def test_the_host_study_runs_the_cuda_runner_with_drafts_in_graphs(bench):
 
 def test_the_studies_run(bench):
     assert bench("overhead", "--requests", 2).figures["handoffs"] == 3
-    assert abs(bench("perplexity", "--passages", 1).figures["change"]) < 0.2
     assert [len(series.points) for series in bench("overload", "--seconds", 0.1).series] == [5, 1, 1, 1, 1]
     capacity = bench("capacity", "--seconds", 0.5)
     assert "SIMULATED" in capacity.workload and len(capacity.figures["scheduler_microseconds_a_request"]) == 4
     assert capacity.figures["requests_per_core_second_over_grpc"].keys() == {"redis", "gateway", "scheduler"}
+
+
+def test_perplexity_compares_every_arithmetic_with_the_default(bench, monkeypatch):
+    monkeypatch.setenv("FORETYPE_BACKEND", "cpu")
+    figures = bench("perplexity", "--passages", 1).figures
+    for name, change in (("exact", "exact_change"), ("int8", "change"), ("int4", "int4_change")):
+        assert figures[change] == pytest.approx(figures[name] / figures["none"] - 1, abs=1e-4)
+    assert abs(figures["exact_change"]) < 0.01 and abs(figures["change"]) < 0.2 and figures["int4"] != figures["none"]
+
+
+def test_precision_tells_the_arithmetics_apart(bench):
+    sizes = "--short-passages", 2, "--short-tokens", 64, "--long-tokens", 300
+    results = bench("precision", "--arithmetic", "exact", "--arithmetic", "exact-int8", *sizes)
+    assert [results.options[context]["positions"] for context in ("short", "long")] == [120, 150]
+    for context in ("short", "long"):
+        bfloat16, exact, int8 = (results.figures[f"{context}/{name}"] for name in ("bfloat16", "exact", "exact-int8"))
+        assert exact["mean"] <= exact["p99"] < 1e-3 < int8["mean"] and exact["top_differs"] == 0
+        assert int8["mean_ratio"] == pytest.approx(int8["mean"] / bfloat16["mean"], rel=0.01)
+
+
+def test_precision_names_the_arithmetics_that_exist(tiny):
+    result = foretype("bench", "precision", "--model", tiny, "--arithmetic", "exact-int4")
+    assert result.returncode == 1 and "choose from: fast, fast-int8" in result.stderr

@@ -225,11 +225,35 @@ def overhead(settings: StudySettings, requests: Count = 24) -> None:
 def perplexity(
     settings: StudySettings, passages: Annotated[int, typer.Option(min=1, help="Of 512 tokens.")] = 32
 ) -> None:
-    """What --quantize int8 costs in quality."""
+    """Perplexity with --precision exact, the default, --quantize int8 and int4. On a GPU, the default and int8."""
     require_extra("worker")
-    from foretype.bench.studies.in_process import measure_perplexity
+    from foretype.bench.studies.perplexity import measure
 
-    settings.report(measure_perplexity(settings.model, settings.tokenizer, settings.workloads, passages))
+    settings.report(measure(settings.model, settings.tokenizer, settings.workloads, passages))
+
+
+@_study
+def precision(
+    settings: StudySettings,
+    arithmetic: Annotated[
+        list[str] | None,
+        typer.Option(help="fast (the default), fast-int8, fast-int4, exact or exact-int8. Repeat it for several."),
+    ] = None,
+    short_passages: Count = 8,
+    short_tokens: Annotated[int, typer.Option(min=2, help="All but the first sixteenth are scored.")] = 256,
+    long_passages: Count = 1,
+    long_tokens: Annotated[
+        int, typer.Option(min=2, help="Or the model's context, if that is less. The last half are scored.")
+    ] = 4096,
+) -> None:
+    """The CPU back end's error in the top five log-probabilities, beside that of transformers in bfloat16."""
+    require_extra("worker")
+    require_extra("worker", "torch")
+    require_extra("dev", "transformers")
+    from foretype.bench.studies.precision import Size, measure
+
+    sizes = Size(short_passages, short_tokens), Size(long_passages, long_tokens)
+    settings.report(measure(settings.model, settings.tokenizer, settings.workloads, arithmetic or ["fast"], *sizes))
 
 
 @_study

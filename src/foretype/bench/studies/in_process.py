@@ -1,11 +1,8 @@
-"""Studies that call the engine directly: what the services add to it, and what int8 costs in quality."""
+"""What the services add to the engine, which this study also calls directly."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
-
-import numpy as np
 
 from foretype.bench.results import Results
 from foretype.bench.runner import progress_bar
@@ -13,10 +10,7 @@ from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Workloads
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step
-from foretype.kv import blocks_for
-from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Priority, Request, Role, SamplingParams, StopConditions
-from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
 from foretype.stack.private import key_of, serving_stack
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
@@ -85,43 +79,3 @@ def _run_step(loaded: LoadedModel) -> Step:
     assert result
     loaded.engine.commit(result)
     return step
-
-
-def measure_perplexity(
-    model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloads], passages: int
-) -> Results:
-    source = workloads("perplexity")
-    texts = [text_prompt(tokenizer, source.prompt(512), heal=False).tokens for _ in range(passages)]
-    figures: dict[str, float] = {}
-    for quantize in ("none", "int8"):
-        loaded = load_model(WorkerSettings(model=model, quantize=quantize, kv_cache_tokens=1024), Role.DECODE)
-        with progress_bar() as progress:
-            logs = [
-                each for tokens in progress.track(texts, description=quantize) for each in _logprobs(loaded, tokens)
-            ]
-        loaded.runner.rest()
-        figures[quantize] = math.exp(-sum(logs) / len(logs))
-    figures["change"] = figures["int8"] / figures["none"] - 1
-    rounded = {name: round(value, 4) for name, value in figures.items()}
-    return Results(workload="Perplexity", options={"tokens": len(logs)}, figures=rounded)
-
-
-def _logprobs(loaded: LoadedModel, tokens: list[int]) -> list[float]:
-    """Of each token after the first. A mask of one token makes the back end's own sampler score it."""
-    runner, capacity = loaded.runner, loaded.runner.capacity
-    if len(tokens) > capacity.context:
-        raise StartupError(f"this study needs a context of {len(tokens)} tokens")
-    plan = StepPlan(
-        setups=[SlotSetup(0, SamplingParams(), len(tokens), None, [])],
-        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(len(tokens)))))],
-    )
-    logs: list[float] = []
-    for start in range(0, len(tokens) - 1, capacity.step_tokens):
-        following = tokens[start + 1 : start + 1 + capacity.step_tokens]
-        rules = [[SampleRule(np.array([token]), 0)] for token in following]
-        plan.spans = [SlotSpan(0, start, tokens[start : start + len(following)], len(following), rules)]
-        runner.submit(plan)
-        result = runner.collect()
-        assert result
-        logs += [logprob.value for logprob in result.logprobs.values()]
-    return logs
