@@ -13,12 +13,12 @@ import grpc
 import numpy as np
 import openai
 import pytest
-import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from foretype.client import Client
 from support import checkpoints
 from support.cluster import Reply, eventually, running_cluster
+from support.engines import make_engine, make_request, outputs_of
 from support.programs import needs
 
 ANSWER = " alpha\n索 beta"
@@ -225,14 +225,16 @@ def test_each_offset_points_into_the_text_that_the_client_has(cluster, prompt, o
 def test_prompts_are_scored_as_evaluation_harnesses_ask(cluster, tiny, byte_tokenizer, max_tokens):
     text = checkpoints.source("bisect")[:700]
     tokens = byte_tokenizer.encode(text).ids
-    rows = torch.from_numpy(checkpoints.oracle_logits(checkpoints.load_oracle(tiny), tokens)).log_softmax(-1).numpy()
+    [output] = outputs_of(make_engine(tiny), make_request(tokens, 0, logprobs=1, score_prompt=True))
+    values = [each.value for each in output.prompt_logprobs]
+    best_values = [each.alternatives[0][1] for each in output.prompt_logprobs]
     reply = cluster.post([text, tokens], model="tiny", echo=True, logprobs=2, max_tokens=max_tokens, ignore_eos=True)
     for choice in reply.json["choices"]:
         first, *scores = choice["logprobs"]["token_logprobs"]
         assert first is None and len(scores) == len(tokens) - 1 + max_tokens and choice["text"].startswith(text)
-        np.testing.assert_allclose(scores[: len(tokens) - 1], rows[range(len(tokens) - 1), tokens[1:]], atol=1e-3)
+        np.testing.assert_allclose(scores[: len(tokens) - 1], values, atol=1e-5)
         likeliest = [max(each.values()) for each in choice["logprobs"]["top_logprobs"][1 : len(tokens)]]
-        assert np.isclose(likeliest, rows[:-1].max(1), atol=1e-3).mean() > 0.9  # parts of characters may share a key
+        assert np.isclose(likeliest, best_values, atol=1e-5).mean() > 0.9  # parts of characters may share a key
 
 
 def test_top_logprobs_hold_the_sampled_token(cluster):

@@ -102,7 +102,7 @@ def test_decode_answers_from_handed_off_kv(cluster, tiny):
         answers.append(cluster.client.complete(prompt, max_tokens=20, ignore_eos=True))
 
     assert changes(cluster, ask, *COMPUTED, "decode handoffs", "decode generated_tokens") == [300, 0, 1, 19]
-    checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, answers[0].token_ids)
+    assert [answers[0].token_ids] == generate(make_engine(tiny), make_request(prompt, 20))
 
 
 def test_a_warm_up_is_handed_off_and_the_next_keystroke_goes_straight_to_decode(cluster):

@@ -40,7 +40,7 @@ def assert_close(logits, expected, dtype):
 
 
 def pair(folder, dtype, capacity=CAPACITY, **options):
-    reference = make_backend("reference", folder, capacity, int8=options.get("int8", False))
+    reference = make_backend("reference", folder, capacity, quantize=options.get("quantize", "none"))
     return reference, make_backend("cuda", folder, capacity, dtype=dtype, device=DEVICE, **options)
 
 
@@ -87,7 +87,7 @@ def test_a_large_step_and_a_long_split_context(tmp_path, byte_tokenizer):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_int8_weights(tiny, dtype):
-    reference, cuda = pair(tiny, dtype, int8=True, graphs=False)
+    reference, cuda = pair(tiny, dtype, quantize="int8", graphs=False)
     for spans in ([Span(tokens(35), 0, [1, 0], 2)], [Span([3], 35, [1, 0], 1)]):
         assert_close(cuda.forward(spans), reference.forward(spans), dtype)
 
@@ -104,7 +104,7 @@ def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
             make_request([5], 2, tail=b" gammaz"),
         ]
 
-    expected = generate(make_engine(tiny), *requests())
+    expected = generate(make_engine(tiny, precision="exact"), *requests())
     engine = make_engine(tiny, step_tokens=24, max_running=3, kind="cuda", device=DEVICE)
     assert generate(engine, *requests(expected)) == expected
     assert 0 < engine.counters["accepted_tokens"] < engine.counters["drafted_tokens"]

@@ -1,13 +1,12 @@
 """Batching, caching, preemption and drafts change no token."""
 
-import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from support import checkpoints
-from support.engines import add, generate, make_engine, make_request, step
+from support.engines import add, generate, make_engine, make_request, outputs_of, step
 
 either_way = pytest.mark.parametrize("overlap", [False, True], ids=["in series", "planned ahead"])
 tokens = st.integers(3, 690)
@@ -41,9 +40,10 @@ def drafting_engine(tiny, **options):
     return engine
 
 
-def test_greedy_tokens_equal_transformers(tiny, plain):
+def test_exact_greedy_tokens_equal_transformers(tiny):
     prompt = list(range(100, 190))
-    checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, plain(prompt, 40))
+    [answer] = generate(make_engine(tiny, precision="exact"), make_request(prompt, 40))
+    checkpoints.assert_greedy(checkpoints.load_oracle(tiny), prompt, answer)
 
 
 @either_way
@@ -111,8 +111,8 @@ def healing(engine, prompt, tail, tenant="tenant"):
 def test_a_word_that_departs_from_a_suggestion_is_guessed_from_the_models_ranking(tiny, plain):
     engine, prompt = drafting_engine(tiny), [5, 6, 7]
     pieces = engine.vocabulary.pieces
-    logits = checkpoints.oracle_logits(checkpoints.load_oracle(tiny), prompt)[-1]
-    rival = next(int(token) for token in np.argsort(-logits)[1:] if len(pieces[token]) > 2)
+    [first] = outputs_of(make_engine(tiny), make_request(prompt, 1, logprobs=20))
+    rival = next(token for token, _ in first.logprobs[0].alternatives[1:] if len(pieces[token]) > 2)
     tail = pieces[rival][:-1]
     expected = plain(prompt, 2, tail=tail)
     assert expected[0] == rival

@@ -37,7 +37,7 @@ def log_probabilities(oracle, tokens):
 
 
 def test_a_forced_spelling_is_at_least_as_likely_as_any_that_follows_the_tokenizers(tiny, healed):
-    engine, oracle, forced_ones = make_engine(tiny), checkpoints.load_oracle(tiny), []
+    engine, oracle, forced_ones = make_engine(tiny, precision="exact"), checkpoints.load_oracle(tiny), []
     vocabulary = engine.vocabulary
 
     @settings(max_examples=60)
@@ -129,7 +129,7 @@ def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed)
 @pytest.mark.parametrize("length", [1, 2, 48, 49, 130])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_prompt_is_scored_as_transformers_scores_it_even_if_it_is_cached(tiny, max_tokens, length, overlap):
-    engine, prompt = make_engine(tiny, overlap=overlap), list(range(100, 100 + length))
+    engine, prompt = make_engine(tiny, overlap=overlap, precision="exact"), list(range(100, 100 + length))
     [plain] = generate(engine, make_request(prompt, max_tokens))
     outputs = outputs_of(engine, make_request(prompt, max_tokens, logprobs=2, score_prompt=True))
     rows = log_probabilities(checkpoints.load_oracle(tiny), prompt)[:-1]
