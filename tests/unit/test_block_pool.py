@@ -17,6 +17,7 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.memory = [[None] * BLOCK_TOKENS for _ in range(10)]
         self.pool = BlockPool(10, self.copy)
+        self.pool.working_set = 3
         self.holders = []
 
     def copy(self, source, target):
@@ -53,11 +54,11 @@ class PoolMachine(RuleBasedStateMachine):
             self.pool.commit(table, tokens, end)
 
     @precondition(lambda self: self.holders)
-    @rule(data=st.data(), answered=st.sampled_from([0, 3, 40]))
-    def release(self, data, answered):
+    @rule(data=st.data(), answered=st.sampled_from([0, 3, 40]), expendable_from=st.sampled_from([None, 0, 1]))
+    def release(self, data, answered, expendable_from):
         table, tokens = self.holders.pop(data.draw(st.integers(0, len(self.holders) - 1)))
         computed = tokens[: table.length]
-        self.pool.release(table, max(table.length - answered, 0))
+        self.pool.release(table, max(table.length - answered, 0), expendable_from)
         assert self.pool.cached_length(table.tenant, computed) == len(computed)
 
     @invariant()
@@ -71,6 +72,13 @@ class PoolMachine(RuleBasedStateMachine):
                 )
 
     @invariant()
+    def eviction_orphans_no_block(self):
+        def count(blocks):
+            return sum((not block.holders) + count(block.children) for block in blocks)
+
+        assert sum(map(count, self.pool._roots.values())) == self.pool.cached
+
+    @invariant()
     def only_held_blocks_are_in_use(self):
         assert self.pool.in_use == len({block for table, _ in self.holders for block in table.ids})
 
@@ -78,10 +86,25 @@ class PoolMachine(RuleBasedStateMachine):
 TestPool = PoolMachine.TestCase
 
 
-def cache(pool, tokens, prompt_length=None):
+def cache(pool, tokens, prompt_length=None, expendable_from=None):
     table = pool.acquire("t", tokens, len(tokens))
     pool.commit(table, tokens, len(tokens))
-    pool.release(table, prompt_length)
+    ids = table.ids
+    pool.release(table, prompt_length, expendable_from)
+    return ids
+
+
+def test_expendable_blocks_are_overwritten_before_more_memory_is_taken():
+    pool = BlockPool(100, lambda *_: None)
+    pool.working_set = 8
+    cancelled, header = [1] * 64, [2] * 32
+    used = cache(pool, cancelled)
+    for token in range(3, 30):
+        used += cache(pool, header + [token] * 64, expendable_from=1)
+    assert set(used) == set(range(8))
+    prompts = cancelled, header + [3] * 64, header + [28] * 64
+    assert [pool.cached_length("t", tokens) for tokens in prompts] == [64, 32, 96]
+    assert len(set(cache(pool, [0] * 3200))) == 100
 
 
 def test_the_least_recently_used_prompt_loses_its_end_first():

@@ -13,10 +13,14 @@ from foretype.engine.step import Step
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release, Role
+from foretype.protocol.messages import Assignment, MemberStatus, Message, Microbatch, Offer, Release, Role
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
 from foretype.worker.worker import Worker
+
+# Of KV that has been handed off, about this much stays cached. Overwriting the rest is also quicker than faulting in
+# new pages.
+_WORKING_SET_BYTES = 24 << 20
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Transfer:
     table: BlockTable
     receiver: str
     offered_at: float  # on the monotonic clock
+    expendable_from: int | None
 
 
 class PrefillWorker(Worker):
@@ -41,6 +46,10 @@ class PrefillWorker(Worker):
         )
         self._followers = self.model.followers
         self._addresses = [self._sender.address, *self._followers.serve_kv()]
+        # Only the host's memory is taken as it is first written. A pool whose size was chosen is meant to be filled.
+        self._recycles_kv = self.runner.memory.device == "host" and settings.kv_cache_tokens is None
+        if self._recycles_kv:
+            self.engine.pool.working_set = _WORKING_SET_BYTES // self.runner.memory.block_bytes
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -52,6 +61,7 @@ class PrefillWorker(Worker):
     def take(self, assignment: Assignment) -> None:
         if sequence := self.start(assignment.request):
             sequence.decode_worker = assignment.decode_worker
+            sequence.expendable_from = assignment.expendable_from
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, Microbatch):
@@ -68,6 +78,11 @@ class PrefillWorker(Worker):
             is_orphaned = transfer.receiver not in cluster.alive and transfer.offered_at < cluster.as_of
             if is_orphaned or transfer.offered_at < expired_before:
                 self._release([name])
+
+    def status(self) -> MemberStatus:
+        status = super().status()
+        status.recycles_kv = self._recycles_kv
+        return status
 
     def plan(self, batch: Batch) -> Step | None:
         """Tells a decode worker on the same cores how many prompts are coming, so that it can wait for them."""
@@ -88,7 +103,9 @@ class PrefillWorker(Worker):
         self.remove(sequence)
         blocks = table.ids[: blocks_for(table.length)]
         transfer = self._sender.offer(blocks)
-        self._transfers[transfer] = Transfer(request.attempt, table, sequence.decode_worker, time.monotonic())
+        self._transfers[transfer] = Transfer(
+            request.attempt, table, sequence.decode_worker, time.monotonic(), sequence.expendable_from
+        )
         addresses = [replace(address, worker=self.link.id) for address in self._addresses]
         offer = Offer(request, addresses, transfer, table.length)
         if self._followers:
@@ -111,14 +128,14 @@ class PrefillWorker(Worker):
         return super().is_idle() and not self._transfers
 
     def _on_taken(self, transfer: str) -> None:
-        self._loop.call_soon_threadsafe(self._release, [transfer])
+        self._loop.call_soon_threadsafe(self._release, [transfer], True)
 
-    def _release(self, transfers: list[str]) -> None:
+    def _release(self, transfers: list[str], were_taken: bool = False) -> None:
         for name in transfers:
             self._sender.withdraw(name)
             self._followers.withdraw(name)
             if transfer := self._transfers.pop(name, None):
-                self.engine.pool.release(transfer.table)
+                self.engine.pool.release(transfer.table, None, transfer.expendable_from if were_taken else None)
                 self.wake.set()
 
 

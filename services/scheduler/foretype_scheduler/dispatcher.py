@@ -9,6 +9,7 @@ from typing import Protocol
 from sortedcontainers import SortedKeyList
 
 from foretype.broker.queues import QueueEntry
+from foretype.kv import blocks_for
 from foretype.protocol.messages import (
     Adopt,
     Assignment,
@@ -223,6 +224,10 @@ class Dispatcher:
             scheduled.prefill_worker = route.prefill.id
             deployment.prefillers.place(scheduled, route.prefill)
             deployment.prefillers.record_cached(scheduled, route.prefill.id)
+            if route.prefill.status.recycles_kv and self._settings.disaggregation == "auto":
+                # A start that the decode worker has already, such as a header, is one that keeps coming back.
+                known_tokens = deployment.decoders.prefix_index.cached_tokens(route.decode.id, scheduled.prefix_hashes)
+                scheduled.expendable_from = blocks_for(known_tokens)
             self._microbatches.add(scheduled, route.prefill, now)
         else:
             deployment.decoders.record_cached(scheduled, route.decode.id)
@@ -236,7 +241,7 @@ class Dispatcher:
             placed = Placed(scheduled.request.attempt, scheduled.decode_worker, scheduled.prefill_worker)
             self._outbox.send(scheduled.request.gateway, placed)
             self._remove_queue_entry(scheduled)
-            assignments.append(Assignment(scheduled.request, scheduled.decode_worker))
+            assignments.append(Assignment(scheduled.request, scheduled.decode_worker, scheduled.expendable_from))
         first = batch[0].request
         deployment = self.deployments.of(first)
         prefill_workers = max(len(deployment.prefillers.accepting), 1)
@@ -251,6 +256,7 @@ class Dispatcher:
             scheduled = self.requests.get(attempt)
             if scheduled and scheduled.decode_worker:
                 self.deployments.of(scheduled.request).decoders.record_cached(scheduled, scheduled.decode_worker)
+                self.deployments.of(scheduled.request).prefillers.record_handed_off(scheduled)
         for attempt, tokens in progress.finished.items():
             if scheduled := self.requests.get(attempt):
                 self.deployments.of(scheduled.request).answer_lengths.observe(tokens)

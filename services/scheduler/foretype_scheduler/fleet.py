@@ -103,6 +103,10 @@ class Fleet:
         if worker := self.accepting.get(worker_id):
             self.prefix_index.record(worker_id, scheduled.prefix_hashes, worker.status.kv_blocks)
 
+    def record_handed_off(self, scheduled: ScheduledRequest) -> None:
+        if scheduled.prefill_worker and scheduled.expendable_from is not None:
+            self.prefix_index.discard(scheduled.prefill_worker, scheduled.prefix_hashes[scheduled.expendable_from :])
+
     def uncached_tokens(self, scheduled: ScheduledRequest, worker_id: str) -> int:
         return scheduled.request.length - self.prefix_index.cached_tokens(worker_id, scheduled.prefix_hashes)
 

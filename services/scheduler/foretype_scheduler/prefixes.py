@@ -34,6 +34,12 @@ class PrefixIndex:
         for prefix in self._prefixes_by_worker.pop(worker, ()):
             self._remove_holder(worker, prefix)
 
+    def discard(self, worker: str, prefix_hashes: list[int]) -> None:
+        held = self._prefixes_by_worker.get(worker, OrderedDict())
+        for prefix in held.keys() & prefix_hashes:
+            del held[prefix]
+            self._remove_holder(worker, prefix)
+
     def cached_tokens(self, worker: str, prefix_hashes: list[int]) -> int:
         return BLOCK_TOKENS * _matching_blocks(prefix_hashes, self._prefixes_by_worker.get(worker, ()))
 

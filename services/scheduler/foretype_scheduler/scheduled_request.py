@@ -37,6 +37,7 @@ class ScheduledRequest:
     placed_at: float = 0.0
     decode_worker: str | None = None  # its id, once the request is placed
     prefill_worker: str | None = None
+    expendable_from: int | None = None  # the first block that its prefill worker need not keep after the hand-off
     prefix_hashes: list[int] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -53,6 +53,7 @@ class Sequence:
         # The hand-off.
         self.offered_tokens = offered_tokens  # whose KV a prefill worker has ready
         self.decode_worker = ""  # on a prefill worker: whom to offer the KV to
+        self.expendable_from: int | None = None  # and the first block that it need not keep afterwards
         self.cached_tokens: int | None = None  # found in this worker's cache when it first ran
         self.handoff_s: float | None = None
 

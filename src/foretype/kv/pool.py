@@ -5,6 +5,7 @@ Cached blocks form a tree for each tenant, in which a block's parent holds the t
   is always a leaf, and evicting it orphans nothing.
 - Only full blocks are shared, so nobody writes where somebody else reads. A partly matching one is copied, or
   taken over if nobody holds it and all that would be lost is the rest of an answer.
+- An expendable block has only expendable children, so the oldest of those is a leaf too.
 """
 
 from bisect import bisect_left, insort
@@ -48,8 +49,11 @@ class BlockPool:
     def __init__(self, blocks: int, copy_block: Callable[[int, int], None]) -> None:
         self.size = blocks
         self._copy_block = copy_block
+        self.working_set = blocks  # once this many have been used, expendable blocks go before unused ones are taken
         self._free = list(reversed(range(blocks)))  # a stack, so memory that was never needed is never touched
+        self._ever_used = 0  # the blocks from this id on are at the bottom of that stack
         self._unheld: OrderedDict[int, _Block] = OrderedDict()  # cached, least recently used first
+        self._expendable: OrderedDict[int, _Block] = OrderedDict()  # those of them that another worker has too
         self._roots: dict[str, list[_Block]] = {}
 
     @property
@@ -122,8 +126,11 @@ class BlockPool:
                 block.siblings = siblings
         table.length = length
 
-    def release(self, table: BlockTable, prompt_length: int | None = None) -> None:
-        """What lies beyond `prompt_length` is an answer, which the next keystroke may overwrite."""
+    def release(self, table: BlockTable, prompt_length: int | None = None, expendable_from: int | None = None) -> None:
+        """What lies beyond `prompt_length` is an answer, which the next keystroke may overwrite.
+
+        The blocks from the index `expendable_from` on stay cached only while that takes no further memory.
+        """
         asked = table.length if prompt_length is None else prompt_length
         while table.held:
             block = table.held.pop()
@@ -133,7 +140,13 @@ class BlockPool:
             if block.holders == 1:
                 self._drop_redundant(block)
             self._let_go(block)
+            if expendable_from is not None and len(table.held) >= expendable_from:
+                self._mark_expendable(block)
         table.length = 0
+
+    def _mark_expendable(self, block: _Block) -> None:
+        if block.id in self._unheld and all(child.id in self._expendable for child in block.children):
+            self._expendable[block.id] = block
 
     def _drop_redundant(self, block: _Block) -> None:
         """Every keystroke leaves a last block that begins like the one before. Only the longer is worth keeping."""
@@ -159,17 +172,24 @@ class BlockPool:
             siblings = block.children
 
     def _allocate(self) -> _Block:
-        if not self._free:
+        would_take_memory = len(self._free) == self.size - self._ever_used
+        if self._expendable and would_take_memory and self._ever_used >= self.working_set:
+            self._evict(next(iter(self._expendable.values())))
+        elif not self._free:
             self._evict(next(iter(self._unheld.values())))
-        return _Block(self._free.pop())
+        block = _Block(self._free.pop())
+        self._ever_used = max(self._ever_used, block.id + 1)
+        return block
 
     def _evict(self, block: _Block) -> None:
         del self._unheld[block.id]
+        self._expendable.pop(block.id, None)
         self._unindex(block)
         self._free.append(block.id)
 
     def _hold(self, block: _Block) -> None:
         self._unheld.pop(block.id, None)
+        self._expendable.pop(block.id, None)
         block.holders += 1
 
     def _let_go(self, block: _Block) -> None:

@@ -159,6 +159,8 @@ class Assignment(Struct):
 
     request: Request
     decode_worker: str
+    # The first block of the prompt that a prefill worker may overwrite once it has been handed off. None keeps all.
+    expendable_from: int | None = None
 
 
 class Microbatch(Message):
@@ -293,6 +295,7 @@ class MemberStatus(Struct, kw_only=True):
     kv_blocks_in_use: int = 0
     kv_blocks_cached: int = 0
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
+    recycles_kv: bool = False  # a prefill worker that would rather overwrite what it has handed off than take memory
     transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
     counters: dict[str, int] = field(default_factory=dict)
 
