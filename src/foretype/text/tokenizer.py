@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Container
-from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -15,12 +14,12 @@ _NEVER_CHOSEN_SCORE = -1e6  # for a piece of a Unigram model
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.vocabulary = Vocabulary(checkpoint)
-        self._checkpoint = checkpoint
         spec = checkpoint.read_json("tokenizer.json")
+        self.vocabulary = Vocabulary(checkpoint, spec)
         self._with_markers = _load(spec)
         normalizer_strips = "Strip" in str(spec.get("normalizer"))
         self.strips_spaces = normalizer_strips or any(token["rstrip"] for token in spec["added_tokens"])
+        self._literal = self._make_literal(spec)
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]
@@ -54,16 +53,20 @@ class Tokenizer:
             token for token in dict.fromkeys(found) if token is not None and 0 <= token < len(self.vocabulary.pieces)
         ]
 
-    @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _make_literal(self, spec: dict[str, Any]) -> tokenizers.Tokenizer:
         # A second tokenizer, because encode_special_tokens is state and requests are encoded on several threads.
-        spec = self._checkpoint.read_json("tokenizer.json")
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in self.vocabulary.control
         for stage in ("normalizer", "pre_tokenizer"):
             _imply_no_space(spec.get(stage))
-        _never_build(spec["model"], self.vocabulary.control)
-        tokenizer = _load(spec)
+        if (model := _unable_to_build(spec["model"], self.vocabulary.control)) != spec["model"]:
+            tokenizer = _load(spec | {"model": model})
+        else:
+            # The model is nearly all of a tokenizer's memory, so the two share it. Loading looks up the ids of added
+            # tokens in the model, so the one that stands in until then must have those.
+            ids = {token["content"]: self._with_markers.token_to_id(token["content"]) for token in spec["added_tokens"]}
+            tokenizer = _load(spec | {"model": {"type": "BPE", "vocab": ids, "merges": []}})
+            tokenizer.model = self._with_markers.model
         tokenizer.encode_special_tokens = True
         return tokenizer
 
@@ -75,17 +78,16 @@ def _load(spec: dict[str, Any]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _never_build(model: dict[str, Any], markers: Container[str]) -> None:
+def _unable_to_build(model: dict[str, Any], markers: Container[str]) -> dict[str, Any]:
     """CodeLlama's markers are also ordinary pieces, which its merges would put together from a user's text."""
     if "merges" in model:
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [
-            merge for merge, pair in zip(model["merges"], pairs, strict=True) if "".join(pair) not in markers
-        ]
-    elif model.get("type") == "Unigram":
-        model["vocab"] = [
-            [piece, _NEVER_CHOSEN_SCORE if piece in markers else score] for piece, score in model["vocab"]
-        ]
+        merges = [merge for merge, pair in zip(model["merges"], pairs, strict=True) if "".join(pair) not in markers]
+        return model | {"merges": merges}
+    if model.get("type") == "Unigram":
+        scores = [[piece, _NEVER_CHOSEN_SCORE if piece in markers else score] for piece, score in model["vocab"]]
+        return model | {"vocab": scores}
+    return model
 
 
 def _imply_no_space(stage: Any) -> None:

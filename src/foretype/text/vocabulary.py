@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.config import Json
 from foretype.protocol.errors import StartupError
 from foretype.text.families import FAMILIES, families_in
 
@@ -18,8 +19,9 @@ def is_indentation(tail: bytes) -> bool:
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        spec = checkpoint.read_json("tokenizer.json")
+    def __init__(self, checkpoint: Checkpoint, spec: Json | None = None) -> None:
+        """`spec` is the checkpoint's tokenizer.json, from a caller that has parsed it already."""
+        spec = spec or checkpoint.read_json("tokenizer.json")
         stored = spec["model"]["vocab"]
         ids: dict[str, int] = stored if isinstance(stored, dict) else {piece: i for i, (piece, _) in enumerate(stored)}
         added = {token["content"]: token["id"] for token in spec["added_tokens"]}

@@ -55,7 +55,6 @@ class ServedModel:
         self._chat = ChatTemplate(checkpoint, self.tokenizer)
         self.chat_template = self._chat.source
         self._owes_fim_warning = family is None
-        self.tokenizer.encode("", markers=False)  # builds the literal tokenizer before a request waits for it
 
     def parse_raw_fim(self, request: CompletionRequest) -> list[Input]:
         """Its inputs, with an Infill in place of each string that has this model's fill-in-the-middle markers."""
