@@ -50,6 +50,10 @@ def workers_of(variables):
     return json.loads(foretype("status", "--json", env=variables).stdout or '{"workers": []}')["workers"]
 
 
+def decode_processes(process):
+    return [each for each in psutil.Process(process.pid).children() if "decode-worker" in " ".join(each.cmdline())]
+
+
 def assert_all_gone(processes, folder, shared_memory):
     eventually(lambda: not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE])
     assert not [path for path in folder.rglob("*") if path.is_socket() or path.name.startswith(("redis", "cores"))]
@@ -151,7 +155,7 @@ def test_a_worker_that_dies_while_another_is_starting_is_started_again(tiny, fol
     with up(tiny, folder, reserve_port, *flags, until="Starting") as (process, address, said, variables):
 
         def decode_workers():
-            found = [each for each in psutil.Process(process.pid).children() if "decode-worker" in each.cmdline()]
+            found = decode_processes(process)
             return found if len(found) == 2 else None
 
         serving, late = eventually(decode_workers)
@@ -169,10 +173,7 @@ def test_a_worker_that_dies_while_another_is_starting_is_started_again(tiny, fol
 
 def test_up_names_the_signal_that_ended_a_start(tiny, folder, reserve_port):
     with up(tiny, folder, reserve_port, until="Starting") as (process, _, said, _):
-        children = psutil.Process(process.pid).children
-        eventually(lambda: [each for each in children() if "decode-worker" in each.cmdline()])[0].send_signal(
-            signal.SIGBUS
-        )
+        eventually(lambda: decode_processes(process))[0].send_signal(signal.SIGBUS)
         assert process.wait(120) == 1 and "could not start; it was killed by SIGBUS" in said()
 
 

@@ -17,6 +17,7 @@ class Snapshot:
     cluster: Cluster
     queues: dict[tuple[str, Priority], int]
     unread: int  # entries in all inboxes
+    leases: dict[str, float]  # when each member's runs out, in milliseconds on Redis's clock
 
 
 async def take_snapshot(settings: ServiceSettings) -> Snapshot:
@@ -46,4 +47,5 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
     cluster = Cluster(leader if leader in members else None, members, asked)
     queue_lengths = lengths[: len(queues)]
     inbox_lengths = lengths[len(queues) :]
-    return Snapshot(cluster, dict(zip(queues, queue_lengths, strict=True)), sum(inbox_lengths))
+    expiries = {name.decode(errors="replace"): expiry for name, expiry in leases if expiry > now_ms}
+    return Snapshot(cluster, dict(zip(queues, queue_lengths, strict=True)), sum(inbox_lengths), expiries)

@@ -34,7 +34,7 @@ def run_stack(settings: StackSettings) -> None:
         if private_redis:
             cleanup.enter_context(advertised(stack.settings))
         _fetch_models(settings)
-        stack.start_services()
+        stack.start_services(may_fork=True)
         with supervised(stack, console.print):
             _wait_until_ready(stack)
             with suppress(KeyboardInterrupt):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from foretype.model.cache_folder import remove_oldest, written_whole
@@ -39,7 +39,7 @@ class Checkpoint:
         self._is_local = Path(model).expanduser().is_dir()
         if not self._is_local and (model.startswith((".", "/", "~")) or model.count("/") > 1):
             raise StartupError(f"the model folder {model} does not exist; give --model a folder or a hub name")
-        self.folder = Path(model).expanduser() if self._is_local else download(model, revision, _DESCRIPTION_FILES)
+        self.folder = Path(model).expanduser() if self._is_local else _fetch_description(model, revision)
         self._contents: dict[str, bytes] = {}
         self._weight_digests: list[str] = []
         self.config = parse_config(self.read_json("config.json"))
@@ -123,6 +123,12 @@ class Checkpoint:
                 written.write(digest.encode())
             remove_oldest(memory, _REMEMBERED_DIGESTS)
         return digest
+
+
+@cache
+def _fetch_description(model: str, revision: str | None) -> Path:
+    """Remembered, so that the services which `foretype up` forks get its commit without asking the hub again."""
+    return download(model, revision, _DESCRIPTION_FILES)
 
 
 def _version(path: Path) -> str:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Self
 
+from foretype.stack.forking import ForkedProcess
 from foretype.startup.network import reserved_port
 
 # This shell leads the children's process group. Its input ends when the parent dies, even by SIGKILL. It then removes
@@ -17,15 +18,24 @@ _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
 
 
 class Child:
-    def __init__(self, name: str, command: list[str], variables: dict[str, str], group: "ProcessGroup") -> None:
+    process: subprocess.Popen[bytes] | ForkedProcess
+
+    def __init__(
+        self, name: str, command: list[str], variables: dict[str, str], group: "ProcessGroup", fork: bool
+    ) -> None:
         self.name = name
         self.command = command
         self.variables = variables
         self._group = group
         self.has_joined = False  # whether it ever has; a death before that is a failure to start
-        self.start()
+        if fork:
+            self.started = time.monotonic()
+            self.process = ForkedProcess(name, variables, group.id, group.lifeline)
+        else:
+            self.start()
 
     def start(self) -> None:
+        """Runs the command. A restart is never a fork, as the parent has threads by then."""
         output = self._group.output
         self.started = time.monotonic()
         self.process = subprocess.Popen(
@@ -74,9 +84,14 @@ class ProcessGroup:
         command = ["/bin/sh", "-c", _REAPER, str(self.folder)]
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         self.id = self._reaper.pid
+        assert self._reaper.stdin
+        self.lifeline = self._reaper.stdin  # only the parent may hold it open
 
-    def spawn(self, name: str, command: list[str], variables: dict[str, str] | None = None) -> Child:
-        self.children.append(Child(name, command, variables or {}, self))
+    def spawn(
+        self, name: str, command: list[str], variables: dict[str, str] | None = None, fork: bool = False
+    ) -> Child:
+        """With `fork`, `name` is a service, which first runs in a copy of this process and writes to its output."""
+        self.children.append(Child(name, command, variables or {}, self, fork))
         return self.children[-1]
 
     def reserve_port(self) -> int:

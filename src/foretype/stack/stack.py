@@ -17,6 +17,8 @@ from foretype.broker.requirements import check_redis
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.model.spec import split_models
 from foretype.protocol.errors import StartupError
+from foretype.protocol.messages import Role
+from foretype.stack.forking import import_what_services_share
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import OWNER, redis_command
 from foretype.startup.gpus import count_gpus, spread
@@ -26,6 +28,7 @@ from foretype.startup.settings import StackSettings
 _Result = TypeVar("_Result")
 
 _REDIS_START_S = 10.0
+_STATUS_READERS = (Role.GATEWAY, Role.SCHEDULER)
 _STOP_ORDER = (("gateway",), ("prefill-worker", "decode-worker", "scheduler"), ("redis",))
 
 
@@ -61,7 +64,8 @@ class Stack:
                     raise StartupError(f"redis-server did not start; run {redis.command[0]} to see why") from None
                 time.sleep(0.02)
 
-    def start_services(self) -> None:
+    def start_services(self, may_fork: bool = False) -> None:
+        """`may_fork` if this process has nothing else to do, so that the services can start as copies of it."""
         settings = self.settings
         workers = [
             (service, model)
@@ -73,18 +77,21 @@ class Stack:
             devices = range(settings.device, gpus)
             shares = spread(len(workers), devices, settings.tensor_parallel, settings.gpu_memory_fraction)
             places = [share._asdict() for share in shares]
+            may_fork = False  # CUDA does not survive a fork
+        if may_fork:
+            import_what_services_share()
         if not settings.workers_only:
-            self.spawn("gateway")
-            self.spawn("scheduler")
+            self.spawn("gateway", fork=may_fork)
+            self.spawn("scheduler", fork=may_fork)
         schedulers = 0 if settings.workers_only else 1  # it has the first metrics port
         for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):
             ports = {  # 0 means any free port, and stays 0
                 "metrics_port": settings.metrics_port and settings.metrics_port + schedulers + number,
                 "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.tensor_parallel,
             }
-            self.spawn(service, (), model=model, **ports | place)
+            self.spawn(service, (), may_fork, model=model, **ports | place)
 
-    def spawn(self, service: str, wrapper: tuple[str, ...] = (), **overrides: Any) -> Child:
+    def spawn(self, service: str, wrapper: tuple[str, ...] = (), fork: bool = False, **overrides: Any) -> Child:
         """`wrapper` is a command to run it under."""
         given = {name: getattr(self.settings, name) for name in self.settings.model_fields_set} | overrides
         variables = {
@@ -94,7 +101,7 @@ class Stack:
         }
         # -P keeps the working directory out of the import path.
         command = [*wrapper, sys.executable, "-P", "-m", "foretype", service]
-        return self.group.spawn(service, command, variables)
+        return self.group.spawn(service, command, variables, fork)
 
     def children(self, service: str) -> list[Child]:
         return [child for child in self.group.children if child.name == service]
@@ -131,8 +138,16 @@ class Stack:
                     reason = f"it {child.how_it_ended}" if was_killed else "its reason is above"
                     raise StartupError(f"the {child.name} could not start; {reason}")
             on_waiting(absent)
-            time.sleep(0.15)
-        time.sleep(2 * BEAT_S)  # until the gateway and the scheduler have seen the last to join
+            time.sleep(BEAT_S / 2)
+        self._wait_for_heartbeats()
+
+    def _wait_for_heartbeats(self) -> None:
+        """Gateways and schedulers learn who has joined from the reply to their next heartbeat."""
+        latest = first = self.snapshot()
+        readers = [name for name, status in first.cluster.members.items() if status.role in _STATUS_READERS]
+        while any(latest.leases.get(name) == first.leases[name] for name in readers):
+            time.sleep(BEAT_S / 4)
+            latest = self.snapshot()
 
     def drain(self) -> None:
         for services in _STOP_ORDER:

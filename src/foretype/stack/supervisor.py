@@ -12,6 +12,7 @@ from foretype.protocol.messages import Role
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 
+_CHECK_S = 0.25
 _RESTART_PAUSE_S = 1.0  # from a child's last start, so that one which cannot start does not spin
 
 
@@ -21,7 +22,7 @@ def supervised(stack: Stack, say: Callable[[str], None]) -> Iterator[None]:
     is_over = threading.Event()
 
     def watch() -> None:
-        while not is_over.wait(0.1):
+        while not is_over.wait(_CHECK_S):
             for child in list(stack.group.children):
                 has_died = child.has_joined and not child.is_running
                 if not has_died or time.monotonic() - child.started <= _RESTART_PAUSE_S:

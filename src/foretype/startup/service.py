@@ -1,6 +1,7 @@
 """The life of a service's process: logging, the event loop, and draining on a signal."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -14,7 +15,7 @@ import uvloop
 from foretype.broker.requirements import check_redis
 from foretype.startup.settings import ServiceSettings
 from foretype.telemetry.logs import start_logging
-from foretype.telemetry.tracing import start_tracing
+from foretype.telemetry.tracing import start_tracing, stop_tracing
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,19 @@ def run_service(name: str, settings: ServiceSettings, build: Callable[[], Servic
     asyncio.run(check_redis(settings, may_be_away=True))
     service = build()
     freeze_heap()
-    uvloop.run(_run_until_signalled(service, settings.drain_s))
+    try:
+        uvloop.run(_run_until_signalled(service, settings.drain_s))
+    finally:
+        stop_tracing()
 
 
 def freeze_heap() -> None:
     """What has been loaded stays for good. With torch, a full collection that scanned it would take over 100 ms."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # glibc keeps what loading has freed, such as a parsed tokenizer.json, unless it is asked to give it back.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 async def _run_until_signalled(service: Service, drain_s: float) -> None:

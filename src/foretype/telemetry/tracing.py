@@ -18,6 +18,7 @@ from foretype.startup.settings import ServiceSettings
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import Tracer
 
 Attributes = dict[str, str | int | float]
@@ -25,6 +26,7 @@ Attributes = dict[str, str | int | float]
 MAX_QUEUED_SPANS = 4096  # more are dropped, so a slow collector never slows a request
 _EXPORT_MS = 1000
 
+_provider: "TracerProvider | None" = None
 _tracer: "Tracer | None" = None
 
 
@@ -36,7 +38,7 @@ class RootSpan:
 
 
 def start_tracing(service: str, settings: ServiceSettings) -> None:
-    global _tracer
+    global _provider, _tracer
     if not settings.otlp_endpoint:
         return
     if not settings.otlp_endpoint.startswith(("http://", "https://")):
@@ -48,15 +50,20 @@ def start_tracing(service: str, settings: ServiceSettings) -> None:
     from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
     address = settings.otlp_endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-    provider = TracerProvider(
-        ParentBasedTraceIdRatio(settings.trace_share), Resource.create({"service.name": f"foretype-{service}"})
-    )
+    resource = Resource.create({"service.name": f"foretype-{service}"})
+    _provider = TracerProvider(ParentBasedTraceIdRatio(settings.trace_share), resource, shutdown_on_exit=False)
     if is_this_host(address):  # no proxy can reach it, and the exporter obeys only the proxy variables
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
         os.environ["no_proxy"] = bypassed if bypassed == "*" else f"{urlsplit(address).hostname},{bypassed}"
     exporter = OTLPSpanExporter(address, timeout=2)
-    provider.add_span_processor(BatchSpanProcessor(exporter, MAX_QUEUED_SPANS, _EXPORT_MS))
-    _tracer = provider.get_tracer("foretype")
+    _provider.add_span_processor(BatchSpanProcessor(exporter, MAX_QUEUED_SPANS, _EXPORT_MS))
+    _tracer = _provider.get_tracer("foretype")
+
+
+def stop_tracing() -> None:
+    """Sends the spans that are still queued. A forked service runs no exit handler that could."""
+    if _provider:
+        _provider.shutdown()
 
 
 @contextmanager
