@@ -11,7 +11,6 @@ from foretype_gateway.http.server import HttpFrontEnd
 from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.rpc.server import GrpcFrontEnd
 
-_HEALTH_S = 0.05
 _LAST_ARRIVALS_S = 0.25  # for requests that were already on their way
 
 
@@ -35,7 +34,7 @@ class Gateway:
                 tasks.create_task(self._pipeline.authenticator.keep_reloading())
                 while True:
                     await self._grpc.update_health()
-                    await asyncio.sleep(_HEALTH_S)
+                    await self._pipeline.member.wait_for_news()
         finally:
             await asyncio.gather(self._http.stop(), self._grpc.stop(None))
 

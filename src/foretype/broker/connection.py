@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from hiredis import pack_command
 from redis.asyncio import Redis, Sentinel
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.driver_info import DriverInfo
@@ -108,6 +110,15 @@ def as_refusal(error: BaseException | str) -> RequestError:
     return RequestError(Fault.UNAVAILABLE, "Redis is unreachable", 1)
 
 
+async def exchange(connection: AbstractConnection, command: Command, *unheeded: Command) -> Any:
+    """Sends the commands in one go, and gives the reply to the first."""
+    await connection.send_packed_command([pack_command(each) for each in (command, *unheeded)], check_health=False)
+    reply = await connection.read_response()
+    for _ in unheeded:
+        await connection.read_response()
+    return reply
+
+
 class StreamReader:
     """One long-lived connection for blocking reads."""
 
@@ -123,14 +134,13 @@ class StreamReader:
         await self._connection.disconnect(nowait=True)  # a read may still be pending
         await self._pool.release(self._connection)
 
-    async def read(self, *commands: Command) -> list[Entry]:
-        """Sends the commands in one go. The last is the read."""
+    async def read(self, command: Command, *afterwards: Command) -> list[Entry]:
+        """Redis runs the commands `afterwards` as soon as the read has ended."""
         async with in_time():
-            await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
-            replies: list[Any] = [await self._connection.read_response() for _ in commands]
+            reply = await exchange(self._connection, command, *afterwards)
         return [
             (stream.decode(), entry_id, _body(fields))
-            for stream, entries in replies[-1] or ()
+            for stream, entries in reply or ()
             for entry_id, fields in entries
         ]
 

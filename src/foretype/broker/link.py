@@ -28,6 +28,7 @@ from foretype.broker.connection import (
     in_time,
 )
 from foretype.broker.membership import Cluster, Lapsed, Membership
+from foretype.broker.scripts import ScriptRunner
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import MemberStatus, Message, Role
@@ -39,12 +40,13 @@ BEAT_S = 0.2
 _REJOIN_S = 0.1
 _READ_ENTRIES = 512
 _READ_BLOCK_MS = 1000
+_DELETE_WITHIN_MS = 100
 _MAX_UNSENT = 200_000  # commands
 
 # Only a member may write. A leader keeps its lead for as long as it is a member, so a former leader cannot write.
 # After the sender's id, the arguments are the commands, each preceded by its length.
 # A command that fails does not stop the others. The reply has the number and the error of each that did.
-_SEND = """
+_RUN_COMMANDS = """
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
 local at, number, failures = 2, 0, {}
 while at <= #ARGV do
@@ -55,6 +57,9 @@ while at <= #ARGV do
 end
 return failures
 """
+# At its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
+_SEND = "#!lua flags=allow-oom" + _RUN_COMMANDS
+_SUBMIT = "#!lua" + _RUN_COMMANDS
 OnRefused = Callable[[RequestError], None]
 
 
@@ -76,10 +81,8 @@ class Link:
         self._role = role
         self._member = member
         self.client = connect(settings)
-        self._membership = Membership(self.client, settings.lease_s)
-        # At its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
-        self._send_script = self.client.register_script("#!lua flags=allow-oom" + _SEND)
-        self._submit_script = self.client.register_script("#!lua" + _SEND)
+        self._scripts = ScriptRunner(self.client)
+        self._membership = Membership(self._scripts, settings.lease_s)
         self._unsent: list[Command] = []
         self._unsubmitted: list[tuple[Command, OnRefused]] = []
         self._entries_read = 0
@@ -175,13 +178,16 @@ class Link:
 
     async def _keep_reading(self) -> None:
         inbox = keys.inbox(self.id)
-        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "STREAMS", inbox, 0)
+        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK")
         async with StreamReader(self.client) as reader:
             handled: list[bytes] = []
             while True:
-                # Whatever is left in the inbox is unread, as each read first deletes what the last one brought.
-                delete: list[Command] = [("XDEL", inbox, *handled)] if handled else []
-                entries = await reader.read(*delete, read)
+                # What the last read brought is deleted after this one, so that both replies wake this process once.
+                if handled:
+                    following = (*read, _DELETE_WITHIN_MS, "STREAMS", inbox, handled[-1])
+                    entries = await reader.read(following, ("XDEL", inbox, *handled))
+                else:
+                    entries = await reader.read((*read, _READ_BLOCK_MS, "STREAMS", inbox, 0))
                 handled = [entry_id for _, entry_id, _ in entries]
                 self._entries_read += len(entries)
                 for _, _, body in entries:
@@ -196,14 +202,14 @@ class Link:
     async def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
         submissions, self._unsubmitted = self._unsubmitted, []
-        for number, error in await self._run_commands(self._send_script, commands):
+        for number, error in await self._run_commands(_SEND, commands):
             name = commands[number][0]
             # An inbox of the wrong type is left to its owner, who notices it and joins again.
             if name == "XADD" and not error.startswith("WRONGTYPE"):
                 raise Lapsed(f"a message was lost: {error}")
             _complain_once(f"Redis refuses {name!s}: {error}")
         try:
-            failures = await self._run_commands(self._submit_script, [command for command, _ in submissions])
+            failures = await self._run_commands(_SUBMIT, [command for command, _ in submissions])
         except OutOfMemoryError as error:
             for _, on_refused in submissions:
                 on_refused(as_refusal(error))
@@ -215,12 +221,11 @@ class Link:
         if not (self._unsent or self._unsubmitted):
             self._all_sent.set()
 
-    async def _run_commands(self, script: Any, commands: list[Command]) -> list[tuple[int, str]]:
+    async def _run_commands(self, script: str, commands: list[Command]) -> list[tuple[int, str]]:
         if not commands:
             return []
         arguments = [part for command in commands for part in (len(command), *command)]
-        async with in_time():
-            failures = await script([keys.LEASES], [self.id, *arguments])
+        failures = await self._scripts.run(script, [keys.LEASES], [self.id, *arguments])
         if failures is None:
             raise Lapsed("its lease ran out, or Redis restarted")
         return [(number, error.decode(errors="replace")) for number, error in failures]

@@ -8,10 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from redis.asyncio import Redis
 
 from foretype.broker import keys
-from foretype.broker.connection import in_time
+from foretype.broker.scripts import ScriptRunner
 from foretype.protocol.messages import MemberStatus, Role
 
 log = logging.getLogger(__name__)
@@ -129,8 +128,8 @@ class Lapsed(Exception):
 
 
 class Membership:
-    def __init__(self, client: Redis, lease_s: float) -> None:
-        self._script = client.register_script(_BEAT)
+    def __init__(self, scripts: ScriptRunner, lease_s: float) -> None:
+        self._scripts = scripts
         self._lease_ms = round(lease_s * 1000)
         self.clock_offset = time.time() - time.monotonic()
         self.removed_from_inbox = 0  # entries, by this process or by anyone else
@@ -158,5 +157,4 @@ class Membership:
         await self._call("", "", 0, 0, 0, 0, member)
 
     async def _call(self, *arguments: str | bytes | int) -> Any:
-        async with in_time():
-            return await self._script([keys.MEMBERS, keys.LEASES, keys.LEADER], [keys.INBOX_PREFIX, *arguments])
+        return await self._scripts.run(_BEAT, [keys.MEMBERS, keys.LEASES, keys.LEADER], [keys.INBOX_PREFIX, *arguments])

@@ -32,6 +32,7 @@ class ClusterMember:
         self.editor_sync = EditorSync(self.link, settings.lease_s, editors, suggestions)
         self.dispatcher = Dispatcher(self.link, availability, settings.recovery_s)
         self.draining = False
+        self._has_news = asyncio.Event()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -39,6 +40,11 @@ class ClusterMember:
             while True:  # on a timer of its own, as there are no heartbeats while Redis is away
                 await asyncio.sleep(BEAT_S)
                 self.dispatcher.expire_parked()
+
+    async def wait_for_news(self) -> None:
+        """Until what is served may have changed. It is for one caller."""
+        await self._has_news.wait()
+        self._has_news.clear()
 
     def status(self) -> MemberStatus:
         return MemberStatus(
@@ -60,7 +66,9 @@ class ClusterMember:
         self._availability.update(cluster)  # first, as the dispatcher reads it
         self.editor_sync.on_cluster(cluster)
         self.dispatcher.on_cluster(cluster)
+        self._has_news.set()
 
     def on_disconnect(self) -> None:
         self._availability.update(None)
         self.dispatcher.on_disconnect()
+        self._has_news.set()
