@@ -79,7 +79,8 @@ class Committer:
         for index, sample in enumerate(samples, start=skipped):
             if sequence.transcript.finish:
                 return
-            if proposer:
+            # A ranking takes longer than all else for a token, and few users type on beyond a suggestion's first line.
+            if proposer and b"\n" not in sequence.transcript.text.lstrip():
                 proposer.remember_ranking(sequence, result.ranking(first_row + index))
             token = result.tokens[sample]
             _push(sequence, output, token, result.logprobs.get(sample))
