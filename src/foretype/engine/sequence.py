@@ -32,6 +32,7 @@ class Sequence:
         self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
         self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
         self.has_reported = False
+        self.has_sent_text = False
         self.cancelled = False
 
         # Its place in the batch.

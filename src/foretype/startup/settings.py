@@ -156,6 +156,9 @@ class WorkerSettings(ModelSettings, InnerSettings):
     )
     prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
     speculate: bool = Field(True, description="Draft tokens from the prompt, predictions and earlier suggestions.")
+    stream_interval_ms: float = Field(
+        40.0, ge=0, description="Tokens between an answer's first and last are sent this often; 0 sends every step's."
+    )
     transport: str = Field(
         "auto", description="Hand-off transports to try in order, with commas: cuda-ipc, nccl, shm, tcp, gloo."
     )

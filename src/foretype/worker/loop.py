@@ -19,11 +19,13 @@ log = logging.getLogger(__name__)
 class StepLoop:
     """The public methods after `keep_stepping` are what the kinds of worker extend."""
 
-    def __init__(self, engine: Engine, runner: Runner, sender: Sender, aging_s: float) -> None:
+    def __init__(
+        self, engine: Engine, runner: Runner, sender: Sender, aging_s: float, stream_interval_s: float = 0
+    ) -> None:
         self.engine = engine
         self.batcher = engine.batcher
         self.runner = runner
-        self.outbox = Outbox(sender)
+        self.outbox = Outbox(sender, stream_interval_s)
         self.wake = asyncio.Event()
         self._now = sender.now
         self._aging_s = aging_s

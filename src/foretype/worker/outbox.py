@@ -1,5 +1,8 @@
 """What a worker says of its sequences: tokens to their gateways, and progress to their schedulers."""
 
+import asyncio
+import math
+import time
 from collections import defaultdict
 from typing import Protocol
 
@@ -21,8 +24,14 @@ class Sender(Protocol):
 
 
 class Outbox:
-    def __init__(self, sender: Sender) -> None:
+    """Each message wakes Redis, a gateway and a client, so the middle of an answer is sent only every `interval_s`."""
+
+    def __init__(self, sender: Sender, interval_s: float) -> None:
         self._sender = sender
+        self._interval_s = interval_s
+        self._held: defaultdict[str, list[Output]] = defaultdict(list)  # by gateway
+        self._sent_at = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
         self._progress: defaultdict[str, Progress] = defaultdict(Progress)
 
     def progress_of(self, request: Request) -> Progress:
@@ -35,14 +44,30 @@ class Outbox:
         self._progress.clear()
 
     def send_tokens(self, outputs: list[tuple[Sequence, Output]]) -> None:
-        """One message for each gateway."""
-        by_gateway = defaultdict(list)
+        """An answer's first text and its end go at once, and take along whatever has been held."""
+        is_urgent = False
         for sequence, output in outputs:
-            by_gateway[sequence.request.gateway].append(output)
-        for gateway, its_outputs in by_gateway.items():
-            self._sender.send(gateway, Tokens(self._sender.id, its_outputs))
+            self._held[sequence.request.gateway].append(output)
+            is_urgent |= output.done or not sequence.has_sent_text
+            sequence.has_sent_text = sequence.has_sent_text or sequence.transcript.settled() > 0
+        wait_s = self._sent_at + self._interval_s - time.monotonic()
+        if is_urgent or wait_s <= 0:
+            self._send_held()
+        elif self._held and not self._timer:  # the next step may be long in coming
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._send_held)
+
+    def _send_held(self) -> None:
+        """One message for each gateway."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        for gateway, outputs in self._held.items():
+            self._sender.send(gateway, Tokens(self._sender.id, outputs))
+            self._sent_at = time.monotonic()
+        self._held.clear()
 
     def refuse(self, request: Request, fault: Fault, reason: str, retry_after_s: float | None = None) -> None:
+        self._send_held()
         self._sender.send(request.gateway, Refused(request.attempt, fault, reason, retry_after_s))
 
     async def announce_isolated(self, request: Request) -> None:

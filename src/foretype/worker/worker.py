@@ -40,7 +40,7 @@ class Worker(StepLoop, ABC):
         self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)
         self.model = model = load_model(settings, self.role)
         self.link = Link(settings, self.role, self)
-        super().__init__(model.engine, model.runner, self.link, settings.aging_s)
+        super().__init__(model.engine, model.runner, self.link, settings.aging_s, settings.stream_interval_ms / 1000)
         self.handoff_config = make_handoff_config(settings, model.revision, model.runner.layout, model.runner.memory)
         self.metrics = WorkerMetrics(model.engine, model.name, self.role, model.gpus, model.is_degraded)
         self._watchdog = Watchdog(model.engine, settings.hang_s)
