@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from typing import IO
 
+from setproctitle import setproctitle
+
 from foretype.startup.service import freeze_heap
 
 _SHARED_MODULES = ("foretype.worker.worker", "foretype.runner.cpu")  # these bring what the other services use too
@@ -57,8 +59,6 @@ class ForkedProcess:
 
 
 def _run(service: str, variables: dict[str, str], group: int, lifeline: IO[bytes]) -> None:
-    from setproctitle import setproctitle
-
     os.setpgid(0, group)
     lifeline.close()  # only now, or the group might be killed before this process is in it
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
