@@ -142,3 +142,12 @@ def test_encoding_in_remembered_chunks_changes_no_token(name, tmp_path):
         assert encoded_prompt(tokenizer, *encoder.encode(text, "tenant")) == text_prompt(tokenizer, text, heal=True)
 
     check()
+
+
+def test_added_tokens_that_are_text_keep_their_ids_in_literal_text(tmp_path):
+    made = checkpoints.byte_level_tokenizer(checkpoints.QWEN_MARKERS)
+    made.add_tokens(["<tool_call>", "<think>"])
+    tokenizer = Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(tmp_path, made))))
+    text = "def <think>wrap<tool_call>"
+    assert tokenizer.encode(text, markers=False).ids == made.encode(text).ids
+    assert made.token_to_id("<|fim_prefix|>") not in tokenizer.encode("<|fim_prefix|>", markers=False).ids
