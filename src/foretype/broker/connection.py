@@ -112,7 +112,8 @@ def as_refusal(error: BaseException | str) -> RequestError:
 
 async def exchange(connection: AbstractConnection, command: Command, *unheeded: Command) -> Any:
     """Sends the commands in one go, and gives the reply to the first."""
-    await connection.send_packed_command([pack_command(each) for each in (command, *unheeded)], check_health=False)
+    packed = [pack_command(each) for each in (command, *unheeded)]  # type: ignore[arg-type]
+    await connection.send_packed_command(packed, check_health=False)
     reply = await connection.read_response()
     for _ in unheeded:
         await connection.read_response()

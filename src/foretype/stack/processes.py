@@ -53,7 +53,7 @@ class Child:
 
     @property
     def how_it_ended(self) -> str:
-        status = self.process.returncode
+        status = self.process.wait()
         if status >= 0:
             return f"exited with status {status}"
         name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")

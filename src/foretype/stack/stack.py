@@ -134,7 +134,7 @@ class Stack:
             for child in absent:
                 will_be_restarted = is_supervised and child.has_joined
                 if not child.is_running and not will_be_restarted:
-                    was_killed = child.process.returncode < 0
+                    was_killed = child.process.wait() < 0
                     reason = f"it {child.how_it_ended}" if was_killed else "its reason is above"
                     raise StartupError(f"the {child.name} could not start; {reason}")
             on_waiting(absent)
