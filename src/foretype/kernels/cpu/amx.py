@@ -29,7 +29,8 @@ def amx_routines(cache_dir: Path, names: Collection[str]) -> dict[str, int]:
     routines = load_routines(cache_dir, [name for kind in kinds for name in (kind.name, f"{kind.name}_amx")])
     for kind in kinds:
         # A stream can only move between hosts if all compute the same bits.
-        if not np.array_equal(*(trial_product(routines[name], kind) for name in (kind.name, f"{kind.name}_amx"))):
+        expected = trial_product(routines[kind.name], kind)
+        if not np.array_equal(trial_product(routines[f"{kind.name}_amx"], kind), expected):
             log.warning("AMX does not give the same results as the vector instructions, so it is not used")
             return {}
     return {kind.name: routines[f"{kind.name}_amx"] for kind in kinds}

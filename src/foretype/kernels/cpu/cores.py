@@ -27,6 +27,7 @@ class CoreBoard:
         self.is_shared = joined is not None
         self._buffer, self.slot = joined or (mmap.mmap(-1, SLOTS * SLOT_BYTES), 0)
         self.slots = np.frombuffer(self._buffer, np.int64).reshape(SLOTS, -1)
+        self._words = memoryview(self._buffer).cast("q")  # between two steps, quicker to read than an array
         self.rest()
 
     def claim(self, urgency: int, prompts: int = 0, seconds_each: float = 0) -> None:
@@ -42,9 +43,10 @@ class CoreBoard:
 
     def longest_line(self, urgency: int) -> tuple[int, float]:
         """The longest line of prompts, at least this urgent, at a busy worker; and the seconds that each takes."""
-        prompts = self.slots[:, _PROMPTS] * (self.slots[:, _CLAIM] >= 2 * urgency)
-        slot = prompts.argmax()
-        return int(prompts[slot]), self.slots[slot, _PROMPT_US] / 1e6
+        words = self._words
+        busy = [at for at in range(0, len(words), SLOT_BYTES // 8) if words[at + _CLAIM] >= 2 * urgency]
+        prompts, microseconds = max(((words[at + _PROMPTS], words[at + _PROMPT_US]) for at in busy), default=(0, 0))
+        return prompts, microseconds / 1e6
 
     def renew(self) -> None:
         """Keeps this worker's claim, and clears those of workers that died or froze while busy."""

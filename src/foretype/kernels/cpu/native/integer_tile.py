@@ -32,7 +32,7 @@ class _Tile:
     def __init__(self, builder: Any, kind: Format, rows: int, columns: list[int], x: Any, pace: Any) -> None:
         self._builder, self._kind, self._rows, self._columns, self._x = builder, kind, rows, columns, x
         self.pace = pace  # the bytes from one prefetch to the next in its stream
-        self._sums = {}
+        self._sums: dict[tuple[int, int], Any] = {}  # by row and column
         for row in range(rows):
             start = self._spread(x, row, 4, _I32) if kind.row_bits == 8 else ir.Constant(_INTS, None)
             self._sums |= {(row, column): cgutils.alloca_once_value(builder, start) for column in columns}
