@@ -12,7 +12,7 @@ from numba import types
 from foretype.kernels.cpu.formats import INT8_BY_16, LANES, SCALES_BYTES, STRIP, VECTOR_BYTES
 from foretype.kernels.cpu.layout import AMX_ROWS, BAND_ROWS, SUMS_STRIDE
 from foretype.kernels.cpu.native.primitives import call, floats, ints, kernel, pointer, primitive
-from foretype.kernels.cpu.native.vectors import fma, keep_lanes, lane_sum, load, splat, store, times_sigmoid
+from foretype.kernels.cpu.native.vectors import exp, fma, keep_lanes, lane_sum, load, maximum, quick_exp2, splat, store
 from foretype.kernels.cpu.records import (
     BFLOAT16_TABLE,
     FLOAT16_TABLE,
@@ -143,11 +143,11 @@ def write_strip(op: Record, first: int, count: int, strip: int, scratch: int) ->
             low, high = low + load(bias), high + load(bias + VECTOR_BYTES)
         target = op.target + (first + row) * op.target_stride
         if op.gated:  # the strip holds 16 gates and the 16 values that they gate
-            store(target + strip * VECTOR_BYTES, _activate(low, op.activation) * high)
+            store(target + strip * VECTOR_BYTES, _activate(op, low) * high)
             continue
         target += strip * SUMS_STRIDE
         if op.activation != NO_ACTIVATION:
-            low, high = _activate(low, op.activation), _activate(high, op.activation)
+            low, high = _activate(op, low), _activate(op, high)
         if op.add:
             low, high = low + load(target), high + load(target + VECTOR_BYTES)
         store(target, low)
@@ -155,8 +155,9 @@ def write_strip(op: Record, first: int, count: int, strip: int, scratch: int) ->
 
 
 @kernel
-def _activate(x: Any, activation: int) -> Any:
-    if activation == SILU:
-        return times_sigmoid(x, x)
-    # GELU's tanh form, as (1 + tanh u) / 2 = sigmoid 2u.
-    return times_sigmoid(x, splat(2 * np.sqrt(2 / np.pi)) * fma(splat(0.044715) * x * x, x, x))
+def _activate(op: Record, x: Any) -> Any:
+    """Both activations are x times a sigmoid. For GELU's tanh form, (1 + tanh u) / 2 = sigmoid 2u."""
+    u = x if op.activation == SILU else splat(2 * np.sqrt(2 / np.pi)) * fma(splat(0.044715) * x * x, x, x)
+    if op.rounded:  # the product's own error is far larger than that of the quick exponential
+        return x / (splat(1) + quick_exp2(maximum(u, splat(-60)) * splat(-np.log2(np.e))))
+    return x / (splat(1) + exp(splat(0) - u))

@@ -4,6 +4,8 @@ A key or a value has a scale of its own. The scale of a value goes into its toke
 those weights is rounded with one step size, so that the stretch's sums are exact.
 """
 
+from typing import Any
+
 import numpy as np
 
 from foretype.kernels.cpu.formats import HEADER_BYTES, INT16, LANES, SCALES_BYTES, STRIP, VECTOR_BYTES
@@ -114,17 +116,20 @@ def _list_pages(op: Record, step: Record, task: int, begin: int, table: int) -> 
 
 
 @kernel
+def _keep_tokens(low: Any, high: Any, first: int, end: int, fill: float) -> tuple[Any, Any]:
+    """Of the two vectors that a block's tokens take."""
+    return keep_lanes(low, first, end, fill), keep_lanes(high, first - LANES, end - LANES, fill)
+
+
+@kernel
 def _raise_peak(scores: int, count: int, first: int, end: int, softmax: int, sums: int, sums_bytes: int) -> None:
     """Finds the highest score so far, among first..end of these, and rescales what came before to it."""
     state = floats(softmax)
     low = high = splat(state[PEAK])
-    for i in range(0, count, 2 * LANES):
+    for i in range(0, count, BLOCK_TOKENS):
         a, b = load(scores + 4 * i), load(scores + 4 * i + VECTOR_BYTES)
-        if i < first or i + 2 * LANES > end:
-            a, b = (
-                keep_lanes(a, first - i, end - i, -np.inf),
-                keep_lanes(b, first - i - LANES, end - i - LANES, -np.inf),
-            )
+        if i < first or i + BLOCK_TOKENS > end:
+            a, b = _keep_tokens(a, b, first - i, end - i, -np.inf)
         low, high = maximum(a, low), maximum(b, high)
     peak = lane_max(maximum(low, high))
     if peak > state[PEAK]:
@@ -144,15 +149,15 @@ def _weigh(scores: int, count: int, first: int, end: int, softmax: int, pages: i
     for block in range(count // BLOCK_TOKENS):
         scales = longs(pages)[block] + keys_bytes
         at = block * BLOCK_TOKENS
-        is_edge = at < first or at + BLOCK_TOKENS > end
-        for lane in range(0, BLOCK_TOKENS, LANES):
-            i = at + lane
-            weight = quick_exp2(fma(load(scores + 4 * i), unit, offset))
-            scaled = weight * load(scales + 4 * lane)
-            if is_edge:
-                weight, scaled = keep_lanes(weight, first - i, end - i, 0), keep_lanes(scaled, first - i, end - i, 0)
-            store(scores + 4 * i, scaled)
-            total, mass = total + weight, mass + scaled
+        low, high = scores + 4 * at, scores + 4 * at + VECTOR_BYTES
+        a, b = quick_exp2(fma(load(low), unit, offset)), quick_exp2(fma(load(high), unit, offset))
+        scaled_a, scaled_b = a * load(scales), b * load(scales + VECTOR_BYTES)
+        if at < first or at + BLOCK_TOKENS > end:
+            a, b = _keep_tokens(a, b, first - at, end - at, 0)
+            scaled_a, scaled_b = _keep_tokens(scaled_a, scaled_b, first - at, end - at, 0)
+        store(low, scaled_a)
+        store(high, scaled_b)
+        total, mass = total + (a + b), mass + (scaled_a + scaled_b)
     state[TOTAL] += lane_sum(total)
     state[MASS] = lane_sum(mass)
 

@@ -44,14 +44,16 @@ def quantize(op: Record, row: int, scratch: int) -> None:
 @kernel
 def to_int16(source: int, count: int, length: int, target: int) -> Any:
     """Writes whole vectors of integers, of about this Euclidean length, and returns their step size."""
-    squares = splat(0)
-    for i in range(0, count, LANES):
-        value = keep_lanes(load(source + 4 * i), 0, count - i, 0)
-        squares = fma(value, value, squares)
+    last = (count - 1) // LANES * LANES
+    last_value = keep_lanes(load(source + 4 * last), 0, count - last, 0)
+    squares = last_value * last_value
+    for i in range(0, last, LANES):
+        squares = fma(load(source + 4 * i), load(source + 4 * i), squares)
     step = np.sqrt(lane_sum(squares)) / np.float32(length) + SMALLEST_STEP
     inverse = splat(np.float32(1) / step)
-    for i in range(0, count, LANES):
-        store_int16(target + 2 * i, keep_lanes(load(source + 4 * i), 0, count - i, 0) * inverse)
+    for i in range(0, last, LANES):
+        store_int16(target + 2 * i, load(source + 4 * i) * inverse)
+    store_int16(target + 2 * last, last_value * inverse)
     return step
 
 

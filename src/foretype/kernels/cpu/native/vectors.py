@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from foretype.kernels.cpu.formats import LANES
-from foretype.kernels.cpu.native.primitives import call_llvm, kernel, pointer, primitive
+from foretype.kernels.cpu.native.primitives import call_llvm, pointer, primitive
 
 _ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in the low bits of the sum
 _EXP2_SERIES = (
@@ -190,8 +190,3 @@ _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
-
-
-@kernel
-def times_sigmoid(x: Any, of: Any) -> Any:
-    return x / (splat(1) + exp(splat(0) - of))
