@@ -23,6 +23,7 @@ from foretype.kernels.cpu.native.primitives import (
     pointer,
     primitive,
     rolled_loop,
+    stack_memory,
 )
 from foretype.kernels.cpu.native.vectors import emit_splat, fma, load, splat, store, vector
 from foretype.kernels.cpu.records import CACHE_LINE
@@ -67,19 +68,9 @@ def _vector_at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
     return builder.load(pointer(builder, builder.add(address, _I64(offset)), kind), align=4, typ=kind)
 
 
-def _stack_memory(size: int) -> Any:
-    def allocate(builder: Any) -> Any:
-        with builder.goto_entry_block():  # Numba's helper would clear the memory, which takes minutes to compile
-            memory = builder.alloca(ir.ArrayType(_I8, size))
-        memory.align = CACHE_LINE
-        return builder.ptrtoint(memory, _I64)
-
-    return primitive(types.int64)(allocate)
-
-
-_memory_for_sums = _stack_memory(3 * _REGISTER_BYTES)
-_memory_for_rows = _stack_memory(2 * _SLICES * _REGISTER_BYTES)
-_memory_for_weights = _stack_memory(4 * _SLICES * _REGISTER_BYTES)
+_memory_for_sums = stack_memory(3 * _REGISTER_BYTES)
+_memory_for_rows = stack_memory(2 * _SLICES * _REGISTER_BYTES)
+_memory_for_weights = stack_memory(4 * _SLICES * _REGISTER_BYTES)
 
 
 @primitive(types.void)

@@ -11,15 +11,29 @@ from numba import types
 from numba.core import cgutils
 
 from foretype.kernels.cpu import formats
-from foretype.kernels.cpu.formats import HEADER_BYTES, INT16, LANES, SCALES_BYTES, TURN_BYTES, VECTOR_BYTES, Format
+from foretype.kernels.cpu.formats import (
+    HEADER_BYTES,
+    INT16,
+    LANES,
+    SCALES_BYTES,
+    STRIP,
+    TURN_BYTES,
+    VECTOR_BYTES,
+    Format,
+)
 from foretype.kernels.cpu.layout import INT16_VALUES_STRIP, SCORE_STRIDE, SUMS_STRIDE
 from foretype.kernels.cpu.native.dots import REGISTER, TILE_ROWS, WIDE, emit_dot
-from foretype.kernels.cpu.native.primitives import emit_prefetch, longs, pointer, primitive, rolled_loop
+from foretype.kernels.cpu.native.primitives import emit_prefetch, longs, pointer, primitive, rolled_loop, stack_memory
 from foretype.kernels.cpu.native.vectors import emit_fma, emit_splat, splat, store
 from foretype.kv import BLOCK_TOKENS
 
 _STREAMS = 4  # how many places are prefetched side by side: memory serves four streams faster than one
 _VALUES_TURNS = INT16_VALUES_STRIP // TURN_BYTES
+_LINE_BYTES = 2 * VECTOR_BYTES  # the weights that meet one lane of inputs
+# For many rows, a group is unpacked once instead of in every tile. AVX-512's tiles are tall enough to share that work,
+# and INT8_BY_16 is widened as it is loaded, for less than a copy costs.
+_WORTH_UNPACKING = () if WIDE else (formats.INT11, formats.INT4)
+_TILES_WORTH_UNPACKING = 5
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _INTS, _FLOATS = ir.VectorType(_I32, REGISTER), ir.VectorType(_F32, REGISTER)
@@ -48,7 +62,7 @@ class _Tile:
             for lane in range(lanes_of_row):
                 for stream in range(lane * _STREAMS // lanes_of_row, (lane + 1) * _STREAMS // lanes_of_row):
                     emit_prefetch(builder, _advance(builder, fetched, gap, stream))
-                vectors = {column: self._weights(line, lane, column) for column in self._columns}
+                vectors = {column: _weights(builder, self._kind, line, lane, column) for column in self._columns}
                 for row in range(self._rows):
                     inputs = self._spread(x, row, HEADER_BYTES + 4 * lane, _I32)
                     for column, vector in vectors.items():
@@ -64,39 +78,41 @@ class _Tile:
             target = _advance(builder, out, out_stride, row)
             value = builder.sitofp(builder.load(total), _FLOATS)
             if scales is not None:
-                value = builder.fmul(value, self._load(scales, 4 * column, _FLOATS))
+                value = builder.fmul(value, _load(builder, scales, 4 * column, _FLOATS))
             if accumulates:
                 step = self._spread(self._x, row, 0, _F32)
-                value = emit_fma(builder, value, step, self._load(target, 4 * column, _FLOATS))
+                value = emit_fma(builder, value, step, _load(builder, target, 4 * column, _FLOATS))
             builder.store(value, pointer(builder, builder.add(target, _I64(4 * column)), _FLOATS), align=4)
 
-    def _weights(self, turn: Any, lane: int, column: int) -> Any:
-        """Those that meet this lane of the turn's inputs."""
-        builder = self._builder
-
-        def stored(line: int, kind: Any = _INTS) -> Any:
-            return self._load(turn, 2 * VECTOR_BYTES * line + 4 * column, kind)
-
-        if self._kind == formats.INT11 and lane == 2:
-            return builder.bitcast(emit_third_weights(builder, stored(0, _SHORTS), stored(1, _SHORTS)), _INTS)
-        if self._kind == formats.INT8_BY_16:
-            narrow = self._load(turn, VECTOR_BYTES * lane + 2 * column, ir.VectorType(ir.IntType(8), 2 * REGISTER))
-            return builder.bitcast(builder.sext(narrow, _SHORTS), _INTS)
-        if self._kind == formats.INT4:
-            both = stored(lane // 2)
-            nibbles = builder.and_(
-                both if lane % 2 else _shifted(builder, both, 4), ir.Constant(_INTS, [~0x0F0F0F0F] * REGISTER)
-            )
-            return builder.or_(nibbles, ir.Constant(_INTS, [0x08080808] * REGISTER))
-        return stored(lane)
-
     def _spread(self, x: Any, row: int, offset: int, element: Any) -> Any:
-        return emit_splat(self._builder, self._load(x, row * self._kind.row_stride + offset, element), REGISTER)
+        value = _load(self._builder, x, row * self._kind.row_stride + offset, element)
+        return emit_splat(self._builder, value, REGISTER)
 
-    def _load(self, base: Any, offset: int, kind: Any) -> Any:
-        # As an offset from a pointer, so that it becomes part of the instruction and takes no register.
-        address = self._builder.gep(pointer(self._builder, base, ir.IntType(8)), [_I64(offset)])
-        return self._builder.load(self._builder.bitcast(address, kind.as_pointer()), align=4, typ=kind)
+
+def _load(builder: Any, base: Any, offset: int, kind: Any) -> Any:
+    # As an offset from a pointer, so that it becomes part of the instruction and takes no register.
+    address = builder.gep(pointer(builder, base, ir.IntType(8)), [_I64(offset)])
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=4, typ=kind)
+
+
+def _weights(builder: Any, kind: Format, turn: Any, lane: int, column: int) -> Any:
+    """Those that meet this lane of the turn's inputs."""
+
+    def stored(line: int, vector: Any = _INTS) -> Any:
+        return _load(builder, turn, _LINE_BYTES * line + 4 * column, vector)
+
+    if kind == formats.INT11 and lane == 2:
+        return builder.bitcast(emit_third_weights(builder, stored(0, _SHORTS), stored(1, _SHORTS)), _INTS)
+    if kind == formats.INT8_BY_16:
+        narrow = _load(builder, turn, VECTOR_BYTES * lane + 2 * column, ir.VectorType(ir.IntType(8), 2 * REGISTER))
+        return builder.bitcast(builder.sext(narrow, _SHORTS), _INTS)
+    if kind == formats.INT4:
+        both = stored(lane // 2)
+        nibbles = builder.and_(
+            both if lane % 2 else _shifted(builder, both, 4), ir.Constant(_INTS, [~0x0F0F0F0F] * REGISTER)
+        )
+        return builder.or_(nibbles, ir.Constant(_INTS, [0x08080808] * REGISTER))
+    return stored(lane)
 
 
 def emit_third_weights(builder: Any, first: Any, second: Any) -> Any:
@@ -146,10 +162,40 @@ def _group_tile(kind: Format, out_stride: int, accumulates: bool) -> Any:
     return tile
 
 
+def _unpacker(kind: Format) -> Any:
+    lanes = kind.turn_inputs * kind.row_bits // 32
+
+    @primitive(types.void, *[types.int64] * 3)
+    def unpack(builder: Any, group: Any, turns: Any, target: Any) -> None:
+        """Copies a group, with a line of weights for each lane. A line of zeros follows, to fill an odd last turn."""
+
+        def write(line: Any, offset: int, value: Any) -> None:
+            builder.store(value, pointer(builder, builder.add(line, _I64(offset)), _INTS))
+
+        for offset in range(0, SCALES_BYTES, 4 * REGISTER):
+            write(target, offset, _load(builder, group, offset, _INTS))
+        packed, lines = builder.add(group, _I64(SCALES_BYTES)), builder.add(target, _I64(SCALES_BYTES))
+        with rolled_loop(builder, _I64(0), turns) as turn:
+            source = _advance(builder, packed, turn, TURN_BYTES)
+            first_line = _advance(builder, lines, turn, lanes * _LINE_BYTES)
+            for column in range(0, STRIP, REGISTER):
+                for lane, value in enumerate([_weights(builder, kind, source, lane, column) for lane in range(lanes)]):
+                    write(first_line, lane * _LINE_BYTES + 4 * column, value)
+        for offset in range(0, _LINE_BYTES, 4 * REGISTER):
+            write(_advance(builder, lines, turns, lanes * _LINE_BYTES), offset, ir.Constant(_INTS, None))
+
+    return unpack
+
+
 def multiplier(kind: Format) -> Callable[..., int]:
+    unpacked_kind = Format("unpacked", 64 // kind.row_bits, kind.group_inputs, kind.row_bits)
+    may_unpack = kind in _WORTH_UNPACKING
     tile = _group_tile(kind, SUMS_STRIDE, accumulates=True)
+    unpacked_tile = _group_tile(unpacked_kind, SUMS_STRIDE, accumulates=True) if may_unpack else tile
+    unpack = _unpacker(kind)
+    memory_for_group = stack_memory(unpacked_kind.strip_bytes(kind.group_inputs) + _LINE_BYTES)
     tallest, row_stride, turn_inputs = _tallest(kind), kind.row_stride, kind.turn_inputs
-    group_turns = kind.group_inputs // turn_inputs
+    group_turns, unpacked_turn_inputs = kind.group_inputs // turn_inputs, unpacked_kind.turn_inputs
 
     def multiply(rows: int, x: int, group_stride: int, strip: int, depth: int, out: int, upcoming: int) -> int:
         """out = x @ strip. Meanwhile it fetches a strip's worth of memory from `upcoming`, at an even pace."""
@@ -157,16 +203,26 @@ def multiplier(kind: Format) -> Callable[..., int]:
             store(out + offset, splat(0))
         tiles = (rows + tallest - 1) // tallest
         height, taller_tiles = divmod(rows, tiles)
+        unpacks, unpacked = may_unpack and tiles >= _TILES_WORTH_UNPACKING, memory_for_group()
+        tile_inputs = unpacked_turn_inputs if unpacks else turn_inputs  # of one turn of a tile's loop
         all_turns = depth // turn_inputs
         gap = (all_turns * TURN_BYTES + (all_turns + group_turns - 1) // group_turns * SCALES_BYTES) // _STREAMS
-        pace = (gap - 1) // (tiles * all_turns) + 1
+        pace = (gap - 1) // (tiles * (depth // tile_inputs)) + 1
         for first_turn in range(0, all_turns, group_turns):
             turns = min(group_turns, all_turns - first_turn)
+            tile_turns = turns
+            if unpacks:
+                unpack(strip, turns, unpacked)
+                tile_turns = (turns * turn_inputs + unpacked_turn_inputs - 1) // unpacked_turn_inputs
             row = 0
             for index in range(tiles):
                 count = height + (index < taller_tiles)
-                tile(count, x + row * row_stride, strip, turns, out + row * SUMS_STRIDE, upcoming, pace, gap)
-                upcoming += turns * pace
+                inputs, sums = x + row * row_stride, out + row * SUMS_STRIDE
+                if unpacks:
+                    unpacked_tile(count, inputs, unpacked, tile_turns, sums, upcoming, pace, gap)
+                else:
+                    tile(count, inputs, strip, tile_turns, sums, upcoming, pace, gap)
+                upcoming += tile_turns * pace
                 row += count
             x += group_stride
             strip += SCALES_BYTES + turns * TURN_BYTES

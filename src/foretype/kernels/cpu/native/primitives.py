@@ -12,6 +12,8 @@ from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from foretype.kernels.cpu.records import CACHE_LINE
+
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """For functions that only other kernels call. No fastmath: the order of every sum is part of the result."""
 
@@ -67,6 +69,18 @@ def rolled_loop(builder: Any, start: Any, stop: Any) -> Iterator[Any]:
     hints = ir.MDValue(module, [], name=str(len(module.metadata)))
     hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))  # a loop's node must name itself first
     body.terminator.set_metadata("llvm.loop", hints)
+
+
+def stack_memory(size: int) -> Any:
+    """Gives a function that returns the address of this many bytes on its caller's stack."""
+
+    def allocate(builder: Any) -> Any:
+        with builder.goto_entry_block():  # Numba's helper would clear the memory, which takes minutes to compile
+            memory = builder.alloca(ir.ArrayType(ir.IntType(8), size))
+        memory.align = CACHE_LINE
+        return builder.ptrtoint(memory, ir.IntType(64))
+
+    return primitive(types.int64)(allocate)
 
 
 @primitive(types.CPointer(types.float32), types.int64)
