@@ -200,6 +200,8 @@ def test_up_can_add_only_workers_to_a_cluster(tiny):
         cluster.stack.spawn("gateway"), cluster.stack.spawn("scheduler")
         workers = cluster.stack.spawn("up", workers_only=True)
         eventually(lambda: len(cluster.statuses("prefill", "decode")) == 2 and "have joined" in cluster.log(), 300)
+        eventually(lambda: cluster.statuses("gateway"))  # the workers may well start sooner
+        eventually(lambda: cluster.request("/health").status == 200)
         assert cluster.post("x", max_tokens=2).status == 200 and len(cluster.statuses("gateway", "scheduler")) == 2
         workers.signal(signal.SIGTERM)
         assert workers.process.wait(60) == 0 and not cluster.statuses("prefill", "decode")
