@@ -15,6 +15,7 @@ LANES = 16  # float32s in a vector
 VECTOR_BYTES = 4 * LANES
 STRIP = 2 * LANES
 SCALES_BYTES = 4 * STRIP
+LINE_BYTES = 2 * VECTOR_BYTES  # the weights of all of a strip's outputs for one 32-bit lane of inputs
 TURN_BYTES = 256
 HEADER_BYTES = 8  # of a row's group: its step size as a float32, and the int32 with which its sums start
 
@@ -44,6 +45,11 @@ class Format(NamedTuple):
 
     def strip_bytes(self, inputs: int) -> int:
         return self.padded(inputs) * TURN_BYTES // self.turn_inputs + self.groups(inputs) * SCALES_BYTES
+
+    @property
+    def turn_lanes(self) -> int:
+        """The 32-bit lanes of a row that one turn takes."""
+        return self.turn_inputs * self.row_bits // 32
 
     @property
     def row_stride(self) -> int:

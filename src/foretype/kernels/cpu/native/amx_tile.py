@@ -11,7 +11,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from foretype.kernels.cpu.formats import HEADER_BYTES, INT8, INT11, LANES, SCALES_BYTES, TURN_BYTES, VECTOR_BYTES
+from foretype.kernels.cpu.formats import (
+    HEADER_BYTES,
+    INT8,
+    INT11,
+    LANES,
+    LINE_BYTES,
+    SCALES_BYTES,
+    TURN_BYTES,
+    VECTOR_BYTES,
+)
 from foretype.kernels.cpu.layout import AMX_ROWS, SUMS_STRIDE
 from foretype.kernels.cpu.native.integer_tile import emit_third_weights
 from foretype.kernels.cpu.native.primitives import (
@@ -34,7 +43,6 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 _DEPTH = 64  # the inputs that one instruction covers
 _REGISTER_BYTES = AMX_ROWS * VECTOR_BYTES
-_LINE_BYTES = 2 * VECTOR_BYTES  # one lane of inputs, for all of a strip's outputs
 _GROUP_INPUTS = INT11.group_inputs
 _SLICES = _GROUP_INPUTS // _DEPTH
 _INT11_ROW_STRIDE, _INT11_TURN_INPUTS = INT11.row_stride, INT11.turn_inputs
@@ -92,9 +100,9 @@ _prefetch = primitive(types.void, types.int64)(emit_prefetch)
 def _unpack_turn(builder: Any, turn: Any, lines: Any) -> None:
     """Writes a turn of INT11 as three lines of int16s."""
     for half in (0, VECTOR_BYTES):
-        first, second = (_vector_at(builder, turn, line + half, _SHORTS) for line in (0, _LINE_BYTES))
+        first, second = (_vector_at(builder, turn, line + half, _SHORTS) for line in (0, LINE_BYTES))
         for line, weights in enumerate((first, second, emit_third_weights(builder, first, second))):
-            builder.store(weights, pointer(builder, builder.add(lines, _I64(line * _LINE_BYTES + half)), _SHORTS))
+            builder.store(weights, pointer(builder, builder.add(lines, _I64(line * LINE_BYTES + half)), _SHORTS))
 
 
 @primitive(types.void, *[types.int64] * 4)
@@ -117,9 +125,7 @@ def _multiply_split(builder: Any, rows: Any, weights: Any, sums: Any) -> None:
     for index in range(_SLICES):
         for is_high in (0, 1):
             _emit_load(builder, row_low + is_high, rows, (2 * index + is_high) * _REGISTER_BYTES, VECTOR_BYTES)
-            _emit_load(
-                builder, weights_low + is_high, weights, (2 * index + is_high) * 2 * _REGISTER_BYTES, _LINE_BYTES
-            )
+            _emit_load(builder, weights_low + is_high, weights, (2 * index + is_high) * 2 * _REGISTER_BYTES, LINE_BYTES)
         emit_instruction(builder, "tdpbuud", _I8(0), _I8(row_low), _I8(weights_low))
         emit_instruction(builder, "tdpbsud", _I8(1), _I8(row_high), _I8(weights_low))
         emit_instruction(builder, "tdpbssd", _I8(2), _I8(row_high), _I8(weights_high))
@@ -144,7 +150,7 @@ def _multiply_bytes(builder: Any, rows: Any, weights: Any, slices: Any, sums: An
         _emit_load(builder, 2, builder.add(rows, builder.mul(index, _I64(_DEPTH))), 0, _INT8_ROW_STRIDE)
         lines = builder.add(weights, builder.mul(index, _I64(2 * _REGISTER_BYTES)))
         for half in (0, 1):
-            _emit_load(builder, 3 + half, lines, half * VECTOR_BYTES, _LINE_BYTES)
+            _emit_load(builder, 3 + half, lines, half * VECTOR_BYTES, LINE_BYTES)
             emit_instruction(builder, "tdpbsud", _I8(half), _I8(2), _I8(3 + half))
     _emit_store(builder, 2, sums)
 
@@ -158,8 +164,8 @@ def _sums_plus(builder: Any, sums: Any, start: Any) -> Any:
 def _split_weights(turns: int, turn_count: int, target: int) -> None:
     """For each 64 inputs, writes 16 lines of low bytes and 16 of high bytes. A short group is filled with zeros."""
     for turn in range(turn_count):
-        _unpack_turn(turns + turn * TURN_BYTES, target + turn * 3 * _LINE_BYTES)
-    for offset in range(turn_count * 3 * _LINE_BYTES, _GROUP_TURNS * 3 * _LINE_BYTES, VECTOR_BYTES):
+        _unpack_turn(turns + turn * TURN_BYTES, target + turn * 3 * LINE_BYTES)
+    for offset in range(turn_count * 3 * LINE_BYTES, _GROUP_TURNS * 3 * LINE_BYTES, VECTOR_BYTES):
         store(target + offset, splat(0))
     for index in range(_SLICES):
         for offset in range(0, 2 * _REGISTER_BYTES, VECTOR_BYTES):
@@ -191,7 +197,7 @@ def multiply_int11(rows: int, x: int, group_stride: int, strip: int, depth: int,
                     source = x + (first + row) * _INT11_ROW_STRIDE + HEADER_BYTES + 2 * _DEPTH * index
                     low = split_rows + 2 * index * _REGISTER_BYTES + row * VECTOR_BYTES
                     _split_bytes(source, source + VECTOR_BYTES, low, low + _REGISTER_BYTES)
-            for half in range(0, _LINE_BYTES, VECTOR_BYTES):
+            for half in range(0, LINE_BYTES, VECTOR_BYTES):
                 _multiply_split(split_rows, weights + half, sums)
                 for row in range(count):
                     step = splat(floats(x + (first + row) * _INT11_ROW_STRIDE)[0])

@@ -15,6 +15,7 @@ from foretype.kernels.cpu.formats import (
     HEADER_BYTES,
     INT16,
     LANES,
+    LINE_BYTES,
     SCALES_BYTES,
     STRIP,
     TURN_BYTES,
@@ -29,7 +30,6 @@ from foretype.kv import BLOCK_TOKENS
 
 _STREAMS = 4  # how many places are prefetched side by side: memory serves four streams faster than one
 _VALUES_TURNS = INT16_VALUES_STRIP // TURN_BYTES
-_LINE_BYTES = 2 * VECTOR_BYTES  # the weights that meet one lane of inputs
 # For many rows, a group is unpacked once instead of in every tile. AVX-512's tiles are tall enough to share that work,
 # and INT8_BY_16 is widened as it is loaded, for less than a copy costs.
 _WORTH_UNPACKING = () if WIDE else (formats.INT11, formats.INT4)
@@ -54,7 +54,7 @@ class _Tile:
     def add_turns(self, first_turn: Any, weights: Any, turns: Any, ahead: Any, gap: Any) -> None:
         """Meanwhile it prefetches streams that begin at `ahead`, `gap` bytes apart."""
         builder = self._builder
-        lanes_of_row = self._kind.turn_inputs * self._kind.row_bits // 32  # that one turn takes
+        lanes_of_row = self._kind.turn_lanes
         with rolled_loop(builder, _I64(0), turns) as turn:
             line = _advance(builder, weights, turn, TURN_BYTES)
             x = _advance(builder, self._x, builder.add(first_turn, turn), 4 * lanes_of_row)
@@ -99,7 +99,7 @@ def _weights(builder: Any, kind: Format, turn: Any, lane: int, column: int) -> A
     """Those that meet this lane of the turn's inputs."""
 
     def stored(line: int, vector: Any = _INTS) -> Any:
-        return _load(builder, turn, _LINE_BYTES * line + 4 * column, vector)
+        return _load(builder, turn, LINE_BYTES * line + 4 * column, vector)
 
     if kind == formats.INT11 and lane == 2:
         return builder.bitcast(emit_third_weights(builder, stored(0, _SHORTS), stored(1, _SHORTS)), _INTS)
@@ -163,7 +163,7 @@ def _group_tile(kind: Format, out_stride: int, accumulates: bool) -> Any:
 
 
 def _unpacker(kind: Format) -> Any:
-    lanes = kind.turn_inputs * kind.row_bits // 32
+    lanes = kind.turn_lanes
 
     @primitive(types.void, *[types.int64] * 3)
     def unpack(builder: Any, group: Any, turns: Any, target: Any) -> None:
@@ -177,12 +177,12 @@ def _unpacker(kind: Format) -> Any:
         packed, lines = builder.add(group, _I64(SCALES_BYTES)), builder.add(target, _I64(SCALES_BYTES))
         with rolled_loop(builder, _I64(0), turns) as turn:
             source = _advance(builder, packed, turn, TURN_BYTES)
-            first_line = _advance(builder, lines, turn, lanes * _LINE_BYTES)
+            first_line = _advance(builder, lines, turn, lanes * LINE_BYTES)
             for column in range(0, STRIP, REGISTER):
                 for lane, value in enumerate([_weights(builder, kind, source, lane, column) for lane in range(lanes)]):
-                    write(first_line, lane * _LINE_BYTES + 4 * column, value)
-        for offset in range(0, _LINE_BYTES, 4 * REGISTER):
-            write(_advance(builder, lines, turns, lanes * _LINE_BYTES), offset, ir.Constant(_INTS, None))
+                    write(first_line, lane * LINE_BYTES + 4 * column, value)
+        for offset in range(0, LINE_BYTES, 4 * REGISTER):
+            write(_advance(builder, lines, turns, lanes * LINE_BYTES), offset, ir.Constant(_INTS, None))
 
     return unpack
 
@@ -193,7 +193,7 @@ def multiplier(kind: Format) -> Callable[..., int]:
     tile = _group_tile(kind, SUMS_STRIDE, accumulates=True)
     unpacked_tile = _group_tile(unpacked_kind, SUMS_STRIDE, accumulates=True) if may_unpack else tile
     unpack = _unpacker(kind)
-    memory_for_group = stack_memory(unpacked_kind.strip_bytes(kind.group_inputs) + _LINE_BYTES)
+    memory_for_group = stack_memory(unpacked_kind.strip_bytes(kind.group_inputs) + LINE_BYTES)
     tallest, row_stride, turn_inputs = _tallest(kind), kind.row_stride, kind.turn_inputs
     group_turns, unpacked_turn_inputs = kind.group_inputs // turn_inputs, unpacked_kind.turn_inputs
 
