@@ -9,6 +9,7 @@ ASSUMED_PACKAGES = (
     "triton",
     "numpy",
     "numba",
+    "llvmlite",
     "ml_dtypes",
     "transformers",
     "tokenizers",
