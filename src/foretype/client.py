@@ -9,8 +9,8 @@ Options are the fields of CompleteRequest in completion.proto. A failure raises 
 import json
 import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
@@ -30,6 +30,7 @@ _RETRY = {
     "retryableStatusCodes": ["CANCELLED"],
 }
 _CHANNEL_OPTIONS = [("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY}]}))]
+Outcome = Literal["shown", "accepted", "dismissed"]
 
 
 class Options(TypedDict, total=False):
@@ -56,6 +57,9 @@ class Options(TypedDict, total=False):
     deadline_ms: int
     session: str
     anchoring: bool | None
+    min_confidence: float | None
+    ranked: bool
+    cache_salt: str
 
 
 class ForetypeError(Exception):
@@ -72,6 +76,7 @@ class Choice:
     token_ids: list[int]
     logprobs: list[pb.TokenLogprob]
     finish_reason: str  # "stop", "length" or "cancelled"
+    probability: float | None = field(default=None, kw_only=True)  # with `ranked`
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Completion(Choice):
     usage: pb.Usage
     timings: pb.Timings
     request_id: str
+    model: str = ""
+    revision: str = ""
 
 
 class Client:
@@ -105,6 +112,13 @@ class Client:
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Completion:
         return _join(list(self.stream(prompt, **options)))
+
+    def report(self, request_id: str, outcome: Outcome, index: int = 0, characters: int | None = None) -> None:
+        """Says what became of a suggestion. `characters` is for one that was accepted only in part."""
+        try:
+            self._stub.Report(_report(request_id, outcome, index, characters), metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise ForetypeError(error) from None
 
     def close(self) -> None:
         self._channel.close()
@@ -137,6 +151,12 @@ class AsyncClient:
 
     async def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Completion:
         return _join([response async for response in self.stream(prompt, **options)])
+
+    async def report(self, request_id: str, outcome: Outcome, index: int = 0, characters: int | None = None) -> None:
+        try:
+            await self._stub.Report(_report(request_id, outcome, index, characters), metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise ForetypeError(error) from None
 
     async def close(self) -> None:
         await self._channel.close()
@@ -187,13 +207,17 @@ def _request(prompt: str | Sequence[int], options: Options) -> pb.CompleteReques
     return pb.CompleteRequest(**fields)
 
 
+def _report(request_id: str, outcome: Outcome, index: int, characters: int | None) -> pb.ReportRequest:
+    name = f"OUTCOME_{outcome.upper()}"
+    return pb.ReportRequest(request_id=request_id, outcome=name, index=index, characters=characters)
+
+
 def _join(responses: list[pb.CompleteResponse]) -> Completion:
     count = max(response.index for response in responses) + 1
     choices = [_choice(response for response in responses if response.index == index) for index in range(count)]
     last = responses[-1]
-    return Completion(
-        **vars(choices[0]), choices=choices, usage=last.usage, timings=last.timings, request_id=last.request_id
-    )
+    totals = {name: getattr(last, name) for name in ("usage", "timings", "request_id", "model", "revision")}
+    return Completion(**vars(choices[0]), choices=choices, **totals)
 
 
 def _choice(responses: Iterable[pb.CompleteResponse]) -> Choice:
@@ -202,4 +226,5 @@ def _choice(responses: Iterable[pb.CompleteResponse]) -> Choice:
         whole.MergeFrom(response)
         text += response.text
     reason = pb.FinishReason.Name(whole.finish_reason).removeprefix("FINISH_REASON_").lower()
-    return Choice(text, list(whole.token_ids), list(whole.logprobs), reason)
+    probability = whole.probability if whole.HasField("probability") else None
+    return Choice(text, list(whole.token_ids), list(whole.logprobs), reason, probability=probability)

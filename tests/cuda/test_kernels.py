@@ -15,6 +15,7 @@ import torch
 import foretype
 from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.prefixes import PrefixIndex
 from foretype.kv.device_memory import DeviceMemory
 from foretype.protocol.messages import SamplingParams
 from support import checkpoints
@@ -121,13 +122,18 @@ def sample_on_device(logits, requests):
     slots = np.zeros((len(requests), slot_options.OPTION_WORDS + 200), np.int32)
     rules, first_rules = [], []
     for line, request in zip(slots, requests, strict=True):
-        options = slot_options.pack_options(request.sampling, request.prompt_length, request.alternatives)
+        options = slot_options.pack_options(
+            request.sampling, request.prompt_length, request.alternatives, bool(request.prefixes)
+        )
         line[: len(options)] = options
         line[slot_options.OPTION_WORDS :][: len(request.tokens)] = request.tokens
         first_rules.append(-1 if request.allowed is None else len(rules))
         if request.allowed is not None:
-            rules.append((on_device(request.allowed), request.alternatives, False))
+            rules.append((on_device(request.allowed), request.alternatives, False, request.ranks_allowed))
     device = sampling.Sampler(len(requests), 1, logits.shape[1], torch.device(DEVICE))
+    for request in requests:
+        if request.prefixes:
+            device.set_prefixes(request.prefixes)
     if rules:
         device.set_rules(rules)
     positions, numbers = [len(request.tokens) - 1 for request in requests], np.arange(len(requests) + 1)
@@ -136,7 +142,7 @@ def sample_on_device(logits, requests):
     reports = [
         None
         if each.alternatives is None
-        else sampling.read_logprob(report, each.alternatives, each.sampling.reports_filtered)
+        else sampling.read_logprob(report, each.alternatives, each.sampling.reports_filtered, bool(each.prefixes))
         for each, report in zip(requests, device.logprobs.cpu().numpy(), strict=False)
     ]
     return device.tokens.tolist()[:-1], reports, device.rankings.cpu().numpy()
@@ -148,6 +154,8 @@ def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
     logits = random.normal(size=(rows, vocabulary)).astype(np.float32) * 3
     if has_ties:  # as logits in 16 bits have
         logits = np.round(logits * 2) / 2
+
+    prefixes = PrefixIndex([bytes(random.integers(3, size=random.integers(5)).tolist()) for _ in range(vocabulary)])
 
     def either(*values):
         return values[random.integers(len(values))]
@@ -171,6 +179,8 @@ def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
             row // 2,
             either(None, np.sort(random.choice(vocabulary, either(1, 40, vocabulary // 2), replace=False))),
             either(None, 0, 3),
+            either(False, True),
+            either(None, prefixes),
         )
         for row in range(rows)
     ]
@@ -185,6 +195,7 @@ def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
             columns = slice(1, 2) if has_ties else slice(2)  # tied tokens may come in any order
             pairs = (np.reshape(each.alternatives, (-1, 2))[:, columns] for each in (got, wanted))
             np.testing.assert_allclose(*pairs, atol=1e-4)
+            np.testing.assert_allclose(got.by_prefix, wanted.by_prefix, atol=1e-4)
             assert_same(got.filtered, wanted.filtered)
 
     for got, (_, wanted) in zip(reports, expected, strict=True):

@@ -33,7 +33,7 @@ class PoolMachine(RuleBasedStateMachine):
         held = [
             len(commonprefix([tokens[:-1], theirs[: other.length]]))  # noqa: RUF071
             for other, theirs in self.holders
-            if other.tenant == tenant
+            if other.scope == tenant
         ]
         assert table.length >= max(held, default=0) // BLOCK_TOKENS * BLOCK_TOKENS
         self.holders.append((table, tokens))
@@ -48,7 +48,7 @@ class PoolMachine(RuleBasedStateMachine):
         if self.pool.grow(table, end):
             for position in range(table.length, end):
                 self.memory[table.ids[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = (
-                    table.tenant,
+                    table.scope,
                     *tokens[: position + 1],
                 )
             self.pool.commit(table, tokens, end)
@@ -59,7 +59,7 @@ class PoolMachine(RuleBasedStateMachine):
         table, tokens = self.holders.pop(data.draw(st.integers(0, len(self.holders) - 1)))
         computed = tokens[: table.length]
         self.pool.release(table, max(table.length - answered, 0), expendable_from)
-        assert self.pool.cached_length(table.tenant, computed) == len(computed)
+        assert self.pool.cached_length(table.scope, computed) == len(computed)
 
     @invariant()
     def every_holder_reads_its_own_kv(self):
@@ -67,7 +67,7 @@ class PoolMachine(RuleBasedStateMachine):
             ids = table.ids
             for position in range(table.length):
                 assert self.memory[ids[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] == (
-                    table.tenant,
+                    table.scope,
                     *tokens[: position + 1],
                 )
 

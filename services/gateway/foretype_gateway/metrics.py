@@ -26,6 +26,9 @@ BETWEEN_TOKENS = Histogram(
 )
 TOKENS = Counter("foretype_tokens", "Tokens: prompt, cached, omitted, repeated or completion.", ["model", "kind"])
 TYPED_THROUGH = Counter("foretype_typed_through", "Requests answered with no forward pass.", ["model"])
+_ACCEPTANCE = ["model", "revision", "tenant", "source"]
+SUGGESTIONS = Counter("foretype_suggestions", "Suggestions shown, accepted or dismissed.", [*_ACCEPTANCE, "outcome"])
+ACCEPTED_CHARACTERS = Counter("foretype_accepted_characters", "Characters of suggestions accepted.", _ACCEPTANCE)
 
 
 class _Latency(NamedTuple):

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from foretype.protocol.errors import Fault, RequestError
+from foretype.protocol.messages import Outcome, Report
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.tracing import RootSpan
+from foretype.text import uptake
 from foretype.text.anchors import Cut
 from foretype.text.infill import Infill
 from foretype_gateway.access.authentication import Authenticator
@@ -22,8 +24,8 @@ from foretype_gateway.prompt.availability import Availability, Revision
 from foretype_gateway.prompt.catalog import Catalog
 from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
 from foretype_gateway.prompt.served_model import TokenizedInput
-from foretype_gateway.prompt.suggestions import Scope, Suggestions
-from foretype_gateway.request import Chat, CompletionRequest
+from foretype_gateway.prompt.suggestions import Scope, SuggestionMatch, Suggestions
+from foretype_gateway.request import DEFAULT_RANKED_TOKENS, MAX_RANKED_TOKENS, Chat, CompletionRequest
 from foretype_gateway.response import accounting
 from foretype_gateway.response.completion import Completion
 
@@ -42,6 +44,7 @@ class Pipeline:
             settings, self.authenticator, self.availability, self._editors, self._suggestions
         )
         self.limits = Limits(settings.max_open_requests, self.member.link)
+        self.acceptance = self.member.acceptance
         self._editor_sync = self.member.editor_sync
         self._dispatcher = self.member.dispatcher
 
@@ -62,7 +65,7 @@ class Pipeline:
         # Only now: a gateway that has just started learns the cluster's clock from its first heartbeat.
         created = self.member.link.cluster_time(request.arrived)
         async with self.limits.for_key(key, request.session):
-            editor, revision, cut = await self._find_editor(request, key)
+            editor, revision, cut, prefix = await self._find_editor(request, key)
             began = time.monotonic()
             inputs = await self._tokenize(request, revision, cut)
             completion = Completion(request, revision, tokenize_s=time.monotonic() - began)
@@ -74,13 +77,32 @@ class Pipeline:
                 self._dispatcher.supersede(request.tenant, request.session, created)
             try:
                 for tokenized in inputs:
-                    for number in range(request.n):
+                    for number in range(1 if request.ranked else request.n):
                         self._start_choice(completion, tokenized, number, editor, created)
-                yield completion
+                with self._following_uptake(completion, editor, prefix):
+                    yield completion
             finally:
                 for choice in completion.choices:
                     self._dispatcher.withdraw(choice)
                 accounting.record(completion, span)
+
+    @contextmanager
+    def _following_uptake(self, completion: Completion, editor: EditorState, prefix: str) -> Iterator[None]:
+        """Judges the editor's earlier suggestions by this prompt, and keeps this one for reports and later prompts."""
+        request = completion.request
+        labels = request.model, completion.revision.id, request.tenant
+        self.acceptance.remember(request.id, *labels, editor.name, completion.lengths)
+        if request.ranked or len(request.inputs) > 1 or not isinstance(request.inputs[0], Infill | str):
+            yield
+            return
+        verdicts, editor.pending, is_prefetch = uptake.review(editor.pending, prefix, request.prefetches)
+        for request_id, characters in verdicts:
+            outcome = Outcome.ACCEPTED if characters else Outcome.DISMISSED
+            self.acceptance.report(Report(request_id, request.tenant, outcome, 0, characters, is_inferred=True))
+        try:
+            yield
+        finally:  # some plug-ins hang up once they have enough, and show that
+            editor.pending = uptake.remember(editor.pending, request.id, prefix, completion.first_text, is_prefetch)
 
     async def _admit(self, request: CompletionRequest, key: ApiKey, span: RootSpan) -> None:
         request.id = str(span.attributes["request_id"])
@@ -90,6 +112,8 @@ class Pipeline:
         await offload_if_large(request.size, request.validate, vocabulary_size)
         request.tenant = key.tenant
         request.priority = key.allowed_priority(request.priority)
+        for default in (self._settings.min_confidence, key.min_confidence):
+            request.default_min_confidence = request.default_min_confidence if default is None else default
         span.attributes.update(model=request.model, tenant=request.tenant, priority=request.priority.label)
         await self._wait_until_served(request)
 
@@ -103,13 +127,15 @@ class Pipeline:
         if not self.availability.revisions[request.model]:
             raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(request.model), 1)
 
-    async def _find_editor(self, request: CompletionRequest, key: ApiKey) -> tuple[EditorState, Revision, Cut | None]:
-        """The editor, the revision that serves it, and where its window is cut.
+    async def _find_editor(
+        self, request: CompletionRequest, key: ApiKey
+    ) -> tuple[EditorState, Revision, Cut | None, str]:
+        """The editor, the revision that serves it, where its window is cut, and the text before its cursor.
 
         Raw fill-in-the-middle prompts in `request.inputs` are replaced by their parsed form.
         """
         model = self.catalog.models[request.model][0]
-        owner = [request.model, key.tenant]
+        owner = [request.model, key.tenant, request.cache_salt]
         if not request.session:
             owner.append(key.digest.hex())
         inputs = await offload_if_large(request.size, model.parse_raw_fim, request)
@@ -132,11 +158,13 @@ class Pipeline:
         request.inputs = inputs
         request.input_digest = signature.digest
         request.is_repeat = is_window and was_sent_elsewhere
-        return editor, revision, cut
+        return editor, revision, cut, signature.window.prefix
 
     async def _tokenize(self, request: CompletionRequest, revision: Revision, cut: Cut | None) -> list[TokenizedInput]:
         cap = self._settings.max_output_tokens
         default = cap if isinstance(request.inputs[0], Chat) else self._settings.default_max_tokens
+        if request.ranked:
+            default, cap = DEFAULT_RANKED_TOKENS, min(cap, MAX_RANKED_TOKENS)
         max_tokens = min(default if request.max_tokens is None else request.max_tokens, cap)
         model = revision.model
 
@@ -152,22 +180,27 @@ class Pipeline:
         """Starts choice `number` of this input's `n`. It is submitted unless an earlier suggestion answers it all."""
         request = completion.request
         revision = completion.revision
-        scope = Scope(request.tenant, revision.id, number)
+        scope = Scope(request.tenant, revision.id, number, request.cache_salt)
         prompt = tokenized.prompt.tokens
         sampling = request.seeded_sampling(self._settings.default_temperature, number)
         is_seeded = request.seed is not None
-        match = self._suggestions.recall(
-            scope, revision.model.vocabulary, prompt, tokenized.tail, sampling, is_seeded, editor.suggestions
-        )
+        match = SuggestionMatch(sampling)
+        if not request.ranked:
+            match = self._suggestions.recall(
+                scope, revision.model.vocabulary, prompt, tokenized.tail, sampling, is_seeded, editor.suggestions
+            )
 
         index = len(completion.choices)
         attempt = first_attempt(request, index, tokenized, match, revision, editor.name, created)
         choice = Choice(attempt, revision.model, tokenized, request.time_limit_ms / 1000, completion.changed.set)
         completion.add(choice)
-        choice.suggestion = self._suggestions.remember(
-            scope, prompt, tokenized.tail, match.sampling, choice.tokens, tokenized.stopping.max_tokens
-        )
-        editor.note_suggestion(choice.suggestion.key)
+        if not request.ranked:
+            stopping = tokenized.stopping
+            logprobs = choice.logprobs if stopping.min_confidence else None
+            choice.suggestion = self._suggestions.remember(
+                scope, prompt, tokenized.tail, match.sampling, choice.tokens, stopping.max_tokens, logprobs
+            )
+            editor.note_suggestion(choice.suggestion.key)
         choice.type_through(match)
         if not choice.finish:
             self._dispatcher.submit(choice)

@@ -19,6 +19,9 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_CONTEXT_FILES = 256
 MAX_SESSION_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 256
+DEFAULT_RANKED_TOKENS = 4  # longer entries would differ only in their last words
+MAX_RANKED_TOKENS = 32
 MAX_DEADLINE_MS = 3_600_000
 MAX_ITEMS = 1 << 19  # token ids in a request, and values of any kind in a JSON body
 _GREEDY_BELOW = 1e-4
@@ -73,12 +76,17 @@ class CompletionRequest:
     session: str = ""
     anchoring: bool = True
     echo: bool = False  # the prompt is shown with its answer, so it is served exactly as it came
+    min_confidence: float | None = None
+    ranked: bool = False
+    cache_salt: str = ""
 
     # The gateway sets these, never the client.
     arrived: float = field(default_factory=time.monotonic)
     id: str = ""
     traceparent: str = ""
     tenant: str = ""  # from its key
+    default_min_confidence: float = 0  # its route's, unless the server or its key has one
+    prefetches: bool = False  # its plug-in asks what follows a suggestion before that has been accepted
     input_digest: bytes = b""  # of the first input, salted with its owner
     is_repeat: bool = False  # its editor has just sent the same window
 
@@ -94,6 +102,9 @@ class CompletionRequest:
             raise invalid("prompt is an empty list; there is nothing to continue")
         check_size("the length of a stop string", max(map(len, self.stop), default=0), MAX_STOP_CHARACTERS)
         check_size("the length of session", len(self.session), MAX_SESSION_CHARACTERS)
+        check_size("the length of cache_salt", len(self.cache_salt), MAX_SALT_CHARACTERS)
+        if self.ranked:
+            self._check_ranked()
         check_size("the number of logit_bias entries", len(self.logit_bias) + len(self.text_bias), MAX_LOGIT_BIASES)
         check_size("the length of a text in logit_bias", max(map(len, self.text_bias), default=0), MAX_STOP_CHARACTERS)
         check_size("the length of the prompt in characters", self.size, MAX_PROMPT_CHARACTERS)
@@ -106,6 +117,19 @@ class CompletionRequest:
                 check_tokens([part for part in given.parts if isinstance(part, int)], vocabulary_size)
             elif isinstance(given, list):
                 check_tokens(given, vocabulary_size)
+
+    def _check_ranked(self) -> None:
+        """The list is in the order of the model's own probabilities, so it cannot honour what would change them."""
+        conflicts = {
+            "several prompts": len(self.inputs) > 1,
+            "logprobs": self.logprobs is not None,
+            "echo": self.echo,
+            "logit_bias": bool(self.logit_bias or self.text_bias),
+            "a penalty": self.sampling(0).penalizes,
+        }
+        for name, is_asked_for in conflicts.items():
+            if is_asked_for:
+                raise invalid(f"ranked cannot be combined with {name}")
 
     @property
     def size(self) -> int:
@@ -145,7 +169,7 @@ class CompletionRequest:
 
     def seeded_sampling(self, default_temperature: float, choice: int) -> SamplingParams:
         """Each choice gets its own seed: a random one, or the client's plus the choice's number."""
-        sampling = self.sampling(default_temperature)
+        sampling = SamplingParams() if self.ranked else self.sampling(default_temperature)
         if not sampling.temperature:
             return sampling
         seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
@@ -161,6 +185,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "top_k": (0, 2**31 - 1),
     "min_p": (0, 1),
+    "min_confidence": (0, 1),
     "seed": (-(2**63), 2**64 - 1),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),

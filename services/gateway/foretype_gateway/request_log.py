@@ -1,8 +1,7 @@
-"""Gives each request, on either protocol, an id and a span, and counts and logs its outcome."""
+"""Gives each request, on either protocol, a span, and counts and logs its outcome."""
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,13 +16,12 @@ log = logging.getLogger("foretype.gateway")
 
 
 @contextmanager
-def logged_request(protocol: str, headers: Mapping[str, Any]) -> Iterator[RootSpan]:
+def logged_request(request_id: str, protocol: str, headers: Mapping[str, Any]) -> Iterator[RootSpan]:
     """Yields the request's span, whose attributes, "request_id" among them, become the fields of its log line.
 
     An unexpected exception becomes a RequestError, so that its text reaches the log and not the client.
     """
     began = time.monotonic()
-    request_id = secrets.token_hex(10)
     outcome = "ok"
     with root_span("complete", str(headers.get("traceparent", ""))) as span:
         span.attributes["request_id"] = request_id

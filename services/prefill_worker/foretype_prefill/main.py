@@ -95,7 +95,7 @@ class PrefillWorker(Worker):
         return step
 
     def after_output(self, sequence: Sequence) -> None:
-        if not (sequence.transcript.count or sequence.transcript.finish):
+        if not (sequence.transcript.count or sequence.transcript.finish or sequence.search):
             return  # still spelling the healed tail; the first token is the first with new text
         # Even a finished request is handed off: the next keystroke will then go straight to the decode worker.
         request = sequence.continuation()

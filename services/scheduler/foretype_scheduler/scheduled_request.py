@@ -70,10 +70,10 @@ class ScheduledRequest:
 
 
 def _hash_prefixes(request: Request) -> list[int]:
-    """For each whole block of the prompt, a hash of the tenant and of all tokens up to the block's end."""
+    """For each whole block of the prompt, a hash of its cache scope and of all tokens up to the block's end."""
     hashes = []
     prompt = request.prompt
-    prefix_hash = hash(request.tenant)
+    prefix_hash = hash(request.cache_scope)
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         prefix_hash = hash((prefix_hash, *prompt[end - BLOCK_TOKENS : end]))
         hashes.append(prefix_hash)

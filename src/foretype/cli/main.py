@@ -49,6 +49,10 @@ def complete(
     temperature: float | None = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1)] = None,
     stop: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    min_confidence: Annotated[float | None, typer.Option(help="Cut it where its probability falls below this.")] = None,
+    ranked: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="List this many of the likeliest completions.")
+    ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="FORETYPE_API_KEY")] = None,
     tls: Annotated[bool, typer.Option(help="Connect with TLS.")] = False,
     tls_ca: Annotated[
@@ -62,6 +66,7 @@ def complete(
     options = Options(
         suffix=suffix, model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop or []
     )
+    options |= Options(min_confidence=min_confidence, ranked=ranked is not None, n=ranked)
     with Client(address, api_key, tls_ca.read_bytes() if tls_ca else tls) as client:
         print_completion(client, address, text, options)
 

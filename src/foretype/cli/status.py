@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ from rich.text import Text
 from foretype.broker import keys
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import MemberStatus, Role
+from foretype.protocol.messages import MemberStatus, Role, total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 
@@ -82,6 +83,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         return not prefill.draining and not any(map(prefill.can_hand_off_to, decoders))
 
     prefillers = [each | {"unpaired": is_unpaired(cluster.members[each["id"]])} for each in members(Role.PREFILL)]
+    acceptance = total_acceptance(row for status in cluster.members.values() for row in status.acceptance)
     common = ("host", "pid", "draining", "metrics")
     return {
         "queues": [
@@ -93,6 +95,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
             each | {"leader": each["id"] == cluster.leader} for each in members(Role.SCHEDULER, fields=common)
         ],
         "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent", "keys_problem")),
+        "acceptance": sorted(map(msgspec.structs.asdict, acceptance), key=lambda row: list(row.values())),
     }
 
 
@@ -108,7 +111,9 @@ def _render(report: dict[str, Any]) -> Group:
     queues = _queue_table(report["queues"])
     workers = _worker_table(report["workers"])
     gateways = _gateway_table(report["gateways"])
-    return Group(queues, "", workers, *_revision_lines(report["workers"]), "", gateways, "", schedulers, *warnings)
+    revisions = _revision_lines(report["workers"])
+    acceptance = _acceptance_tables(report["acceptance"])
+    return Group(queues, "", workers, *revisions, "", gateways, "", *acceptance, schedulers, *warnings)
 
 
 def _why_unpaired(worker: dict[str, Any]) -> str:
@@ -119,16 +124,26 @@ def _why_unpaired(worker: dict[str, Any]) -> str:
 
 
 def _revision_lines(workers: list[dict[str, Any]]) -> list[Text]:
-    """Only for the models that have several."""
+    """Where a model has several, each names its workers."""
     ids: dict[tuple[str, str], list[str]] = {}
     for worker in workers:
         ids.setdefault((worker["model"], worker["revision"]), []).append(worker["id"])
     counts = Counter(model for model, _ in ids)
     return [
-        Text(f"{model} at {revision}: {', '.join(names)}")
+        Text(f"{model} at {revision}" + (f": {', '.join(names)}" if counts[model] > 1 else ""))
         for (model, revision), names in sorted(ids.items())
-        if counts[model] > 1
     ]
+
+
+def _acceptance_tables(rows: list[dict[str, Any]]) -> Iterator[Table | Text | str]:
+    """One for each revision, as a canary is judged by comparing them."""
+    for (model, revision), its_rows in groupby(rows, lambda row: (row["model"], row["revision"])):
+        yield Text(f"Suggestions of {model} at {revision}", style="bold")
+        table = _table("Tenant", "Source", "Shown", "Accepted", "Share", "Characters", title="")
+        for row in its_rows:
+            share = f"{row['accepted'] / row['shown']:.0%}"
+            _add_row(table, row["tenant"], row["source"], row["shown"], row["accepted"], share, row["characters"])
+        yield from (table, "")
 
 
 def _queue_table(queues: list[dict[str, Any]]) -> Table:

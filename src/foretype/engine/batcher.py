@@ -32,7 +32,7 @@ class Batcher:
     """When it is called, at most one step is in flight."""
 
     def __init__(self, pool: BlockPool, capacity: Capacity, features: Features, counters: Counter[str]) -> None:
-        self._features = features
+        self.features = features
         self._pool = pool
         self._step_tokens = capacity.step_tokens
         self._free_slots = list(reversed(range(capacity.sequences)))
@@ -45,7 +45,16 @@ class Batcher:
     def remove(self, sequence: Sequence) -> None:
         """Its KV stays cached."""
         del self.sequences[sequence.request.attempt]
+        for each in (sequence, *sequence.branches):
+            self._release(each)
+
+    def set_aside(self, sequence: Sequence) -> None:
+        """A sequence of a search has had its step. The next round's branches will find its KV in the cache."""
         self._release(sequence)
+        sequence.state = State.SEARCHING
+        if sequence.root is not sequence:
+            sequence.root.branches.remove(sequence)
+            sequence.root.priority = min(sequence.root.priority, sequence.priority)  # it may have aged
 
     def take_table(self, sequence: Sequence) -> BlockTable:
         """Takes the sequence out of its slot. The caller now holds its blocks, and must release them."""
@@ -66,7 +75,7 @@ class Batcher:
 
     def age(self, now: float, patience_s: float) -> None:
         """The oldest sequence of each class becomes urgent once it has stood still for too long."""
-        oldest = {sequence.request.priority: sequence for sequence in reversed(self.sequences.values())}
+        oldest = {sequence.request.priority: sequence for sequence in reversed(self._runnable())}
         for sequence in oldest.values():
             if sequence.still_since is None:
                 sequence.still_since = now
@@ -77,11 +86,11 @@ class Batcher:
         """Gives slots and blocks to waiting sequences, most urgent first. Returns those that now await their KV."""
         awaiting: list[Sequence] = []
         waiting = self._ranked(State.WAITING)
-        if not waiting or (not self._features.continuous and self._ranked(State.RUNNING)):
+        if not waiting or (not self.features.continuous and self._ranked(State.RUNNING)):
             return awaiting
         prefilling = [sequence for sequence in self.sequences.values() if sequence.table and sequence.pending > 1]
         for sequence in waiting:
-            if self._features.prefix_cache and self._can_follow_another(sequence, prefilling):
+            if self.features.prefix_cache and self._can_follow_another(sequence, prefilling):
                 continue
             while not self._try_to_admit(sequence):
                 running = self._ranked(State.RUNNING)
@@ -114,18 +123,22 @@ class Batcher:
                 budget -= sum(shares.values())
         return batch
 
+    def _runnable(self) -> list[Sequence]:
+        """In order of arrival, with a search's branches in its place."""
+        return [each for sequence in self.sequences.values() for each in sequence.branches or (sequence,)]
+
     def _ranked(self, state: State) -> list[Sequence]:
-        return sorted([sequence for sequence in self.sequences.values() if sequence.state is state], key=_rank)
+        return sorted([sequence for sequence in self._runnable() if sequence.state is state], key=_rank)
 
     def _try_to_admit(self, sequence: Sequence) -> bool:
         if not self._free_slots:
             return False
-        tenant, reusable = sequence.request.tenant, sequence.tokens[: sequence.reusable]
-        if not self._features.prefix_cache:
+        scope, reusable = sequence.request.cache_scope, sequence.tokens[: sequence.reusable]
+        if not self.features.prefix_cache and sequence.root is sequence:
             reusable = []
         elif sequence.offered_tokens:  # a hand-off brings whole blocks
-            reusable = reusable[: self._pool.cached_length(tenant, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
-        table = self._pool.acquire(tenant, reusable, len(sequence.tokens))
+            reusable = reusable[: self._pool.cached_length(scope, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
+        table = self._pool.acquire(scope, reusable, len(sequence.tokens))
         if table is None:
             return False
         sequence.table, sequence.computed = table, table.length
@@ -138,15 +151,15 @@ class Batcher:
 
     def _can_follow_another(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether its next tokens are on their way into the cache, so that identical prompts share one prefill."""
-        tenant = sequence.request.tenant
+        scope = sequence.request.cache_scope
         leaders = [
             other
             for other in prefilling
-            if other.table and other.request.tenant == tenant and _rank(other) <= _rank(sequence)
+            if other.table and other.request.cache_scope == scope and _rank(other) <= _rank(sequence)
         ]
         if not leaders:
             return False
-        end = self._pool.cached_length(tenant, sequence.tokens) + _WORTH_WAITING_FOR
+        end = self._pool.cached_length(scope, sequence.tokens) + _WORTH_WAITING_FOR
         return end < len(sequence.tokens) and any(other.tokens[:end] == sequence.tokens[:end] for other in leaders)
 
     def _ready_tokens(self) -> Batch:
@@ -175,7 +188,7 @@ class Batcher:
             return sequence.pending - part.count
         transcript = sequence.transcript
         will_end = transcript.count + 1 >= sequence.request.stopping.max_tokens
-        if will_end or transcript.finish or not self._features.decodes:
+        if will_end or transcript.finish or sequence.search or not self.features.decodes:
             return 0
         # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
         furthest = sequence.furthest

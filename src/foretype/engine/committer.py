@@ -12,16 +12,24 @@ from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
 from foretype.kv import BLOCK_TOKENS, common_length
 from foretype.protocol.messages import Logprob, Output
-from foretype.runner.plan import StepResult
+from foretype.runner.plan import Sample, StepResult
+from foretype.text.transcript import FinishReason
+from foretype.text.vocabulary import Vocabulary
 
 NamedSamples = dict[str, int]  # one row's, each by its number in the step
 
 
 class Committer:
     def __init__(
-        self, batcher: Batcher, proposer: DraftProposer | None, budget: DraftBudget, counters: Counter[str]
+        self,
+        batcher: Batcher,
+        vocabulary: Vocabulary,
+        proposer: DraftProposer | None,
+        budget: DraftBudget,
+        counters: Counter[str],
     ) -> None:
         self._batcher = batcher
+        self._vocabulary = vocabulary
         self._proposer = proposer
         self._budget = budget
         self._counters = counters
@@ -31,7 +39,7 @@ class Committer:
         first_row = first_sample = 0
         for part in parts:
             if not part.is_void and (output := self._commit_part(part, result, first_row, first_sample)):
-                outputs.append((part.sequence, output))
+                outputs.append((part.sequence.root, output))
             first_row += part.wanted
             first_sample += sum(map(len, part.rule_names)) if part.rule_names else part.wanted
         self._counters["generated_tokens"] += sum([len(output.tokens) for _, output in outputs])
@@ -54,7 +62,9 @@ class Committer:
         elif part.reaches_end:
             output = self._extend(part, result, first_row, range(first_sample, first_sample + part.wanted))
         if output:
-            self._finish_output(sequence, output)
+            self._finish_output(sequence.root, output)
+        if not sequence.table:  # a search has set it aside
+            return output
         # Indexing a block costs about as much as the rest of this, so an answer's block waits until it is full.
         if start < prompt_length or sequence.computed // BLOCK_TOKENS > sequence.table.length // BLOCK_TOKENS:
             self._batcher.publish_kv(sequence)
@@ -90,7 +100,7 @@ class Committer:
     def _commit_with_rules(
         self, part: Part, result: StepResult, first_row: int, rows: list[NamedSamples]
     ) -> Output | None:
-        """For a part that scores the prompt, or heals its tail."""
+        """For a part that scores the prompt, heals its tail, or belongs to a search."""
         sequence = part.sequence
         if sequence.prompt_logprobs is not None:
             scored = min(sequence.computed, len(sequence.request.prompt) - 1) - len(sequence.prompt_logprobs)
@@ -98,9 +108,31 @@ class Committer:
             rows, first_row = rows[scored:], first_row + scored
         if not part.reaches_end:
             return None
+        if sequence.search:
+            return self._search(sequence, {name: result.sample(number) for name, number in rows[0].items()})
         if sequence.healing:
             return self._heal(part, result, first_row, rows)
         return self._extend(part, result, first_row, [row[ORDINARY] for row in rows])
+
+    def _search(self, sequence: Sequence, samples: dict[str, Sample]) -> Output | None:
+        root, search = sequence.root, sequence.search
+        assert search
+        if not self._batcher.features.decodes:
+            sequence.computed -= 1  # the decode worker searches, from the logits of the prompt's last token
+            return _new_output(sequence)
+        self._batcher.set_aside(sequence)
+        paths = search.advance(sequence.path, samples)
+        if paths is None:
+            return None
+        root.branches = [root.branch(path, self._vocabulary) for path in paths]
+        if paths:
+            return None
+        output = _new_output(root)
+        output.ranked = search.results()
+        for token in output.ranked[0].tokens if output.ranked else ():
+            _push(root, output, token, None)
+        root.transcript.finish = root.transcript.finish or FinishReason.STOP  # the list may be empty
+        return output
 
     def _heal(self, part: Part, result: StepResult, first_row: int, rows: list[NamedSamples]) -> Output | None:
         """Takes the trial stem off the sequence, and puts on the spelling or the next trial stem."""
@@ -174,12 +206,12 @@ def _name_samples(rule_names: list[list[str]], first_sample: int) -> list[NamedS
 
 def _new_output(sequence: Sequence) -> Output:
     request = sequence.request
-    return Output(request.attempt, sequence.transcript.total, [], None if request.logprobs is None else [])
+    return Output(request.attempt, sequence.transcript.total, [], None if request.alternatives is None else [])
 
 
 def _push(sequence: Sequence, output: Output, token: int, logprob: Logprob | None) -> None:
     sequence.tokens.append(token)
-    sequence.transcript.push(token)
+    sequence.transcript.push(token, logprob)
     output.tokens.append(token)
     if output.logprobs is not None and logprob:
         output.logprobs.append(logprob)

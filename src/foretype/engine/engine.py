@@ -39,7 +39,7 @@ class Engine:
         proposer = DraftProposer(vocabulary) if features.speculate else None
         budget = DraftBudget(step_timer, capacity.step_tokens, sorted(padded_sizes))
         self._planner = Planner(self.pool, vocabulary, proposer, budget)
-        self._committer = Committer(self.batcher, proposer, budget, self.counters)
+        self._committer = Committer(self.batcher, vocabulary, proposer, budget, self.counters)
         self.in_flight: deque[Step] = deque()  # the oldest first
         self._steps_planned = 0
 

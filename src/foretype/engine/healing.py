@@ -89,7 +89,7 @@ class Healing:
         assert rest
         masks = self._masks(rest, is_indentation(self._tail))
         if self._is_first_look:
-            return {"agreeing": SampleRule(masks.agreeing, request.logprobs)}
+            return {"agreeing": SampleRule(masks.agreeing, request.alternatives)}
         alternatives = request.logprobs or 0  # spellings are compared by their log-probabilities
         rules = {"agreeing": SampleRule(masks.agreeing, alternatives)}
         if stem:

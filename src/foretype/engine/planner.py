@@ -9,11 +9,12 @@ from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.healing import Healing, find_masks
 from foretype.engine.proposals import NOTHING
 from foretype.engine.proposer import DraftProposer
+from foretype.engine.search import Search
 from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
 from foretype.kv import common_length
 from foretype.kv.pool import BlockPool
-from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
+from foretype.runner.plan import BlockUpdate, PrefixIndex, SampleRule, SlotSetup, SlotSpan, StepPlan
 from foretype.text.vocabulary import Vocabulary
 
 RowRules = dict[str, SampleRule]  # by name
@@ -29,13 +30,14 @@ class Planner:
         self._budget = budget
         self._masks = lru_cache(maxsize=256)(partial(find_masks, vocabulary))
         self._masks(b" ", False)  # sorts the vocabulary now, not during a request
+        self._prefixes = PrefixIndex(vocabulary.pieces)
 
     def fill(self, plan: StepPlan, batch: Batch) -> list[Part]:
         if not batch:
             return []
         for sequence in batch:
             if not sequence.has_reported:
-                self._begin_healing(sequence)
+                self._begin(sequence)
         drafts = self._drafts(batch)
         parts = []
         for sequence, count in batch.items():
@@ -44,15 +46,18 @@ class Planner:
                 part, span = self._continue_on_device(sequence, drafts[sequence])
             else:
                 part, span = self._from_known_tokens(sequence, count, drafts.get(sequence))
-            _note_slot_changes(plan, sequence, span)
+            self._note_slot_changes(plan, sequence, span)
             sequence.in_flight = part
             plan.spans.append(span)
             parts.append(part)
         return parts
 
-    def _begin_healing(self, sequence: Sequence) -> None:
-        tail = sequence.transcript.unspelled
-        if tail and not (sequence.healing or sequence.transcript.finish):
+    def _begin(self, sequence: Sequence) -> None:
+        if sequence.healing or sequence.search or sequence.transcript.finish:
+            return
+        if sequence.request.ranked:
+            sequence.search = Search(sequence.request, self._vocabulary, self._masks)
+        elif tail := sequence.transcript.unspelled:
             sequence.healing = Healing(sequence.request, tail, self._vocabulary.pieces, self._masks)
 
     def _drafts(self, batch: Batch) -> dict[Sequence, list[int]]:
@@ -71,7 +76,7 @@ class Planner:
             proposal = NOTHING
             if ahead and sequence.healing:
                 proposal = sequence.proposal  # nothing has been learned since it was made
-            elif self._proposer and not (sequence.transcript.finish or sequence.suspect):
+            elif self._proposer and not (sequence.transcript.finish or sequence.suspect or sequence.search):
                 proposal = self._proposer.propose(sequence, limits, ahead)
             if before and ahead > 1:
                 # If the proposal is right, the running step gives this many of its tokens, and this step the next.
@@ -108,24 +113,26 @@ class Planner:
         samples_end = reaches_end and bool(rules or not sequence.transcript.finish)
         part = Part(sequence, count, reaches_end, draft, len(rules) + (1 + len(draft) if samples_end else 0))
         span = SlotSpan(sequence.slot, start, sequence.tokens[start : start + count] + draft, part.wanted)
-        if samples_end and (rules or sequence.healing):
+        if samples_end and (rules or sequence.healing or sequence.search):
             rules += _answer_rules(sequence, draft)
         if rules:
             part.rule_names = [list(row) for row in rules]
             span.rules = [list(row.values()) for row in rules]
         return part, span
 
-
-def _note_slot_changes(plan: StepPlan, sequence: Sequence, span: SlotSpan) -> None:
-    table = sequence.table
-    assert table
-    if sequence.is_new_to_slot:
-        request = sequence.request
-        history = sequence.tokens[: span.start] if request.sampling.penalizes else []
-        plan.setups.append(SlotSetup(sequence.slot, request.sampling, len(request.prompt), request.logprobs, history))
-        sequence.is_new_to_slot = False
-    if table.unchanged < len(table.held):
-        plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
+    def _note_slot_changes(self, plan: StepPlan, sequence: Sequence, span: SlotSpan) -> None:
+        table = sequence.table
+        assert table
+        if sequence.is_new_to_slot:
+            request = sequence.request
+            history = sequence.tokens[: span.start] if request.sampling.penalizes else []
+            setup = SlotSetup(sequence.slot, request.sampling, len(request.prompt), request.alternatives, history)
+            if request.stopping.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
+                setup.prefixes = self._prefixes
+            plan.setups.append(setup)
+            sequence.is_new_to_slot = False
+        if table.unchanged < len(table.held):
+            plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
 
 
 def _scoring_rules(sequence: Sequence, end: int) -> list[RowRules]:
@@ -139,11 +146,13 @@ def _scoring_rules(sequence: Sequence, end: int) -> list[RowRules]:
 
 def _answer_rules(sequence: Sequence, draft: list[int]) -> list[RowRules]:
     """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
+    if sequence.search:
+        return [sequence.search.rules(sequence.path)]
     healing, rules = sequence.healing, []
     for index in range(len(draft) + 1):
         stem = (*sequence.stem, *draft[:index])
         if healing and healing.unspelled(stem):
             rules.append(healing.rules(stem))
         else:
-            rules.append({ORDINARY: SampleRule(None, sequence.request.logprobs)})
+            rules.append({ORDINARY: SampleRule(None, sequence.request.alternatives)})
     return rules

@@ -21,7 +21,7 @@ _Value = TypeVar("_Value")
 
 
 class DraftProposer:
-    """Nothing that it keeps crosses tenants."""
+    """Nothing that it keeps crosses tenants, or their cache salts."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -32,7 +32,7 @@ class DraftProposer:
     def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
         request, transcript = sequence.request, sequence.transcript
-        answers = self._answers.get(request.tenant, "")
+        answers = self._answers.get(request.cache_scope, "")
         if sequence.healing:
             proposal = self._while_healing(sequence, answers)
             left = request.stopping.max_tokens - transcript.count + len(sequence.unspelled)
@@ -56,8 +56,8 @@ class DraftProposer:
         """A user who types past a suggestion is often given much of it again."""
         request = sequence.request
         answer = sequence.tokens[max(len(request.prompt) - _LEAD_IN, 0) :]
-        answers = self._answers.get(request.tenant, "") + as_text(answer)
-        _keep(self._answers, request.tenant, answers[-_ANSWER_TOKENS:], _TENANTS)
+        answers = self._answers.get(request.cache_scope, "") + as_text(answer)
+        _keep(self._answers, request.cache_scope, answers[-_ANSWER_TOKENS:], _TENANTS)
 
     def remember_ranking(self, sequence: Sequence, ranking: Ranking) -> None:
         """Of the sequence's next token. If the user types another than the best, the model will be asked here again."""
@@ -116,7 +116,7 @@ class DraftProposer:
 
 
 def _place(sequence: Sequence) -> tuple[object, ...]:
-    return sequence.request.tenant, len(sequence.tokens), *sequence.tokens[-SIZES[-1] :]
+    return sequence.request.cache_scope, len(sequence.tokens), *sequence.tokens[-SIZES[-1] :]
 
 
 def _keep(recent: OrderedDict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:

@@ -3,12 +3,14 @@
 import time
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from foretype.engine.healing import Healing, Stem
 from foretype.engine.ngrams import CopyTracker
 from foretype.engine.proposals import NOTHING
+from foretype.engine.search import Path, Search
 from foretype.kv.pool import BlockTable
 from foretype.protocol.messages import Logprob, Request
 from foretype.text.transcript import Transcript
@@ -19,6 +21,7 @@ class State(Enum):
     WAITING = auto()  # holds no blocks: new, or preempted
     AWAITING_KV = auto()  # a hand-off is writing into its blocks, so they must not be released
     RUNNING = auto()
+    SEARCHING = auto()  # holds no blocks: its branches run in its place
 
 
 class Sequence:
@@ -27,8 +30,8 @@ class Sequence:
         self.tokens = request.prompt + request.generated
         self.longest = request.context  # that `tokens` may become
         self.transcript = Transcript(vocabulary, request.stopping, request.tail)
-        for token in request.generated:
-            self.transcript.push(token)
+        for token, logprob in zip_longest(request.generated, request.generated_logprobs):
+            self.transcript.push(token, None if logprob is None else Logprob(logprob, []))
         self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
         self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
         self.has_reported = False
@@ -51,6 +54,11 @@ class Sequence:
         self.copies = CopyTracker(request.draft, vocabulary.line_ends)
         self.proposal = NOTHING  # for what follows `tokens`
 
+        # A ranked list.
+        self.search: Search | None = None
+        self.branches: list[Sequence] = []  # one for each path of the search's round that is still to be run
+        self.root = self  # of a branch, the sequence that the worker knows
+
         # The hand-off.
         self.offered_tokens = offered_tokens  # whose KV a prefill worker has ready
         self.decode_worker = ""  # on a prefill worker: whom to offer the KV to
@@ -68,6 +76,10 @@ class Sequence:
     @property
     def stem(self) -> Stem:
         return tuple(self.tokens[self.healing.start :]) if self.healing else ()
+
+    @property
+    def path(self) -> Path:
+        return tuple(self.tokens[len(self.request.prompt) :])
 
     @property
     def unspelled(self) -> bytes:
@@ -90,9 +102,17 @@ class Sequence:
             self.in_flight.is_void = True
             self.in_flight = None
 
+    def branch(self, path: Path, vocabulary: Vocabulary) -> "Sequence":
+        """It finds all but its last token in the cache, where the round before has left them."""
+        branch = Sequence(self.request, vocabulary)
+        branch.tokens += path
+        branch.root, branch.search, branch.priority = self, self.search, self.priority
+        branch.has_reported, branch.suspect, branch.cached_tokens = True, False, 0
+        return branch
+
     def continuation(self) -> Request:
         """The request as another worker should take it up."""
-        request = self.request.continued(self.tokens[len(self.request.prompt) :])
+        request = self.request.continued(list(self.path), self.transcript.logprobs)
         return replace(request, suspect=False, score_prompt=False)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foretype.kernels.prefixes import PrefixIndex
 from foretype.protocol.messages import Logprob, SamplingParams
 
 Logits = NDArray[np.float32]
@@ -20,6 +21,7 @@ TokenIds = NDArray[np.int64]
 History = Sequence[int] | TokenIds
 
 HOPELESS = -24.0  # the log of a probability, relative to the best, that is not worth drawing noise for
+_SELECTION_STRIDE = 16
 
 
 class SampleRequest(NamedTuple):
@@ -30,6 +32,8 @@ class SampleRequest(NamedTuple):
     prompt_length: int
     allowed: TokenIds | None  # the healing mask
     alternatives: int | None  # how many to report with its log-probability; None for no log-probability
+    ranks_allowed: bool = False  # the alternatives are the likeliest of `allowed`, and not of all tokens
+    prefixes: PrefixIndex | None = None  # to report the log-probability by prefix too
 
 
 class Sample(NamedTuple):
@@ -41,7 +45,9 @@ def sample(logits: Logits, request: SampleRequest) -> Sample:
     token = choose(logits, request.sampling, request.tokens, request.prompt_length, request.allowed)
     if request.alternatives is None:
         return Sample(token, None)
-    reported = logprob(logits, token, request.alternatives)
+    reported = logprob(logits, token, request.alternatives, request.allowed if request.ranks_allowed else None)
+    if request.prefixes:
+        reported.by_prefix = request.prefixes.logprobs(logits, token)
     if request.sampling.reports_filtered:
         reported.filtered = _filtered_logprob(logits, token, request)
     return Sample(token, reported)
@@ -59,12 +65,24 @@ def choose(
     return int(logits.argmax() if allowed is None else allowed[logits[allowed].argmax()])
 
 
-def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
+def logprob(logits: Logits, token: int, alternatives: int, among: TokenIds | None = None) -> Logprob:
     """From the model's own distribution, before temperature, penalties and healing."""
     shifted = logits - logits.max()
-    logs = shifted - math.log(np.exp(shifted).sum(dtype=np.float64))
-    best = np.argpartition(logs, -alternatives)[-alternatives:].tolist() if alternatives else []
-    return Logprob(float(logs[token]), sorted(((each, float(logs[each])) for each in best), key=lambda pair: -pair[1]))
+    log_total = math.log(np.exp(shifted).sum())
+    best = highest(logits, alternatives) if among is None else among[highest(logits[among], alternatives)]
+    pairs = zip(best.tolist(), (shifted[best] - log_total).tolist(), strict=True)
+    return Logprob(float(shifted[token] - log_total), list(pairs))
+
+
+def highest(logits: Logits, count: int) -> TokenIds:
+    """The indexes of the `count` highest, in order. The lowest index wins a tie."""
+    if not count:
+        return np.empty(0, np.int64)
+    # A floor taken from a part of the row lets enough through, for far less than selecting from all of it.
+    part = logits[::_SELECTION_STRIDE]
+    floor = np.partition(part, -count)[-count] if len(part) >= count else -np.inf
+    passed = np.flatnonzero(logits >= floor)
+    return passed[np.argsort(-logits[passed], kind="stable")[:count]]
 
 
 def _filtered_logprob(logits: Logits, token: int, request: SampleRequest) -> Logprob:

@@ -1,6 +1,7 @@
 """Which blocks are free, held or cached, and which tokens each one holds.
 
-Cached blocks form a tree for each tenant, in which a block's parent holds the tokens just before it. Invariants:
+Cached blocks form a tree for each scope (a tenant, and its cache salt), in which a block's parent holds the tokens
+just before it. Invariants:
 - Whoever holds a block holds all its ancestors, and releases from the leaf up. So the least recently used block
   is always a leaf, and evicting it orphans nothing.
 - Only full blocks are shared, so nobody writes where somebody else reads. A partly matching one is copied, or
@@ -30,7 +31,7 @@ class _Block:
 class BlockTable:
     """One holder's blocks, in order. The first `length` tokens have their KV."""
 
-    tenant: str
+    scope: str
     held: list[_Block]
     length: int
     unchanged: int = 0  # how many of the first blocks are the same as at the last call of `take_changes`
@@ -68,22 +69,24 @@ class BlockPool:
     def in_use(self) -> int:
         return self.size - self.available
 
-    def cached_length(self, tenant: str, tokens: Sequence[int]) -> int:
-        full, _, extra = self._match(tenant, tokens)
+    def cached_length(self, scope: str, tokens: Sequence[int]) -> int:
+        full, _, extra = self._match(scope, tokens)
         return len(full) * BLOCK_TOKENS + extra
 
-    def acquire(self, tenant: str, reusable: Sequence[int], capacity: int) -> BlockTable | None:
+    def acquire(self, scope: str, reusable: Sequence[int], capacity: int) -> BlockTable | None:
         """A table with room for `capacity` tokens, which starts with as much of `reusable` as is cached.
 
         None, with nothing changed, if the pool lacks the room.
         """
-        full, partial, extra = self._match(tenant, reusable)
+        if len(self._roots) > 2 * self.size:  # clients choose their salts, so there is no end of scopes
+            self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
+        full, partial, extra = self._match(scope, reusable)
         spare = self.available - sum(block.holders == 0 for block in full) - (blocks_for(capacity) - len(full))
         if spare < 0:
             return None
         for block in full:
             self._hold(block)
-        table = BlockTable(tenant, full, len(full) * BLOCK_TOKENS)
+        table = BlockTable(scope, full, len(full) * BLOCK_TOKENS)
         # A prompt that is sent again computes its last token again, so that one need not match.
         if partial and not (partial.holders or partial.children) and extra >= partial.asked - 1:
             self._hold(partial)
@@ -114,7 +117,7 @@ class BlockPool:
             block = table.held[index]
             self._unindex(block)
             block.tokens = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
-            siblings = table.held[index - 1].children if index else self._roots.setdefault(table.tenant, [])
+            siblings = table.held[index - 1].children if index else self._roots.setdefault(table.scope, [])
             twin, common = _closest(siblings, block.tokens)
             if twin and common == BLOCK_TOKENS:  # computed twice; keep the one that others know
                 self._hold(twin)
@@ -159,10 +162,10 @@ class BlockPool:
         elif index and not siblings[index - 1].holders and _starts_with(block, siblings[index - 1]):
             self._evict(siblings[index - 1])
 
-    def _match(self, tenant: str, tokens: Sequence[int]) -> tuple[list[_Block], _Block | None, int]:
+    def _match(self, scope: str, tokens: Sequence[int]) -> tuple[list[_Block], _Block | None, int]:
         """The whole blocks that match, then the block that matches the most tokens after them, and how many."""
         full: list[_Block] = []
-        siblings = self._roots.get(tenant, [])
+        siblings = self._roots.get(scope, [])
         while True:
             start = len(full) * BLOCK_TOKENS
             block, common = _closest(siblings, tuple(tokens[start : start + BLOCK_TOKENS]))

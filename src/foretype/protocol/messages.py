@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 
 import msgspec
@@ -51,6 +52,15 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class Fit(Struct, frozen=True, omit_defaults=True):
+    """Cuts a suggestion where it becomes unlikely, or stops fitting the text around the cursor."""
+
+    min_confidence: float
+    before: str = ""  # the line above, and the cursor's line up to the cursor
+    rest_of_line: str = ""
+    line_below: str = ""  # the next that is not blank
+
+
 class StopConditions(Struct, frozen=True, omit_defaults=True):
     """When an answer is over."""
 
@@ -59,6 +69,18 @@ class StopConditions(Struct, frozen=True, omit_defaults=True):
     stops: tuple[bytes, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     min_indent: int = 0  # a new line that is indented less ends the answer
+    fit: Fit | None = None
+
+    @property
+    def min_confidence(self) -> float:
+        return self.fit.min_confidence if self.fit else 0.0
+
+
+class RankedList(Struct, frozen=True):
+    """Asks for the likeliest distinct completions, in place of one answer."""
+
+    count: int
+    least_probability: float = 0.0
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -74,6 +96,7 @@ class Request(Message, kw_only=True):
     model: str
     revision: str
     tenant: str
+    cache_salt: str = ""
     priority: Priority
     created: float
     deadline: float | None = None
@@ -84,11 +107,13 @@ class Request(Message, kw_only=True):
     tail: bytes = b""  # text taken back from the prompt, which the answer must spell first
     stem: list[int] = field(default_factory=list)  # how the tokenizer spells the tail, up to its last token
     generated: list[int] = field(default_factory=list)  # the answer so far, from earlier attempts or type-through
+    generated_logprobs: list[float] = field(default_factory=list)  # with `min_confidence`: as in its Transcript
     draft: list[int] = field(default_factory=list)  # a guess at what follows `generated`
     sampling: SamplingParams
     stopping: StopConditions = field(name="ending")
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False  # report them for the prompt's tokens too. It needs `logprobs`, and no `tail`.
+    ranked: RankedList | None = None
     resumed: bool = False  # an earlier attempt was lost. It has been admitted, so it is not shed for lack of room.
     suspect: bool = False  # workers died under its earlier attempts, so it runs alone
     lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
@@ -104,6 +129,16 @@ class Request(Message, kw_only=True):
         return len(self.prompt) + self.stopping.room
 
     @property
+    def cache_scope(self) -> str:
+        """KV and drafts are shared only among requests that agree in this."""
+        return repr((self.tenant, self.cache_salt))
+
+    @property
+    def alternatives(self) -> int | None:
+        """As `logprobs`, but `min_confidence` needs log-probabilities even if the client does not."""
+        return 0 if self.logprobs is None and self.stopping.min_confidence else self.logprobs
+
+    @property
     def tokens_left(self) -> int:
         return max(self.stopping.max_tokens - len(self.generated), 1)
 
@@ -111,10 +146,11 @@ class Request(Message, kw_only=True):
         """What is left of the draft after these further tokens, or None if they depart from it."""
         return self.draft[len(new) :] if self.draft[: len(new)] == new else None
 
-    def continued(self, generated: list[int]) -> "Request":
+    def continued(self, generated: list[int], logprobs: list[float]) -> "Request":
         """A copy that goes on from a longer answer. A draft that it departed from stays whole, for its n-grams."""
         draft = self.draft_after(generated[len(self.generated) :])
-        return msgspec.structs.replace(self, generated=generated, draft=self.draft if draft is None else draft)
+        draft = self.draft if draft is None else draft
+        return msgspec.structs.replace(self, generated=generated, generated_logprobs=list(logprobs), draft=draft)
 
 
 class Cancel(Message):
@@ -152,6 +188,23 @@ class EditorFound(Message):
 
     question: str
     memories: bytes  # msgpack, which only gateways read
+
+
+class Outcome(StrEnum):
+    SHOWN = "shown"
+    ACCEPTED = "accepted"
+    DISMISSED = "dismissed"
+
+
+class Report(Message):
+    """What became of a suggestion. A gateway passes it on to the one that served the request."""
+
+    request_id: str
+    tenant: str
+    outcome: Outcome
+    index: int = 0  # of the choice that was accepted
+    characters: int | None = None  # accepted so far; None for all
+    is_inferred: bool = False
 
 
 class Assignment(Struct):
@@ -236,6 +289,16 @@ class Logprob(Struct, array_like=True, omit_defaults=True):
     value: float
     alternatives: list[tuple[int, float]]
     filtered: "Logprob | None" = None
+    by_prefix: list[float] = field(default_factory=list)  # given the token's first byte, its first two, and so on
+
+    def given(self, typed: int) -> float:
+        """The log-probability, given that this many of the token's bytes have been typed."""
+        return self.by_prefix[min(typed, len(self.by_prefix)) - 1] if typed and self.by_prefix else self.value
+
+
+class Ranked(Struct, array_like=True):
+    tokens: list[int]
+    probability: float
 
 
 class Output(Struct, omit_defaults=True):
@@ -247,6 +310,7 @@ class Output(Struct, omit_defaults=True):
     forced: bool = False  # these tokens spell the tail, and are not what the model would have said by itself
     # With `score_prompt`, the output of index 0 has one for each token of the prompt but the first.
     prompt_logprobs: list[Logprob] | None = None
+    ranked: list[Ranked] | None = None  # the whole list, of which `tokens` is the first entry
     # These two come with a worker's first output for the attempt.
     cached_tokens: int | None = None
     handoff_s: float | None = None
@@ -268,6 +332,32 @@ class Recent(Struct):
     total_p95_ms: float
 
 
+class Acceptance(Struct, array_like=True):
+    """A gateway's counts of suggestions since its start."""
+
+    model: str
+    revision: str
+    tenant: str
+    source: str  # "reported" or "inferred"
+    shown: int = 0
+    accepted: int = 0
+    dismissed: int = 0
+    characters: int = 0  # accepted
+
+
+def total_acceptance(rows: Iterable[Acceptance]) -> list[Acceptance]:
+    """Adds up the rows that have the same labels."""
+    totals: dict[tuple[str, str, str, str], Acceptance] = {}
+    for row in rows:
+        labels = row.model, row.revision, row.tenant, row.source
+        total = totals.setdefault(labels, Acceptance(*labels))
+        total.shown += row.shown
+        total.accepted += row.accepted
+        total.dismissed += row.dismissed
+        total.characters += row.characters
+    return list(totals.values())
+
+
 class MemberStatus(Struct, kw_only=True):
     """What a process says of itself in every heartbeat."""
 
@@ -277,6 +367,7 @@ class MemberStatus(Struct, kw_only=True):
     draining: bool = False
     metrics: str = ""  # the address of its /metrics
     recent: Recent | None = None
+    acceptance: list[Acceptance] = field(default_factory=list)
     keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
     needs_prefill: bool = False  # a scheduler that sends everything through prefill
     # The rest describes a worker.
@@ -306,6 +397,6 @@ class MemberStatus(Struct, kw_only=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound
+_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report
 _FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
 decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers).decode

@@ -80,7 +80,8 @@ def _sample_requests(slot: _Slot, span: SlotSpan, end: int) -> list[list[SampleR
 
     def request(rule: SampleRule, length: int) -> SampleRequest:
         sampling = replace(setup.sampling, temperature=0) if rule.greedy else setup.sampling
-        return SampleRequest(sampling, slot.tokens[:length], setup.prompt_length, rule.allowed, rule.alternatives)
+        reporting = rule.alternatives, rule.ranks_allowed, setup.prefixes
+        return SampleRequest(sampling, slot.tokens[:length], setup.prompt_length, rule.allowed, *reporting)
 
     lengths = range(end - span.wanted + 1, end + 1)
     return [[request(rule, length) for rule in rules] for rules, length in zip(rules_by_row, lengths, strict=True)]

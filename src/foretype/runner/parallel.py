@@ -12,8 +12,8 @@ from foretype.runner.plan import StepPlan, StepResult
 
 _COLLECT = b""  # in place of a plan, and as the answer once the step is collected
 
-# Only rank 0's samples count, so the healing masks, which msgpack cannot hold, are sent as None.
-_encode = msgspec.msgpack.Encoder(enc_hook=lambda _mask: None).encode
+# Only rank 0's samples count, so healing masks and the prefix index, which msgpack cannot hold, are sent as None.
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda _value: None).encode
 _decode = msgspec.msgpack.Decoder(StepPlan).decode
 
 

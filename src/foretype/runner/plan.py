@@ -11,12 +11,14 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from foretype.kernels.prefixes import PrefixIndex
 from foretype.kernels.sampler import Sample
 from foretype.protocol.messages import Logprob, SamplingParams
 
 __all__ = [
     "MAX_RULES",
     "BlockUpdate",
+    "PrefixIndex",
     "Ranking",
     "Sample",
     "SampleRule",
@@ -39,6 +41,7 @@ class SlotSetup(Struct, array_like=True):
     prompt_length: int
     alternatives: int | None  # how many to report with each log-probability; None for no log-probabilities
     history: list[int]  # the tokens before its first span. Only penalties read them, so others send none.
+    prefixes: Any = None  # the one PrefixIndex of the model, for log-probabilities by prefix
 
 
 class BlockUpdate(Struct, array_like=True):
@@ -50,11 +53,12 @@ class BlockUpdate(Struct, array_like=True):
 
 
 class SampleRule(Struct, array_like=True):
-    """One sample from a row, under other rules than the slot's own. Healing and prompt scoring use these."""
+    """One sample from a row, under other rules than the slot's own. Healing, scoring and the search use these."""
 
     allowed: Any  # sorted token ids in an int64 array that is never changed, or None for all
     alternatives: int | None
     greedy: bool = False
+    ranks_allowed: bool = False  # the alternatives are the likeliest of `allowed`, and not of all tokens
 
 
 class SlotSpan(Struct, array_like=True):

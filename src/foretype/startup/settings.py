@@ -96,6 +96,13 @@ class GatewaySettings(ModelSettings):
     fim: str = Field("auto", description="Fill-in-the-middle format: auto, none, or a family's name.")
     default_max_tokens: int = Field(64, ge=1, description="max_tokens of a completion that gives none.")
     default_temperature: float = Field(0.0, ge=0, description="Temperature of a request that gives none.")
+    min_confidence: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Cut a suggestion where its probability falls below this. A request or a key may set its own. "
+        "Default: 0, which is off; 0.3 for Tabby's plug-ins.",
+    )
     max_output_tokens: int = Field(2048, ge=1, description="Larger max_tokens are lowered to this.")
     max_open_requests: int = Field(4096, ge=1, description="Requests that this gateway holds open at once.")
     type_through_mb: int = Field(64, ge=0, description="Memory for recent suggestions; 0 turns type-through off.")

@@ -32,7 +32,7 @@ class RawFimParser:
         """None unless it has each of the model's markers once and in order, and no control token between them."""
         family = self._family
         pieces = self._markers.split(text, len(self._order))  # texts and markers in turn
-        if pieces[1::2] != self._order or any(sign in text for sign in _NEXT_EDIT_SIGNS):
+        if pieces[1::2] != self._order or is_next_edit(text):
             return None
         before, first, second, *after = pieces[::2]
         if any(self._any_control.search(part) for part in (first, second, *after)):
@@ -60,6 +60,10 @@ class RawFimParser:
             *files, label = text.split(end, _MOST_FILES + 1)
             return Preamble("", [file + end for file in files], label)
         return Preamble(text)
+
+
+def is_next_edit(text: str) -> bool:
+    return any(sign in text for sign in _NEXT_EDIT_SIGNS)
 
 
 def format_raw_fim(family: FimFamily, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> str:

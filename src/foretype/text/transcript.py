@@ -1,11 +1,14 @@
 """An answer as it grows. The gateway and the workers run the same one, so they agree on where it ends."""
 
+import math
 import re
 from bisect import bisect_left
+from copy import copy
 from enum import StrEnum
 from itertools import accumulate
 
-from foretype.protocol.messages import StopConditions
+from foretype.protocol.messages import Logprob, StopConditions
+from foretype.text.trimmer import Trimmer
 from foretype.text.vocabulary import Vocabulary
 
 _OPEN_INDENT = re.compile(rb"\n[ \t]*\Z")
@@ -29,9 +32,23 @@ class Transcript:
         self.stop = b""  # the stop string that ended it, if one did
         self.finish = None if stopping.max_tokens else FinishReason.LENGTH
 
-    def push(self, token: int) -> None:
+        self._trimmer = Trimmer(stopping.fit) if stopping.fit else None
+        self._trimmed = 0  # bytes that the trimmer has been fed
+        self.logprobs: list[float] = []  # with `min_confidence`: each token's, given what was typed of it
+        self._log_confidence = 0.0  # their sum
+
+    def copy(self) -> "Transcript":
+        other = copy(self)
+        other.text, other.logprobs = self.text.copy(), self.logprobs.copy()
+        other._trimmer = self._trimmer and self._trimmer.copy()
+        return other
+
+    def push(self, token: int, logprob: Logprob | None = None) -> None:
+        """`logprob` is needed with `min_confidence`."""
         self.total += 1
         piece = self._pieces[token]
+        before = len(self.text)
+        is_confident = self._weigh(piece, logprob)
         if self.unspelled and len(piece) <= len(self.unspelled):
             self.unspelled = self.unspelled[len(piece) :]
         else:
@@ -43,6 +60,8 @@ class Transcript:
             self.unspelled = b""
         if not self.finish and (self.count >= self._stopping.max_tokens or self.total >= self._stopping.room):
             self.finish = FinishReason.LENGTH
+        if self._trimmer:
+            self._trim(self._trimmer, None if is_confident else before)
 
     def count_before_end(self, tokens: list[int]) -> int:
         """How many of these next tokens come before one that would end the answer. A cheap guess, for drafts."""
@@ -61,11 +80,41 @@ class Transcript:
         return count
 
     def settled(self) -> int:
-        """How many bytes of the text can no longer turn out to be part of a stop."""
+        """How many bytes of the text can no longer be cut off."""
+        if self.finish:
+            return len(self.text)
+        return self._trimmer.settled if self._trimmer else self._before_partial_stop()
+
+    def _weigh(self, piece: bytes, logprob: Logprob | None) -> bool:
+        """Whether the answer is still likely enough with this token."""
+        if not self._stopping.min_confidence:
+            return True
+        assert logprob
+        typed = len(self.unspelled)
+        self.logprobs.append(0.0 if len(piece) < typed else logprob.given(typed))
+        self._log_confidence += self.logprobs[-1]
+        return self._log_confidence >= math.log(self._stopping.min_confidence)
+
+    def _trim(self, trimmer: Trimmer, unlikely_from: int | None) -> None:
+        """A token that is too unlikely is not shown, and only tells whether the word before it has ended."""
+        text = bytes(self.text[self._trimmed :])
+        if unlikely_from is not None:
+            likely = max(unlikely_from - self._trimmed, 0)
+            trimmer.close(text[:likely], text[likely:])
+            self.finish = FinishReason.STOP
+        elif self.finish:
+            trimmer.close(text, b"" if self.finish is FinishReason.STOP else None)
+        else:
+            end = self._before_partial_stop()
+            trimmer.feed(text[: end - self._trimmed])
+            self._trimmed = end
+        if trimmer.is_over:
+            del self.text[trimmer.settled :]
+            self.finish = self.finish or FinishReason.STOP
+
+    def _before_partial_stop(self) -> int:
         text = self.text
         end = len(text)
-        if self.finish:
-            return end
         for stop in self._stopping.stops:
             start = text.find(stop[0], max(len(text) - len(stop) + 1, 0), end)
             while start >= 0 and not stop.startswith(text[start:]):

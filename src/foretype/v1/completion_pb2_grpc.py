@@ -40,6 +40,11 @@ class CompletionStub(object):
                 request_serializer=foretype_dot_v1_dot_completion__pb2.CompleteRequest.SerializeToString,
                 response_deserializer=foretype_dot_v1_dot_completion__pb2.CompleteResponse.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/foretype.v1.Completion/Report',
+                request_serializer=foretype_dot_v1_dot_completion__pb2.ReportRequest.SerializeToString,
+                response_deserializer=foretype_dot_v1_dot_completion__pb2.ReportResponse.FromString,
+                _registered_method=True)
 
 
 class CompletionServicer(object):
@@ -54,6 +59,13 @@ class CompletionServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Report(self, request, context):
+        """Says what became of a suggestion, to any gateway. It succeeds for a request that is no longer remembered too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CompletionServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +73,11 @@ def add_CompletionServicer_to_server(servicer, server):
                     servicer.Complete,
                     request_deserializer=foretype_dot_v1_dot_completion__pb2.CompleteRequest.FromString,
                     response_serializer=foretype_dot_v1_dot_completion__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=foretype_dot_v1_dot_completion__pb2.ReportRequest.FromString,
+                    response_serializer=foretype_dot_v1_dot_completion__pb2.ReportResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +108,33 @@ class Completion(object):
             '/foretype.v1.Completion/Complete',
             foretype_dot_v1_dot_completion__pb2.CompleteRequest.SerializeToString,
             foretype_dot_v1_dot_completion__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foretype.v1.Completion/Report',
+            foretype_dot_v1_dot_completion__pb2.ReportRequest.SerializeToString,
+            foretype_dot_v1_dot_completion__pb2.ReportResponse.FromString,
             options,
             channel_credentials,
             insecure,

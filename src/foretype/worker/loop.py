@@ -100,7 +100,7 @@ class StepLoop:
         """Nothing of the step was kept, so the others just go again."""
         if not step.parts:
             raise MemoryError("the device has no memory left even to copy a block")
-        sequence = max(step.parts, key=lambda part: part.count + len(part.draft)).sequence
+        sequence = max(step.parts, key=lambda part: part.count + len(part.draft)).sequence.root
         log.error("out of memory in a step of %d tokens", step.tokens, extra=about(sequence.request.attempt))
         self.engine.counters["out_of_memory"] += 1
         self.outbox.refuse(sequence.request, Fault.OVERLOADED, "the worker ran out of memory", retry_after_s=1)

@@ -14,6 +14,8 @@ def problem_with(request: Request, context: int, vocabulary: int) -> str | None:
         return f"logit_bias has more than {MAX_LOGIT_BIASES} tokens"
     if not 0 <= (request.logprobs or 0) <= MAX_LOGPROBS:
         return f"logprobs must be from 0 to {MAX_LOGPROBS}"
+    if request.stopping.min_confidence and len(request.generated_logprobs) != len(request.generated):
+        return "min_confidence needs a log-probability for each token so far"
     if not 0 <= request.sampling.seed < 2**64 or min(request.sampling.top_k, request.sampling.penalty_window) < 0:
         return "seed, top_k and penalty_window must not be negative"
     return None

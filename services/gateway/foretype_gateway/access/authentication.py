@@ -42,6 +42,10 @@ class Authenticator:
             raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
         return key
 
+    def check_if_given(self, headers: Mapping[str, Any]) -> None:
+        if _secret_in(headers):
+            self.authenticate(headers)
+
     async def keep_reloading(self) -> None:
         while self._file:
             await asyncio.sleep(_RELOAD_S)

@@ -30,6 +30,7 @@ class ApiKey:
     burst: int = 0
     max_concurrent: int = 0
     max_priority: Priority = Priority.INTERACTIVE
+    min_confidence: float | None = None  # for its requests that give none
 
     def allowed_priority(self, asked: Priority | None) -> Priority:
         if asked is not None and asked < self.max_priority:
@@ -46,6 +47,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     burst: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     max_concurrent: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     max_priority: str = "interactive"
+    min_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
 
 
 def digest_of(secret: str) -> bytes:
@@ -117,4 +119,5 @@ def _parse(entry: _Entry) -> ApiKey:
         burst=entry.burst or math.ceil(rate),
         max_concurrent=entry.max_concurrent or 0,
         max_priority=Priority[priority],
+        min_confidence=entry.min_confidence,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Logprob, Output, Request
+from foretype.protocol.messages import Logprob, Output, Ranked, Request
 from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.dispatch.retries import Retries
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
@@ -20,6 +20,7 @@ class Token:
     logprob: Logprob | None
     end: int  # its end in the transcript's text, in bytes
     shown: str = ""  # with log-probabilities: its part of the text that the client gets
+    start: int = 0
 
 
 @dataclass
@@ -68,8 +69,10 @@ class Choice:
 
         self.transcript = Transcript(model.vocabulary, request.stopping, request.tail)
         self.tokens = array("I")
+        self.logprobs: list[Logprob] = []  # with `min_confidence`, one for each of `tokens`
+        self.ranked: list[Ranked] = []  # the list that this is an entry of, from this entry on
         self.unsent: list[Token] = []  # the response takes them from here
-        self.suggestion: Suggestion | None = None  # shares `tokens`
+        self.suggestion: Suggestion | None = None  # shares `tokens` and `logprobs`
         self.cached_tokens: int | None = None  # set once a worker has computed the prompt
         self.prompt_logprobs: list[Logprob] | None = None
         self.finish: FinishReason | None = None
@@ -84,29 +87,43 @@ class Choice:
         return self.input.prompt.omitted
 
     @property
+    def probability(self) -> float | None:
+        return self.ranked[0].probability if self.ranked else None
+
+    @property
     def has_begun(self) -> bool:
         """Whether a part of the answer exists, which ties the rest to the same revision."""
         return bool(self.tokens) or self.prompt_logprobs is not None
 
     def type_through(self, match: SuggestionMatch) -> None:
         """Starts the answer with the tokens that are known from an earlier suggestion."""
-        if match.known and self.request.logprobs is None and self.request.stopping.max_tokens:
-            self.extend(Output(self._id, 0, match.known, forced=match.forced))
+        stopping = self.request.stopping
+        if match.known and match.answers(self.request.logprobs, stopping) and stopping.max_tokens:
+            self.extend(Output(self._id, 0, match.known, match.logprobs, forced=match.forced))
         if self.finish:
             self.cached_tokens = self.prompt_tokens
+
+    def next_in_list(self) -> "Choice | None":
+        """The following entry of a ranked list, which came along with this one."""
+        if len(self.ranked) < 2:
+            return None
+        choice = Choice(self.request, self.model, self.input, 0, self._notify)
+        choice.extend(Output(self._id, 0, self.ranked[1].tokens, ranked=self.ranked[1:]))
+        return choice
 
     def move_to(self, revision: str) -> None:
         self.request.revision = revision
         # The suggestion is stored under the old revision, so it must not share the new one's tokens.
         self.suggestion = None
         self.tokens = array("I")
+        self.logprobs = []
 
     def next_attempt(self, gateway: str, scheduler: str) -> Request:
         """Replaces `request` with a new attempt, which continues from the tokens that have arrived."""
         self.attempts += 1
         self.placement = Placement(scheduler)
         self.times.submitted = self.times.submitted or time.monotonic()
-        request = self.request.continued(self.tokens.tolist())
+        request = self.request.continued(self.tokens.tolist(), self.transcript.logprobs)
         request.attempt = f"{self._id}.{self.attempts}"
         request.gateway = gateway
         request.epoch = scheduler
@@ -127,6 +144,8 @@ class Choice:
             self.suggestion.forced = True
         times = self.times
         times.handoff_s = output.handoff_s or times.handoff_s
+        if self.request.ranked and not (output.done or output.ranked):
+            return  # a prefill worker has computed the prompt, and the search is still to come
         times.last_token = time.monotonic()
         times.first_token = times.first_token or times.last_token
 
@@ -135,6 +154,9 @@ class Choice:
                 break
             self._push(token, output.logprobs[offset] if output.logprobs else None)
         self.finish = self.transcript.finish
+        if output.ranked is not None:
+            self.ranked = output.ranked
+            self.finish = self.finish or FinishReason.STOP  # the list may be empty
         if not self.finish and self._is_out_of_time():
             self.finish = FinishReason.LENGTH
         self._notify()
@@ -151,15 +173,19 @@ class Choice:
         transcript = self.transcript
         count_before = transcript.count
         tail_bytes = len(transcript.unspelled)
-        transcript.push(token)
+        start = len(transcript.text)
+        transcript.push(token, logprob)
         self.tokens.append(token)
+        if self.request.stopping.min_confidence and logprob:
+            self.logprobs.append(Logprob(logprob.value, [], by_prefix=logprob.by_prefix))
         if transcript.count > count_before:  # a token that only spells the healed tail is not shown
             text = self.model.vocabulary.pieces[token][tail_bytes:]
-            self.unsent.append(Token(token, text, logprob, len(transcript.text)))
+            shown_logprob = None if self.request.logprobs is None else logprob
+            self.unsent.append(Token(token, text, shown_logprob, len(transcript.text), start=start))
 
     def _is_out_of_time(self) -> bool:
         """Checked for each token, so that an answer ends in the same place whether tokens come singly or together."""
-        if not self._time_limit_s:
+        if not self._time_limit_s or self.request.ranked:
             return False
         elapsed_s = time.monotonic() - self.times.first_token
         return elapsed_s > self._time_limit_s and b"\n" in self.transcript.text

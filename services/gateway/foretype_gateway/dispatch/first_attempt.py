@@ -1,6 +1,6 @@
 """Builds the message that the scheduler and the workers get for a choice."""
 
-from foretype.protocol.messages import Request
+from foretype.protocol.messages import RankedList, Request
 from foretype_gateway.prompt.availability import Revision
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
 from foretype_gateway.prompt.suggestions import SuggestionMatch
@@ -26,6 +26,7 @@ def first_attempt(
         model=revision.model.name,
         revision=revision.id,
         tenant=request.tenant,
+        cache_salt=request.cache_salt,
         priority=request.priority,
         created=created,
         deadline=created + allowed_ms / 1000 if allowed_ms else None,
@@ -40,6 +41,7 @@ def first_attempt(
         stopping=tokenized.stopping,
         logprobs=request.logprobs,
         score_prompt=request.scores_prompt,
+        ranked=RankedList(request.n, request.min_confidence or 0) if request.ranked else None,
         traceparent=request.traceparent,
     )
 
@@ -47,8 +49,8 @@ def first_attempt(
 def _draft(
     request: CompletionRequest, tokenized: TokenizedInput, match: SuggestionMatch, model: ServedModel
 ) -> list[int]:
-    if match.known and request.logprobs is not None:
-        return match.known  # suggestions keep no log-probabilities, so the model must compute these tokens again
+    if match.known and not match.answers(request.logprobs, tokenized.stopping):
+        return match.known  # the model must compute these tokens again, for their log-probabilities
     if match.likely and not request.prediction:
         return model.guess_tokens(match.likely)
     return tokenized.draft

@@ -4,10 +4,11 @@ import asyncio
 
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
-from foretype.protocol.messages import EditorFound, FindEditor, MemberStatus, Message, Role
+from foretype.protocol.messages import EditorFound, FindEditor, MemberStatus, Message, Report, Role
 from foretype.startup.network import join_address
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway import metrics
+from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.dispatch.dispatcher import Dispatcher
 from foretype_gateway.prompt.availability import Availability
@@ -31,6 +32,7 @@ class ClusterMember:
         self.link = Link(settings, Role.GATEWAY, self)
         self.editor_sync = EditorSync(self.link, settings.lease_s, editors, suggestions)
         self.dispatcher = Dispatcher(self.link, availability, settings.recovery_s)
+        self.acceptance = AcceptanceLedger(self.link)
         self.draining = False
         self._has_news = asyncio.Event()
 
@@ -53,18 +55,22 @@ class ClusterMember:
             metrics=self._metrics_address,
             running=self.dispatcher.running,
             recent=metrics.recent(),
+            acceptance=self.acceptance.status(),
             keys_problem=self._authenticator.problem,
         )
 
     def on_message(self, message: Message) -> None:
         if isinstance(message, (FindEditor, EditorFound)):
             self.editor_sync.on_message(message)
+        elif isinstance(message, Report):
+            self.acceptance.on_message(message)
         else:
             self.dispatcher.on_message(message)
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._availability.update(cluster)  # first, as the dispatcher reads it
         self.editor_sync.on_cluster(cluster)
+        self.acceptance.on_cluster(cluster)
         self.dispatcher.on_cluster(cluster)
         self._has_news.set()
 

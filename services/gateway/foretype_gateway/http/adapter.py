@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import msgspec
+
 from foretype.protocol.errors import RequestError
 from foretype_gateway.http.bodies import Body
 from foretype_gateway.request import CompletionRequest
@@ -15,6 +17,7 @@ Json = dict[str, Any]
 class ApiAdapter(ABC):
     """Parses one request's body, and formats the answer to it. Each request gets a new one."""
 
+    content_type: ClassVar[str] = "text/event-stream"
     end_of_stream: ClassVar[bytes] = b""
     body: Body
 
@@ -36,6 +39,14 @@ class ApiAdapter(ABC):
 
     def closing_events(self, completion: Completion) -> list[Json]:
         return []
+
+    def frame(self, event: Json) -> bytes:
+        # twinny drops an event that has "data:" a second time, so inside the JSON that colon is escaped.
+        return b"data: %s\n\n" % msgspec.json.encode(event).replace(b"data:", rb"data\u003a")
+
+
+def probability_json(chunk: Chunk) -> Json:
+    return {} if chunk.probability is None else {"probability": chunk.probability}
 
 
 def error_json(error: RequestError) -> Json:

@@ -59,6 +59,9 @@ class Body(Struct, kw_only=True):
     deadline_ms: float | None = None
     session: str = ""
     anchoring: bool = True
+    min_confidence: float | None = None
+    ranked: bool = False
+    cache_salt: str = ""
 
     def request_for(self, inputs: list[Input]) -> CompletionRequest:
         prediction = self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content)
@@ -74,6 +77,7 @@ class Body(Struct, kw_only=True):
 _SAME_NAME = (
     "model", "n", "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
     "frequency_penalty", "repetition_penalty", "token_healing", "deadline_ms", "session", "anchoring",
+    "min_confidence", "ranked", "cache_salt",
 )  # fmt: skip
 
 _SomeBody = TypeVar("_SomeBody", bound=Struct)
@@ -92,6 +96,10 @@ def parse_body(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
         raise invalid(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise invalid("the body must be a JSON object")
+    return convert_fields(fields, kind)
+
+
+def convert_fields(fields: dict[str, Any], kind: type[_SomeBody]) -> _SomeBody:
     try:
         return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
     except msgspec.ValidationError as error:

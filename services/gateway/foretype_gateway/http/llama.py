@@ -7,7 +7,7 @@ from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import SamplingParams
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Choice, Token
-from foretype_gateway.http.adapter import ApiAdapter, Json, error_json
+from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
 from foretype_gateway.http.bodies import File, as_infills, parse_body
 from foretype_gateway.http.llama_body import LlamaBody
 from foretype_gateway.request import CompletionRequest, Input
@@ -53,7 +53,7 @@ class LlamaCompletion(ApiAdapter):
         if chunk.finish or body.timings_per_token:
             event["timings"] = _timings(completion, choice)
         if chunk.finish:
-            event |= self._summary(completion, choice, chunk.finish)
+            event |= self._summary(completion, choice, chunk.finish) | probability_json(chunk)
         return event
 
     def _summary(self, completion: Completion, choice: Choice, finish: FinishReason) -> Json:
@@ -101,6 +101,11 @@ class LlamaCompletion(ApiAdapter):
 
 
 class LlamaInfill(LlamaCompletion):
+    def request(self) -> CompletionRequest:
+        request = super().request()
+        request.prefetches = True  # as llama.vim and llama.vscode do
+        return request
+
     def inputs(self) -> list[Input]:
         body = self.body
         line = body.prompt or ""  # the current line is sent separately from the lines above it
@@ -127,7 +132,7 @@ def sampling_settings(sampling: SamplingParams, max_tokens: int, seed: int | Non
 
 def _stop_type(choice: Choice, finish: FinishReason) -> str:
     if finish is FinishReason.STOP:
-        return "eos" if choice.tokens[-1] in choice.request.stopping.stop_tokens else "word"
+        return "eos" if set(choice.tokens[-1:]) & set(choice.request.stopping.stop_tokens) else "word"
     return "limit" if finish is FinishReason.LENGTH else "none"
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from foretype.protocol.messages import SamplingParams
 from foretype.startup.settings import GatewaySettings
+from foretype_gateway.http import ollama, tabby
 from foretype_gateway.http.adapter import Json
 from foretype_gateway.http.bodies import parse_body
 from foretype_gateway.http.llama import sampling_settings
@@ -43,17 +44,29 @@ class ModelRoutes:
     def models(self, asked: str) -> web.Response:
         def entry(name: str) -> Json:
             identity = {"id": name, "object": "model", "created": self._started, "owned_by": "foretype"}
-            return identity | {"max_model_len": self._context(name)}
+            return identity | {"max_model_len": self._context(name), "revisions": self._revisions(name)}
 
         if asked:
             return json_reply(entry(self._catalog.resolve(asked)))
         return json_reply({"object": "list", "data": [entry(name) for name in self._catalog.models]})
 
-    def health(self, query: Mapping[str, str]) -> web.Response:
+    def ollama_tags(self) -> web.Response:
+        def entry(name: str) -> Json:
+            identity = {"name": name, "model": name, "digest": ",".join(self._revisions(name))}
+            return identity | {"modified_at": ollama.timestamp(self._started), "size": 0, "details": {}}
+
+        return json_reply({"models": [entry(name) for name in self._catalog.models]})
+
+    async def ollama_show(self, data: bytes) -> web.Response:
+        body = await offload_if_large(len(data), parse_body, data, ollama.ShowBody)
+        name = self._catalog.resolve(ollama.model_name(body.model or body.name))
+        return json_reply(ollama.describe_model(name, self._context(name), self._started))
+
+    def health(self, query: Mapping[str, str], for_tabby: bool) -> web.Response:
         asked = self._catalog.resolve(query["model"]) if query.get("model") else None
         if problem := self._pipeline.problem(asked):
             return json_reply({"status": "unavailable", "reason": problem}, 503)
-        reply: Json = {"status": "ok"}
+        reply: Json = {"status": "ok", **(tabby.health_fields() if for_tabby else {})}
         if not asked:
             problems = {name: self._pipeline.problem(name) for name in self._catalog.models}
             if unserved := {name: problem for name, problem in problems.items() if problem}:
@@ -110,6 +123,9 @@ class ModelRoutes:
         name = self._catalog.resolve(asked, is_a_hint=True)
         served = self._pipeline.availability.revisions[name]
         return served[0].model if served else self._catalog.models[name][0]
+
+    def _revisions(self, name: str) -> list[str]:
+        return [revision.id for revision in self._pipeline.availability.revisions[name]]
 
     def _context(self, name: str) -> int:
         revisions = self._pipeline.availability.revisions[name]

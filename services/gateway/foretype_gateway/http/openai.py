@@ -11,7 +11,8 @@ from msgspec import Struct, field
 from foretype.protocol.errors import RequestError, invalid
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Token
-from foretype_gateway.http.adapter import ApiAdapter, Json, error_json
+from foretype_gateway.http import tabby
+from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
 from foretype_gateway.http.bodies import Body, File, Part, as_infills, inputs_of, parse_body, text_of
 from foretype_gateway.request import Chat, CompletionRequest
 from foretype_gateway.response.chunks import Chunk
@@ -45,6 +46,8 @@ class _CompletionsBody(_OpenAiBody, kw_only=True):
     logprobs: int | bool | None = None
     echo: bool = False
     best_of: int | None = None
+    segments: tabby.Segments | None = None
+    mode: str = ""  # Tabby's
 
 
 class _Turn(Struct):
@@ -90,7 +93,7 @@ class _OpenAi(ApiAdapter):
 
     def _envelope(self, completion: Completion, kind: str, choices: list[Json]) -> Json:
         identity = {"id": f"{self.id_prefix}-{completion.id}", "object": kind, "created": completion.created}
-        return identity | {"model": completion.model, "choices": choices}
+        return identity | {"model": completion.model, "system_fingerprint": completion.revision.id, "choices": choices}
 
 
 class Completions(_OpenAi):
@@ -101,14 +104,15 @@ class Completions(_OpenAi):
 
     def __init__(self, data: bytes) -> None:
         self.body = parse_body(data, _CompletionsBody)
-        self._prompts = inputs_of(self.body.prompt)
         self._logprobs = None if self.body.logprobs is None or self.body.logprobs is False else int(self.body.logprobs)
         self._offsets: Counter[int] = Counter()
         self._echoed: set[int] = set()
 
     def request(self) -> CompletionRequest:
         body = self.body
-        inputs = self._prompts
+        if body.segments and body.prompt is None:
+            return _tabby_request(body, body.segments)
+        inputs = inputs_of(body.prompt)
         if body.best_of not in (None, body.n):
             raise invalid("best_of is not supported, unless it equals n")
         if body.suffix is not None or body.context_files:
@@ -133,7 +137,8 @@ class Completions(_OpenAi):
             self._echoed.add(chunk.index)
             chunk = _with_prompt(completion, chunk)
         logprobs = None if self._logprobs is None else self._describe_logprobs(completion, chunk)
-        return {"index": chunk.index, "text": chunk.text, "logprobs": logprobs} | _finish(chunk.finish)
+        choice = {"index": chunk.index, "text": chunk.text, "logprobs": logprobs}
+        return choice | probability_json(chunk) | _finish(chunk.finish)
 
     def _describe_logprobs(self, completion: Completion, chunk: Chunk) -> Json:
         offsets = []
@@ -186,7 +191,16 @@ class ChatCompletions(_OpenAi):
             "index": chunk.index,
             "delta" if self.body.stream else "message": message,
             "logprobs": {"content": entries} if self.body.logprobs else None,
+            **probability_json(chunk),
         } | _finish(chunk.finish)
+
+
+def _tabby_request(body: _CompletionsBody, segments: tabby.Segments) -> CompletionRequest:
+    if body.mode not in ("", "standard"):
+        raise invalid(f"mode {body.mode[:40]!r} is not supported; only standard is")
+    request = body.request_for([segments.infill()])
+    request.default_min_confidence = tabby.MIN_CONFIDENCE
+    return request
 
 
 def _finish(reason: str | None) -> Json:

@@ -9,6 +9,10 @@ class Route(NamedTuple):
     path: str
     model: str = ""  # the rest of /v1/models/NAME
 
+    @property
+    def is_ollama(self) -> bool:
+        return self.path.startswith("/api/")
+
 
 def find_route(path: str) -> Route:
     """Takes //v1/completions/, /v1/v1/completions, /v1completions, /v1/completions/models, /v1/infill and the like."""
@@ -21,10 +25,12 @@ def find_route(path: str) -> Route:
             return Route("/v1/models", "/".join(segments[index + 1 :]))
     if words[-1:] == ["metrics"]:
         return Route(path)  # it needs no key, so a proxy must be able to keep it private by its one spelling
+    if words[-2:-1] == ["api"] and {*_BASE_WORDS, "api", "generate"}.issuperset(words[:-1]):
+        return Route(f"/api/{words[-1]}")
     if not words or not _BASE_WORDS.issuperset(words[:-1]):
         return Route("/" + "/".join(words))
     if words[-2:] == ["chat", "completions"]:
         return Route("/v1/chat/completions")
-    if words[-1] == "completions" and "v1" in words:
-        return Route("/v1/completions")
+    if words[-1] in ("events", "reports") or (words[-1] in ("completions", "health") and "v1" in words):
+        return Route(f"/v1/{words[-1]}")
     return Route(f"/{words[-1]}")

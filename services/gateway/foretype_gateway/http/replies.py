@@ -33,8 +33,9 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def error_reply(error: RequestError, status: int | None = None) -> web.Response:
-    response = json_reply({"error": error_json(error)}, status or _STATUSES[error.fault])
+def error_reply(error: RequestError, status: int | None = None, as_text: bool = False) -> web.Response:
+    """Ollama's clients need the error `as_text`."""
+    response = json_reply({"error": str(error) if as_text else error_json(error)}, status or _STATUSES[error.fault])
     if error.retry_after_s is not None:
         response.headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
         response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))

@@ -7,21 +7,23 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
 
-import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
+from foretype.protocol.messages import Report
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.metrics import serve_metrics
-from foretype_gateway.http.adapter import ApiAdapter, Json
+from foretype_gateway.http import ollama
+from foretype_gateway.http.adapter import ApiAdapter
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.model_routes import ModelRoutes
 from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.http.origins import Origins
-from foretype_gateway.http.paths import find_route
+from foretype_gateway.http.paths import Route, find_route
 from foretype_gateway.http.replies import Connection, error_reply, json_reply
+from foretype_gateway.http.reports import read_report, read_tabby_event
 from foretype_gateway.offload import offload_if_large
 from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES, CompletionRequest
@@ -38,10 +40,13 @@ _ADAPTERS: dict[str, type[ApiAdapter]] = {
     "/completion": LlamaCompletion,
     "/completions": LlamaCompletion,
     "/infill": LlamaInfill,
+    "/api/generate": ollama.Generate,
 }
+_REPORT_READERS = {"/v1/reports": read_report, "/v1/events": read_tabby_event}
 _METHODS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys((*_ADAPTERS, "/tokenize", "/detokenize"), ("POST",)),
-    **dict.fromkeys(("/v1/models", "/props", "/health", "/metrics", "/"), ("GET", "HEAD")),
+    **dict.fromkeys((*_ADAPTERS, *_REPORT_READERS, "/tokenize", "/detokenize", "/api/show"), ("POST",)),
+    **dict.fromkeys(("/v1/models", "/props", "/health", "/v1/health", "/metrics", "/"), ("GET", "HEAD")),
+    **dict.fromkeys(("/api/tags", "/api/version"), ("GET", "HEAD")),
 }
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -83,25 +88,31 @@ class HttpFrontEnd:
         await self._runner.cleanup()
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
+        route = find_route(http.path)
         try:
             self._origins.check(http)
-            return await self._route(http)
+            return await self._route(http, route)
         except RequestError as error:
-            return error_reply(error)
+            return error_reply(error, as_text=route.is_ollama)
 
-    async def _route(self, http: web.Request) -> web.StreamResponse:
-        path, model = find_route(http.path)
+    async def _route(self, http: web.Request, route: Route) -> web.StreamResponse:
+        path, model = route
         methods = _METHODS.get(path)
         if methods is None:
-            return error_reply(invalid(f"no such route; POST to one of {', '.join(_ADAPTERS)}"), 404)
+            return error_reply(invalid(f"no such route; POST to one of {', '.join(_ADAPTERS)}"), 404, route.is_ollama)
         if http.method == "OPTIONS":
             return web.Response(status=204)
         if http.method not in methods:
-            return error_reply(invalid(f"{path} takes {methods[0]}"), 405)
+            return error_reply(invalid(f"{path} takes {methods[0]}"), 405, route.is_ollama)
         if path in _ADAPTERS:
             return await self._complete(_ADAPTERS[path], http)
+        if path in _REPORT_READERS:
+            return await self._report(_REPORT_READERS[path], http)
         if path == "/health":
-            return self._model_routes.health(http.query)
+            return self._model_routes.health(http.query, for_tabby=False)
+        if path == "/v1/health":
+            self._pipeline.authenticator.check_if_given(http.headers)  # Tabby's plug-ins learn of a wrong key here
+            return self._model_routes.health(http.query, for_tabby=True)
         if path == "/metrics":
             return await serve_metrics(http)
         if path == "/":
@@ -111,7 +122,13 @@ class HttpFrontEnd:
             return await self._convert(self._model_routes.tokenize, http)
         if path == "/detokenize":
             return await self._convert(self._model_routes.detokenize, http)
+        if path == "/api/show":
+            return await self._convert(self._model_routes.ollama_show, http)
         self._pipeline.authenticator.authenticate(http.headers)
+        if path == "/api/tags":
+            return self._model_routes.ollama_tags()
+        if path == "/api/version":
+            return json_reply({"version": ollama.API_VERSION})
         if path == "/props":
             return self._model_routes.props(http.query)
         return self._model_routes.models(model)
@@ -123,13 +140,22 @@ class HttpFrontEnd:
             async with pipeline.limits.for_key(key, session=""):
                 return await convert(await _read(http))
 
+    async def _report(self, read: Callable[[bytes, str], Report], http: web.Request) -> web.Response:
+        """It does not count against the key's limits, which are meant for keystrokes."""
+        pipeline = self._pipeline
+        key = pipeline.authenticator.authenticate(http.headers)
+        with pipeline.limits.slot():
+            data = await _read(http)
+            pipeline.acceptance.report(await offload_if_large(len(data), read, data, key.tenant))
+        return json_reply({})
+
     async def _complete(self, adapter_class: type[ApiAdapter], http: web.Request) -> web.StreamResponse:
         pipeline = self._pipeline
         stream = web.StreamResponse()
         if pipeline.member.draining:
             stream.force_close()
         try:
-            with logged_request("http", http.headers) as span:
+            with logged_request(pipeline.acceptance.new_request_id(), "http", http.headers) as span:
                 key = pipeline.authenticator.authenticate(http.headers)
                 with pipeline.limits.slot():
                     adapter, request = await _parse(adapter_class, await _read(http))
@@ -143,7 +169,7 @@ class HttpFrontEnd:
         except RequestError as error:
             if not stream.prepared:
                 raise
-            await stream.write_eof(_events([adapter.error_event(completion, error)]) + adapter.end_of_stream)
+            await stream.write_eof(adapter.frame(adapter.error_event(completion, error)) + adapter.end_of_stream)
         except (TimeoutError, ConnectionError):
             if http.transport:
                 http.transport.abort()
@@ -179,7 +205,7 @@ async def _stream(http: web.Request, stream: web.StreamResponse, adapter: ApiAda
             if not stream.prepared:  # only now, so that a refusal can still have its status code
                 stream.headers.update(
                     {
-                        "Content-Type": "text/event-stream",
+                        "Content-Type": adapter.content_type,
                         "Cache-Control": "no-cache",
                         "X-Accel-Buffering": "no",
                         "X-Request-Id": completion.id,
@@ -195,8 +221,8 @@ async def _stream(http: web.Request, stream: web.StreamResponse, adapter: ApiAda
 def _format_events(adapter: ApiAdapter, completion: Completion, chunks: list[Chunk]) -> bytes:
     events = [event for chunk in chunks for event in adapter.events(completion, chunk)]
     if completion.is_over:
-        return _events(events + adapter.closing_events(completion)) + adapter.end_of_stream
-    return _events(events)
+        return b"".join(map(adapter.frame, events + adapter.closing_events(completion))) + adapter.end_of_stream
+    return b"".join(map(adapter.frame, events))
 
 
 async def _whole_reply(adapter: ApiAdapter, completion: Completion) -> web.Response:
@@ -214,12 +240,6 @@ async def _write_whole(http: web.Request, response: web.Response, last_on_connec
     async with asyncio.timeout(WRITE_TIMEOUT_S):
         await response.prepare(http)
         await response.write_eof()
-
-
-def _events(events: list[Json]) -> bytes:
-    # twinny drops an event that has "data:" a second time, so inside the JSON that colon is escaped.
-    bodies = (msgspec.json.encode(event).replace(b"data:", rb"data\u003a") for event in events)
-    return b"".join(b"data: %s\n\n" % body for body in bodies)
 
 
 def _read_page() -> bytes:

@@ -16,6 +16,7 @@ from foretype.text.anchors import AnchorHistory, Cut, anchor
 from foretype.text.fingerprints import sample_phrases
 from foretype.text.infill import Infill
 from foretype.text.slides import Slide
+from foretype.text.uptake import Pending
 from foretype.text.windows import Window
 from foretype_gateway.prompt.suggestions import SuggestionKey
 from foretype_gateway.request import Chat, Input, MixedPrompt
@@ -38,6 +39,7 @@ class EditorState(Struct, kw_only=True):
     history: AnchorHistory = AnchorHistory()
     last_submitted: bytes = field(default=b"", name="asked")  # the input's digest
     suggestions: tuple[SuggestionKey, ...] = ()  # the latest first
+    pending: tuple[Pending, ...] = ()  # the suggestions that its next prompts will tell the fate of
 
     def note_suggestion(self, key: SuggestionKey) -> None:
         self.suggestions = tuple(dict.fromkeys((key, *self.suggestions)))[:_SUGGESTIONS_KEPT]

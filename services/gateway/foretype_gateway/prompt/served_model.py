@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import MAX_LOGIT_BIASES, StopConditions
+from foretype.protocol.messages import MAX_LOGIT_BIASES, Fit, StopConditions
 from foretype.text.anchors import Cut
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
@@ -15,8 +15,9 @@ from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Infill, InfillLayout
 from foretype.text.line_endings import Detokenizer, normalize_newlines, split_as_sent, uses_crlf
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
-from foretype.text.raw_fim import RawFimParser
+from foretype.text.raw_fim import RawFimParser, is_next_edit
 from foretype.text.tokenizer import Tokenizer
+from foretype.text.trimmer import fit_at
 from foretype_gateway.request import Chat, CompletionRequest, Input, MixedPrompt, check_size
 
 log = logging.getLogger("foretype.gateway")
@@ -104,11 +105,15 @@ class ServedModel:
         max_tokens = min(max_tokens, context - prompt.length)
         # No more than the answer can use, so that the request may move to weights with a smaller context.
         room = min(len(tail) + max_tokens, context - len(prompt.tokens))
+        fit = None
+        if min_confidence := self._min_confidence(given, request, prompt):
+            # A ranked list leaves out its unlikely entries, and does not cut them short.
+            fit = fit_at(before, normalize_newlines(suffix), 0 if request.ranked else min_confidence)
         return TokenizedInput(
             prompt=prompt,
             tail=tail,
             stem=usual_stem(self.tokenizer, prompt),
-            stopping=self._stopping(request, max_tokens, room, crlf),
+            stopping=self._stopping(request, max_tokens, room, crlf, fit),
             draft=draft,
             crlf=crlf,
             after_cr=after_cr,
@@ -134,6 +139,17 @@ class ServedModel:
     def guess_tokens(self, text: bytes) -> list[int]:
         tokens = self.tokenizer.encode(text[:_MAX_PREDICTION_BYTES].decode(errors="ignore"), markers=False).ids
         return [token for token in tokens[:_MAX_PREDICTION_TOKENS] if token < len(self.vocabulary.pieces)]
+
+    def _min_confidence(self, given: Input, request: CompletionRequest, prompt: Prompt) -> float:
+        """A default is only for suggestions at a cursor. It would ruin a chat's answer, or a rewritten region."""
+        if request.min_confidence is not None:
+            return request.min_confidence
+        if not request.default_min_confidence or request.ranked or request.echo:
+            return 0
+        if isinstance(given, str):
+            has_markers = not self._control_names.keys().isdisjoint(prompt.tokens[len(self.tokenizer.opening) :])
+            return 0 if has_markers or is_next_edit(given) else request.default_min_confidence
+        return request.default_min_confidence if isinstance(given, Infill) else 0
 
     def _mixed_prompt(self, given: MixedPrompt, context: int, check_text: Callable[[str], None]) -> Prompt:
         tokens = list(self.tokenizer.opening) if isinstance(given.parts[0], str) else []
@@ -169,7 +185,9 @@ class ServedModel:
         infill = replace(given, suffix=normalize_newlines(given.suffix), files=files)
         return self._infill.prompt(infill, budget, request.token_healing, request.tenant, cut)
 
-    def _stopping(self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool) -> StopConditions:
+    def _stopping(
+        self, request: CompletionRequest, max_tokens: int, room: int, crlf: bool, fit: Fit | None
+    ) -> StopConditions:
         # Stops are matched in the model's text, which has LF only.
         stops = [stop.replace("\r\n", "\n") for stop in request.stop if stop]
         if crlf:
@@ -179,7 +197,7 @@ class ServedModel:
         if not request.ignore_eos:
             tokens += self.tokenizer.end_tokens + self._infill.end_tokens
         encoded = tuple(stop.encode() for stop in dict.fromkeys(stops))
-        return StopConditions(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent)
+        return StopConditions(max_tokens, room, encoded, tuple(sorted(set(tokens))), request.min_indent, fit)
 
 
 def _text_around_cursor(given: Input) -> tuple[str, str]:

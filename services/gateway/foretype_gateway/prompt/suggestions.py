@@ -13,16 +13,18 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.messages import Logprob, SamplingParams, StopConditions
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
 _PER_PROMPT = 24  # suggestions kept under one key
 _ENDING_TOKENS = 16
 _OVERHEAD_BYTES = 1024
+_LOGPROB_BYTES = 512
 
 
 class Scope(NamedTuple):
@@ -31,6 +33,7 @@ class Scope(NamedTuple):
     tenant: str
     revision: str
     choice: int
+    cache_salt: str = ""
 
 
 class SuggestionKey(NamedTuple):
@@ -47,6 +50,8 @@ class Suggestion(Struct):
     tokens: Sequence[int]  # shared with the running request, so a suggestion is of use before it is complete
     size: int
     forced: bool = False  # set by the running request, along with its first tokens
+    # By prefix, for each token. Shared like `tokens`, and empty unless the request had a `min_confidence`.
+    logprobs: Sequence[Logprob] = msgspec.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,11 @@ class SuggestionMatch:
     known: list[int] = field(default_factory=list)  # exactly what the model would give
     likely: bytes = b""  # otherwise, the rest of the suggestion, from the healed tail on
     forced: bool = False  # whether `known` begins with a forced spelling
+    logprobs: list[Logprob] = field(default_factory=list)  # of `known`, if they were kept
+
+    def answers(self, alternatives: int | None, stopping: StopConditions) -> bool:
+        """Whether `known` comes with all that such a request needs."""
+        return alternatives is None and (bool(self.logprobs) or not stopping.min_confidence)
 
 
 class Suggestions:
@@ -73,17 +83,21 @@ class Suggestions:
         sampling: SamplingParams,
         tokens: Sequence[int],
         max_tokens: int,
+        logprobs: Sequence[Logprob] | None = None,
     ) -> Suggestion:
         packed = _pack(prompt)
         size = 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
         suggestion = Suggestion(_key(scope, packed, len(prompt)), _digest(packed), tail, sampling, tokens, size)
+        if logprobs is not None:
+            suggestion.logprobs = logprobs
+            suggestion.size += _LOGPROB_BYTES * max_tokens
         self._add(suggestion)
         return suggestion
 
     def export(self, keys: Iterable[SuggestionKey]) -> list[Suggestion]:
         """For another gateway to adopt: the newest under each key, as far as it has come."""
         newest = (self._recent[key][0] for key in dict.fromkeys(keys) if key in self._recent)
-        return [replace(suggestion, tokens=list(suggestion.tokens)) for suggestion in newest]
+        return [replace(each, tokens=list(each.tokens), logprobs=list(each.logprobs)) for each in newest]
 
     def adopt(self, suggestion: Suggestion) -> None:
         suggestion = replace(suggestion, tokens=array("I", suggestion.tokens))
@@ -129,7 +143,8 @@ class Suggestions:
                 known = _agreeing(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
                 if len(known) > len(best.known) and (best == no_match or options == best.sampling):
-                    best = SuggestionMatch(options, known, forced=earlier.forced and not still_wins)
+                    logprobs = list(earlier.logprobs[len(typed_tokens) :])
+                    best = SuggestionMatch(options, known, forced=earlier.forced and not still_wins, logprobs=logprobs)
             elif best == no_match:
                 best = SuggestionMatch(options, likely=suggested[len(typed) - len(tail) :])
         return best

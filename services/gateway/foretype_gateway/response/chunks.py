@@ -13,12 +13,13 @@ class Chunk:
     text: str
     tokens: list[Token]
     finish: FinishReason | None
+    probability: float | None = None  # of a ranked list's entry, with its finish
 
     def with_separate_finish(self) -> list["Chunk"]:
         """Some clients drop the text of an event that has a finish reason, so the finish comes by itself."""
         if not (self.text and self.finish):
             return [self]
-        return [replace(self, finish=None), replace(self, text="", tokens=[])]
+        return [replace(self, finish=None, probability=None), replace(self, text="", tokens=[])]
 
 
 class ChunkReader:
@@ -45,18 +46,26 @@ class ChunkReader:
             return None
         tokens = self._take_tokens(settled)
         self.is_finished = choice.finish is not None
-        return Chunk(self.index, text, tokens, choice.finish)
+        return Chunk(self.index, text, tokens, choice.finish, choice.probability)
+
+    @property
+    def taken(self) -> str:
+        """As the model wrote it, with LF."""
+        return self._choice.transcript.text[: self._sent_bytes].decode(errors="ignore")
 
     def _take_tokens(self, settled: int) -> list[Token]:
         choice = self._choice
         tokens = choice.unsent
         choice.unsent = []
-        if choice.request.logprobs is None:
+        is_trimmed = choice.request.stopping.fit is not None
+        if choice.request.logprobs is None and not is_trimmed:
             return tokens
-        # A token that may yet be cut by a stop waits, so that the tokens' texts add up to the client's.
+        # A token that may yet be cut off waits, so that the tokens' texts add up to the client's.
         if not choice.finish:
             choice.unsent = [token for token in tokens if token.end > settled]
             tokens = [token for token in tokens if token.end <= settled]
+        elif is_trimmed:
+            tokens = [token for token in tokens if token.start < settled]
         shown = []
         for token in tokens:
             data = bytes(choice.transcript.text[self._shown_bytes : token.end])

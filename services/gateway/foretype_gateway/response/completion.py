@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 from foretype_gateway.dispatch.choice import Choice, Token
@@ -40,12 +41,19 @@ class Completion:
         self.created = int(time.time())
         self.choices: list[Choice] = []
         self.changed = asyncio.Event()  # set by a choice that has new tokens, or has ended
+        self.lengths: list[int] = []  # of each choice, the characters that have been taken
         self._readers: list[ChunkReader] = []
         self._tokenize_s = tokenize_s
 
     def add(self, choice: Choice) -> None:
         self._readers.append(ChunkReader(len(self.choices), choice))
         self.choices.append(choice)
+        self.lengths.append(0)
+
+    @property
+    def first_text(self) -> str:
+        """What has been taken of the first choice."""
+        return self._readers[0].taken if self._readers else ""
 
     @property
     def is_over(self) -> bool:
@@ -66,8 +74,11 @@ class Completion:
         while not self.is_over:
             self.changed.clear()
             chunks: list[Chunk] = []
+            while following := self.choices[-1].next_in_list():
+                self.add(following)
             for reader in self._readers:
                 if chunk := reader.take():
+                    self.lengths[chunk.index] += len(chunk.text)
                     chunks += chunk.with_separate_finish()
             if chunks:
                 return chunks
@@ -83,13 +94,16 @@ class Completion:
 
     async def whole(self) -> list[Chunk]:
         """Waits for the end, and gives one chunk for each choice."""
-        texts: list[list[str]] = [[] for _ in self.choices]
-        tokens: list[list[Token]] = [[] for _ in self.choices]
+        texts: defaultdict[int, list[str]] = defaultdict(list)
+        tokens: defaultdict[int, list[Token]] = defaultdict(list)
         while chunks := await self.next_chunks():
             for chunk in chunks:
                 texts[chunk.index].append(chunk.text)
                 tokens[chunk.index] += chunk.tokens
-        return [Chunk(i, "".join(texts[i]), tokens[i], choice.finish) for i, choice in enumerate(self.choices)]
+        return [
+            Chunk(index, "".join(texts[index]), tokens[index], choice.finish, choice.probability)
+            for index, choice in enumerate(self.choices)
+        ]
 
     def formatted_size(self, chunks: list[Chunk]) -> int:
         """Roughly how many bytes these chunks take in a reply. Log-probabilities are what can make that large."""

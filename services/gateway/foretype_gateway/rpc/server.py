@@ -20,7 +20,7 @@ from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES
 from foretype_gateway.request_log import logged_request
 from foretype_gateway.response.completion import Completion
-from foretype_gateway.rpc.translate import parse_request, to_response
+from foretype_gateway.rpc.translate import parse_request, read_report, to_response
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
 LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
@@ -62,7 +62,11 @@ class GrpcFrontEnd:
         complete: Any = grpc.unary_stream_rpc_method_handler(
             self._complete, response_serializer=pb.CompleteResponse.SerializeToString
         )
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Complete": complete})])
+        report: Any = grpc.unary_unary_rpc_method_handler(
+            self._report, response_serializer=pb.ReportResponse.SerializeToString
+        )
+        methods = {"Complete": complete, "Report": report}
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self._serving: dict[str, bool] = {}  # by the name of a health service
@@ -117,7 +121,7 @@ class GrpcFrontEnd:
         pipeline = self._pipeline
         headers = dict(context.invocation_metadata() or ())
         try:
-            with logged_request("grpc", headers) as span:
+            with logged_request(pipeline.acceptance.new_request_id(), "grpc", headers) as span:
                 key = pipeline.authenticator.authenticate(headers)
                 with pipeline.limits.slot():
                     request = await offload_if_large(len(data), parse_request, data, context.time_remaining())
@@ -128,6 +132,15 @@ class GrpcFrontEnd:
             await _abort(context, error)
         except (TimeoutError, ConnectionError):
             await context.abort(grpc.StatusCode.CANCELLED, "the client stopped reading")
+
+    async def _report(self, data: bytes, context: Any) -> pb.ReportResponse:
+        pipeline = self._pipeline
+        try:
+            key = pipeline.authenticator.authenticate(dict(context.invocation_metadata() or ()))
+            pipeline.acceptance.report(read_report(data, key.tenant))
+        except RequestError as error:
+            await _abort(context, error)
+        return pb.ReportResponse()
 
 
 async def _stream(context: Any, completion: Completion) -> None:
@@ -155,7 +168,7 @@ async def _abort(context: Any, error: RequestError) -> None:
 
 
 class _GuardReflection(grpc.aio.ServerInterceptor):
-    """Requires a key for reflection. Complete checks its own, and health needs none, as probes cannot send one."""
+    """Requires a key for reflection. Our calls check their own, and health needs none, as probes cannot send one."""
 
     def __init__(self, authenticator: Authenticator) -> None:
         self._authenticator = authenticator

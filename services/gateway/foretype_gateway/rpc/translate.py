@@ -1,4 +1,4 @@
-"""Converts a protobuf request to a CompletionRequest, and chunks to protobuf responses."""
+"""Converts protobuf requests to a CompletionRequest or a Report, and chunks to protobuf responses."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,10 +7,11 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import Priority
+from foretype.protocol.messages import Outcome, Priority, Report
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.acceptance import parse_report
 from foretype_gateway.request import MAX_DEADLINE_MS, MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
@@ -18,7 +19,9 @@ from foretype_gateway.response.completion import Completion
 _SAME_NAME = (
     "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
     "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "deadline_ms", "anchoring",
+    "min_confidence", "ranked",
 )  # fmt: skip
+_OUTCOMES = {pb.Outcome.Value(f"OUTCOME_{outcome.name}"): outcome for outcome in Outcome}
 
 
 def _with_bytes_for_strings() -> Any:
@@ -51,12 +54,24 @@ def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
         stop=[decode_leniently(stop) for stop in raw.stop],
         prediction=decode_leniently(raw.prediction),
         session=decode_leniently(raw.session),
+        cache_salt=decode_leniently(raw.cache_salt),
         priority=Priority(raw.priority - 1) if raw.priority else None,
         **{field.name: _as_written(value) for field, value in raw.ListFields() if field.name in _SAME_NAME},
     )
     if seconds_left is not None:
         request.call_deadline_ms = min(max(seconds_left * 1000, 1), MAX_DEADLINE_MS)
     return request
+
+
+def read_report(data: bytes, tenant: str) -> Report:
+    try:
+        raw = pb.ReportRequest.FromString(data)
+    except DecodeError:
+        raise invalid("the message is not a ReportRequest") from None
+    if raw.outcome not in _OUTCOMES:
+        raise invalid("outcome must be shown, accepted or dismissed")
+    characters = raw.characters if raw.HasField("characters") else None
+    return parse_report(raw.request_id, tenant, _OUTCOMES[raw.outcome], raw.index, characters)
 
 
 def _as_written(value: Any) -> Any:
@@ -84,6 +99,7 @@ def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.Compl
         text=chunk.text,
         token_ids=[token.id for token in chunk.tokens],
         finish_reason=f"FINISH_REASON_{chunk.finish.name}" if chunk.finish else None,
+        probability=chunk.probability,
     )
     for token in chunk.tokens:
         if token.logprob:
@@ -94,6 +110,7 @@ def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.Compl
                 text = completion.vocabulary.pieces[other].decode(errors="replace")
                 entry.alternatives.add(token_id=other, text=text, logprob=value)
     if is_last:
+        response.revision = completion.revision.id
         response.usage.CopyFrom(pb.Usage(**asdict(completion.usage())))
         response.timings.CopyFrom(pb.Timings(**asdict(completion.timings())))
     return response

@@ -22,18 +22,21 @@ from foretype.kernels.cuda.slot_options import (
     IS_ADJUSTED,
     LOG_MIN_P,
     REPORTS_FILTERED,
+    REPORTS_PREFIXES,
     SEED,
     TEMPERATURE,
     TOP_K,
     TOP_P,
     float_option,
 )
+from foretype.kernels.prefixes import MOST_PREFIX_BYTES, PrefixIndex
 from foretype.kernels.sampler import HOPELESS
 from foretype.kv.device_memory import upload
 from foretype.protocol.messages import MAX_LOGPROBS, Logprob
 
 # A report is floats: the sample's log-probability, then its alternatives' values, and from the middle on their tokens.
-_REPORT_HALF = triton.next_power_of_2(1 + MAX_LOGPROBS)
+# A sample has three: plain, after the filters, and one with its log-probability for each prefix.
+_REPORT_HALF = triton.next_power_of_2(max(1 + MAX_LOGPROBS, MOST_PREFIX_BYTES))
 _HALF = tl.constexpr(_REPORT_HALF)
 _HOPELESS = tl.constexpr(HOPELESS)
 _TILE = 4096
@@ -49,7 +52,7 @@ class Rows(NamedTuple):
     first_rules: Tensor  # -1 for one sample under the slot's own options
 
 
-def read_logprob(reports: NDArray[np.float32], alternatives: int, with_filtered: bool) -> Logprob:
+def read_logprob(reports: NDArray[np.float32], alternatives: int, with_filtered: bool, by_prefix: bool) -> Logprob:
     """From one sample's entry in `Sampler.logprobs`."""
 
     def read(report: list[float]) -> Logprob:
@@ -59,6 +62,8 @@ def read_logprob(reports: NDArray[np.float32], alternatives: int, with_filtered:
     logprob = read(reports[0].tolist())
     if with_filtered:
         logprob.filtered = read(reports[1].tolist())
+    if by_prefix:
+        logprob.by_prefix = reports[2][reports[2] > -math.inf].tolist()
     return logprob
 
 
@@ -68,21 +73,31 @@ class Sampler:
     def __init__(self, rows: int, rules_per_row: int, vocabulary: int, device: torch.device) -> None:
         samples = rows * rules_per_row + 1  # padding rows point one beyond the last
         self._ranking_depth = max(vocabulary // _RANKED_TOKENS, 1)
-        self._rules = torch.zeros(samples, 4, dtype=torch.int64, device=device)
+        self._rules = torch.zeros(samples, 5, dtype=torch.int64, device=device)
+        self._prefixes: list[Tensor] = []
+        self._prefix_addresses = torch.zeros(3, dtype=torch.int64, device=device)  # filled after graphs are recorded
         self.tokens = torch.zeros(samples, dtype=torch.int32, device=device)
-        self.logprobs = torch.zeros(samples, 2, 2 * _REPORT_HALF, dtype=torch.float32, device=device)
+        self.logprobs = torch.zeros(samples, 3, 2 * _REPORT_HALF, dtype=torch.float32, device=device)
         self.rankings = torch.zeros(rows, vocabulary // self._ranking_depth, dtype=torch.int32, device=device)
 
-    def set_rules(self, rules: Sequence[tuple[Tensor | None, int | None, bool]]) -> None:
-        """Each has its allowed tokens in int32, its number of alternatives, and whether it is greedy."""
+    def set_prefixes(self, index: PrefixIndex) -> None:
+        """Before the first slot that reports by prefix. A model has one index, so later calls do nothing."""
+        if not self._prefixes:
+            device = self._rules.device
+            self._prefixes = [upload(array, torch.int32, device) for array in (index.order, index.first, index.bounds)]
+            self._prefix_addresses.copy_(upload([each.data_ptr() for each in self._prefixes], torch.int64, device))
+
+    def set_rules(self, rules: Sequence[tuple[Tensor | None, int | None, bool, bool]]) -> None:
+        """Each has the fields of a SampleRule, with its allowed tokens on the device in int32."""
         table = [
             (
                 0 if allowed is None else allowed.data_ptr(),
                 0 if allowed is None else len(allowed),
                 -1 if alternatives is None else alternatives,
                 int(greedy),
+                int(ranks_allowed),
             )
-            for allowed, alternatives, greedy in rules
+            for allowed, alternatives, greedy, ranks_allowed in rules
         ]
         self._rules[: len(table)] = upload(table, torch.int64, self._rules.device)
 
@@ -93,7 +108,8 @@ class Sampler:
         shared = (logits, adjusted, slots, slots.stride(0), rows.slots, rows.positions, rows.first_samples)
         sizes = {"VOCABULARY": vocabulary, "TILE": min(_TILE, triton.next_power_of_2(vocabulary)), "num_warps": 16}
         adjust[count,](*shared, **sizes)
-        _sample[count,](*shared, rows.first_rules, self._rules, self.tokens, self.logprobs, **sizes)
+        rules = rows.first_rules, self._rules, self._prefix_addresses
+        _sample[count,](*shared, *rules, self.tokens, self.logprobs, **sizes)
         self._rank(logits)
 
     def _rank(self, logits: Tensor) -> None:
@@ -121,20 +137,45 @@ def _floor(scale: tl.tuple, everything: tl.tuple, options: tl.tensor, TILE: tl.c
 
 @triton.jit
 def _report(
-    scale: tl.tuple, among: tl.tuple, floor: tl.tensor, token: tl.tensor, alternatives: tl.tensor, TILE: tl.constexpr
+    scale: tl.tuple,
+    among: tl.tuple,
+    ranked: tl.tuple,
+    floor: tl.tensor,
+    token: tl.tensor,
+    alternatives: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The token's log-probability among the scores from `floor` up, and the likeliest of them."""
+    """The token's log-probability among the scores from `floor` up, and the likeliest of those that are `ranked`."""
     score, best = find_best(scale, among, floor, None, None, TILE)
     mass, _ = sum_mass(scale, among, floor, score, TILE)
     log_total = score + tl.log(mass)
     _, own = tile_scores(scale, (among[0], token + 1, token < 0), token, 1)
     lanes = tl.arange(0, 2 * _HALF)
     report = tl.where(lanes == 0, tl.max(own, 0) - log_total, float("-inf"))
+    if ranked[1] < among[1]:
+        score, best = find_best(scale, ranked, floor, None, None, TILE)
     for rank in range(1, alternatives + 1):
         report = tl.where(lanes == rank, score - log_total, report)
         report = tl.where(lanes == _HALF + rank, best.to(tl.float32), report)  # token ids are exact in float32
         if rank < alternatives:
-            score, best = find_best(scale, among, floor, (score, best), None, TILE)
+            score, best = find_best(scale, ranked, floor, (score, best), None, TILE)
+    return report
+
+
+@triton.jit
+def _report_by_prefix(scale: tl.tuple, addresses: tl.tensor, token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """PrefixIndex.logprobs, and then -inf."""
+    order = tl.load(addresses).to(tl.pointer_type(tl.int32))
+    firsts = tl.load(addresses + 1).to(tl.pointer_type(tl.int32))
+    bounds = tl.load(addresses + 2).to(tl.pointer_type(tl.int32))
+    _, own = tile_scores(scale, (order, token + 1, token < 0), token, 1)
+    lanes = tl.arange(0, 2 * _HALF)
+    report = tl.full([2 * _HALF], float("-inf"), tl.float32)
+    first = tl.load(firsts + token)
+    for entry in range(first, tl.load(firsts + token + 1)):
+        low, high = tl.load(bounds + 2 * entry), tl.load(bounds + 2 * entry + 1)
+        mass, _count = sum_mass(scale, (order + low, high - low, token >= 0), -3e38, tl.max(own, 0), TILE)
+        report = tl.where(lanes == entry - first, -tl.log(tl.minimum(mass, 3e38)), report)
     return report
 
 
@@ -149,6 +190,7 @@ def _sample(
     first_samples: tl.tensor,
     first_rules: tl.tensor,
     rules: tl.tensor,
+    prefix_addresses: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -179,7 +221,7 @@ def _sample(
     first_rule = tl.load(first_rules + row)
     has_rule = first_rule >= 0
     for sample in range(first_sample, end_sample):
-        rule = rules + 4 * (first_rule + sample - first_sample)
+        rule = rules + 5 * (first_rule + sample - first_sample)
         allowed = tl.load(rule, mask=has_rule, other=0).to(tl.pointer_type(tl.int32))
         allowed_count = tl.load(rule + 1, mask=has_rule, other=0).to(tl.int32)
         among = (allowed, tl.where(allowed_count > 0, allowed_count, VOCABULARY), allowed_count > 0)
@@ -198,12 +240,16 @@ def _sample(
 
         if alternatives >= 0:
             lanes = tl.arange(0, 2 * _HALF)
-            target = logprobs + sample * 4 * _HALF + lanes
+            target = logprobs + sample * 6 * _HALF + lanes
             plain = (plain_row, adjusted_row, 0, 0.0, 1.0)
-            tl.store(target, _report(plain, everything, no_floor, token, alternatives, TILE))
+            ranks_allowed = among[2] & (tl.load(rule + 4, mask=has_rule, other=0) != 0)
+            ranked = (allowed, tl.where(ranks_allowed, allowed_count, VOCABULARY), ranks_allowed)
+            tl.store(target, _report(plain, everything, ranked, no_floor, token, alternatives, TILE))
+            if tl.load(options + REPORTS_PREFIXES) != 0:
+                tl.store(target + 4 * _HALF, _report_by_prefix(plain, prefix_addresses, token, TILE))
             if tl.load(options + REPORTS_FILTERED) != 0:
                 # A greedy choice is certain, and is its own only alternative.
                 report = tl.where(lanes < 2, 0.0, tl.where(lanes == _HALF + 1, token.to(tl.float32), float("-inf")))
                 if is_greedy == 0:
-                    report = _report(tempered, among, floor, token, alternatives, TILE)
+                    report = _report(tempered, among, among, floor, token, alternatives, TILE)
                 tl.store(target + 2 * _HALF, report)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from foretype.kernels.sampler import HOPELESS
 from foretype.protocol.messages import MAX_LOGIT_BIASES, SamplingParams
 
-# A slot's options, in 32-bit words: six floats, the seed, seven integers, and then the biases' tokens and values.
-_OPTIONS = struct.Struct("<6fQ7i")
+# A slot's options, in 32-bit words: six floats, the seed, eight integers, and then the biases' tokens and values.
+_OPTIONS = struct.Struct("<6fQ8i")
 TEMPERATURE = tl.constexpr(0)
 TOP_P = tl.constexpr(1)
 LOG_MIN_P = tl.constexpr(2)
@@ -26,15 +26,18 @@ PROMPT_LENGTH = tl.constexpr(10)
 ALTERNATIVES = tl.constexpr(11)
 REPORTS_FILTERED = tl.constexpr(12)
 IS_ADJUSTED = tl.constexpr(13)
-BIAS_COUNT = tl.constexpr(14)
-BIASES = tl.constexpr(15)
+REPORTS_PREFIXES = tl.constexpr(14)
+BIAS_COUNT = tl.constexpr(15)
+BIASES = tl.constexpr(16)
 OPTION_WORDS = _OPTIONS.size // 4 + 2 * MAX_LOGIT_BIASES
 HISTORY = tl.constexpr(OPTION_WORDS)  # the slot's tokens follow
 
 _LARGEST_WORD = 2**31 - 1
 
 
-def pack_options(sampling: SamplingParams, prompt_length: int, alternatives: int | None) -> NDArray[np.int32]:
+def pack_options(
+    sampling: SamplingParams, prompt_length: int, alternatives: int | None, reports_prefixes: bool = False
+) -> NDArray[np.int32]:
     packed = _OPTIONS.pack(
         sampling.temperature,
         sampling.top_p,
@@ -49,6 +52,7 @@ def pack_options(sampling: SamplingParams, prompt_length: int, alternatives: int
         -1 if alternatives is None else alternatives,
         sampling.reports_filtered,
         sampling.penalizes or bool(sampling.logit_bias),
+        reports_prefixes,
         len(sampling.logit_bias),
     )
     biases = b"".join(struct.pack("<if", token, bias) for token, bias in sampling.logit_bias)

@@ -30,6 +30,7 @@ class _Report(NamedTuple):
     sample: int
     alternatives: int
     with_filtered: bool
+    by_prefix: bool
 
 
 class _InFlight(NamedTuple):
@@ -85,10 +86,7 @@ class CudaRunner(Runner):
         step = self._in_flight.popleft()
         step.wait()
         rankings, table = step.rankings.numpy(), step.logprobs.numpy()
-        logprobs = {
-            report.sample: sampling.read_logprob(table[report.sample], report.alternatives, report.with_filtered)
-            for report in step.reports
-        }
+        logprobs = {report.sample: sampling.read_logprob(table[report.sample], *report[1:]) for report in step.reports}
         return StepResult(step.tokens.tolist(), logprobs, lambda row: rankings[row].copy())
 
     def graph_for(self, rows: int, wanted: int) -> int | None:
@@ -100,7 +98,10 @@ class CudaRunner(Runner):
     def _queue(self, plan: StepPlan) -> _InFlight:
         for source, target in plan.block_copies:
             self.memory.copy(source, target)
-        self._setups.update({setup.slot: setup for setup in plan.setups})
+        for setup in plan.setups:
+            self._setups[setup.slot] = setup
+            if setup.prefixes:
+                self._sampler.set_prefixes(setup.prefixes)
         self._slots.update(plan)
 
         spans, sampler = plan.spans, self._sampler
@@ -145,7 +146,9 @@ class CudaRunner(Runner):
         masks = [None if rule.allowed is None else self._mask_on_device(rule.allowed) for rule in rules]
         if rules:
             pairs = zip(rules, masks, strict=True)
-            self._sampler.set_rules([(mask, rule.alternatives, rule.greedy) for rule, mask in pairs])
+            self._sampler.set_rules(
+                [(mask, rule.alternatives, rule.greedy, rule.ranks_allowed) for rule, mask in pairs]
+            )
         return [mask for mask in masks if mask is not None]
 
     def _mask_on_device(self, allowed: np.ndarray) -> Tensor:
@@ -165,7 +168,8 @@ class CudaRunner(Runner):
             rules_by_row = span.rules_by_row(setup)
             for rule in (rule for rules in rules_by_row for rule in rules):
                 if rule.alternatives is not None:
-                    reports.append(_Report(samples, rule.alternatives, setup.sampling.reports_filtered))
+                    by_prefix = setup.prefixes is not None
+                    reports.append(_Report(samples, rule.alternatives, setup.sampling.reports_filtered, by_prefix))
                 samples += 1
         return samples, reports
 

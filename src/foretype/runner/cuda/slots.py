@@ -38,7 +38,8 @@ class DeviceSlots:
         writes: list[tuple[int, ArrayLike]] = []
         for setup in plan.setups:
             line = setup.slot * self._width
-            writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, setup.alternatives)))
+            reporting = setup.alternatives, setup.prefixes is not None
+            writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, *reporting)))
             writes.append((line + slot_options.OPTION_WORDS, setup.history))
         for update in plan.block_updates:
             writes.append((update.slot * self._width + self._blocks_at + update.first, update.blocks))

@@ -1,0 +1,130 @@
+"""Counts what becomes of suggestions. It keeps their ids and lengths, and no text.
+
+A request's id begins with its gateway's, so any gateway can pass a report on to the one that remembers the request.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from foretype.broker.link import Link
+from foretype.broker.membership import Cluster
+from foretype.protocol.errors import invalid
+from foretype.protocol.messages import Acceptance, Outcome, Report, Role, total_acceptance
+from foretype_gateway import metrics
+from foretype_gateway.request import MAX_CHOICES
+
+MOST_REMEMBERED = 1 << 16  # requests, and editors that report
+MOST_LABEL_SETS = 512  # of model, revision, tenant and source. Beyond them, new tenants are counted together.
+OTHER_TENANTS = "(others)"
+_TENANTS_IN_STATUS = 8
+_REQUEST_ID = re.compile(r"(?:(?:chat)?cmpl-)?([0-9a-f]{24})")
+
+
+@dataclass(slots=True)
+class _Served:
+    model: str
+    revision: str
+    tenant: str
+    editor: str
+    lengths: Sequence[int]  # of each choice's text, so far
+    is_inferred: bool | None = None  # the first word on a suggestion decides whose counts
+    verdict: Outcome | None = None
+    characters: int = 0
+
+
+def parse_report(given_id: str, tenant: str, outcome: Outcome, index: int, characters: int | None) -> Report:
+    request_id = _REQUEST_ID.fullmatch(given_id.strip())
+    if request_id is None:
+        raise invalid(f"{given_id[:40]!r} is not the id of a completion")
+    if not 0 <= index < MAX_CHOICES:
+        raise invalid(f"index must be between 0 and {MAX_CHOICES - 1}")
+    if characters is not None and not 0 <= characters < 2**31:
+        raise invalid(f"characters must be between 0 and {2**31 - 1}")
+    return Report(request_id[1], tenant, outcome, index, characters)
+
+
+class AcceptanceLedger:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._gateways: dict[str, str] = {}  # by the start of their request ids
+        self._served: LRUCache[str, _Served] = LRUCache(MOST_REMEMBERED)
+        self._reporting_editors: LRUCache[str, bool] = LRUCache(MOST_REMEMBERED)
+        self._counts: dict[tuple[str, str, str, str], Acceptance] = {}
+
+    def new_request_id(self) -> str:
+        return (_tag(self._link.id) + secrets.token_hex(12))[:24]
+
+    def remember(
+        self, request_id: str, model: str, revision: str, tenant: str, editor: str, lengths: Sequence[int]
+    ) -> None:
+        self._served[request_id] = _Served(model, revision, tenant, editor, lengths)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        others = (name for name, status in cluster.members.items() if status.role is Role.GATEWAY)
+        self._gateways = {_tag(name): name for name in others if name != self._link.id}
+
+    def report(self, report: Report) -> None:
+        """A report on a forgotten request, or on another tenant's, changes nothing. The client is not told."""
+        if report.request_id in self._served:
+            self.on_message(report)
+        elif gateway := self._gateways.get(report.request_id[: len(_tag(self._link.id))]):
+            self._link.send(gateway, report)
+
+    def on_message(self, report: Report) -> None:
+        served = self._served.get(report.request_id)
+        if served is None or served.tenant != report.tenant or report.index >= len(served.lengths):
+            return
+        if not report.is_inferred:
+            self._reporting_editors[served.editor] = True
+        elif served.editor in self._reporting_editors:
+            return
+        if served.is_inferred is None:
+            served.is_inferred = report.is_inferred
+            self._count(served, Outcome.SHOWN)
+        if served.is_inferred != report.is_inferred or report.outcome is Outcome.SHOWN:
+            return
+        if served.verdict is None:
+            served.verdict = report.outcome
+            self._count(served, report.outcome)
+        if served.verdict is report.outcome is Outcome.ACCEPTED:
+            length = served.lengths[report.index]
+            self._count_characters(served, length if report.characters is None else min(report.characters, length))
+
+    def status(self) -> list[Acceptance]:
+        """Every heartbeat carries it, so only the busiest tenants have rows of their own."""
+        rows = sorted(self._counts.values(), key=lambda row: -row.shown)
+        named = list(dict.fromkeys(row.tenant for row in rows))[:_TENANTS_IN_STATUS]
+        return total_acceptance([row if row.tenant in named else replace(row, tenant=OTHER_TENANTS) for row in rows])
+
+    def _count(self, served: _Served, outcome: Outcome) -> None:
+        labels = self._labels(served)
+        row = self._counts[labels]
+        setattr(row, outcome, getattr(row, outcome) + 1)
+        metrics.SUGGESTIONS.labels(*labels, outcome).inc()
+
+    def _count_characters(self, served: _Served, characters: int) -> None:
+        """A suggestion may be accepted a word at a time, and each report gives the total."""
+        labels, added = self._labels(served), max(characters - served.characters, 0)
+        served.characters += added
+        self._counts[labels].characters += added
+        metrics.ACCEPTED_CHARACTERS.labels(*labels).inc(added)
+
+    def _labels(self, served: _Served) -> tuple[str, str, str, str]:
+        source = "inferred" if served.is_inferred else "reported"
+        labels = served.model, served.revision, served.tenant, source
+        if labels not in self._counts and len(self._counts) >= MOST_LABEL_SETS:
+            labels = served.model, served.revision, OTHER_TENANTS, source
+        if labels not in self._counts:
+            self._counts[labels] = Acceptance(*labels)
+            for outcome in Outcome:  # from 0, so that a rate of acceptance exists before the first one
+                metrics.SUGGESTIONS.labels(*labels, outcome)
+        return labels
+
+
+def _tag(gateway: str) -> str:
+    return gateway.rpartition("-")[2]
