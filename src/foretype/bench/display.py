@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from foretype.bench import comparison_display
 from foretype.bench.results import Point, Results, Series
 from foretype.protocol.errors import StartupError
 
@@ -47,7 +48,12 @@ def show(results: Results) -> None:
     console.print(results.workload, style="bold")
     if rows:
         console.print(table)
+    compared = [series for series in results.series if series.usefulness]
+    if compared:
+        console.print(*comparison_display.tables(compared))
     for series in results.series:
+        if served_by := sorted({name for point in series.points for name in point.served_by}):
+            console.print(f"{series.target} was served by {' and '.join(served_by)}")
         if series.saturation_per_s is not None:
             met = f"up to {series.within_slo_per_s:g} a second" if series.within_slo_per_s else "at no rate tried"
             console.print(
@@ -62,31 +68,41 @@ def show(results: Results) -> None:
 
 
 def plot(files: list[Results], path: Path) -> None:
-    """A panel for each workload, with its targets side by side: curves for a sweep, or else bars of medians."""
     from matplotlib import rc_context
+
+    every_series = [series for results in files for series in results.series]
+    if not every_series:
+        raise StartupError("these results hold nothing to plot")
+    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
+    with rc_context(style):  # type: ignore[arg-type]
+        if all(series.usefulness for series in every_series):
+            figure = comparison_display.figure(files[0].workload, every_series)
+        else:
+            figure = _figure_of_rates(files)
+        try:
+            figure.savefig(path, dpi=110)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot write {path}: {error}") from None
+
+
+def _figure_of_rates(files: list[Results]) -> Any:
+    """A panel for each workload, with its targets side by side: curves for a sweep, or else bars of medians."""
     from matplotlib.figure import Figure
 
     panels: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
     for results in files:
         for series in results.series:
             panels[results.workload][series.target].append(series)
-    if not panels:
-        raise StartupError("these results hold nothing to plot")
     names = list(dict.fromkeys(name for targets in panels.values() for name in targets))
     across, down = min(len(panels), _PANELS_A_ROW), -(-len(panels) // _PANELS_A_ROW)
     curves = {title for title, targets in panels.items() if any(each[0].saturation_per_s for each in targets.values())}
     height = 4.2 if curves else 1.1 + 0.35 * max(map(len, panels.values()))
-    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
-    with rc_context(style):  # type: ignore[arg-type]
-        figure = Figure((max(4.4 * across, 6.4), height * down), layout="constrained")
-        for number, (title, targets) in enumerate(panels.items(), start=1):
-            axes = figure.add_subplot(down, across, number, title=title)
-            points = {name: [point for series in each for point in series.points] for name, each in targets.items()}
-            (_curves if title in curves else _bars)(axes, points, [f"C{names.index(name)}" for name in points])
-        try:
-            figure.savefig(path, dpi=110)
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot write {path}: {error}") from None
+    figure = Figure((max(4.4 * across, 6.4), height * down), layout="constrained")
+    for number, (title, targets) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(down, across, number, title=title)
+        points = {name: [point for series in each for point in series.points] for name, each in targets.items()}
+        (_curves if title in curves else _bars)(axes, points, [f"C{names.index(name)}" for name in points])
+    return figure
 
 
 def _bars(axes: Any, targets: dict[str, list[Point]], colours: list[str]) -> None:

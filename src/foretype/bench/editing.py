@@ -9,7 +9,7 @@ from dataclasses import replace
 from foretype.bench.invented_edits import invent_recording
 from foretype.bench.plugins import OTHER_FILE_LINES, Plugin
 from foretype.bench.recordings import Moment, Recording, play
-from foretype.bench.workloads import SUGGESTION_TOKENS, Ask, Plan, Workloads
+from foretype.bench.workloads import SUGGESTION_TOKENS, Ask, EditFacts, Plan, Workloads
 from foretype.protocol.errors import StartupError
 
 _LOOK_AHEAD = 300  # edits that are searched for what a line became
@@ -82,7 +82,10 @@ class Editing:
     def _asks(self, moments: list[Moment], count: int) -> list[Ask]:
         files = [(f"other{number}", self._other_file()) for number in range(self._plugin.other_files)]
         return [
-            self._workloads.ask(*self._plugin.window(moment), SUGGESTION_TOKENS, rest, files)
+            replace(
+                self._workloads.ask(*self._plugin.window(moment), SUGGESTION_TOKENS, rest, files),
+                edit=_facts(moment, rest),
+            )
             for moment, rest in zip(moments[:count], _rests_of_lines(moments), strict=False)
         ]
 
@@ -94,9 +97,19 @@ def _rests_of_lines(moments: list[Moment]) -> Iterator[str]:
     """What followed each moment's cursor by the time that its line was left."""
     for _, group in itertools.groupby(moments, lambda moment: moment.text.count("\n", 0, moment.cursor)):
         visit = list(group)
-        final = _up_to_cursor(visit[-1]) + visit[-1].text[visit[-1].cursor :].partition("\n")[0].removesuffix("\r")
+        final = _up_to_cursor(visit[-1]) + _after_cursor(visit[-1])
         for typed in map(_up_to_cursor, visit):
             yield final[len(typed) :] if final.startswith(typed) else "\n"  # which no suggestion of one line equals
+
+
+def _facts(moment: Moment, rest_of_line: str) -> EditFacts:
+    after = _after_cursor(moment)
+    is_kept = rest_of_line != "\n" and rest_of_line.endswith(after)
+    return EditFacts(moment.is_keystroke, after, rest_of_line.removesuffix(after) if is_kept else "")
+
+
+def _after_cursor(moment: Moment) -> str:
+    return moment.text[moment.cursor :].partition("\n")[0].removesuffix("\r")
 
 
 def _up_to_cursor(moment: Moment) -> str:

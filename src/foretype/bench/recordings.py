@@ -34,6 +34,7 @@ class Moment:
 
     text: str
     cursor: int
+    is_keystroke: bool = False
 
 
 def read_recording(path: Path) -> Recording:
@@ -55,7 +56,7 @@ def play(recording: Recording) -> Iterator[Moment]:
     for edit in recording.edits:
         for position, deleted, inserted in edit.patches:
             text = f"{text[:position]}{inserted}{text[position + deleted :]}"
-        yield Moment(text, position + len(inserted))
+        yield Moment(text, position + len(inserted), is_keystroke=len(inserted) == 1)
 
 
 def _check_positions(recording: Recording) -> None:

@@ -44,6 +44,13 @@ class Point(Struct, kw_only=True):
     prompt_tokens: float | None = None
     computed_tokens: float | None = None
     nothing_computed: float | None = None  # the share with no prompt token computed
+    served_by: list[str] = field(default_factory=list)  # the models that answered, as the server names them
+
+
+class Estimate(Struct):
+    value: float
+    low: float  # these two bound an interval of 95%
+    high: float
 
 
 class Series(Struct):
@@ -52,6 +59,8 @@ class Series(Struct):
     saturation_per_s: float | None = None  # these two from a sweep
     within_slo_per_s: float | None = None
     editors_held: int | None = None
+    usefulness: dict[str, Estimate] = field(default_factory=dict)  # these two from a comparison
+    against_first: dict[str, Estimate] = field(default_factory=dict)  # as ratios to the first series
 
 
 def _machine() -> str:
@@ -99,6 +108,7 @@ def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None
         prompt_tokens=_mean([usage.tokens for usage in usages], 1),
         computed_tokens=_mean([usage.tokens - usage.cached for usage in usages], 1),
         nothing_computed=_mean([usage.tokens == usage.cached for usage in usages], 3),
+        served_by=sorted({each.served_by for each in answered if each.served_by}),
         first_failure=next((outcome.text for outcome in outcomes if outcome.status == "failed"), None),
     )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from foretype.bench.targets import PromptUsage, Stream, Target, Unanswered
+from foretype.bench.targets import PromptUsage, ServedBy, Stream, Target, Unanswered
 from foretype.bench.workloads import Ask, Plan
 from foretype.protocol.errors import StartupError
 
@@ -29,6 +29,7 @@ class Outcome:
     status: str = "answered"  # or cancelled, refused, failed
     text: str = ""  # the answer, or the reason for none
     usage: PromptUsage | None = None
+    served_by: str = ""
 
     @property
     def seconds(self) -> float:
@@ -81,6 +82,8 @@ async def _run_clients(stream: Stream, clients: list[list[Ask]], on_done: Callab
                         async for part in parts:
                             if isinstance(part, PromptUsage):
                                 outcome.usage = part
+                            elif isinstance(part, ServedBy):
+                                outcome.served_by = str(part)
                             else:
                                 outcome.first, outcome.text = outcome.first or now(), outcome.text + part
             except TimeoutError:

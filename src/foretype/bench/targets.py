@@ -19,7 +19,16 @@ class PromptUsage(NamedTuple):
     cached: int
 
 
-Stream = Callable[[Ask], AsyncGenerator[str | PromptUsage, None]]
+class ServedBy(NamedTuple):
+    model: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"{self.model} at {self.revision}" if self.revision else self.model
+
+
+Part = str | PromptUsage | ServedBy
+Stream = Callable[[Ask], AsyncGenerator[Part, None]]
 
 _REFUSING_CODES = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED)
 _REFUSING_STATUSES = (429, 503, 504)
@@ -64,7 +73,7 @@ class _Grpc:
         self._target, self._address, self._tls = target, address, tls
         self._clients: dict[str | None, AsyncClient] = {}
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[str | PromptUsage, None]:
+    async def stream(self, ask: Ask) -> AsyncGenerator[Part, None]:
         key = ask.api_key or self._target.api_key
         client = self._clients.get(key) or self._clients.setdefault(key, AsyncClient(self._address, key, self._tls))
         try:
@@ -73,6 +82,7 @@ class _Grpc:
                     yield response.text
                     if response.HasField("usage"):
                         yield PromptUsage(response.usage.prompt_tokens, response.usage.cached_tokens)
+                        yield ServedBy(response.model, response.revision)
         except ForetypeError as error:
             raise Unanswered(str(error), error.code in _REFUSING_CODES) from None
 
@@ -89,7 +99,7 @@ class _OpenAi:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[str | PromptUsage, None]:
+    async def stream(self, ask: Ask) -> AsyncGenerator[Part, None]:
         key = ask.api_key or self._target.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
@@ -107,6 +117,7 @@ class _OpenAi:
                             finished = finished or bool(choice.get("finish_reason"))
                             if choice["text"] or finished:
                                 yield choice["text"]
+                        yield ServedBy(event.get("model") or self._model, event.get("system_fingerprint") or "")
                         usage = event.get("usage") or {}
                         if details := usage.get("prompt_tokens_details"):
                             yield PromptUsage(usage["prompt_tokens"], details.get("cached_tokens", 0))

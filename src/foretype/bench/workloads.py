@@ -20,6 +20,15 @@ _SUFFIX_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
+class EditFacts:
+    """What is known of a replayed edit, to judge its suggestion by."""
+
+    is_keystroke: bool  # it typed one character
+    after_cursor: str  # on its line
+    typed_next: str  # what came to stand between the cursor and that, by the time that the line was left
+
+
+@dataclass(frozen=True)
 class Ask:
     prompt: str
     max_tokens: int
@@ -31,6 +40,7 @@ class Ask:
     suffix: str | None = None
     context_files: Sequence[tuple[str, str]] = ()
     slot: int | None = None  # llama-server's id_slot
+    edit: EditFacts | None = None
 
 
 @dataclass(frozen=True)

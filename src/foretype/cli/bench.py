@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from foretype.bench.trace_times import DateOrder, TimeUnit
-from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings
+from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings, request_fields
 from foretype.cli.options import with_settings
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
@@ -42,6 +42,31 @@ def edits(
     """Editors type, delete and jump about, and send a sliding window. Each waits for its answer."""
     plan = settings.editing().waiting(editors, edits, own_slots)
     settings.run(f"{editors} editors: {settings.describe()}", plan, {"edits": edits})
+
+
+@_command(EditSettings, _RUNNING)
+def compare(
+    settings: EditSettings,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(help="""Request fields to try, such as '{"min_confidence": 0.3}'. Repeat it for several."""),
+    ] = None,
+    editors: Count = 8,
+    edits: Annotated[int, typer.Option(min=1, help="Requests from each editor.")] = 100,
+) -> None:
+    """Which model and settings suit your code? Replay the same edits of --corpus for each target and setting.
+
+    Without --output and --plot, it writes compare.json and compare.png.
+    """
+    from foretype.bench import comparison
+    from foretype.bench.results import Results
+
+    if not (settings.output or settings.plot):
+        settings.output, settings.plot = Path("compare.json"), Path("compare.png")
+    targets = comparison.candidates(settings.targets(), [request_fields("--setting", each) for each in setting or ()])
+    series = comparison.compare(targets, settings.editing().waiting(editors, edits), settings.slo_ms / 1000)
+    title = f"{editors} editors: {settings.describe()}"
+    settings.report(Results(workload=title, options={"edits": edits}, series=series))
 
 
 @_command(SizingSettings, _RUNNING)

@@ -24,6 +24,13 @@ if TYPE_CHECKING:
     from foretype.text.tokenizer import Tokenizer
 
 
+def request_fields(flag: str, text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise StartupError(f"""{flag} must be a JSON object, such as '{{"temperature": 0.1}}'""") from None
+
+
 class StudySettings(Settings):
     model_config = SettingsConfigDict(env_prefix="FORETYPE_BENCH_")
 
@@ -93,10 +100,7 @@ class LoadSettings(StudySettings):
 
         if self.plot:
             require_extra("bench")
-        try:
-            extra = dict(json.loads(self.extra))
-        except (ValueError, TypeError):
-            raise StartupError("""--extra must be a JSON object, such as '{"temperature": 0.1}'""") from None
+        extra = request_fields("--extra", self.extra)
         key = self.api_key.get_secret_value() if self.api_key else None
         pairs = (entry.strip().rpartition("=") for entry in self.target.split(","))
         return [Target(name or url.rpartition("@")[2], url, key, self.served_model, extra) for name, _, url in pairs]
