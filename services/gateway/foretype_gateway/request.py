@@ -86,6 +86,7 @@ class CompletionRequest:
     traceparent: str = ""
     tenant: str = ""  # from its key
     default_min_confidence: float = 0  # its route's, unless the server or its key has one
+    replaces_closers: bool = False  # as in Fit
     prefetches: bool = False  # its plug-in asks what follows a suggestion before that has been accepted
     input_digest: bytes = b""  # of the first input, salted with its owner
     is_repeat: bool = False  # its editor has just sent the same window

@@ -59,6 +59,7 @@ class Fit(Struct, frozen=True, omit_defaults=True):
     before: str = ""  # the line above, and the cursor's line up to the cursor
     rest_of_line: str = ""
     line_below: str = ""  # the next that is not blank
+    replaces_closers: bool = False  # the plug-in hides the brackets and quotes that end the line, and overwrites them
 
 
 class StopConditions(Struct, frozen=True, omit_defaults=True):

@@ -21,12 +21,12 @@ _UNIT = re.compile(rf"""\s+|{_WORD.pattern}|[()\[\]{{}}"'`]|(.)\1*""")  # a run 
 _BELOW = re.compile(r"([^\n]*)(?:\s*\n([^\n]*))?")
 
 
-def fit_at(prefix: str, suffix: str, min_confidence: float) -> Fit:
+def fit_at(prefix: str, suffix: str, min_confidence: float, replaces_closers: bool = False) -> Fit:
     """Takes from the text around a cursor what the rules read."""
     before = "\n".join(prefix[-_MOST_CONTEXT:].split("\n")[-2:])
     lines = _BELOW.match(suffix[:_MOST_CONTEXT])
     assert lines
-    return Fit(min_confidence, before, lines[1].rstrip(), (lines[2] or "").rstrip())
+    return Fit(min_confidence, before, lines[1].rstrip(), (lines[2] or "").rstrip(), replaces_closers)
 
 
 class Trimmer:
@@ -55,6 +55,10 @@ class Trimmer:
         self._closers = {*closed_later, *_unmatched_brackets(fit.line_below.lstrip()[:1])[1]}
         self._missing_closers = max(_unmatched_brackets(typed)[0] - len(closed_later), 0)
         self._depth = 0  # of the brackets that the suggestion itself has opened
+        # Where the plug-in overwrites what closes the line, a suggestion must get as far as closing it again.
+        self._is_in_string = typed.count('"') % 2 == 1
+        may_overwrite = fit.replaces_closers and not fit.rest_of_line
+        self._shortest: int | None = None if may_overwrite and self._is_line_open else 0
 
     def copy(self) -> "Trimmer":
         other = copy(self)
@@ -68,7 +72,11 @@ class Trimmer:
             return self._end
         end = self._line_from if self._may_repeat_line_below() else self._end
         loop = self._loops.possible_start
-        return end if loop is None else min(end, loop)
+        return self._if_long_enough(end if loop is None else min(end, loop))
+
+    @property
+    def _is_line_open(self) -> bool:
+        return bool(self._missing_closers) or self._is_in_string
 
     def feed(self, text: bytes) -> None:
         self._read(self._unread + text, None)
@@ -120,6 +128,9 @@ class Trimmer:
         self._line += word
         self._loops.push(word, self._end)
         self._end = max(end, 0)
+        self._is_in_string &= not (end > 0 and word == '"')
+        if self._shortest is None and not self._is_line_open:
+            self._shortest = self._end
         if end > 0 and (loop := self._loops.start) is not None:
             self._stop_at(loop)
 
@@ -158,8 +169,11 @@ class Trimmer:
 
     def _stop_at(self, end: int) -> None:
         if not self.is_over:
-            self._end = min(end, self._line_from) if self._repeats_line_below() else end
+            self._end = self._if_long_enough(min(end, self._line_from) if self._repeats_line_below() else end)
             self.is_over = True
+
+    def _if_long_enough(self, end: int) -> int:
+        return 0 if self._shortest is None or end < self._shortest else end
 
 
 def _size(text: str) -> int:

@@ -200,6 +200,7 @@ def _tabby_request(body: _CompletionsBody, segments: tabby.Segments) -> Completi
         raise invalid(f"mode {body.mode[:40]!r} is not supported; only standard is")
     request = body.request_for([segments.infill()])
     request.default_min_confidence = tabby.MIN_CONFIDENCE
+    request.replaces_closers = True
     return request
 
 

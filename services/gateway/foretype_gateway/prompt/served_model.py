@@ -108,7 +108,8 @@ class ServedModel:
         fit = None
         if min_confidence := self._min_confidence(given, request, prompt):
             # A ranked list leaves out its unlikely entries, and does not cut them short.
-            fit = fit_at(before, normalize_newlines(suffix), 0 if request.ranked else min_confidence)
+            cut_below = 0 if request.ranked else min_confidence
+            fit = fit_at(before, normalize_newlines(suffix), cut_below, request.replaces_closers)
         return TokenizedInput(
             prompt=prompt,
             tail=tail,
