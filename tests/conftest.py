@@ -57,3 +57,12 @@ def tiny(tmp_path_factory, byte_tokenizer):
     """A random Qwen2 with FIM markers and a chat template. Each token depends on the whole prompt."""
     model = checkpoints.build_model("qwen2", byte_tokenizer, max_position_embeddings=4096)
     return checkpoints.save(tmp_path_factory.mktemp("tiny"), model, byte_tokenizer, torch.bfloat16)
+
+
+@pytest.fixture(scope="session")
+def opinionated(tmp_path_factory, byte_tokenizer):
+    """Like `tiny`, but about as sure of its next token as a real model is."""
+    model = checkpoints.build_model("qwen2", byte_tokenizer, tie_word_embeddings=False)
+    with torch.no_grad():
+        model.lm_head.weight.mul_(4)
+    return checkpoints.save(tmp_path_factory.mktemp("opinionated"), model, byte_tokenizer)

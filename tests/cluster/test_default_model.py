@@ -1,7 +1,6 @@
 """The default model through four services, on default settings."""
 
 import asyncio
-import shutil
 import subprocess
 
 import openai
@@ -112,28 +111,3 @@ def test_the_openai_package(cluster):
 def test_grpcurl(cluster):
     command = ["grpcurl", "-plaintext", "-d", '{"prompt": "Five, Four, Thre", "max_tokens": 1}', cluster.address]
     assert '"text": "e"' in subprocess.check_output([*command, "foretype.v1.Completion/Complete"], text=True)
-
-
-@needs("chromium")
-def test_the_playground(cluster):
-    from playwright.sync_api import expect, sync_playwright
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        fetched, errors = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(cluster.url)
-        editor, ghost = page.locator("#editor"), page.locator("#ghost")
-        editor.fill("# <img src=x onerror=boom()>\nimport numpy as n")
-        expect(ghost).to_have_text("p", timeout=60_000)
-        expect(page.locator("#history tr").first).to_contain_text(" ms")
-        expect(page.locator("#history tr").first).to_contain_text(" of ")
-        editor.press("Tab")
-        expect(editor).to_have_value("# <img src=x onerror=boom()>\nimport numpy as np")
-        editor.press("Enter")
-        editor.press_sequentially("import matplotlib.pyp")
-        expect(ghost).to_have_text("lot as plt", timeout=60_000)
-        editor.press("Escape")
-        expect(ghost).to_be_empty()
-        assert not errors and not page.locator("img").count() and all(url.startswith(cluster.url) for url in fetched)

@@ -96,7 +96,7 @@ async def test_files_and_addresses_are_never_read_on_the_loop(settings, monkeypa
     gateway = Gateway(settings)
     calls = Calls(monkeypatch)
     calls.watch(Path, "stat", only=lambda path: path == settings.api_keys)
-    calls.watch(Path, "read_bytes", only=lambda path: path.name == "playground.html")
+    calls.watch(Path, "read_text", only=lambda path, *_: path.parent.name == "playground")
     calls.watch(os, "listdir", only=lambda *path: path == ("/dev/fd",))
     calls.watch(socket, "create_server")
     calls.watch(prometheus_client, "generate_latest")
@@ -106,7 +106,7 @@ async def test_files_and_addresses_are_never_read_on_the_loop(settings, monkeypa
         await until(lambda: "stat" in calls.seen)
         await gateway.drain()
     assert calls.take() == {
-        name: {"thread"} for name in ("stat", "read_bytes", "listdir", "create_server", "generate_latest")
+        name: {"thread"} for name in ("stat", "read_text", "listdir", "create_server", "generate_latest")
     }
 
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import Priority, SamplingParams, StopConditions
-from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.vocabulary import is_indentation
 from support import checkpoints
-from support.engines import add, answer_of, generate, make_engine, make_request, outputs_of, step
+from support.engines import add, answer_of, generate, make_engine, make_request, outputs_of, step, text_request
 
 cursors = st.integers(60, 9000)
 
@@ -25,9 +24,8 @@ def healed(tiny):
     tokenizer = Tokenizer(Checkpoint(str(tiny)))
 
     def request(cursor, **fields):
-        prompt = text_prompt(tokenizer, checkpoints.source("textwrap")[cursor - 60 : cursor], heal=True)
-        tail = tokenizer.vocabulary.spell(prompt.taken_back)
-        return make_request(prompt.tokens, 4, tail=tail, stem=usual_stem(tokenizer, prompt), **fields)
+        text = checkpoints.source("textwrap")[cursor - 60 : cursor]
+        return text_request(tokenizer, text, **{"stopping": StopConditions(4, room=400)} | fields)
 
     return request
 

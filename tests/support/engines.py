@@ -21,6 +21,7 @@ from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
 from foretype.runner.timing import measure_step_timer
 from foretype.startup.settings import WorkerSettings
+from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.vocabulary import Vocabulary
 from support.runners import CudaLogits, OverlappingRunner
 
@@ -88,6 +89,13 @@ def make_request(prompt, max_tokens=12, **fields):
     return Request(prompt=list(prompt), **defaults | fields)
 
 
+def text_request(tokenizer, text, stopping, **fields):
+    """With its last word healed."""
+    prompt = text_prompt(tokenizer, text, heal=True)
+    tail = tokenizer.vocabulary.spell(prompt.taken_back)
+    return make_request(prompt.tokens, tail=tail, stem=usual_stem(tokenizer, prompt), stopping=stopping, **fields)
+
+
 def add(engine, request):
     sequence = Sequence(request, engine.vocabulary)
     engine.batcher.add(sequence)
@@ -109,12 +117,16 @@ def step(engine, outputs=None):
     return planned
 
 
-def generate(engine, *requests):
+def run_to_end(engine, *requests, outputs=None):
     sequences = [add(engine, request) for request in requests]
     while engine.batcher.sequences or engine.in_flight:
-        step(engine)
+        step(engine, outputs)
     assert engine.pool.in_use == 0
-    return [sequence.tokens[len(sequence.request.prompt) :] for sequence in sequences]
+    return sequences
+
+
+def generate(engine, *requests):
+    return [sequence.tokens[len(sequence.request.prompt) :] for sequence in run_to_end(engine, *requests)]
 
 
 def outputs_of(engine, request):

@@ -5,7 +5,6 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib.resources import files
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -22,6 +21,7 @@ from foretype_gateway.http.model_routes import ModelRoutes
 from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.http.origins import Origins
 from foretype_gateway.http.paths import Route, find_route
+from foretype_gateway.http.playground import Playground
 from foretype_gateway.http.replies import Connection, error_reply, json_reply
 from foretype_gateway.http.reports import read_report, read_tabby_event
 from foretype_gateway.offload import offload_if_large
@@ -48,17 +48,14 @@ _METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("/v1/models", "/props", "/health", "/v1/health", "/metrics", "/"), ("GET", "HEAD")),
     **dict.fromkeys(("/api/tags", "/api/version"), ("GET", "HEAD")),
 }
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
-    "frame-ancestors 'none'"
-)
 
 
 class HttpFrontEnd:
+    _playground: Playground  # from the start on
+
     def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
         self._settings = settings
         self._pipeline = pipeline
-        self._page = b""
         self._origins = Origins(settings)
         self._model_routes = ModelRoutes(settings, pipeline)
         self._listener: asyncio.Server | None = None
@@ -71,7 +68,7 @@ class HttpFrontEnd:
     async def start(self) -> None:
         settings = self._settings
         loop = asyncio.get_running_loop()
-        self._page = await asyncio.to_thread(_read_page)
+        self._playground = await asyncio.to_thread(Playground)
         tls = await asyncio.to_thread(_tls_context, settings)
         await self._runner.setup()
         assert self._runner.server
@@ -116,8 +113,7 @@ class HttpFrontEnd:
         if path == "/metrics":
             return await serve_metrics(http)
         if path == "/":
-            headers = {"Content-Security-Policy": _PAGE_POLICY}
-            return web.Response(body=self._page, content_type="text/html", charset="utf-8", headers=headers)
+            return self._playground.reply()
         if path == "/tokenize":
             return await self._convert(self._model_routes.tokenize, http)
         if path == "/detokenize":
@@ -240,10 +236,6 @@ async def _write_whole(http: web.Request, response: web.Response, last_on_connec
     async with asyncio.timeout(WRITE_TIMEOUT_S):
         await response.prepare(http)
         await response.write_eof()
-
-
-def _read_page() -> bytes:
-    return files(__package__).joinpath("playground.html").read_bytes()
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:

@@ -1,0 +1,128 @@
+"""Ranked lists, against an exhaustive search with transformers."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from foretype.model.checkpoint import Checkpoint
+from foretype.protocol.messages import RankedList, StopConditions
+from foretype.text.tokenizer import Tokenizer
+from support import checkpoints
+from support.devices import DEVICE, GPUS, TRITON
+from support.engines import add, generate, make_engine, make_request, run_to_end, step, text_request
+
+TEXTS = [checkpoints.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 331)]
+# Healing does not let typed indentation grow without limit, and the exhaustive search has no such rule.
+TEXTS = [text for text in TEXTS if not text[-2:].isspace()]
+
+
+@pytest.fixture(scope="module")
+def ask(opinionated):
+    tokenizer = Tokenizer(Checkpoint(str(opinionated)))
+
+    def request(text, max_tokens, count=5, least=0.0):
+        stopping = StopConditions(max_tokens, 400, stops=(b"\n",))
+        return text_request(tokenizer, text, stopping, ranked=RankedList(count, least))
+
+    return request
+
+
+def lists_of(engine, *requests):
+    outputs = []
+    run_to_end(engine, *requests, outputs=outputs)
+    by_attempt = {output.attempt: output.ranked for output in outputs}
+    return [by_attempt[request.attempt] for request in requests]
+
+
+def text_of(vocabulary, request, tokens):
+    return vocabulary.spell(tokens)[len(request.tail) :].partition(b"\n")[0]
+
+
+def exhaustive(oracle, vocabulary, request, least):
+    """Every text that agrees with the tail and is at least this likely, with its likeliest spelling's probability."""
+    tail = request.tail
+
+    def following(path):
+        logits = checkpoints.oracle_logits(oracle, [*request.prompt, *path])[-1]
+        return torch.from_numpy(logits).double().softmax(-1).numpy()
+
+    spellings, stems = [], [((), 1.0)]
+    for stem, probability in stems:
+        rest, row = tail[len(vocabulary.spell(stem)) :], following(stem)
+        spellings += [((*stem, token), probability * row[token]) for token in vocabulary.starting_with(rest)]
+        stems += [((*stem, token), probability * row[token]) for token in vocabulary.starts_of(rest)]
+    total = sum(probability for _, probability in spellings)
+
+    found = {}
+    paths = [(path, share / total, int(len(vocabulary.spell(path)) > len(tail))) for path, share in spellings]
+    for path, probability, count in paths:
+        if probability < least:
+            continue
+        if count == request.stopping.max_tokens or b"\n" in vocabulary.spell(path)[len(tail) :]:
+            text = text_of(vocabulary, request, path)
+            found[text] = max(found.get(text, 0), probability)
+        else:
+            row = probability * following(path)
+            paths += [((*path, token), row[token], count + 1) for token in np.flatnonzero(row >= least)]
+    return sorted(((text, share) for text, share in found.items() if text.strip()), key=lambda pair: -pair[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "max_tokens"), [("cpu", 1), ("cpu", 2), ("cpu", 3), pytest.param("cuda", 2, marks=TRITON)]
+)
+def test_short_lists_are_those_of_an_exhaustive_search(opinionated, ask, kind, max_tokens):
+    device = DEVICE if kind == "cuda" else "cpu"
+    engine = make_engine(opinionated, kind=kind, device=device, precision="exact", max_running=8, step_tokens=32)
+    oracle, vocabulary = checkpoints.load_oracle(opinionated), engine.vocabulary
+    requests = [ask(text, max_tokens) for text in (TEXTS if kind == "cpu" or GPUS else TEXTS[:1])]
+    for request, ranked in zip(requests, lists_of(engine, *requests), strict=True):
+        assert len(ranked) == 5 and all(vocabulary.spell(each.tokens).startswith(request.tail) for each in ranked)
+        expected = exhaustive(oracle, vocabulary, request, ranked[-1].probability / 2)[:5]
+        assert [text_of(vocabulary, request, each.tokens) for each in ranked] == [text for text, _ in expected]
+        assert [each.probability for each in ranked] == pytest.approx([share for _, share in expected], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "options", [{"overlap": True}, {"max_running": 1}, {"blocks": 5}, {"prefix_cache": False}, {"continuous": False}]
+)
+def test_a_list_does_not_depend_on_the_load_and_disturbs_no_neighbour(opinionated, ask, options):
+    alone = make_engine(opinionated)
+    expected = [lists_of(alone, ask(text, 6))[0] for text in TEXTS[:6]]
+    [answer] = generate(alone, make_request([5, 6, 7], 30))
+
+    engine = make_engine(opinionated, **options)
+    neighbour = add(engine, make_request([5, 6, 7], 30))
+    assert lists_of(engine, *(ask(text, 6) for text in TEXTS[:6])) == expected
+    assert list(neighbour.path) == answer
+
+
+def test_the_paths_share_the_prompt_and_run_together(opinionated, ask):
+    engine = make_engine(opinionated, step_tokens=256)
+    request = ask(checkpoints.source("textwrap")[500:900] + " alpha", 6)
+    lists_of(engine, request)
+    assert engine.counters["prompt_tokens_computed"] == len(request.prompt) > 100
+    assert engine.counters["largest_batch"] >= 5 and engine.counters["steps"] <= 12
+
+
+def test_unlikely_entries_are_left_out(opinionated, ask):
+    engine = make_engine(opinionated)
+    [whole] = lists_of(engine, ask(TEXTS[0], 2))
+    between = math.sqrt(whole[1].probability * whole[2].probability)
+    assert [[each.tokens for each in ranked] for ranked in lists_of(engine, ask(TEXTS[0], 2, least=between))] == [
+        [each.tokens for each in whole[:2]]
+    ]
+    assert lists_of(engine, ask(TEXTS[0], 8, least=1.0)) == [[]]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_search_that_is_cancelled_frees_its_branches(opinionated, ask, overlap):
+    engine = make_engine(opinionated, overlap=overlap)
+    sequence = add(engine, ask(TEXTS[0], 8))
+    while not any(branch.table for branch in sequence.branches):
+        step(engine)
+        engine.batcher.admit()
+    engine.batcher.remove(sequence)
+    assert engine.pool.in_use == 0
+    assert generate(engine, *(make_request([5, number]) for number in range(16)))
