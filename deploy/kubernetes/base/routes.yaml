@@ -29,6 +29,7 @@ spec:
         - path: {type: Exact, value: /completion}
         - path: {type: Exact, value: /completions}
         - path: {type: Exact, value: /infill}
+        - path: {type: Exact, value: /api/generate}
       backendRefs: [{name: gateway, port: 8000}]
       timeouts: {request: 600s}  # 120 s in the queue, and then 2,048 tokens at 5 a second
     - matches:
@@ -38,6 +39,9 @@ spec:
         - path: {type: Exact, value: /tokenize}
         - path: {type: Exact, value: /detokenize}
         - path: {type: PathPrefix, value: /models}
+        - path: {type: Exact, value: /api/show}
+        - path: {type: Exact, value: /api/tags}
+        - path: {type: Exact, value: /api/version}
       backendRefs: [{name: gateway, port: 8000}]
       timeouts: {request: 60s}  # a body may take 30 s to arrive
 ---
