@@ -13,7 +13,8 @@ from support.programs import needs
 pytestmark = needs("chromium")
 
 KEY = "page-key"
-RECITED = " alpha beta gamma\n delta omega"  # the parrot's answer to its middle marker, and to nothing else
+RECITED = " alpha beta gamma\n delta omega"
+CUES = ("<|fim_middle|>", "x =", "x = [")  # the parrot recites after the last token of each
 PHONE = {"width": 375, "height": 667}
 COMPLETIONS = "**/v1/completions"
 
@@ -22,8 +23,9 @@ COMPLETIONS = "**/v1/completions"
 def cluster(tmp_path_factory, byte_tokenizer):
     folder = tmp_path_factory.mktemp("playground")
     (folder / "keys.toml").write_text(f'[[key]]\ntenant = "page"\nsecret = "{KEY}"\n')
-    script = byte_tokenizer.encode(f"<|fim_middle|>{RECITED}<|endoftext|>").ids
-    parrot = checkpoints.save_parrot(folder / "parrot", byte_tokenizer, [script])
+    recited = byte_tokenizer.encode(f"{RECITED}<|endoftext|>").ids
+    scripts = [[byte_tokenizer.encode(cue).ids[-1], *recited] for cue in CUES]
+    parrot = checkpoints.save_parrot(folder / "parrot", byte_tokenizer, scripts)
     models = f"{checkpoints.SMOL},parrot={parrot}"
     with running_cluster(model=models, api_keys=folder / "keys.toml", prefill=0) as cluster:
         cluster.use_key(KEY)
@@ -106,7 +108,7 @@ def visit(stranger):
 
 @pytest.fixture
 def parrot(visit):
-    visit["healing"].uncheck()  # so that the prompt ends with the marker
+    visit["healing"].uncheck()  # so that the prompt ends with its cue
     visit["model"].select_option("parrot")
     visit.write("x =")
     visit.shows(RECITED)
@@ -165,14 +167,14 @@ def test_a_click_lands_on_the_character_under_it(parrot):
 
 
 def test_a_model_with_markers_gets_the_suffix_and_models_can_be_switched(parrot):
-    parrot.write("import numpy as n", "\nend")
+    parrot.write("import os\n", "\nend")  # only at the start of a line does the prompt end with the marker
     parrot.shows(RECITED)
     assert parrot.ghost.get_attribute("class") == "boxed"  # or its second line would be drawn over "end"
     parrot.ghost.click()
-    expect(parrot.editor).to_have_value(f"import numpy as n{RECITED}\nend")
-    parrot.write("import numpy as n")
+    expect(parrot.editor).to_have_value(f"import os\n{RECITED}\nend")
+    parrot.write("import numpy as")
     parrot["model"].select_option(checkpoints.SMOL)
-    expect(parrot.ghost).to_have_text(re.compile(r"^p\b"))
+    expect(parrot.ghost).to_have_text(re.compile(r"^ np\b"))
 
 
 def test_the_confidence_control(visit):
@@ -220,7 +222,7 @@ def test_tab_indents_and_the_keyboard_can_leave(parrot):
 @pytest.mark.parametrize("after", ["", ")"])
 def test_the_cursor_and_the_suggestion_stay_in_view(parrot, after):
     parrot.page.set_viewport_size(PHONE)
-    parrot.write("\n" * 40 + "x = " + "1" * 34, after)
+    parrot.write("\n" * 40 + "x" * 36 + " =", after)
     expect(parrot.ghost).to_contain_text("alpha")
     assert parrot.is_in_view("ghost")
     for key in ("Tab", "Enter"):
@@ -276,15 +278,15 @@ def test_the_search_box_ranks_completions(visit, cluster):
     expect(rows).to_have_count(0)
 
 
-def test_the_history_scrolls_and_shows_large_figures_whole(parrot):
-    parrot.page.set_viewport_size(PHONE)
+def test_the_history_scrolls_and_shows_large_figures_whole(visit):
+    visit.page.set_viewport_size(PHONE)
     for number in range(10):
-        parrot.write("x = 1\n" * 300 + f"y{number} =")
-    cached = parrot.page.locator("#history td").nth(2)
+        visit.write("x = 1\n" * 300 + f"y{number} =")
+    cached = visit.page.locator("#history td").nth(2)
     expect(cached).to_have_text(re.compile(r"^\d,\d{3} of \d,\d{3}$"))
-    assert all(each.evaluate("e => e.scrollWidth <= e.clientWidth") for each in (cached, parrot["history-scroller"]))
-    parrot["history-scroller"].press("End")
-    parrot.wait(lambda: parrot["history-scroller"].evaluate("e => e.scrollTop > 0"))
+    assert all(each.evaluate("e => e.scrollWidth <= e.clientWidth") for each in (cached, visit["history-scroller"]))
+    visit["history-scroller"].press("End")
+    visit.wait(lambda: visit["history-scroller"].evaluate("e => e.scrollTop > 0"))
 
 
 def test_a_request_under_way_shows_and_escape_cancels_it(parrot):
@@ -314,9 +316,9 @@ def test_errors_are_in_plain_words_and_on_a_phones_screen(parrot):
         "(HTTP 200)": lambda route: route.fulfill(content_type="text/html", body="<html>Sign in"),
         "The server says: prompt is missing": lambda route: route.continue_(post_data="{}"),
     }
-    for message, failure in failures.items():
+    for number, (message, failure) in enumerate(failures.items()):
         parrot.page.route(COMPLETIONS, failure, times=1)
-        parrot.type("1")
+        parrot.editor.fill(f"x{number} =")
         expect(parrot.error).to_contain_text(message)
         for name in ("error", "hint", "keys"):
             expect(parrot[name]).to_be_in_viewport(ratio=0.99)

@@ -15,7 +15,8 @@ from support.engines import add, generate, make_engine, make_request, run_to_end
 
 TEXTS = [checkpoints.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 331)]
 # Healing does not let typed indentation grow without limit, and the exhaustive search has no such rule.
-TEXTS = [text for text in TEXTS if not text[-2:].isspace()]
+# A long run of dashes has more spellings of about equal probability than the beam is wide, so its list is not exact.
+TEXTS = [text for text in TEXTS if not text[-2:].isspace() and not text.endswith("-" * 20)]
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +49,15 @@ def exhaustive(oracle, vocabulary, request, least):
         logits = checkpoints.oracle_logits(oracle, [*request.prompt, *path])[-1]
         return torch.from_numpy(logits).double().softmax(-1).numpy()
 
-    spellings, stems = [], [((), 1.0)]
-    for stem, probability in stems:
+    spellings, stems, total = [], [((), 1.0)], 0
+    # A long tail has too many spellings to try, so stop once all that is left could not move a probability.
+    while sum(probability for _, probability in stems) > total * min(least, 1e-3):
+        stems.sort(key=lambda pair: pair[1])
+        stem, probability = stems.pop()
         rest, row = tail[len(vocabulary.spell(stem)) :], following(stem)
         spellings += [((*stem, token), probability * row[token]) for token in vocabulary.starting_with(rest)]
         stems += [((*stem, token), probability * row[token]) for token in vocabulary.starts_of(rest)]
-    total = sum(probability for _, probability in spellings)
+        total = sum(probability for _, probability in spellings)
 
     found = {}
     paths = [(path, share / total, int(len(vocabulary.spell(path)) > len(tail))) for path, share in spellings]

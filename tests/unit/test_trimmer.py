@@ -43,6 +43,8 @@ def in_bytes(text):
         ("print(len(items▮)", "))", ")"),
         ("print(▮)", "len(items))", "len(items)"),
         ("return json.load(▮file)", "file)", ""),
+        ("return json.lo▮file)", "ad(file)", "ad("),
+        ("f(▮a)", "g(a), a)", "g(a),"),
         ("return json.l▮ad(file)", "oad(file)", "o"),
         ("f(▮, b)", "g(a, c), b)", "g(a, c)"),
         ("f(a▮, b)", ")", ""),

@@ -54,6 +54,7 @@ class Trimmer:
         _, closed_later = _unmatched_brackets(fit.rest_of_line)
         self._closers = {*closed_later, *_unmatched_brackets(fit.line_below.lstrip()[:1])[1]}
         self._missing_closers = max(_unmatched_brackets(typed)[0] - len(closed_later), 0)
+        self._missing_openers = max(len(closed_later) - _unmatched_brackets(typed)[0], 0)
         self._depth = 0  # of the brackets that the suggestion itself has opened
         # Where the plug-in overwrites what closes the line, a suggestion must get as far as closing it again.
         self._is_in_string = typed.count('"') % 2 == 1
@@ -148,7 +149,9 @@ class Trimmer:
     def _repeats_rest_of_line(self, word: str) -> bool:
         """It also keeps count of the brackets."""
         if word not in _CLOSERS:
-            repeats = word == self._next_unit and not self._depth
+            # A word inside the suggestion's own brackets is new, unless the rest of the line closes those brackets.
+            deepest = self._missing_openers if _WORD.match(word) else 0
+            repeats = word == self._next_unit and self._depth <= deepest
             self._depth += word in _OPENERS
             return repeats
         if self._depth:
