@@ -67,6 +67,8 @@ def complete(
         suffix=suffix, model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop or []
     )
     options |= Options(min_confidence=min_confidence, ranked=ranked is not None, n=ranked)
+    if ranked and not stop:
+        options["stop"] = "\n"  # so that each entry is one line
     with Client(address, api_key, tls_ca.read_bytes() if tls_ca else tls) as client:
         print_completion(client, address, text, options)
 

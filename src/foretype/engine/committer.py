@@ -17,6 +17,7 @@ from foretype.text.transcript import FinishReason
 from foretype.text.vocabulary import Vocabulary
 
 NamedSamples = dict[str, int]  # one row's, each by its number in the step
+_NO_TOKEN = -1
 
 
 class Committer:
@@ -181,7 +182,9 @@ class Committer:
     def _review_draft(self, part: Part, new: list[int]) -> None:
         sequence = part.sequence
         if sequence.proposal is not NOTHING:
-            self._budget.learn(sequence.proposal, new)
+            # No row is needed after a token that is too unlikely, so drafting even the right one was a miss.
+            was_cut = sequence.transcript.finish and sequence.request.stopping.min_confidence
+            self._budget.learn(sequence.proposal, [*new[:-1], _NO_TOKEN] if was_cut else new)
             sequence.proposal = NOTHING
         if part.draft:
             self._counters["drafted_tokens"] += len(part.draft)

@@ -20,7 +20,7 @@ class SearchBox {
     const prompt = this.#field.value;
     this.#close();
     if (!prompt.trim()) return;
-    const reply = await this.#asker.ask({ prompt, n: 5, ranked: true, stop: ["\n"], max_tokens: 4 }, "No suggestion");
+    const reply = await this.#asker.ask({ prompt, n: 5, ranked: true, stop: ["\n"], max_tokens: 2 }, "No suggestion");
     const choices = reply?.choices.filter((choice) => choice.text);
     if (!choices?.length) return;
     this.#list = { id: reply.id, choices };
