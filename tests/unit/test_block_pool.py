@@ -61,6 +61,12 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool.release(table, max(table.length - answered, 0), expendable_from)
         assert self.pool.cached_length(table.scope, computed) == len(computed)
 
+    @rule(tenant=st.sampled_from("ab"), prompt=texts)
+    def drop_answers(self, tenant, prompt):
+        cached, in_use = self.pool.cached_length(tenant, prompt), self.pool.in_use
+        self.pool.drop_answers(tenant, prompt)
+        assert (self.pool.cached_length(tenant, prompt), self.pool.in_use) == (cached, in_use)
+
     @invariant()
     def every_holder_reads_its_own_kv(self):
         for table, tokens in self.holders:

@@ -47,6 +47,8 @@ class Batcher:
         del self.sequences[sequence.request.attempt]
         for each in (sequence, *sequence.branches):
             self._release(each)
+        if sequence.search:  # it has left a block for each path, which would push other prompts out of the cache
+            self._pool.drop_answers(sequence.request.cache_scope, sequence.request.prompt)
 
     def set_aside(self, sequence: Sequence) -> None:
         """A sequence of a search has had its step. The next round's branches will find its KV in the cache."""
@@ -138,7 +140,7 @@ class Batcher:
             reusable = []
         elif sequence.offered_tokens:  # a hand-off brings whole blocks
             reusable = reusable[: self._pool.cached_length(scope, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
-        table = self._pool.acquire(scope, reusable, len(sequence.tokens))
+        table = self._pool.acquire(scope, reusable, len(sequence.tokens), len(sequence.request.prompt))
         if table is None:
             return False
         sequence.table, sequence.computed = table, table.length

@@ -13,6 +13,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 
 from foretype.kv import BLOCK_TOKENS, blocks_for, common_length
 
@@ -73,10 +74,12 @@ class BlockPool:
         full, _, extra = self._match(scope, tokens)
         return len(full) * BLOCK_TOKENS + extra
 
-    def acquire(self, scope: str, reusable: Sequence[int], capacity: int) -> BlockTable | None:
+    def acquire(
+        self, scope: str, reusable: Sequence[int], capacity: int, prompt_length: int | None = None
+    ) -> BlockTable | None:
         """A table with room for `capacity` tokens, which starts with as much of `reusable` as is cached.
 
-        None, with nothing changed, if the pool lacks the room.
+        None, with nothing changed, if the pool lacks the room. `prompt_length` is as in `release`.
         """
         if len(self._roots) > 2 * self.size:  # clients choose their salts, so there is no end of scopes
             self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
@@ -91,7 +94,7 @@ class BlockPool:
         if partial and not (partial.holders or partial.children) and extra >= partial.asked - 1:
             self._hold(partial)
             table.held.append(partial)
-            partial.asked = extra
+            partial.asked = extra if prompt_length is None else min(extra, max(prompt_length - table.length, 0))
             self.commit(table, reusable, table.length + extra)
         elif partial and (spare or partial.holders):
             self._hold(partial)
@@ -146,6 +149,22 @@ class BlockPool:
             if expendable_from is not None and len(table.held) >= expendable_from:
                 self._mark_expendable(block)
         table.length = 0
+
+    def drop_answers(self, scope: str, prompt: Sequence[int]) -> None:
+        """Frees the blocks that nobody holds and that only add answers to this prompt. The prompt stays cached."""
+        full, _, _ = self._match(scope, prompt)
+        rest = tuple(prompt[len(full) * BLOCK_TOKENS :])
+        siblings = full[-1].children if full else self._roots.get(scope, [])
+        from_rest = islice(siblings, bisect_left(siblings, (rest, -1), key=_order), None)
+        continuing = takewhile(lambda block: block.tokens[: len(rest)] == rest, from_rest)
+        answers = [block for block in continuing if not block.holders and block.asked <= len(rest)]
+        for block in answers[1:] if rest else answers:
+            self._evict_with_children(block)
+
+    def _evict_with_children(self, block: _Block) -> None:
+        while block.children:
+            self._evict_with_children(block.children[-1])
+        self._evict(block)
 
     def _mark_expendable(self, block: _Block) -> None:
         if block.id in self._unheld and all(child.id in self._expendable for child in block.children):
