@@ -4,13 +4,8 @@ import itertools
 from collections import defaultdict
 
 from foretype.broker.queues import QueueEntry
-from foretype.protocol.messages import (
-    MemberStatus,
-    Microbatch,
-    Placed,
-    Progress,
-    Role,
-)
+from foretype.protocol.messages import Microbatch, Placed, Progress, Role
+from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry

@@ -11,7 +11,8 @@ from foretype.engine.step import Step, urgency_of
 from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.protocol.messages import Assignment, MemberStatus, Message, Offer, Release, Role
+from foretype.protocol.messages import Assignment, Message, Offer, Release, Role
+from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import Acceptance, Outcome, Report, Role, total_acceptance
+from foretype.protocol.messages import Outcome, Report, Role
+from foretype.protocol.status import Acceptance, total_acceptance
 from foretype_gateway import metrics
 from foretype_gateway.request import MAX_CHOICES
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from foretype.protocol.messages import Recent
+from foretype.protocol.status import Recent
 from foretype.telemetry.metrics import SECONDS
 
 _RECENT_S = 10.0

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import MemberStatus, Request, Role
+from foretype.protocol.messages import Request, Role
+from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog
 from foretype_scheduler.estimates import AnswerLengths

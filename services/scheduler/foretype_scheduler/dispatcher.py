@@ -14,7 +14,6 @@ from foretype.protocol.messages import (
     Adopt,
     Assignment,
     Cancel,
-    MemberStatus,
     Message,
     Microbatch,
     Placed,
@@ -26,6 +25,7 @@ from foretype.protocol.messages import (
     Supersede,
     Superseded,
 )
+from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import admission

@@ -6,7 +6,8 @@ from itertools import islice
 
 from sortedcontainers import SortedList
 
-from foretype.protocol.messages import MemberStatus, Priority, Role
+from foretype.protocol.messages import Priority, Role
+from foretype.protocol.status import MemberStatus
 from foretype.protocol.step_timer import StepTimer
 from foretype_scheduler.prefixes import PrefixIndex
 from foretype_scheduler.scheduled_request import ScheduledRequest

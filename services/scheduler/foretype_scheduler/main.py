@@ -6,7 +6,8 @@ import logging
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster, Lapsed
 from foretype.broker.queues import QueueConsumer, QueueEntry
-from foretype.protocol.messages import MemberStatus, Message, Request, Role
+from foretype.protocol.messages import Message, Request, Role
+from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings
 from foretype.telemetry.metrics import Monitor

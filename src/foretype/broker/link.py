@@ -31,7 +31,8 @@ from foretype.broker.membership import Cluster, Lapsed, Membership
 from foretype.broker.scripts import ScriptRunner
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import MemberStatus, Message, Role
+from foretype.protocol.messages import Message, Role
+from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ import msgspec
 
 from foretype.broker import keys
 from foretype.broker.scripts import ScriptRunner
-from foretype.protocol.messages import MemberStatus, Role
+from foretype.protocol.messages import Role
+from foretype.protocol.status import MemberStatus
 
 log = logging.getLogger(__name__)
 

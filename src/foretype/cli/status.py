@@ -21,7 +21,8 @@ from rich.text import Text
 from foretype.broker import keys
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import MemberStatus, Role, total_acceptance
+from foretype.protocol.messages import Role
+from foretype.protocol.status import MemberStatus, total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 

@@ -1,8 +1,5 @@
 """Everything that services say to each other. Times are seconds on Redis's clock, which all of them share."""
 
-import os
-import socket
-from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 
 import msgspec
@@ -322,79 +319,6 @@ class Tokens(Message):
 
     worker: str
     outputs: list[Output]
-
-
-class Recent(Struct):
-    """A gateway's answers of the last seconds."""
-
-    requests_per_s: float
-    first_token_p50_ms: float
-    total_p50_ms: float
-    total_p95_ms: float
-
-
-class Acceptance(Struct, array_like=True):
-    """A gateway's counts of suggestions since its start."""
-
-    model: str
-    revision: str
-    tenant: str
-    source: str  # "reported" or "inferred"
-    shown: int = 0
-    accepted: int = 0
-    dismissed: int = 0
-    characters: int = 0  # accepted
-
-
-def total_acceptance(rows: Iterable[Acceptance]) -> list[Acceptance]:
-    """Adds up the rows that have the same labels."""
-    totals: dict[tuple[str, str, str, str], Acceptance] = {}
-    for row in rows:
-        labels = row.model, row.revision, row.tenant, row.source
-        total = totals.setdefault(labels, Acceptance(*labels))
-        total.shown += row.shown
-        total.accepted += row.accepted
-        total.dismissed += row.dismissed
-        total.characters += row.characters
-    return list(totals.values())
-
-
-class MemberStatus(Struct, kw_only=True):
-    """What a process says of itself in every heartbeat."""
-
-    role: Role
-    host: str = field(default_factory=socket.gethostname)
-    pid: int = field(default_factory=os.getpid)
-    draining: bool = False
-    metrics: str = ""  # the address of its /metrics
-    recent: Recent | None = None
-    acceptance: list[Acceptance] = field(default_factory=list)
-    keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
-    needs_prefill: bool = False  # a scheduler that sends everything through prefill
-    # The rest describes a worker.
-    model: str = ""
-    revision: str = ""
-    tokenizer: str = ""
-    backend: str = ""
-    context: int = 0
-    max_running: int = 0
-    step_tokens: int = 0
-    step_s: float = 0.0  # a step of one token
-    token_s: float = 0.0  # each token of a large step
-    running: int = 0
-    waiting: int = 0
-    kv_blocks: int = 0
-    kv_blocks_in_use: int = 0
-    kv_blocks_cached: int = 0
-    usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
-    recycles_kv: bool = False  # a prefill worker that would rather overwrite what it has handed off than take memory
-    transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
-    counters: dict[str, int] = field(default_factory=dict)
-
-    def can_hand_off_to(self, other: "MemberStatus") -> bool:
-        """As far as their settings tell. The network, or a wrong cluster secret, may still prevent it."""
-        is_alike = self.model == other.model and self.revision == other.revision
-        return is_alike and any(name in other.usable_transports for name in self.usable_transports)
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -12,7 +12,8 @@ from foretype.engine.sequence import Sequence, State
 from foretype.engine.step import Step
 from foretype.handoff.config import cluster_secret, make_handoff_config
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import Assignment, Cancel, MemberStatus, Message, Microbatch, Request, Role
+from foretype.protocol.messages import Assignment, Cancel, Message, Microbatch, Request, Role
+from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.network import address_towards
 from foretype.startup.service import until

@@ -4,7 +4,8 @@ import asyncio
 
 from foretype.broker.link import BEAT_S, Link
 from foretype.broker.membership import Cluster
-from foretype.protocol.messages import EditorFound, FindEditor, MemberStatus, Message, Report, Role
+from foretype.protocol.messages import EditorFound, FindEditor, Message, Report, Role
+from foretype.protocol.status import MemberStatus
 from foretype.startup.network import join_address
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway import metrics

@@ -9,7 +9,6 @@ from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
 from foretype.protocol.messages import (
-    MemberStatus,
     Message,
     Microbatch,
     Offer,
@@ -23,6 +22,7 @@ from foretype.protocol.messages import (
     StopConditions,
     Tokens,
 )
+from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 
 REVISION = "simulated"
