@@ -117,12 +117,12 @@ class _OpenAi:
                             finished = finished or bool(choice.get("finish_reason"))
                             if choice["text"] or finished:
                                 yield choice["text"]
-                        yield ServedBy(event.get("model") or self._model, event.get("system_fingerprint") or "")
                         usage = event.get("usage") or {}
                         if details := usage.get("prompt_tokens_details"):
                             yield PromptUsage(usage["prompt_tokens"], details.get("cached_tokens", 0))
                 if not finished:
                     raise Unanswered("the stream ended without a finish reason")
+                yield ServedBy(event.get("model") or self._model, event.get("system_fingerprint") or "")
         except (aiohttp.ClientError, ValueError, LookupError) as error:
             raise Unanswered(f"{type(error).__name__}: {error}") from None
 

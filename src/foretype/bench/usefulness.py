@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from foretype.bench.results import Estimate
+from foretype.bench.results import Estimate, percentile_ms
 from foretype.bench.runner import Outcome
 from foretype.bench.workloads import Plan
 
@@ -76,8 +76,8 @@ def _figures(blocks: Sequence[Tally]) -> Figures:
         "right": share("right", "shown"),
         "saved": share("saved", "typed"),
         "mean_ms": 1000 * sum(seconds) / len(seconds),
-        "p50_ms": 1000 * seconds[len(seconds) // 2],
-        "p95_ms": 1000 * seconds[int(0.95 * len(seconds))],
+        "p50_ms": percentile_ms(seconds, 0.5) or math.nan,
+        "p95_ms": percentile_ms(seconds, 0.95) or math.nan,
     }
 
 

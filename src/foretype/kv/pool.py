@@ -158,13 +158,11 @@ class BlockPool:
         from_rest = islice(siblings, bisect_left(siblings, (rest, -1), key=_order), None)
         continuing = takewhile(lambda block: block.tokens[: len(rest)] == rest, from_rest)
         answers = [block for block in continuing if not block.holders and block.asked <= len(rest)]
-        for block in answers[1:] if rest else answers:
-            self._evict_with_children(block)
-
-    def _evict_with_children(self, block: _Block) -> None:
-        while block.children:
-            self._evict_with_children(block.children[-1])
-        self._evict(block)
+        dropped = answers[1:] if rest else answers
+        for block in dropped:
+            dropped += block.children
+        for block in reversed(dropped):  # children before their parents
+            self._evict(block)
 
     def _mark_expendable(self, block: _Block) -> None:
         if block.id in self._unheld and all(child.id in self._expendable for child in block.children):

@@ -51,10 +51,11 @@ class Trimmer:
         first = _UNIT.match(fit.rest_of_line.lstrip())
         self._next_unit = first[0] if first else ""
         self._is_inside_word = bool(_WORD.match(typed[-1:]) and _WORD.match(fit.rest_of_line))
+        left_open, _ = _unmatched_brackets(typed)
         _, closed_later = _unmatched_brackets(fit.rest_of_line)
         self._closers = {*closed_later, *_unmatched_brackets(fit.line_below.lstrip()[:1])[1]}
-        self._missing_closers = max(_unmatched_brackets(typed)[0] - len(closed_later), 0)
-        self._missing_openers = max(len(closed_later) - _unmatched_brackets(typed)[0], 0)
+        self._missing_closers = max(left_open - len(closed_later), 0)
+        self._missing_openers = max(len(closed_later) - left_open, 0)
         self._depth = 0  # of the brackets that the suggestion itself has opened
         # Where the plug-in overwrites what closes the line, a suggestion must get as far as closing it again.
         self._is_in_string = typed.count('"') % 2 == 1
