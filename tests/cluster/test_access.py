@@ -155,10 +155,16 @@ def test_keys_reload_and_a_broken_file_changes_nothing(cluster, keys_file):
     assert cluster.post("x", "green-key", max_tokens=1).status == 200
     eventually(lambda: all(status.keys_problem for status in cluster.statuses("gateway")))
     assert "earlier keys" in foretype("status", "--redis-url", cluster.settings.redis_url).stdout
-    assert cluster.metric("foretype_keys_stale") == 1 and "not valid TOML" in foretype("check-keys", keys_file).stderr
+    assert (
+        cluster.metric("foretype_keys_stale") == 1
+        and "not valid TOML" in foretype("keys", "check", "--api-keys", keys_file).stderr
+    )
     keys_file.write_text(KEYS)
     eventually(lambda: cluster.post("x", "blue-key", max_tokens=1).status == 200)
-    assert cluster.metric("foretype_keys_stale") == 0 and "Keys: 6" in foretype("check-keys", keys_file).stdout
+    assert (
+        cluster.metric("foretype_keys_stale") == 0
+        and "Keys: 6" in foretype("keys", "check", "--api-keys", keys_file).stdout
+    )
 
 
 def test_a_reader_that_stalls_holds_up_nobody(cluster):

@@ -2,10 +2,8 @@
 
 import re
 import signal
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 import redis
@@ -16,6 +14,7 @@ from support.cluster import eventually, running_cluster
 from support.deployment import ROOT
 from support.engines import make_engine
 from support.programs import foretype, needs
+from support.relay import relay_to
 from support.streams import Stream, leader, slow_cluster
 
 QUEUE = "foretype:queue:tiny:interactive"
@@ -59,7 +58,7 @@ def test_a_deleted_key_loses_no_request(cluster, engine, client, pattern):
 
 
 @pytest.mark.parametrize("stream", ["queue", "inbox"])
-def test_unread_entries_that_are_trimmed_are_sent_again(cluster, engine, client, stream):
+def test_trimmed_unread_entries_end_by_name_in_a_queue_and_are_sent_again_in_an_inbox(cluster, engine, client, stream):
     [worker] = cluster.stack.children("decode-worker")
     reader, key = (leader(cluster), QUEUE) if stream == "queue" else (worker, client.keys("foretype:inbox:decode-*")[0])
     with ThreadPoolExecutor() as pool:
@@ -70,6 +69,9 @@ def test_unread_entries_that_are_trimmed_are_sent_again(cluster, engine, client,
                 answers.append(pool.submit(Stream(cluster.client, engine, 5, 5).assert_undisturbed))
                 eventually(lambda count=count: client.xlen(key) >= count)
             client.xtrim(key, 0, approximate=False)
+            if stream == "queue":
+                assert [answer.exception(60).reason for answer in answers] == ["cancelled_by_operator"] * 3
+                return
         finally:
             reader.signal(signal.SIGCONT)
         for answer in answers:
@@ -127,28 +129,6 @@ def test_a_full_redis_refuses_new_work_and_finishes_what_is_running(cluster, eng
     assert cluster.stack.snapshot().cluster.members.keys() == members
 
 
-@contextmanager
-def moving_address(ports):
-    """Leads new connections to ports[0], as a name in DNS would, and leaves open ones where they are."""
-
-    def pump(source, target):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                target.sendall(data)
-        source.close(), target.close()
-
-    def accept(listener):
-        with suppress(OSError):
-            while True:
-                pair = listener.accept()[0], socket.create_connection(("127.0.0.1", ports[0]))
-                for source, target in (pair, pair[::-1]):
-                    threading.Thread(target=pump, args=(source, target), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, args=(listener,), daemon=True).start()
-        yield listener.getsockname()[1]
-
-
 def is_up(port):
     with redis.Redis.from_url(f"redis://127.0.0.1:{port}") as client, suppress(redis.ConnectionError):
         return client.ping()
@@ -165,8 +145,8 @@ def start_redis(group, *options, program=None):
 def test_services_follow_the_address_when_the_old_primary_becomes_a_replica(tiny):
     with running_cluster(own_redis=True, start=False, model=f"tiny={tiny}", prefill=0) as cluster:
         ports = [start_redis(cluster.stack.group) for _ in range(2)]
-        with moving_address(ports) as port:
-            cluster.settings.redis_url = f"redis://127.0.0.1:{port}"
+        with relay_to(ports) as relay:
+            cluster.settings.redis_url = f"redis://127.0.0.1:{relay.port}"
             cluster.stack.start_services()
             cluster.wait_until_ready()
             old = ports.pop(0)

@@ -42,6 +42,7 @@ def test_each_precision_hands_off_to_its_own_kind(tiny):
         assert ask(0) == next(expected(0))
         assert (cluster.counter("prefill", "prefilled"), cluster.counter("decode", "handoffs_failed")) == (0, 0)
         assert shown_status(cluster).count("gets no work") == 2
+        assert "--transport allows gloo" in shown_status(cluster)
 
         cluster.stack.spawn("prefill-worker")
         cluster.stack.spawn("decode-worker", precision="exact")
@@ -51,7 +52,7 @@ def test_each_precision_hands_off_to_its_own_kind(tiny):
         assert counts == [24, 0] and all(status.counters.get("handoffs") for status in cluster.statuses("decode"))
         shown = shown_status(cluster)
         assert shown.count("gets no work") == 1
-        assert all(f"tiny at {status.revision}:" in shown for status in cluster.statuses("decode"))
+        assert all(f"tiny at {status.revision} Worker" in shown for status in cluster.statuses("decode"))
 
 
 def test_an_answer_that_has_begun_does_not_go_on_in_another_precision(tiny):

@@ -48,6 +48,7 @@ def cluster(tiny, collector):
 def test_one_trace_and_one_id_follow_a_request_through_all_four_services(cluster, collector):
     trace_id, clients_span = "ab" * 16, "cd" * 8
     body, headers = {"prompt": PROMPT, "ignore_eos": True}, {"traceparent": f"00-{trace_id}-{clients_span}-01"}
+    headers["X-Request-Id"] = "the-clients-own"
     request_id = cluster.request("/v1/completions", body, headers=headers).headers["X-Request-Id"]
 
     def traced():
@@ -56,7 +57,7 @@ def test_one_trace_and_one_id_follow_a_request_through_all_four_services(cluster
     eventually(lambda: len(traced()) == 5)
     stages = traced()
     root = stages.pop(("foretype-gateway", "complete"))
-    assert root.parent_span_id.hex() == clients_span and request_id in str(root)
+    assert root.parent_span_id.hex() == clients_span and request_id in str(root) and "the-clients-own" in str(root)
     assert stages.keys() == {
         ("foretype-scheduler", "queue"),
         ("foretype-prefill", "prefill"),

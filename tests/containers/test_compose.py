@@ -30,13 +30,17 @@ def test_it_serves_the_default_model_and_the_docs_commands_work(project):
 
     manual = (ROOT / "docs/queues.md").read_text()
     [queue] = re.findall(r"^QUEUE=(\S+)", manual, re.MULTILINE)
-    commands = re.findall(r"redis-cli (?:-p 6380 )?([-A-Z].*)", manual[manual.index("QUEUE=") : manual.rindex("```")])
-    scanned, length, groups, members, entries = (
+    commands = re.findall(r"^redis-cli -p 6380 (.*)", manual, re.MULTILINE)
+    scanned, length, groups, members = (
         project.run("exec", "redis", "redis-cli", "-e", *shlex.split(each.replace("$QUEUE", queue)))
         for each in commands
     )
-    assert queue in scanned.split() and length.strip() == "0" and "scheduler-" in groups and not entries.strip()
+    assert queue in scanned.split() and length.strip() == "0" and "scheduler-" in groups
     assert len(members.splitlines()) == len(SERVICES)
+    assert "No request is open" in project.run("exec", "gateway", "foretype", "requests")
+    with Client(project.address) as client, client.open_document("import numpy as ", stop="\n") as document:
+        document.edit(16, 0, "n")
+        assert document.complete(17).text == "p"
 
 
 def test_redis_has_a_password_that_is_shown_nowhere(compose):

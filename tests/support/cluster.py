@@ -15,6 +15,7 @@ from foretype.client import AsyncClient, Client
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
 from support.containers import redis_container, redis_image
+from support.programs import foretype
 
 
 def eventually(condition, seconds=60):
@@ -77,6 +78,14 @@ class Cluster:
     def log(self):
         with open(self._log.name, errors="replace") as file:
             return file.read()
+
+    def logged(self, **wanted):
+        """The log's lines that have these fields."""
+        lines = (json.loads(line) for line in self.log().split("\n")[:-1] if line.startswith('{"time"'))
+        return [line for line in lines if wanted.items() <= line.items()]
+
+    def command(self, *arguments):
+        return foretype(*arguments, "--redis-url", self.settings.redis_url)
 
     def request(self, path, body=None, key=None, headers=None):
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()

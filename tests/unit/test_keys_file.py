@@ -1,7 +1,16 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
 import pytest
 
+from foretype.keys.editing import create_key, revoke_keys
+from foretype.keys.file import ApiKey, KeysFile, KeysFileError, Quota, digest_of, read_keys
 from foretype.protocol.messages import Priority
-from foretype_gateway.access.keys_file import ApiKey, KeysFileError, digest_of, read_keys
+from support.programs import foretype
 
 CLEAN = (
     '[[key]]\ntenant = "team"\nsecret = "s3cret"\nrequests_per_second = 2.5\n'
@@ -11,7 +20,7 @@ CLEAN = (
 
 def read(tmp_path, data):
     (tmp_path / "keys.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_keys(tmp_path / "keys.toml")
+    return read_keys(tmp_path / "keys.toml").keys
 
 
 @pytest.mark.parametrize(
@@ -42,7 +51,8 @@ def read(tmp_path, data):
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(tmp_path, saved):
-    assert list(read(tmp_path, saved).values()) == [ApiKey("team", digest_of("s3cret"), 2.5, 3, 4, Priority.STANDARD)]
+    expected = ApiKey("team", "key-1", digest_of("s3cret"), Quota(2.5, 3, 4), max_priority=Priority.STANDARD)
+    assert list(read(tmp_path, saved).values()) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -64,3 +74,116 @@ def test_a_mistake_is_named_and_no_secret_is_quoted(tmp_path, saved, cause):
     with pytest.raises(KeysFileError, match=cause) as failure:
         read(tmp_path, saved)
     assert "s3cret" not in str(failure.value)
+
+
+def test_a_file_of_version_1_opens_whole_and_keeps_its_keys_and_comments_through_edits(tmp_path):
+    path = Path(shutil.copy(Path(__file__).parents[1] / "samples/keys-version-1.toml", tmp_path))
+    original = path.read_text()
+    expected = [
+        ApiKey("payments", "key-1", digest_of("a-long-random-string")),
+        ApiKey("search", "nightly indexing", digest_of("test"), Quota(20, 40, 8), max_priority=Priority.BATCH),
+    ]
+    assert list(read_keys(path).keys.values()) == expected
+    secret = create_key(path, "search", 'a "new"\nkey', {})
+    revoke_keys(path, "key-1", None, False)
+    added = ApiKey("search", 'a "new"\nkey', digest_of(secret))
+    assert list(read_keys(path).keys.values()) == [replace(expected[0], revoked=True), expected[1], added]
+    assert set(original.splitlines()) < set(path.read_text().splitlines()) and secret not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"",
+        b"# nobody yet\nkey = []",
+        b'key = []\n[[tenant]]\nname = "t"\nmax_concurrent = 2\n',
+        b'key = [{tenant = "old", secret = "s"}]',
+        '[[Key]]\r\nTenant = "old"\r\nSecret = "s"\r\n[[tenant]]\r\nname = "t"\r\n'.encode("utf-16"),
+    ],
+    ids=["empty", "no keys", "only a tenant", "inline", "UTF-16"],
+)
+def test_keys_are_added_and_revoked_in_a_file_of_any_shape(tmp_path, saved):
+    path = tmp_path / "keys.toml"
+    path.write_bytes(saved)
+    before = read_keys(path) if saved else KeysFile({}, {})
+    first, second = (digest_of(create_key(path, "t", name, {"max_concurrent": 3})) for name in ("first", "second"))
+    revoke_keys(path, "first", None, False)
+    after = read_keys(path)
+    assert [after.keys.pop(digest).state for digest in (first, second)] == ["revoked", "active"] and after == before
+
+
+def test_an_edit_keeps_a_link_and_the_mode_and_a_bad_one_changes_nothing(tmp_path):
+    path, link = tmp_path / "keys.toml", tmp_path / "link.toml"
+    create_key(path, "red", "ci", {})
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o640)
+    link.symlink_to(path)
+    create_key(link, "blue", "ci", {})
+    text = path.read_text()
+    for change, cause in (
+        (lambda: create_key(link, "red", "ci", {}), "already has"),
+        (lambda: create_key(link, "red", "other", {"burst": 3}), "burst needs"),
+        (lambda: revoke_keys(link, "ci", None, False), "blue, red; give --tenant"),
+        (lambda: revoke_keys(link, "nobody", None, False), "no such key"),
+    ):
+        with pytest.raises(KeysFileError, match=cause):
+            change()
+    assert path.read_text() == text and link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+    assert len(revoke_keys(link, "ci", None, True)) == 2 and len(list(tmp_path.iterdir())) == 2
+
+
+def test_keys_that_are_made_at_the_same_time_are_all_kept(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        secrets = pool.map(lambda number: create_key(tmp_path / "keys.toml", "t", f"k{number}", {}), range(16))
+        assert set(map(digest_of, secrets)) == set(read_keys(tmp_path / "keys.toml").keys)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2030-01-31",
+        "2030-01-31T01:00:00+01:00",
+        "2030-01-31 00:00:00",
+        '"2030/01/31"',
+        '"31.01.2030"',
+        '"Jan 31, 2030"',
+    ],
+)
+def test_an_expiry_means_the_same_however_it_is_spelled(tmp_path, written):
+    [key] = read(tmp_path, f"{CLEAN}expires = {written}").values()
+    assert key.expires == datetime(2030, 1, 31, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('expires = "01/02/2030"', "could be swapped"),
+        ('expires = "March 2030"', "lacks"),
+        ("expires = 90", "lacks"),
+        ('expires = "soon"', "not a date"),
+        ('expires = "2030-01-31 12:00 XYZ"', "not a date"),
+        ('[[tenant]]\nname = "team"\nburst = 2', "tenant 1.*burst needs"),
+        ('[[tenant]]\nname = "team"\n[[tenant]]\nname = "team"', "tenant 2.*earlier"),
+    ],
+)
+def test_an_unclear_expiry_or_tenant_is_refused(tmp_path, line, cause):
+    with pytest.raises(KeysFileError, match=cause):
+        read(tmp_path, CLEAN + line)
+
+
+def test_the_commands_make_list_check_and_revoke(tmp_path):
+    def keys(*arguments, **options):
+        return foretype("keys", *arguments, "--api-keys", tmp_path / "keys.toml", **options)
+
+    secret = keys("create", "ci", "--tenant", "red", "--expires", "90d", "--max-priority", "batch").stdout
+    with (tmp_path / "keys.toml").open("a") as file:
+        file.write(f'{CLEAN}expires = 2020-01-01\n[[tenant]]\nname = "Red"\nmax_concurrent = 5\n')
+    listed = json.loads(keys("list", "--json").stdout)["keys"]
+    assert [(key["name"], key["state"]) for key in listed] == [("ci", "active"), ("key-2", "expired")]
+    assert (datetime.fromisoformat(listed[0]["expires"]) - datetime.now(UTC)).days == 89
+    assert "tenant 'Red' apply to nothing" in keys("check").stdout
+    assert keys("check", "--secret", input=secret).returncode == keys("revoke", "ci").returncode == 0
+    checked = keys("check", "--secret", input=secret)
+    assert checked.returncode == 1 and "'ci' of tenant 'red' is revoked" in checked.stdout
+    table = keys("list").stdout
+    assert "revoked" in table and "s3cret" not in table

@@ -23,6 +23,7 @@ log = logging.getLogger("foretype.decode")
 
 _STEPS_TO_A_STOP = 8
 _MOST_STEPS_FORESEEN = 32
+_LONGEST_PROBLEM = 200  # characters, as every heartbeat carries it
 
 
 class DecodeWorker(Worker):
@@ -34,6 +35,7 @@ class DecodeWorker(Worker):
         self._offers: dict[Sequence, Offer] = {}  # until their pulls begin
         self._admitted: dict[Sequence, int] = {}  # each pull begins when the step with this number is over
         self._only_cached: list[Sequence] = []  # they ended at prefill, and came only to leave their KV here
+        self._handoff_problems: dict[str, str] = {}  # by prefill worker, until a hand-off from it succeeds
         self._pulls: set[asyncio.Task[None]] = set()
 
     def take(self, assignment: Assignment) -> None:
@@ -81,10 +83,13 @@ class DecodeWorker(Worker):
     def on_cluster(self, cluster: Cluster) -> None:
         super().on_cluster(cluster)
         self._peers.forget_the_gone()
+        for sender in self._handoff_problems.keys() - cluster.alive:
+            del self._handoff_problems[sender]
 
     def status(self) -> MemberStatus:
         status = super().status()
         status.transports = self._peers.transports()
+        status.handoff_problems = dict(self._handoff_problems)
         return status
 
     def _decline(self, offer: Offer) -> None:
@@ -92,8 +97,10 @@ class DecodeWorker(Worker):
 
     async def _pull(self, sequence: Sequence, offer: Offer) -> None:
         began = time.perf_counter()
+        sender = offer.addresses[0].worker
         try:
             await self._take_kv(sequence, offer)
+            self._handoff_problems.pop(sender, None)
         except Exception as error:  # whatever it is, the request must not wait for ever
             self._decline(offer)
             if not sequence.cancelled:
@@ -102,6 +109,7 @@ class DecodeWorker(Worker):
                     "computing a prompt here, as its hand-off failed: %s", reason, extra=about(offer.request.attempt)
                 )
                 self.engine.counters["handoffs_failed"] += 1
+                self._handoff_problems[sender] = str(reason)[:_LONGEST_PROBLEM]
         sequence.handoff_s = time.perf_counter() - began
         sequence.state, sequence.offered_tokens = State.RUNNING, 0
         if sequence.transcript.finish:

@@ -18,10 +18,10 @@ from foretype.protocol.messages import Outcome, Report, Role
 from foretype.protocol.status import Acceptance, total_acceptance
 from foretype_gateway import metrics
 from foretype_gateway.request import MAX_CHOICES
+from foretype_gateway.usage import OTHERS, KeyUsage
 
 MOST_REMEMBERED = 1 << 16  # requests, and editors that report
 MOST_LABEL_SETS = 512  # of model, revision, tenant and source. Beyond them, new tenants are counted together.
-OTHER_TENANTS = "(others)"
 _TENANTS_IN_STATUS = 8
 _REQUEST_ID = re.compile(r"(?:(?:chat)?cmpl-)?([0-9a-f]{24})")
 
@@ -31,6 +31,7 @@ class _Served:
     model: str
     revision: str
     tenant: str
+    usage: KeyUsage
     editor: str
     lengths: Sequence[int]  # of each choice's text, so far
     is_inferred: bool | None = None  # the first word on a suggestion decides whose counts
@@ -61,9 +62,16 @@ class AcceptanceLedger:
         return (_tag(self._link.id) + secrets.token_hex(12))[:24]
 
     def remember(
-        self, request_id: str, model: str, revision: str, tenant: str, editor: str, lengths: Sequence[int]
+        self,
+        request_id: str,
+        model: str,
+        revision: str,
+        tenant: str,
+        usage: KeyUsage,
+        editor: str,
+        lengths: Sequence[int],
     ) -> None:
-        self._served[request_id] = _Served(model, revision, tenant, editor, lengths)
+        self._served[request_id] = _Served(model, revision, tenant, usage, editor, lengths)
 
     def on_cluster(self, cluster: Cluster) -> None:
         others = (name for name, status in cluster.members.items() if status.role is Role.GATEWAY)
@@ -100,13 +108,14 @@ class AcceptanceLedger:
         """Every heartbeat carries it, so only the busiest tenants have rows of their own."""
         rows = sorted(self._counts.values(), key=lambda row: -row.shown)
         named = list(dict.fromkeys(row.tenant for row in rows))[:_TENANTS_IN_STATUS]
-        return total_acceptance([row if row.tenant in named else replace(row, tenant=OTHER_TENANTS) for row in rows])
+        return total_acceptance([row if row.tenant in named else replace(row, tenant=OTHERS) for row in rows])
 
     def _count(self, served: _Served, outcome: Outcome) -> None:
         labels = self._labels(served)
         row = self._counts[labels]
         setattr(row, outcome, getattr(row, outcome) + 1)
         metrics.SUGGESTIONS.labels(*labels, outcome).inc()
+        served.usage.suggestions[outcome].inc()
 
     def _count_characters(self, served: _Served, characters: int) -> None:
         """A suggestion may be accepted a word at a time, and each report gives the total."""
@@ -114,12 +123,13 @@ class AcceptanceLedger:
         served.characters += added
         self._counts[labels].characters += added
         metrics.ACCEPTED_CHARACTERS.labels(*labels).inc(added)
+        served.usage.accepted_characters.inc(added)
 
     def _labels(self, served: _Served) -> tuple[str, str, str, str]:
         source = "inferred" if served.is_inferred else "reported"
         labels = served.model, served.revision, served.tenant, source
         if labels not in self._counts and len(self._counts) >= MOST_LABEL_SETS:
-            labels = served.model, served.revision, OTHER_TENANTS, source
+            labels = served.model, served.revision, OTHERS, source
         if labels not in self._counts:
             self._counts[labels] = Acceptance(*labels)
             for outcome in Outcome:  # from 0, so that a rate of acceptance exists before the first one

@@ -16,6 +16,8 @@ REQUESTS = Counter(
     "foretype_requests", "Requests by outcome: ok, cancelled, or an error's code.", ["protocol", "outcome"]
 )
 OPEN_REQUESTS = Gauge("foretype_open_requests", "Requests that this gateway holds open.")
+OPEN_DOCUMENTS = Gauge("foretype_open_documents", "Documents that editing streams hold open on this gateway.")
+DOCUMENT_BYTES = Gauge("foretype_document_bytes", "The memory that they take.")
 KEYS_STALE = Gauge("foretype_keys_stale", "1 while the keys file has a mistake, and earlier keys stay in force.")
 ATTEMPTS_LOST = Counter("foretype_attempts_lost", "Attempts that had to be submitted again.", ["cause"])
 _LABELS = ["model", "priority"]

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
+from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
-from foretype.protocol.messages import Outcome, Report
+from foretype.protocol.messages import Outcome, Priority, Report
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.tracing import RootSpan
@@ -14,11 +16,12 @@ from foretype.text import uptake
 from foretype.text.anchors import Cut
 from foretype.text.infill import Infill
 from foretype_gateway.access.authentication import Authenticator
-from foretype_gateway.access.keys_file import ApiKey
+from foretype_gateway.access.call import Call
 from foretype_gateway.access.limits import Limits
 from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.first_attempt import first_attempt
 from foretype_gateway.dispatch.member import ClusterMember
+from foretype_gateway.dispatch.open_requests import OpenRequest
 from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.prompt.availability import Availability, Revision
 from foretype_gateway.prompt.catalog import Catalog
@@ -26,8 +29,10 @@ from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignatur
 from foretype_gateway.prompt.served_model import TokenizedInput
 from foretype_gateway.prompt.suggestions import Scope, SuggestionMatch, Suggestions
 from foretype_gateway.request import DEFAULT_RANKED_TOKENS, MAX_RANKED_TOKENS, Chat, CompletionRequest
+from foretype_gateway.request_log import logged_request
 from foretype_gateway.response import accounting
 from foretype_gateway.response.completion import Completion
+from foretype_gateway.usage import KeyUsage, UsageMetrics
 
 WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
 
@@ -36,17 +41,21 @@ class Pipeline:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self.catalog = Catalog(settings)
-        self.authenticator = Authenticator(settings.api_keys)
+        self._usage = UsageMetrics(settings.usage_keys)
+        self.authenticator = Authenticator(settings.api_keys, self._usage)
         self.availability = Availability(self.catalog, settings, lambda: self.member.link.problem)
         self._editors = Editors(settings.editor_memory_mb << 20)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
         self.member: ClusterMember = ClusterMember(
-            settings, self.authenticator, self.availability, self._editors, self._suggestions
+            settings, self.authenticator, self.availability, self._editors, self._suggestions, self._usage
         )
         self.limits = Limits(settings.max_open_requests, self.member.link)
         self.acceptance = self.member.acceptance
         self._editor_sync = self.member.editor_sync
         self._dispatcher = self.member.dispatcher
+
+    def new_call(self, protocol: str, peer: str, headers: Mapping[str, Any]) -> Call:
+        return Call(self.acceptance.new_request_id(), protocol, peer, headers)
 
     def problem(self, name: str | None = None) -> str | None:
         """Why no request for this model, or for any, would be served now."""
@@ -58,17 +67,57 @@ class Pipeline:
             return None
         return self.availability.why_unserved(name or self.catalog.resolve(""))
 
+    @contextmanager
+    def receive(self, call: Call) -> Iterator[RootSpan]:
+        """Goes around all of a completion, from before its body is read: it is logged, authenticated and counted."""
+        with logged_request(call, self._usage) as span:
+            self.authenticator.authenticate(call)
+            with self.limits.slot():
+                yield span
+
     @asynccontextmanager
-    async def complete(self, request: CompletionRequest, key: ApiKey, span: RootSpan) -> AsyncIterator[Completion]:
+    async def complete(self, request: CompletionRequest, call: Call, span: RootSpan) -> AsyncIterator[Completion]:
         """Leaving the block, in whatever way, stops whatever is still running."""
-        await self._admit(request, key, span)
+        assert call.key
+        await self.admit(request, call.key)
+        assert request.priority is not None
+        request.id, request.peer, request.traceparent = call.id, call.peer, span.traceparent
+        span.attributes.update(model=request.model, priority=request.priority.label)
+        try:
+            with self.member.open_requests.listing(call, request) as listed:
+                async with self._serve(listed, call.key, span) as completion:
+                    yield completion
+        except RequestError as error:
+            if error.fault in (Fault.OVERLOADED, Fault.DEADLINE) and self.availability.warnings(request.model):
+                message = f"{error}; besides, {self.availability.warnings(request.model)[0]}"
+                raise RequestError(error.fault, message, error.retry_after_s) from None
+            raise
+
+    async def admit(self, request: CompletionRequest, key: ApiKey) -> None:
+        """Checks the request, and fills in what it leaves to its key and to the server."""
+        request.model = self.catalog.resolve(request.model, request.model_is_a_hint)
+        vocabulary_size = len(self.catalog.models[request.model][0].vocabulary.pieces)
+        await offload_if_large(request.size, request.validate, vocabulary_size)
+        request.tenant, request.key_name = key.tenant, key.name
+        request.priority = key.allowed_priority(request.priority)
+        for default in (self._settings.min_confidence, key.min_confidence):
+            request.default_min_confidence = request.default_min_confidence if default is None else default
+
+    @asynccontextmanager
+    async def _serve(self, listed: OpenRequest, key: ApiKey, span: RootSpan) -> AsyncIterator[Completion]:
+        request = listed.request
+        usage = self._usage.of(key)
+        await self._wait_until_served(listed)
         # Only now: a gateway that has just started learns the cluster's clock from its first heartbeat.
         created = self.member.link.cluster_time(request.arrived)
         async with self.limits.for_key(key, request.session):
-            editor, revision, cut, prefix = await self._find_editor(request, key)
+            editor, revision, cut, prefix = await self._find_editor(listed, key)
             began = time.monotonic()
             inputs = await self._tokenize(request, revision, cut)
             completion = Completion(request, revision, tokenize_s=time.monotonic() - began)
+            listed.begin(completion.choices)
+            if request.priority is Priority.INTERACTIVE and isinstance(request.inputs[0], Infill | str):
+                self._usage.note_editor(editor.name, usage)
             if isinstance(request.inputs[0], Infill):
                 # Checked after tokenizing, so that of two equal requests the one submitted second is the repeat.
                 request.is_repeat |= editor.last_submitted == request.input_digest
@@ -79,19 +128,21 @@ class Pipeline:
                 for tokenized in inputs:
                     for number in range(1 if request.ranked else request.n):
                         self._start_choice(completion, tokenized, number, editor, created)
-                with self._following_uptake(completion, editor, prefix):
+                with self._following_uptake(completion, editor, prefix, usage):
                     yield completion
             finally:
                 for choice in completion.choices:
                     self._dispatcher.withdraw(choice)
-                accounting.record(completion, span)
+                accounting.record(completion, span, usage)
 
     @contextmanager
-    def _following_uptake(self, completion: Completion, editor: EditorState, prefix: str) -> Iterator[None]:
+    def _following_uptake(
+        self, completion: Completion, editor: EditorState, prefix: str, usage: KeyUsage
+    ) -> Iterator[None]:
         """Judges the editor's earlier suggestions by this prompt, and keeps this one for reports and later prompts."""
         request = completion.request
         labels = request.model, completion.revision.id, request.tenant
-        self.acceptance.remember(request.id, *labels, editor.name, completion.lengths)
+        self.acceptance.remember(request.id, *labels, usage, editor.name, completion.lengths)
         if request.ranked or len(request.inputs) > 1 or not isinstance(request.inputs[0], Infill | str):
             yield
             return
@@ -104,36 +155,25 @@ class Pipeline:
         finally:  # some plug-ins hang up once they have enough, and show that
             editor.pending = uptake.remember(editor.pending, request.id, prefix, completion.first_text, is_prefetch)
 
-    async def _admit(self, request: CompletionRequest, key: ApiKey, span: RootSpan) -> None:
-        request.id = str(span.attributes["request_id"])
-        request.traceparent = span.traceparent
-        request.model = self.catalog.resolve(request.model, request.model_is_a_hint)
-        vocabulary_size = len(self.catalog.models[request.model][0].vocabulary.pieces)
-        await offload_if_large(request.size, request.validate, vocabulary_size)
-        request.tenant = key.tenant
-        request.priority = key.allowed_priority(request.priority)
-        for default in (self._settings.min_confidence, key.min_confidence):
-            request.default_min_confidence = request.default_min_confidence if default is None else default
-        span.attributes.update(model=request.model, tenant=request.tenant, priority=request.priority.label)
-        await self._wait_until_served(request)
-
-    async def _wait_until_served(self, request: CompletionRequest) -> None:
+    async def _wait_until_served(self, listed: OpenRequest) -> None:
         """Waits during a failover or this gateway's own start. A model that has long been gone is refused at once."""
+        request = listed.request
         try:
             async with asyncio.timeout(request.seconds_left()):
-                await until(lambda: not self.availability.is_awaited(request.model))
+                await until(lambda: listed.ended_by or not self.availability.is_awaited(request.model))
         except TimeoutError:
             raise request.deadline_error() from None
+        if listed.ended_by:
+            raise listed.ended_by
         if not self.availability.revisions[request.model]:
             raise RequestError(Fault.UNAVAILABLE, self.availability.why_unserved(request.model), 1)
 
-    async def _find_editor(
-        self, request: CompletionRequest, key: ApiKey
-    ) -> tuple[EditorState, Revision, Cut | None, str]:
+    async def _find_editor(self, listed: OpenRequest, key: ApiKey) -> tuple[EditorState, Revision, Cut | None, str]:
         """The editor, the revision that serves it, where its window is cut, and the text before its cursor.
 
         Raw fill-in-the-middle prompts in `request.inputs` are replaced by their parsed form.
         """
+        request = listed.request
         model = self.catalog.models[request.model][0]
         owner = [request.model, key.tenant, request.cache_salt]
         if not request.session:
@@ -141,7 +181,7 @@ class Pipeline:
         inputs = await offload_if_large(request.size, model.parse_raw_fim, request)
         signature = await offload_if_large(request.size, WindowSignature, owner, request.session, inputs[0])
         remote_states, was_sent_elsewhere = await self._editor_sync.fetch(signature)
-        await self._wait_until_served(request)  # again, as a failover may have begun while Redis was being asked
+        await self._wait_until_served(listed)  # again, as a failover may have begun while Redis was being asked
 
         is_window = len(inputs) == 1 and isinstance(inputs[0], Infill)
         anchored = is_window and self._settings.anchoring and request.anchoring and not request.echo

@@ -24,6 +24,7 @@ DEFAULT_RANKED_TOKENS = 4  # longer entries would differ only in their last word
 MAX_RANKED_TOKENS = 32
 MAX_DEADLINE_MS = 3_600_000
 MAX_ITEMS = 1 << 19  # token ids in a request, and values of any kind in a JSON body
+MAX_TOKENIZED = 1 << 17  # characters that a call may have tokenized or counted, and tokens that it may have spelled
 _GREEDY_BELOW = 1e-4
 
 
@@ -85,6 +86,8 @@ class CompletionRequest:
     id: str = ""
     traceparent: str = ""
     tenant: str = ""  # from its key
+    key_name: str = ""
+    peer: str = ""
     default_min_confidence: float = 0  # its route's, unless the server or its key has one
     replaces_closers: bool = False  # as in Fit
     prefetches: bool = False  # its plug-in asks what follows a suggestion before that has been accepted
@@ -97,7 +100,7 @@ class CompletionRequest:
     def validate(self, vocabulary_size: int) -> None:
         """Counts are checked before the items, so that a request with too many is refused quickly."""
         for name, (low, high) in _RANGES.items():
-            _check_range(name, getattr(self, name), low, high)
+            check_range(name, getattr(self, name), low, high)
         check_counts(prompts=len(self.inputs) * self.n, stops=len(self.stop))
         if not self.inputs or [] in self.inputs:
             raise invalid("prompt is an empty list; there is nothing to continue")
@@ -110,9 +113,9 @@ class CompletionRequest:
         check_size("the length of a text in logit_bias", max(map(len, self.text_bias), default=0), MAX_STOP_CHARACTERS)
         check_size("the length of the prompt in characters", self.size, MAX_PROMPT_CHARACTERS)
         for token in self.logit_bias:
-            _check_range("a token id in logit_bias", token, 0, vocabulary_size - 1)
+            check_range("a token id in logit_bias", token, 0, vocabulary_size - 1)
         for bias in (*self.logit_bias.values(), *self.text_bias.values()):
-            _check_range("a bias in logit_bias", bias, -100, 100)
+            check_range("a bias in logit_bias", bias, -100, 100)
         for given in self.inputs:
             if isinstance(given, MixedPrompt):
                 check_tokens([part for part in given.parts if isinstance(part, int)], vocabulary_size)
@@ -206,10 +209,10 @@ def check_counts(prompts: int = 0, stops: int = 0, files: int = 0) -> None:
 
 def check_tokens(tokens: Sequence[int], vocabulary_size: int) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
-        _check_range("a token id in the prompt", token, 0, vocabulary_size - 1)
+        check_range("a token id in the prompt", token, 0, vocabulary_size - 1)
 
 
-def _check_range(name: str, value: float | None, low: float, high: float) -> None:
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not (low <= value <= high and value != math.inf):  # NaN fails every comparison
         allowed = f"{low} or more" if high == math.inf else f"between {low} and {high}"
         raise invalid(f"{name} must be {allowed}, not {str(value)[:32]}")

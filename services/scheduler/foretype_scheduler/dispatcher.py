@@ -80,6 +80,8 @@ class Dispatcher:
     def on_request(self, request: Request, entry: QueueEntry, now: float) -> None:
         for worker_id in request.lost_workers:
             self._on_worker_lost(worker_id, now)
+        if (known := self.requests.get(request.attempt)) and known.queue_entry == entry:
+            return  # somebody destroyed the consumer group, so the queue is being read again
         if request.epoch != self._epoch or not self._is_new(request):
             self._outbox.remove_entry(entry)
             return

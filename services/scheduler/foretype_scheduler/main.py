@@ -10,7 +10,7 @@ from foretype.protocol.messages import Message, Request, Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings
-from foretype.telemetry.metrics import Monitor
+from foretype.telemetry.metrics import Health, Monitor
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
 
@@ -29,7 +29,7 @@ class Scheduler:
         self._has_standby = False
         self._draining = False
         self._telemetry = Telemetry()
-        self._monitor = Monitor(settings, lambda: self._link.connected and not self._draining)
+        self._monitor = Monitor(settings, lambda: Health.of(self._link, self._draining))
 
     async def run(self) -> None:
         async with self._monitor.serving():
@@ -81,7 +81,7 @@ class Scheduler:
             log.info("leading")
             self._dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
         self._dispatcher.on_members(cluster.members, self._link.cluster_time(cluster.as_of), self._link.now())
-        self._queues.follow(status.model for status in statuses if status.model)
+        self._queues.follow(cluster.models)
         self._wake.set()
 
     def on_message(self, message: Message) -> None:
@@ -91,7 +91,7 @@ class Scheduler:
 
     def on_disconnect(self) -> None:
         self._dispatcher = None
-        self._queues.unfollow_all()
+        self._queues.follow(())
 
     def send(self, to: str, message: Message) -> None:
         self._link.send(to, message)

@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter as Tally
+from collections.abc import Iterator
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from foretype.broker.membership import Cluster
 from foretype.protocol.messages import Priority, Role
-from foretype.telemetry.logs import about
+from foretype.protocol.status import MemberStatus
+from foretype.telemetry.logs import about, fields
 from foretype.telemetry.metrics import COUNTS, SECONDS
 from foretype.telemetry.tracing import report_stage
 from foretype_scheduler.admission import Reason
@@ -19,6 +21,7 @@ log = logging.getLogger("foretype.scheduler")
 
 _WORKER_ROLES = (Role.PREFILL, Role.DECODE)
 _NO_ROLE = "none"
+_FORGET_MODEL_S = 5.0  # long enough for everybody to join again after a restart of Redis
 
 _LEADER = Gauge("foretype_scheduler_leader", "1 on the scheduler that leads.")
 _DEPTH = Gauge("foretype_queue_depth", "Requests waiting.", ["model", "priority"])
@@ -44,7 +47,8 @@ _REFUSALS = Counter(
 
 class Telemetry:
     def __init__(self) -> None:
-        self._models: set[str] = set()  # all ever seen, so that one whose workers are gone reports 0
+        self._models: dict[str, float] = {}  # those that have series, and when a gateway or a worker last named each
+        self._workers: dict[str, MemberStatus] = {}  # as they were last logged
 
     def on_dispatched(self, batch: list[ScheduledRequest], now: float) -> None:
         role = Role.PREFILL if batch[0].prefill_worker else Role.DECODE
@@ -60,7 +64,8 @@ class Telemetry:
         request = scheduled.request
         _REFUSALS.labels(request.model, request.priority.label, reason, short_role or _NO_ROLE).inc()
         report_stage("queue", request.traceparent, now - scheduled.arrived_at, attempt=request.attempt, refused=reason)
-        log.debug("refused", extra=about(request.attempt, reason=reason))
+        caller = {"tenant": request.tenant, "key": request.key_name, "peer": request.peer}
+        log.debug("refused", extra=about(request.attempt, cause=reason, **caller))
 
     def on_wait_ended(self, scheduled: ScheduledRequest, waited: Delay) -> None:
         request = scheduled.request
@@ -68,15 +73,17 @@ class Telemetry:
             _WAIT.labels(request.model, request.priority.label, role).observe(seconds)
 
     def on_blocked(self, model: str, priority: Priority, blocked: Delay) -> None:
+        if model not in self._models:
+            return
         for role, seconds in blocked.by_role().items():
             _BLOCKED.labels(model, priority.label, role).inc(seconds)
 
     def on_cluster(self, cluster: Cluster, dispatcher: Dispatcher | None) -> None:
         _LEADER.set(dispatcher is not None)
         workers = Tally((status.model, status.role) for status in cluster.members.values() if not status.draining)
-        for model in {model for model, _ in workers if model} - self._models:
-            self._models.add(model)
-            _start_at_zero(model)
+        self._follow_models(cluster)
+        if dispatcher:
+            self._log_workers(cluster)
         depths: Tally[tuple[str, Priority]] = Tally()
         if dispatcher:
             for deployment in dispatcher.deployments:
@@ -88,13 +95,50 @@ class Telemetry:
             for priority in Priority:
                 _DEPTH.labels(model, priority.label).set(depths[model, priority])
 
+    def _follow_models(self, cluster: Cluster) -> None:
+        """A model that a gateway offers reports 0 workers before it has had any. One that nobody names goes."""
+        for model in cluster.models:
+            if model not in self._models:
+                # Prometheus's rate() misses whatever a series has counted before its first scrape, such as a burst.
+                for metric, labels in _series_of(model):
+                    metric.labels(*labels)
+            self._models[model] = cluster.as_of
+        for model, named_at in list(self._models.items()):
+            if cluster.as_of - named_at > _FORGET_MODEL_S:
+                del self._models[model]
+                for metric, labels in _series_of(model):
+                    metric.remove(*labels)
 
-def _start_at_zero(model: str) -> None:
-    """Prometheus's rate() misses whatever a series has counted before its first scrape, such as the first burst."""
+    def _log_workers(self, cluster: Cluster) -> None:
+        present = {name: status for name, status in cluster.members.items() if status.role in _WORKER_ROLES}
+        for name, status in present.items():
+            earlier = self._workers.get(name)
+            if earlier is None:
+                log.info("a worker joined", extra=_about_worker(name, status))
+            if status.draining and not (earlier and earlier.draining):
+                log.info("a worker is draining", extra=_about_worker(name, status))
+        for name in self._workers.keys() - present.keys():
+            status = self._workers[name]
+            if status.draining:
+                log.info("a worker left", extra=_about_worker(name, status))
+            else:
+                log.warning("a worker left without draining", extra=_about_worker(name, status))
+        self._workers = present
+
+
+def _about_worker(name: str, status: MemberStatus) -> dict[str, object]:
+    return fields(worker=name, host=status.host, worker_pid=status.pid, model=status.model, revision=status.revision)
+
+
+def _series_of(model: str) -> Iterator[tuple[Counter | Gauge | Histogram, tuple[str, ...]]]:
+    yield _MICROBATCH, (model,)
+    for role in _WORKER_ROLES:
+        yield _WORKERS, (model, role)
     for priority in Priority:
+        yield _DEPTH, (model, priority.label)
         for role in _WORKER_ROLES:
-            _WAIT.labels(model, priority.label, role)
-            _BLOCKED.labels(model, priority.label, role)
+            yield _WAIT, (model, priority.label, role)
+            yield _BLOCKED, (model, priority.label, role)
         for reason in Reason:
             for short_role in (*_WORKER_ROLES, _NO_ROLE):
-                _REFUSALS.labels(model, priority.label, reason, short_role)
+                yield _REFUSALS, (model, priority.label, reason, short_role)

@@ -27,12 +27,16 @@ class Editing:
     def waiting(self, editors: int, edits: int, own_slots: bool = False) -> Plan:
         """Each editor asks after every edit, and makes the next as soon as it has the answer."""
         stretches = self._stretches(editors, edits)
+        if self._plugin.streams_edits:
+            stretches = [[replace(ask, document=number) for ask in asks] for number, asks in enumerate(stretches)]
         if own_slots:
             stretches = [[replace(ask, slot=slot) for ask in asks] for slot, asks in enumerate(stretches)]
         return Plan([asks[1:] for asks in stretches], [asks[0] for asks in stretches])
 
     def paced(self, editors: int, seconds: float) -> Plan:
         """They type and pause as people do. They cancel nothing, or a server could keep up by not answering."""
+        if self._plugin.streams_edits:
+            raise StartupError("this study cancels nothing, and an editing stream would; give another --plugin")
         times = [list(self._edit_times(seconds)) for _ in range(editors)]
         stretches = self._stretches(editors, max(map(len, times)))
         clients = [

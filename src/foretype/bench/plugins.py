@@ -22,9 +22,12 @@ class Plugin:
     layout: Layout = Layout.SUFFIX
     debounce_s: float = 0  # it asks only when the typing has paused for this long
     throttle_s: float = 0  # and at most this often
+    streams_edits: bool = False  # over gRPC's editing stream, where the server chooses the window
 
     def window(self, moment: Moment) -> tuple[str, str]:
         prefix, suffix = moment.text[: moment.cursor], moment.text[moment.cursor :]
+        if self.streams_edits:
+            return prefix, suffix
         if not self.by_lines:
             return self.header + prefix[-self.before :], suffix[: self.after]
         above, below = prefix.rsplit("\n", self.before + 1), suffix.split("\n", self.after + 1)
@@ -35,6 +38,7 @@ OTHER_FILE_LINES = 32
 PLUGINS = {
     "lines": Plugin(96, 24, by_lines=True),
     "chars": Plugin(3000, 1000, by_lines=False),
+    "stream": Plugin(0, 0, by_lines=False, streams_edits=True),
     # These have their defaults' sizes. Continue counts tokens, which come to about this many lines.
     "llama.vim": Plugin(256, 64, by_lines=True, other_files=2),
     "minuet": Plugin(12_000, 4000, by_lines=False, header="# language: text\n", debounce_s=0.4, throttle_s=1),

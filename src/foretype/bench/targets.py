@@ -10,8 +10,9 @@ import aiohttp
 import grpc
 
 from foretype.bench.workloads import Ask
-from foretype.client import AsyncClient, ForetypeError, Options
+from foretype.client import AsyncClient, AsyncDocument, ForetypeError, Options
 from foretype.protocol.errors import StartupError
+from foretype.v1 import completion_pb2 as pb
 
 
 class PromptUsage(NamedTuple):
@@ -72,12 +73,13 @@ class _Grpc:
             raise StartupError(f"--extra has {', '.join(unknown)}, which a gRPC request does not")
         self._target, self._address, self._tls = target, address, tls
         self._clients: dict[str | None, AsyncClient] = {}
+        self._documents: dict[int, AsyncDocument] = {}
 
     async def stream(self, ask: Ask) -> AsyncGenerator[Part, None]:
         key = ask.api_key or self._target.api_key
         client = self._clients.get(key) or self._clients.setdefault(key, AsyncClient(self._address, key, self._tls))
         try:
-            async with aclosing(client.stream(ask.prompt, **self._target.fields(ask))) as responses:
+            async with aclosing(self._responses(client, ask)) as responses:
                 async for response in responses:
                     yield response.text
                     if response.HasField("usage"):
@@ -86,7 +88,19 @@ class _Grpc:
         except ForetypeError as error:
             raise Unanswered(str(error), error.code in _REFUSING_CODES) from None
 
+    def _responses(self, client: AsyncClient, ask: Ask) -> AsyncGenerator[pb.CompleteResponse, None]:
+        fields = self._target.fields(ask)
+        if ask.document is None:
+            return client.stream(ask.prompt, **fields)
+        text = ask.prompt + fields.pop("suffix", "")
+        if ask.document not in self._documents:
+            self._documents[ask.document] = client.open_document(text, **fields)
+        self._documents[ask.document].set_text(text)
+        return self._documents[ask.document].stream(len(ask.prompt))
+
     async def close(self) -> None:
+        for document in self._documents.values():
+            await document.close()
         for client in self._clients.values():
             await client.close()
 
@@ -130,6 +144,8 @@ class _OpenAi:
         await self._http.close()
 
     def _body(self, ask: Ask) -> dict[str, Any]:
+        if ask.document is not None:
+            raise StartupError("--plugin stream needs a grpc:// target")
         body = {"stream_options": {"include_usage": True}} | self._target.fields(ask)
         if ask.context_files:
             body["context_files"] = [{"path": path, "text": text} for path, text in ask.context_files]

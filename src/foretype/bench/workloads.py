@@ -40,6 +40,7 @@ class Ask:
     suffix: str | None = None
     context_files: Sequence[tuple[str, str]] = ()
     slot: int | None = None  # llama-server's id_slot
+    document: int | None = None  # the editing stream to ask on; `prompt` and `suffix` are then the whole text
     edit: EditFacts | None = None
 
 

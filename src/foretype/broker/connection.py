@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from hiredis import pack_command
 from redis.asyncio import Redis, Sentinel
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.connection import AbstractConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.driver_info import DriverInfo
@@ -90,8 +90,22 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> Redis:
     return client
 
 
+def _without_password(url: str) -> str:
+    return re.sub(r"(?<=//).*@|\?.*", "", url)
+
+
+def describe_address(settings: ServiceSettings) -> str:
+    """Such as "redis://127.0.0.1:6379, db 0"."""
+    address = _without_password(settings.redis_url)
+    if "+sentinel://" in address:
+        return f"{address}, db 0"
+    if not address.startswith("unix://"):
+        address = "/".join(address.split("/")[:3])
+    return f"{address}, db {parse_url(settings.redis_url).get('db', 0)}"
+
+
 def explain(settings: ServiceSettings, error: BaseException) -> str:
-    address = re.sub(r"(?<=//).*@|\?.*", "", settings.redis_url)  # without the password
+    address = _without_password(settings.redis_url)
     if isinstance(error, AuthenticationError):
         return f"Redis at {address} refused the password; set --redis-password"
     if isinstance(error, NoPermissionError):

@@ -20,13 +20,13 @@ def queue(model: str, priority: Priority) -> str:
     return f"{QUEUE_PREFIX}{model}:{priority.label}"
 
 
-def key_usage(key_digest: bytes) -> str:
-    """Hashed once more, so that Redis holds nothing from the keys file."""
-    return f"foretype:usage:{sha256(key_digest).hexdigest()[:24]}"
+def usage(digest: bytes) -> str:
+    """Of a key or a tenant. The digest is hashed once more, so that Redis holds nothing from the keys file."""
+    return f"foretype:usage:{sha256(digest).hexdigest()[:24]}"
 
 
-def session_usage(key_digest: bytes, session: str) -> str:
-    return f"{key_usage(key_digest)}:{sha256(key_digest + session.encode()).hexdigest()[:24]}"
+def session_usage(digest: bytes, session: str) -> str:
+    return f"{usage(digest)}:{sha256(digest + session.encode()).hexdigest()[:24]}"
 
 
 def window(digest: bytes) -> str:

@@ -6,6 +6,7 @@ joins again under a new id. To the others that looks like a death, and the one r
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Coroutine
@@ -24,9 +25,11 @@ from foretype.broker.connection import (
     StreamReader,
     as_refusal,
     connect,
+    describe_address,
     explain,
     in_time,
 )
+from foretype.broker.diagnosis import describe_isolation
 from foretype.broker.membership import Cluster, Lapsed, Membership
 from foretype.broker.scripts import ScriptRunner
 from foretype.protocol import messages
@@ -42,26 +45,31 @@ _REJOIN_S = 0.1
 _READ_ENTRIES = 512
 _READ_BLOCK_MS = 1000
 _DELETE_WITHIN_MS = 100
+_ISOLATED_FOR_LEASES = 3  # before it is logged, as services rarely start at the same moment
 _MAX_UNSENT = 200_000  # commands
 
 # Only a member may write. A leader keeps its lead for as long as it is a member, so a former leader cannot write.
 # After the sender's id, the arguments are the commands, each preceded by its length.
-# A command that fails does not stop the others. The reply has the number and the error of each that did.
+# A command that fails does not stop the others. The reply has the number and the error of each that did,
+# and then the results of all, if they are wanted.
 _RUN_COMMANDS = """
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
-local at, number, failures = 2, 0, {}
+local at, number, failures, results = 2, 0, {}, {}
 while at <= #ARGV do
     local last = at + ARGV[at]
     local reply = redis.pcall(unpack(ARGV, at + 1, last))
     if type(reply) == 'table' and reply.err then table.insert(failures, {number, reply.err}) end
+    if wants_results then table.insert(results, type(reply) == 'string' and reply or '') end
     at, number = last + 1, number + 1
 end
-return failures
+return {failures, results}
 """
 # At its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
-_SEND = "#!lua flags=allow-oom" + _RUN_COMMANDS
-_SUBMIT = "#!lua" + _RUN_COMMANDS
-OnRefused = Callable[[RequestError], None]
+_SEND = "#!lua flags=allow-oom\nlocal wants_results = false" + _RUN_COMMANDS
+_SUBMIT = "#!lua\nlocal wants_results = true" + _RUN_COMMANDS
+OnSubmitted = Callable[
+    [bytes | RequestError], None
+]  # gets the command's result if that is a string, or Redis's refusal
 
 
 class Member(Protocol):
@@ -82,10 +90,10 @@ class Link:
         self._role = role
         self._member = member
         self.client = connect(settings)
-        self._scripts = ScriptRunner(self.client)
-        self._membership = Membership(self._scripts, settings.lease_s)
+        self.scripts = ScriptRunner(self.client)
+        self._membership = Membership(self.scripts, settings.lease_s)
         self._unsent: list[Command] = []
-        self._unsubmitted: list[tuple[Command, OnRefused]] = []
+        self._unsubmitted: list[tuple[Command, OnSubmitted]] = []
         self._entries_read = 0
         self._has_unsent = asyncio.Event()
         self._all_sent = asyncio.Event()
@@ -93,6 +101,9 @@ class Link:
         self.id = ""
         self.connected = False
         self.problem = "Redis is unreachable"  # why it is not connected, in words that a client may see
+        self.redis_address = describe_address(settings)
+        self.isolation = ""  # set while it is connected, but has found no scheduler there
+        self._isolated_since = 0.0
 
     def now(self) -> float:
         return self.cluster_time(time.monotonic())
@@ -103,8 +114,7 @@ class Link:
 
     def send(self, to: str, message: Message) -> None:
         """In order, and without waiting. NOMKSTREAM keeps a dead member's inbox from being created again."""
-        kind = type(message).__name__.lower()
-        self.execute(("XADD", keys.inbox(to), "NOMKSTREAM", "*", "kind", kind, BODY_FIELD, messages.encode(message)))
+        self.execute(("XADD", keys.inbox(to), "NOMKSTREAM", "*", *entry_fields(message)))
 
     def execute(self, command: Command) -> None:
         if self.connected:
@@ -112,10 +122,10 @@ class Link:
             self._has_unsent.set()
             self._all_sent.clear()
 
-    def submit(self, command: Command, on_refused: OnRefused) -> None:
+    def submit(self, command: Command, on_submitted: OnSubmitted) -> None:
         """For new work, which Redis may refuse."""
         if self.connected:
-            self._unsubmitted.append((command, on_refused))
+            self._unsubmitted.append((command, on_submitted))
             self._has_unsent.set()
             self._all_sent.clear()
 
@@ -152,8 +162,8 @@ class Link:
         self.id = new_id
         self.connected = True
         self._entries_read = 0
-        log.info("joined the cluster as %s", self.id)
-        self._member.on_cluster(cluster)
+        log.info("joined the cluster as %s, in Redis at %s", self.id, self.redis_address)
+        self._on_cluster(cluster)
         async with asyncio.TaskGroup() as tasks:
             for task in (self._keep_beating, self._keep_reading, self._keep_sending, *companions):
                 tasks.create_task(task())
@@ -161,6 +171,7 @@ class Link:
     def _disconnect(self) -> None:
         was_connected = self.connected
         self.connected = False
+        self.isolation = ""
         self._unsent.clear()
         self._unsubmitted.clear()
         self._all_sent.set()
@@ -175,7 +186,16 @@ class Link:
             cluster = await self._membership.beat(self.id, self._member.status())
             if self._membership.removed_from_inbox > self._entries_read:
                 raise Lapsed("unread entries were removed from its inbox")
-            self._member.on_cluster(cluster)
+            self._on_cluster(cluster)
+
+    def _on_cluster(self, cluster: Cluster) -> None:
+        isolation = describe_isolation(cluster, self.redis_address)
+        if isolation != self.isolation:
+            self.isolation, self._isolated_since = isolation, cluster.as_of
+        if isolation and cluster.as_of - self._isolated_since > _ISOLATED_FOR_LEASES * self._settings.lease_s:
+            log.warning("%s", isolation)
+            self._isolated_since = math.inf  # once is enough
+        self._member.on_cluster(cluster)
 
     async def _keep_reading(self) -> None:
         inbox = keys.inbox(self.id)
@@ -203,33 +223,34 @@ class Link:
     async def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
         submissions, self._unsubmitted = self._unsubmitted, []
-        for number, error in await self._run_commands(_SEND, commands):
+        failures, _ = await self._run_commands(_SEND, commands)
+        for number, error in failures.items():
             name = commands[number][0]
             # An inbox of the wrong type is left to its owner, who notices it and joins again.
             if name == "XADD" and not error.startswith("WRONGTYPE"):
                 raise Lapsed(f"a message was lost: {error}")
             _complain_once(f"Redis refuses {name!s}: {error}")
         try:
-            failures = await self._run_commands(_SUBMIT, [command for command, _ in submissions])
+            failures, results = await self._run_commands(_SUBMIT, [command for command, _ in submissions])
         except OutOfMemoryError as error:
-            for _, on_refused in submissions:
-                on_refused(as_refusal(error))
+            for _, on_submitted in submissions:
+                on_submitted(as_refusal(error))
         else:
-            for number, error_text in failures:
-                command, on_refused = submissions[number]
+            for number, (command, on_submitted) in enumerate(submissions):
                 key = command[1]
-                on_refused(as_refusal(f"{error_text} ({key!s})"))
+                on_submitted(as_refusal(f"{failures[number]} ({key!s})") if number in failures else results[number])
         if not (self._unsent or self._unsubmitted):
             self._all_sent.set()
 
-    async def _run_commands(self, script: str, commands: list[Command]) -> list[tuple[int, str]]:
+    async def _run_commands(self, script: str, commands: list[Command]) -> tuple[dict[int, str], list[bytes]]:
         if not commands:
-            return []
+            return {}, []
         arguments = [part for command in commands for part in (len(command), *command)]
-        failures = await self._scripts.run(script, [keys.LEASES], [self.id, *arguments])
-        if failures is None:
+        reply = await self.scripts.run(script, [keys.LEASES], [self.id, *arguments])
+        if reply is None:
             raise Lapsed("its lease ran out, or Redis restarted")
-        return [(number, error.decode(errors="replace")) for number, error in failures]
+        failures, results = reply
+        return {number: error.decode(errors="replace") for number, error in failures}, results
 
     async def _send_unsent_and_leave(self) -> None:
         if self.connected:
@@ -242,6 +263,10 @@ class Link:
 @lru_cache(maxsize=256)
 def _complain_once(text: str) -> None:
     log.warning("%s", text)
+
+
+def entry_fields(message: Message) -> Command:
+    return "kind", type(message).__name__.lower(), BODY_FIELD, messages.encode(message)
 
 
 def parse(body: bytes | None) -> Message | None:

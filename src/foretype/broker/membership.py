@@ -99,6 +99,11 @@ class Cluster:
     as_of: float = 0.0
     alive: frozenset[str] = frozenset()  # every member's id; workers get these, and no statuses
 
+    @property
+    def models(self) -> set[str]:
+        """Those that a worker serves or a gateway offers."""
+        return {model for status in self.members.values() for model in (status.model, *status.models) if model}
+
     def workers(self, role: Role, model: str) -> list[MemberStatus]:
         """Those that take new work."""
         return [

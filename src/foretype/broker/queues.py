@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from redis.exceptions import ResponseError
 
 from foretype.broker import keys
 from foretype.broker.connection import BODY_FIELD, Command, StreamReader, in_time
-from foretype.broker.link import Link, OnRefused, parse
+from foretype.broker.link import Link, OnSubmitted, parse
 from foretype.broker.membership import Lapsed
 from foretype.protocol import messages
 from foretype.protocol.messages import Priority, Request
@@ -17,20 +18,21 @@ from foretype.protocol.messages import Priority, Request
 log = logging.getLogger(__name__)
 
 _QUEUE_TTL_MS = 30_000  # a queue that no scheduler renews expires, so that its prompts do not stay in Redis
-_CHECK_S = 1.0  # how often the queues are renewed, and checked for lost entries
+_RENEW_S = 1.0
 _READ_ENTRIES = 512
 _READ_BLOCK_MS = 200
 _NO_QUEUES_PAUSE_S = 0.02
+_QUEUE_IS_GONE = ("NOGROUP", "UNBLOCKED", "WRONGTYPE")  # how a read's error begins if a queue was deleted or replaced
 
-# For each queue: how many entries it has ever been given, and how many it holds. Nothing for a key of another type.
-_COUNT = """
-local counts = {}
-for index, queue in ipairs(KEYS) do
-    local stream, facts = redis.pcall('XINFO', 'STREAM', queue), {}
-    for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
-    counts[index] = {facts['entries-added'], facts['length']}
+# After the leader's key, there is a queue for each entry id. The reply has the positions of the missing entries.
+# It is empty once another scheduler leads, because that one removes its predecessor's entries.
+_FIND_MISSING = """
+local missing = {}
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return missing end
+for index = 2, #KEYS do
+    if #redis.pcall('XRANGE', KEYS[index], ARGV[index], ARGV[index]) == 0 then table.insert(missing, index - 2) end
 end
-return counts
+return missing
 """
 
 
@@ -39,18 +41,21 @@ class QueueEntry(NamedTuple):
     entry_id: bytes
 
 
-class _EntryCounts(NamedTuple):
-    ever_added: int
-    held: int
-
-
-def enqueue(link: Link, request: Request, on_refused: OnRefused) -> None:
+def enqueue(link: Link, request: Request, on_submitted: OnSubmitted) -> None:
+    """`on_submitted` gets the entry's id, or Redis's refusal."""
     queue = keys.queue(request.model, request.priority)
-    readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "prompt_tokens", len(request.prompt))
-    readable += ("max_tokens", request.stopping.max_tokens)
+    readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "key", request.key_name)
+    readable += ("prompt_tokens", len(request.prompt), "max_tokens", request.stopping.max_tokens)
     body = (BODY_FIELD, messages.encode(request))
-    link.submit(("XADD", queue, "*", *readable, *body), on_refused)
+    link.submit(("XADD", queue, "*", *readable, *body), on_submitted)
     link.submit(("PEXPIRE", queue, _QUEUE_TTL_MS), lambda _: None)
+
+
+async def find_missing(link: Link, leader: str, entries: Sequence[QueueEntry]) -> list[int]:
+    """The positions of those that are no longer in their queues."""
+    queues, entry_ids = [entry.queue for entry in entries], [entry.entry_id for entry in entries]
+    missing: list[int] = await link.scripts.run(_FIND_MISSING, [keys.LEADER, *queues], [leader, *entry_ids])
+    return missing
 
 
 class QueueConsumer:
@@ -64,82 +69,72 @@ class QueueConsumer:
         self._link = link
         self._deliver = deliver
         self._wanted: set[str] = set()
-        self._count_script = link.client.register_script(_COUNT)
 
     def follow(self, models: Iterable[str]) -> None:
-        self._wanted.update(keys.queue(model, priority) for model in models for priority in Priority)
-
-    def unfollow_all(self) -> None:
-        self._wanted.clear()
+        """These, and no others."""
+        self._wanted = {keys.queue(model, priority) for model in models for priority in Priority}
 
     def remove(self, entry: QueueEntry) -> None:
         self._link.execute(("XACK", entry.queue, self._link.id, entry.entry_id))
         self._link.execute(("XDEL", entry.queue, entry.entry_id))
 
     async def run(self) -> None:
-        accounted: Counter[str] = Counter()  # for each queue that is read: entries read, or gone before the take-over
+        taken_over: set[str] = set()
         unusable: set[str] = set()
-        checked_at = 0.0
+        renewed_at = 0.0
         async with StreamReader(self._link.client) as reader:
             while True:
-                check_is_due = time.monotonic() - checked_at > _CHECK_S
-                new_queues = self._wanted - accounted.keys()
-                if not check_is_due:
-                    new_queues -= unusable
-                for queue in new_queues:
-                    gone = await self._take_over(queue)
-                    if gone is not None:
-                        accounted[queue] = gone
+                renewal_is_due = time.monotonic() - renewed_at > _RENEW_S
+                taken_over &= self._wanted
+                for queue in self._wanted - taken_over - (set() if renewal_is_due else unusable):
+                    if await self._take_over(queue):
+                        taken_over.add(queue)
+                        unusable.discard(queue)
                     elif queue not in unusable:
                         log.error("%s is not a stream, so its requests are refused; delete it", queue)
                         unusable.add(queue)
-                queues = list(accounted)
-                counts_before_read = {}
-                if check_is_due:
-                    checked_at = time.monotonic()
-                    counts_before_read = await self._count(queues)
-                    for queue in queues:
+                if renewal_is_due:
+                    renewed_at = time.monotonic()
+                    for queue in taken_over:
                         self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
-                if not queues:
+                if not taken_over:
                     await asyncio.sleep(_NO_QUEUES_PAUSE_S)
-                    continue
-                read = await self._read(reader, queues)
-                accounted.update(read)
-                # If a queue was read to its end and entries are still missing, somebody deleted them. Joining again
-                # starts a new epoch, which makes the gateways submit their waiting requests again.
-                for queue, counts in counts_before_read.items():
-                    was_read_to_end = read[queue] < _READ_ENTRIES
-                    if was_read_to_end and accounted[queue] < counts.ever_added:
-                        raise Lapsed(f"unread entries were removed from {queue}")
+                elif not await self._read(reader, list(taken_over)):
+                    taken_over.clear()
 
-    async def _read(self, reader: StreamReader, queues: list[str]) -> Counter[str]:
+    async def _read(self, reader: StreamReader, queues: list[str]) -> bool:
+        """Returns False if one of the queues has lost its group. The gateways find out which entries went with it."""
         options = ("GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS)
         only_unread = [">"] * len(queues)
-        entries = await reader.read(("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
+        try:
+            entries = await reader.read(("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
+        except ResponseError as error:
+            if not str(error).startswith(_QUEUE_IS_GONE):
+                raise
+            return False
         for queue, entry_id, body in entries:
             if isinstance(request := parse(body), Request):
                 self._deliver(request, QueueEntry(queue, entry_id))
             else:
                 self.remove(QueueEntry(queue, entry_id))
-        return Counter(queue for queue, _, _ in entries)
+        return True
 
-    async def _take_over(self, queue: str) -> int | None:
-        """How many entries the queue has had and no longer holds. None if its key is not a stream."""
-        self._link.execute(("XGROUP", "CREATE", queue, self._link.id, 0, "MKSTREAM"))
-        await self._link.flush()
-        if not (counts := await self._count([queue])):
-            return None
+    async def _take_over(self, queue: str) -> bool:
+        """Returns False if its key is not a stream."""
+        own_name = self._link.id.encode()
+        reads: Any = self._link.client.pipeline()
+        reads.get(keys.LEADER).type(queue).xinfo_groups(queue)
+        async with in_time():
+            leader, kind, groups = await reads.execute(raise_on_error=False)
+        if leader != own_name:
+            raise Lapsed("it no longer leads")
+        if kind not in (b"stream", b"none"):
+            return False
+        names = {group["name"] for group in groups} if kind == b"stream" else set()
+        for name in names - {own_name}:
+            self._link.execute(("XGROUP", "DESTROY", queue, name))
+        if own_name not in names:
+            self._link.execute(("XGROUP", "CREATE", queue, own_name, 0, "MKSTREAM"))
         self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
-        async with in_time():
-            groups: Any = await self._link.client.xinfo_groups(queue)
-        for group in groups:
-            if group["name"] != self._link.id.encode():
-                self._link.execute(("XGROUP", "DESTROY", queue, group["name"]))
-        return counts[queue].ever_added - counts[queue].held
-
-    async def _count(self, queues: list[str]) -> dict[str, _EntryCounts]:
-        if not queues:
-            return {}
-        async with in_time():
-            counts = await self._count_script(queues)
-        return {queue: _EntryCounts(*pair) for queue, pair in zip(queues, counts, strict=True) if pair}
+        await self._link.flush()
+        return True

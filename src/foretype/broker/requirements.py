@@ -11,13 +11,13 @@ from foretype.broker.connection import BrokerError, connect, explain, in_time
 from foretype.protocol.errors import StartupError
 from foretype.startup.settings import ServiceSettings
 
-# One valid call of each command that a service or `foretype status` makes. docs/queues.md gives them as an ACL.
+# One valid call of each command that Foretype makes. docs/queues.md gives them as an ACL.
 _CALLS = """
 DEL K, EXPIRE K 1, PEXPIRE K 1, TYPE K, SCAN 0, TIME, MULTI, EXEC, EVALSHA sha 0, SCRIPT LOAD text, GET K, SET K v,
 HDEL K f, HEXISTS K f, HGETALL K, HINCRBY K f 1, HMGET K f, HSET K f v, SADD K m, SMEMBERS K, SREM K m,
 ZADD K 1 m, ZRANGE K 0 1, ZRANGEBYSCORE K 0 1, ZREM K m, ZSCORE K m, XACK K g 0, XADD K * f v, XDEL K 0, XLEN K,
 XGROUP CREATE K g 0, XGROUP DESTROY K g, XINFO GROUPS K, XINFO STREAM K, XREAD STREAMS K 0,
-XREADGROUP GROUP g c STREAMS K 0
+XREADGROUP GROUP g c STREAMS K 0, XRANGE K 0 0
 """
 _KEYS = (
     keys.MEMBERS,
@@ -26,7 +26,7 @@ _KEYS = (
     keys.EDITORS,
     keys.INBOX_PREFIX,
     keys.QUEUE_PREFIX,
-    keys.key_usage(b""),
+    keys.usage(b""),
 )
 
 _DENIED = """

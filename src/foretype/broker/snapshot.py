@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foretype.broker import keys
-from foretype.broker.connection import BrokerError, connect, explain, in_time
+from foretype.broker.connection import BrokerError, connect, describe_address, explain, in_time
 from foretype.broker.membership import Cluster, read_statuses
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Priority
@@ -18,6 +18,7 @@ class Snapshot:
     queues: dict[tuple[str, Priority], int]
     unread: int  # entries in all inboxes
     leases: dict[str, float]  # when each member's runs out, in milliseconds on Redis's clock
+    redis_address: str
 
 
 async def take_snapshot(settings: ServiceSettings) -> Snapshot:
@@ -33,7 +34,7 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
             now_ms = seconds * 1000 + microseconds / 1000
             alive = [name for name, expiry in sorted(leases) if expiry > now_ms]
             members = read_statuses(statuses, alive)
-            models = sorted({status.model for status in members.values() if status.model})
+            models = sorted(Cluster(members=members).models)
             queues = [(model, priority) for model in models for priority in Priority]
             for model, priority in queues:
                 reads.xlen(keys.queue(model, priority))
@@ -44,8 +45,9 @@ async def take_snapshot(settings: ServiceSettings) -> Snapshot:
     except BrokerError as error:
         raise StartupError(explain(settings, error)) from None
     leader = (leader or b"").decode(errors="replace")
-    cluster = Cluster(leader if leader in members else None, members, asked)
+    cluster = Cluster(leader if leader in members else None, members, asked, frozenset(members))
     queue_lengths = lengths[: len(queues)]
     inbox_lengths = lengths[len(queues) :]
     expiries = {name.decode(errors="replace"): expiry for name, expiry in leases if expiry > now_ms}
-    return Snapshot(cluster, dict(zip(queues, queue_lengths, strict=True)), sum(inbox_lengths), expiries)
+    queued = dict(zip(queues, queue_lengths, strict=True))
+    return Snapshot(cluster, queued, sum(inbox_lengths), expiries, describe_address(settings))

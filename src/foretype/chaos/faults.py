@@ -112,7 +112,7 @@ class Faults:
         await self._redis("HSET", keys.MEMBERS, "note", "not a heartbeat")
         cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
         inbox = keys.inbox(self._random.choice(sorted(cluster.members)))
-        await self._redis("DEL", self._random.choice([inbox, inbox, inbox, keys.MEMBERS, keys.LEADER, self._queue()]))
+        await self._remove("DEL", self._random.choice([inbox, inbox, inbox, keys.MEMBERS, keys.LEADER, self._queue()]))
         await asyncio.sleep(1)
 
     async def _trim_unread(self) -> None:
@@ -128,7 +128,7 @@ class Faults:
             stream = keys.inbox(member)
         reader.signal(signal.SIGSTOP)
         await asyncio.sleep(self._outage_s / 4)
-        await self._redis("XTRIM", stream, "MAXLEN", 0)
+        await self._remove("XTRIM", stream, "MAXLEN", 0)
         reader.signal(signal.SIGCONT)
         await asyncio.sleep(2)
 
@@ -145,6 +145,11 @@ class Faults:
 
     def _queue(self) -> str:
         return keys.queue(self._model, Priority.INTERACTIVE)
+
+    async def _remove(self, command: str, key: str, *arguments: str | int) -> None:
+        if key == self._queue():
+            self._traffic.purged_at = time.monotonic()
+        await self._redis(command, key, *arguments)
 
     async def _redis(self, *command: str | int) -> Any:
         async with connect(self._stack.settings) as client, in_time():

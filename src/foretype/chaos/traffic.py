@@ -1,6 +1,7 @@
 """Mixed requests, each judged against what the undisturbed cluster answered."""
 
 import asyncio
+import math
 import random
 import time
 from collections import Counter
@@ -15,11 +16,12 @@ from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.stack.private import key_of
 
 TENANTS = 8  # no cache is shared between them, which keeps prefill and the hand-off busy
-GOOD = ("exact", "cancelled", "shed", "own_gateway_killed")
+GOOD = ("exact", "cancelled", "shed", "purged", "own_gateway_killed")
 BAD = ("wrong", "hung", "failed", "refused_after_admission")
 _QUESTIONS = 40
 _HUNG_S = 120.0
 _MAX_COMPLAINTS = 20
+_PURGE_NOTICED_S = 10.0
 _IN_FLIGHT_S = 0.1  # a chunk may arrive this long after its worker was killed
 
 
@@ -45,6 +47,7 @@ class Gateway:
 
 class Traffic:
     def __init__(self, gateways: list[Gateway], workloads: Workloads, seed: int) -> None:
+        self.purged_at = -math.inf  # when a queue was last emptied, which ends its requests
         self._gateways = gateways
         self._random = random.Random(seed)
         self._questions = [self._question(workloads) for _ in range(_QUESTIONS)]
@@ -98,6 +101,8 @@ class Traffic:
                 outcome = "refused_after_admission"
             elif error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED):
                 outcome = "shed"
+            elif error.reason == "cancelled_by_operator" and time.monotonic() - self.purged_at < _PURGE_NOTICED_S:
+                outcome = "purged"
             elif gateway.kills != kills_before:
                 outcome = "own_gateway_killed"
             else:

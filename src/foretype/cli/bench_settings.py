@@ -124,14 +124,18 @@ class LoadSettings(StudySettings):
 
 
 class EditSettings(LoadSettings):
-    plugin: Literal["lines", "chars", "llama.vim", "minuet", "continue"] = Field(
-        "lines", description="The window that is sent: 96 and 24 lines, 3,000 and 1,000 characters, or a plug-in's."
+    plugin: Literal["lines", "chars", "stream", "llama.vim", "minuet", "continue"] = Field(
+        "lines",
+        description="The window that is sent: 96 and 24 lines, 3,000 and 1,000 characters, or a plug-in's. "
+        "stream sends only the edits, over gRPC's editing stream.",
     )
     recording: Path | None = Field(
         None, description="Edits in the editing-traces format, .json or .json.gz. Default: made up from --corpus."
     )
 
     def chosen_layout(self) -> Layout:
+        if PLUGINS[self.plugin].streams_edits and self.layout not in ("auto", "suffix"):
+            raise StartupError("with --plugin stream, the server lays the prompt out; leave --layout out")
         return PLUGINS[self.plugin].layout if self.layout == "auto" else Layout(self.layout)
 
     @cached_property

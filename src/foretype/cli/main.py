@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from foretype.cli import bench
+from foretype.cli import bench, keys
 from foretype.cli.bench_settings import StudySettings
-from foretype.cli.options import with_settings
+from foretype.cli.options import AsJson, PriorityName, with_settings
 from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.extras import require_extra
@@ -23,6 +23,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, which may hold prompts
 )
+
+_REDIS_SETTINGS = ("redis_url", "redis_password", "redis_password_file", "redis_ca")
+Ids = Annotated[list[str] | None, typer.Argument(help="Request ids, or clients' own x-request-id.", show_default=False)]
+KeyName = Annotated[str | None, typer.Option(help="Only those of the API keys with this name.")]
+Tenant = Annotated[str | None, typer.Option(help="Only those of this tenant.")]
+OnlyPriority = Annotated[PriorityName | None, typer.Option(case_sensitive=False, help="Only those of this priority.")]
 
 
 @app.command()
@@ -74,16 +80,49 @@ def complete(
 
 
 @app.command()
-@with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_password_file", "redis_ca"))
+@with_settings(ServiceSettings, only=_REDIS_SETTINGS)
 def status(
     settings: ServiceSettings,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show it live, until Ctrl-C.")] = False,
 ) -> None:
     """Show queues and workers. Without --redis-url, those of the running `foretype up`."""
     from foretype.cli.status import show_status
 
     show_status(settings, as_json, watch)
+
+
+@app.command()
+@with_settings(ServiceSettings, only=_REDIS_SETTINGS)
+def requests(
+    settings: ServiceSettings,
+    ids: Ids = None,
+    key: KeyName = None,
+    tenant: Tenant = None,
+    priority: OnlyPriority = None,
+    limit: Annotated[int, typer.Option(min=0, help="List this many of the oldest. Sums and JSON cover all.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List the requests that are queued or running, and sum them by tenant and key. It shows no text."""
+    from foretype.cli.requests import select, show_requests
+
+    show_requests(settings, select(ids, key, tenant, priority), limit, as_json)
+
+
+@app.command()
+@with_settings(ServiceSettings, only=_REDIS_SETTINGS)
+def cancel(
+    settings: ServiceSettings,
+    ids: Ids = None,
+    key: KeyName = None,
+    tenant: Tenant = None,
+    priority: OnlyPriority = None,
+    as_json: AsJson = False,
+) -> None:
+    """End the open requests that match all that is given. Their clients get the error cancelled_by_operator."""
+    from foretype.cli.requests import cancel_requests, select
+
+    cancel_requests(settings, select(ids, key, tenant, priority), as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -97,12 +136,7 @@ def redis_cli(
     run_redis_cli(settings, arguments or [])
 
 
-@app.command()
-def check_keys(file: Annotated[Path, typer.Argument(help="A TOML file of API keys.")]) -> None:
-    """Check a keys file as a gateway would, before it replaces the one in use."""
-    entry_points(group="foretype.services")["check-keys"].load()(file)
-
-
+app.add_typer(keys.app, name="keys")
 app.add_typer(bench.app, name="bench")
 
 

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 from pydantic import ValidationError
@@ -13,6 +14,14 @@ from foretype.protocol.errors import StartupError
 from foretype.startup.settings import Settings
 
 _SomeSettings = TypeVar("_SomeSettings", bound=Settings)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class PriorityName(StrEnum):
+    INTERACTIVE = "interactive"
+    STANDARD = "standard"
+    BATCH = "batch"
 
 
 def with_settings(

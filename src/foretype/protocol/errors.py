@@ -20,6 +20,10 @@ class Fault(StrEnum):
     DEADLINE = "deadline_exceeded"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"
+    CANCELLED_BY_OPERATOR = "cancelled_by_operator"
+    # These two end an editing stream, whose client may open the document again.
+    OUT_OF_STEP = "out_of_step"
+    DOCUMENT_CLOSED = "document_closed"
 
 
 class RequestError(Exception):

@@ -94,6 +94,8 @@ class Request(Message, kw_only=True):
     model: str
     revision: str
     tenant: str
+    key_name: str = ""  # these two are for logs and for redis-cli
+    peer: str = ""
     cache_salt: str = ""
     priority: Priority
     created: float
@@ -203,6 +205,61 @@ class Report(Message):
     index: int = 0  # of the choice that was accepted
     characters: int | None = None  # accepted so far; None for all
     is_inferred: bool = False
+
+
+class Purged(Message):
+    """Gateway to itself: these attempts' entries have left their queues. Any that is still unplaced was purged.
+
+    It goes through the inbox so that it arrives after whatever the scheduler said when it removed an entry.
+    """
+
+    attempts: list[str]
+
+
+class Selection(Struct, frozen=True, omit_defaults=True):
+    """The open requests that match all that is set."""
+
+    ids: frozenset[str] = frozenset()  # ours, or clients' own
+    key: str | None = None
+    tenant: str | None = None
+    priority: str | None = None
+
+
+class FindRequests(Message):
+    """`foretype requests` and `foretype cancel` to each gateway."""
+
+    reply_to: str
+    selection: Selection
+    cancel: bool = False
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"  # in its gateway: it is being tokenized, or its model has no worker or scheduler just now
+    QUEUED = "queued"
+    PREFILL = "prefill"  # on a worker of either kind, with no token yet
+    DECODE = "decode"
+    SENDING = "sending"  # its answer is complete, and its client has not taken all of it
+
+
+class RequestSummary(Struct):
+    id: str
+    client_request_id: str
+    tenant: str
+    key: str
+    peer: str
+    model: str
+    priority: str
+    age_s: float
+    stage: Stage
+    worker: str
+    gateway: str
+
+
+class RequestsFound(Message):
+    """The answer."""
+
+    gateway: str
+    requests: list[RequestSummary]
 
 
 class Assignment(Struct):
@@ -322,6 +379,6 @@ class Tokens(Message):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report
+_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report | Purged | RequestsFound
 _FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
-decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers).decode
+decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | FindRequests).decode

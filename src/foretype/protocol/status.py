@@ -55,6 +55,7 @@ class MemberStatus(Struct, kw_only=True):
     recent: Recent | None = None
     acceptance: list[Acceptance] = field(default_factory=list)
     keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
+    models: tuple[str, ...] = ()  # the names in a gateway's --model
     needs_prefill: bool = False  # a scheduler that sends everything through prefill
     # The rest describes a worker.
     model: str = ""
@@ -74,6 +75,7 @@ class MemberStatus(Struct, kw_only=True):
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     recycles_kv: bool = False  # a prefill worker that would rather overwrite what it has handed off than take memory
     transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
+    handoff_problems: dict[str, str] = field(default_factory=dict)  # prefill worker: why its latest hand-off failed
     counters: dict[str, int] = field(default_factory=dict)
 
     def can_hand_off_to(self, other: "MemberStatus") -> bool:

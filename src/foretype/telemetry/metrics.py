@@ -4,10 +4,12 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import prometheus_client
 from aiohttp import web
 
+from foretype.broker.link import Link
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import InnerSettings
 
@@ -27,11 +29,21 @@ async def serve_metrics(_: web.Request) -> web.Response:
     return web.Response(body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
 
 
+class Health(NamedTuple):
+    problem: str  # why the service takes no work; empty if it does
+    warnings: list[str]
+
+    @staticmethod
+    def of(link: Link, is_draining: bool) -> "Health":
+        problem = "it is shutting down" if is_draining else "" if link.connected else link.problem
+        return Health(problem, [link.isolation] if link.isolation else [])
+
+
 class Monitor:
     """/metrics, and /health, which gives 200 while the service takes work."""
 
-    def __init__(self, settings: InnerSettings, is_ready: Callable[[], bool]) -> None:
-        self._is_ready = is_ready
+    def __init__(self, settings: InnerSettings, health: Callable[[], Health]) -> None:
+        self._current_health = health
         self._socket = listen(settings.metrics_host, settings.metrics_port, "--metrics-port")
         host = socket.gethostname() if settings.metrics_host in ("0.0.0.0", "::") else settings.metrics_host
         self.address = join_address(host, self._socket.getsockname()[1])
@@ -49,5 +61,8 @@ class Monitor:
             await runner.cleanup()
 
     async def _health(self, _: web.Request) -> web.Response:
-        ready = self._is_ready()
-        return web.json_response({"status": "ok" if ready else "unavailable"}, status=200 if ready else 503)
+        problem, warnings = self._current_health()
+        reply: dict[str, object] = {"status": "unavailable", "reason": problem} if problem else {"status": "ok"}
+        if warnings:
+            reply["warnings"] = warnings
+        return web.json_response(reply, status=503 if problem else 200)

@@ -19,7 +19,7 @@ from foretype.text.slides import Slide
 from foretype.text.windows import Window, WindowState
 
 _SHORTEST_CUT = 128  # characters of a side
-_MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
+MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
 _KEPT = 16  # how many starts, ends and splits are remembered
 _LONGEST_MIDDLE = 2048  # characters before the current line
 # At most the first quarter of a prefix is left out, and a new start goes this far into that quarter. Windows mostly
@@ -43,7 +43,7 @@ class Cut:
 class Split(Struct, frozen=True, array_like=True):
     at: int  # an offset in the prefix, counted without the text that was left out
     above_checksum: int
-    below_checksum: int  # of its first _MARK characters
+    below_checksum: int  # of its first MARK characters
     below_length: int
 
 
@@ -66,15 +66,15 @@ def anchor(history: AnchorHistory, window: Window, slide: Slide | None) -> tuple
     if state.start_slides:
         start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
         end = _choose_end(history.ends, suffix, may_move=state.end_slides)
-    split = _choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
-    start_mark = prefix[start : start + min(_MARK, (len(prefix) - head) // 4)]
-    end_mark = suffix[max(end - _MARK, end // 2) : end]
+    split = choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
+    start_mark = prefix[start : start + min(MARK, (len(prefix) - head) // 4)]
+    end_mark = suffix[max(end - MARK, end // 2) : end]
     cut = Cut(head, start, split.at + start - head, end)
     updated = AnchorHistory(
         track=state,
-        starts=_put_first(start_mark, history.starts),
-        ends=_put_first(end_mark, history.ends),
-        splits=_put_first(split, history.splits),
+        starts=put_first(start_mark, history.starts),
+        ends=put_first(end_mark, history.ends),
+        splits=put_first(split, history.splits),
     )
     return cut, updated
 
@@ -86,10 +86,10 @@ def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool
     for mark in filter(None, marks):
         if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
             return found
-    return _new_start(prefix, head, quarter) if may_move else head
+    return new_start(prefix, head, quarter) if may_move else head
 
 
-def _new_start(prefix: str, head: int, quarter: int) -> int:
+def new_start(prefix: str, head: int, quarter: int) -> int:
     """At a definition if one is near, so that the model sees its signature. Or else at a line, or a word."""
     best = head + int(_DEPTH * quarter)
     indents = {found.start(1): len(found[1]) for found in _PARAGRAPH.finditer(prefix, head)}
@@ -114,10 +114,10 @@ def _choose_end(marks: tuple[str, ...], suffix: str, may_move: bool) -> int:
     return line_end + 1 if may_move and line_end >= 0 else len(suffix)
 
 
-def _choose_split(earlier: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
+def choose_split(earlier: tuple[Split, ...], prefix: str, head: int, below: str) -> Split:
     """The suffix's KV depends on all the text before it, so the lines that are added above the cursor go after it."""
     line_start = max(prefix.rfind("\n") + 1, head)
-    below_checksum = _checksum(below[:_MARK])
+    below_checksum = _checksum(below[:MARK])
     for split in earlier:
         # The middle is computed again whenever the suffix's end changes, and with some plug-ins that is every time.
         longest = _LONGEST_MIDDLE if split.below_length == len(below) else min(len(below) // 8, _LONGEST_MIDDLE)
@@ -131,5 +131,5 @@ def _checksum(text: str) -> int:
     return crc32(text.encode())
 
 
-def _put_first(latest: _Item, earlier: tuple[_Item, ...]) -> tuple[_Item, ...]:
+def put_first(latest: _Item, earlier: tuple[_Item, ...]) -> tuple[_Item, ...]:
     return (latest, *(each for each in earlier if each != latest))[:_KEPT]

@@ -12,6 +12,7 @@ from functools import partial
 from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
+from foretype.text.line_endings import normalize_newlines
 from foretype.text.prompt import Prompt, finish_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.truncation import Truncator
@@ -43,9 +44,15 @@ class Infill:
     suffix: str = ""
     files: Sequence[ContextFile] = ()  # the most useful last
     path: str = ""
-    # These two are set for a raw prompt only.
-    preamble: Preamble | None = None  # replaces `files` and `path`
-    split: int | None = None  # the offset in the normalized prefix of the text that followed the middle marker
+    preamble: Preamble | None = None  # of a raw prompt. It replaces `files` and `path`.
+    split: int | None = None  # the offset in the normalized prefix of the text that must follow the middle marker
+
+    def with_middle_lines(self, count: int) -> "Infill":
+        """So many lines above the cursor's follow the middle marker with it."""
+        if not count:
+            return self
+        lines = normalize_newlines(self.prefix).rsplit("\n", count + 1)
+        return replace(self, split=len(lines[0]) + 1 if len(lines) > count + 1 else 0)
 
 
 @dataclass

@@ -27,6 +27,10 @@ if _version_not_supported:
 
 class CompletionStub(object):
     """Send the API key, if the server has any, as the metadata "authorization: Bearer KEY".
+
+    Each call's id comes back as the metadata "x-request-id". One that the client sends under that name is logged too.
+    An error has the details google.rpc.ErrorInfo, whose reason names its cause, and RequestInfo. One that is worth trying
+    again also has RetryInfo, and the trailers "grpc-retry-pushback-ms" and "retry-after-ms".
     """
 
     def __init__(self, channel):
@@ -45,15 +49,33 @@ class CompletionStub(object):
                 request_serializer=foretype_dot_v1_dot_completion__pb2.ReportRequest.SerializeToString,
                 response_deserializer=foretype_dot_v1_dot_completion__pb2.ReportResponse.FromString,
                 _registered_method=True)
+        self.Edit = channel.stream_stream(
+                '/foretype.v1.Completion/Edit',
+                request_serializer=foretype_dot_v1_dot_completion__pb2.EditRequest.SerializeToString,
+                response_deserializer=foretype_dot_v1_dot_completion__pb2.EditResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/foretype.v1.Completion/ListModels',
+                request_serializer=foretype_dot_v1_dot_completion__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=foretype_dot_v1_dot_completion__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.CountTokens = channel.unary_unary(
+                '/foretype.v1.Completion/CountTokens',
+                request_serializer=foretype_dot_v1_dot_completion__pb2.CountTokensRequest.SerializeToString,
+                response_deserializer=foretype_dot_v1_dot_completion__pb2.CountTokensResponse.FromString,
+                _registered_method=True)
 
 
 class CompletionServicer(object):
     """Send the API key, if the server has any, as the metadata "authorization: Bearer KEY".
+
+    Each call's id comes back as the metadata "x-request-id". One that the client sends under that name is logged too.
+    An error has the details google.rpc.ErrorInfo, whose reason names its cause, and RequestInfo. One that is worth trying
+    again also has RetryInfo, and the trailers "grpc-retry-pushback-ms" and "retry-after-ms".
     """
 
     def Complete(self, request, context):
         """Streams a suggestion. Cancelling the call, or reaching its deadline, stops the work on the workers.
-        RESOURCE_EXHAUSTED and UNAVAILABLE may come with the trailer "retry-after-ms".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +84,26 @@ class CompletionServicer(object):
     def Report(self, request, context):
         """Says what became of a suggestion, to any gateway. It succeeds for a request that is no longer remembered too.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Edit(self, request_iterator, context):
+        """One open document. The client sends its text once, and then only what changes. The server chooses what the model sees.
+        When the call ends with ABORTED or UNAVAILABLE, the document is forgotten, and can be opened again in a new call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CountTokens(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -79,6 +121,21 @@ def add_CompletionServicer_to_server(servicer, server):
                     request_deserializer=foretype_dot_v1_dot_completion__pb2.ReportRequest.FromString,
                     response_serializer=foretype_dot_v1_dot_completion__pb2.ReportResponse.SerializeToString,
             ),
+            'Edit': grpc.stream_stream_rpc_method_handler(
+                    servicer.Edit,
+                    request_deserializer=foretype_dot_v1_dot_completion__pb2.EditRequest.FromString,
+                    response_serializer=foretype_dot_v1_dot_completion__pb2.EditResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=foretype_dot_v1_dot_completion__pb2.ListModelsRequest.FromString,
+                    response_serializer=foretype_dot_v1_dot_completion__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'CountTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountTokens,
+                    request_deserializer=foretype_dot_v1_dot_completion__pb2.CountTokensRequest.FromString,
+                    response_serializer=foretype_dot_v1_dot_completion__pb2.CountTokensResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'foretype.v1.Completion', rpc_method_handlers)
@@ -89,6 +146,10 @@ def add_CompletionServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Completion(object):
     """Send the API key, if the server has any, as the metadata "authorization: Bearer KEY".
+
+    Each call's id comes back as the metadata "x-request-id". One that the client sends under that name is logged too.
+    An error has the details google.rpc.ErrorInfo, whose reason names its cause, and RequestInfo. One that is worth trying
+    again also has RetryInfo, and the trailers "grpc-retry-pushback-ms" and "retry-after-ms".
     """
 
     @staticmethod
@@ -135,6 +196,87 @@ class Completion(object):
             '/foretype.v1.Completion/Report',
             foretype_dot_v1_dot_completion__pb2.ReportRequest.SerializeToString,
             foretype_dot_v1_dot_completion__pb2.ReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Edit(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/foretype.v1.Completion/Edit',
+            foretype_dot_v1_dot_completion__pb2.EditRequest.SerializeToString,
+            foretype_dot_v1_dot_completion__pb2.EditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foretype.v1.Completion/ListModels',
+            foretype_dot_v1_dot_completion__pb2.ListModelsRequest.SerializeToString,
+            foretype_dot_v1_dot_completion__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foretype.v1.Completion/CountTokens',
+            foretype_dot_v1_dot_completion__pb2.CountTokensRequest.SerializeToString,
+            foretype_dot_v1_dot_completion__pb2.CountTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

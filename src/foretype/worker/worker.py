@@ -19,7 +19,7 @@ from foretype.startup.network import address_towards
 from foretype.startup.service import until
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
-from foretype.telemetry.metrics import Monitor
+from foretype.telemetry.metrics import Health, Monitor
 from foretype.telemetry.tracing import report_stage
 from foretype.worker.loading import load_model
 from foretype.worker.loop import StepLoop
@@ -38,7 +38,7 @@ class Worker(StepLoop, ABC):
             settings.handoff_host = address_towards(settings.redis_url)
         self.settings = settings
         cluster_secret(settings)  # a mistake here or in a port should not wait for the weights
-        self._monitor = Monitor(settings, lambda: self.link.connected and not self._draining)
+        self._monitor = Monitor(settings, lambda: Health.of(self.link, self._draining))
         self.model = model = load_model(settings, self.role)
         self.link = Link(settings, self.role, self)
         super().__init__(model.engine, model.runner, self.link, settings.aging_s, settings.stream_interval_ms / 1000)

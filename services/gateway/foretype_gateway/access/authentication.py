@@ -7,44 +7,53 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foretype.protocol.errors import Fault, RequestError, StartupError
+from foretype.keys.file import ApiKey, KeysFile, KeysFileError, digest_of, read_keys
+from foretype.protocol.errors import Fault, RequestError
 from foretype_gateway import metrics
-from foretype_gateway.access.keys_file import ApiKey, KeysFileError, digest_of, read_keys
+from foretype_gateway.access.call import Call
+from foretype_gateway.usage import UsageMetrics
 
 log = logging.getLogger("foretype.gateway")
 
 _RELOAD_S = 0.5
-_ANONYMOUS = ApiKey("anonymous")
+_ANONYMOUS = ApiKey(tenant="anonymous", name="anonymous")
 
 
 class Authenticator:
-    def __init__(self, keys_file: Path | None) -> None:
+    def __init__(self, keys_file: Path | None, usage: UsageMetrics) -> None:
+        self._usage = usage
         self._file = keys_file
         self._version = self._file_version()
         self.problem = ""  # why the keys in force are not those in the file
         metrics.KEYS_STALE.set_function(lambda: bool(self.problem))
-        try:
-            self._keys = read_keys(keys_file) if keys_file else None
-        except KeysFileError as error:
-            raise StartupError(str(error)) from None
+        self._use(read_keys(keys_file) if keys_file else KeysFile({_ANONYMOUS.digest: _ANONYMOUS}, {}))
 
-    def authenticate(self, headers: Mapping[str, Any]) -> ApiKey:
-        """`headers` are HTTP's or gRPC's."""
-        if self._keys is None:
-            return _ANONYMOUS
-        secret = _secret_in(headers)
-        if not secret:
-            raise RequestError(Fault.UNAUTHENTICATED, "an API key is needed; send it as 'Authorization: Bearer KEY'")
+    def identify(self, call: Call) -> None:
+        """Sets the call's key, even one that is no longer valid, so that any refusal is logged under its name."""
         # Only digests are looked up and compared, so timing says nothing about any secret.
-        digest = digest_of(secret)
+        digest = digest_of(_secret_in(call.headers)) if self._file else _ANONYMOUS.digest
         key = self._keys.get(digest)
-        if key is None or not hmac.compare_digest(key.digest, digest):
-            raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
-        return key
+        call.key = key if key and hmac.compare_digest(key.digest, digest) else None
 
-    def check_if_given(self, headers: Mapping[str, Any]) -> None:
-        if _secret_in(headers):
-            self.authenticate(headers)
+    def authenticate(self, call: Call) -> ApiKey:
+        if self._file and not _secret_in(call.headers):
+            raise RequestError(Fault.UNAUTHENTICATED, "an API key is needed; send it as 'Authorization: Bearer KEY'")
+        self.identify(call)
+        if call.key is None:
+            raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
+        if error := self.objection_to(call.key):
+            raise error
+        return call.key
+
+    def check_if_given(self, call: Call) -> None:
+        if _secret_in(call.headers):
+            self.authenticate(call)
+
+    def objection_to(self, key: ApiKey) -> RequestError | None:
+        """Why a key that was once in the file is not valid now."""
+        current = self._keys.get(key.digest)
+        state = current.state if current else "revoked"
+        return None if state == "active" else RequestError(Fault.UNAUTHENTICATED, f"this API key is {state}")
 
     async def keep_reloading(self) -> None:
         while self._file:
@@ -54,12 +63,18 @@ class Authenticator:
                 continue
             self._version = version
             try:
-                self._keys = await asyncio.to_thread(read_keys, self._file)
+                self._use(await asyncio.to_thread(read_keys, self._file))
                 self.problem = ""
                 log.info("reloaded %d API keys", len(self._keys))
             except KeysFileError as error:
                 self.problem = str(error)
                 log.error("keeping the previous keys: %s", error)
+
+    def _use(self, file: KeysFile) -> None:
+        self._keys = file.keys
+        self._usage.start_at_zero(file.keys.values())
+        for warning in file.warnings():
+            log.warning("%s", warning)
 
     def _file_version(self) -> tuple[int, int, int] | None:
         try:

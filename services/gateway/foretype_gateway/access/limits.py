@@ -1,20 +1,20 @@
-"""How much may be asked: the gateway's limit of open requests, and each key's rate and concurrency."""
+"""How much may be asked: the gateway's limit of open requests, and the rate and concurrency of keys and tenants."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from foretype.broker.limits import Admission, KeyLimiter
+from foretype.broker.limits import Account, Admission, Limiter
 from foretype.broker.link import Link
+from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
 from foretype_gateway import metrics
-from foretype_gateway.access.keys_file import ApiKey
 
 
 class Limits:
     def __init__(self, max_open_requests: int, link: Link) -> None:
         self._max_open_requests = max_open_requests
-        self._limiter = KeyLimiter(link)
+        self._limiter = Limiter(link)
         self.open_requests = 0
         metrics.OPEN_REQUESTS.set_function(lambda: self.open_requests)
 
@@ -32,16 +32,19 @@ class Limits:
 
     @asynccontextmanager
     async def for_key(self, key: ApiKey, session: str) -> AsyncIterator[None]:
-        """Counts a request against its key's limits, which all gateways share through Redis."""
-        if not (key.requests_per_second or key.max_concurrent):
+        """Counts a request against its key's and its tenant's limits, which all gateways share through Redis."""
+        accounts = [
+            Account("this key", key.digest, key.quota),
+            Account("this key's tenant", f"tenant {key.tenant}".encode(), key.tenant_quota),
+        ]
+        limited = [account for account in accounts if any(account.quota)]
+        if not limited:
             yield
             return
-        entering = asyncio.create_task(
-            self._limiter.enter(key.digest, key.requests_per_second, key.burst, key.max_concurrent, session)
-        )
+        entering = asyncio.create_task(self._limiter.enter(limited, session))
 
         def leave(entered: asyncio.Task[Admission]) -> None:
-            if not entered.cancelled() and entered.exception() is None and key.max_concurrent:
+            if not entered.cancelled() and entered.exception() is None:
                 self._limiter.leave(entered.result())
 
         try:

@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Logprob, Output, Ranked, Request
+from foretype.protocol.messages import Logprob, Output, Ranked, Request, Stage
 from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.dispatch.retries import Retries
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
@@ -39,6 +40,8 @@ class Placement:
     """Where a choice's latest attempt is."""
 
     scheduler: str = ""  # the one that it was submitted to, or a later one that has adopted it
+    entry: QueueEntry | None = None  # in its queue, once Redis has taken it
+    entry_seen_at: float = 0.0
     workers: tuple[str, ...] = ()  # those that it still needs, the decode worker last; none until it is placed
     placed_at: float = 0.0
     isolated: bool = False  # its worker runs nothing else
@@ -94,6 +97,14 @@ class Choice:
     def has_begun(self) -> bool:
         """Whether a part of the answer exists, which ties the rest to the same revision."""
         return bool(self.tokens) or self.prompt_logprobs is not None
+
+    @property
+    def stage(self) -> Stage:
+        if self.finish or self.error:
+            return Stage.SENDING
+        if self.placement.workers:
+            return Stage.DECODE if self.times.last_token > self.placement.placed_at else Stage.PREFILL
+        return Stage.QUEUED if self.placement.entry else Stage.WAITING
 
     def type_through(self, match: SuggestionMatch) -> None:
         """Starts the answer with the tokens that are known from an earlier suggestion."""

@@ -9,9 +9,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from foretype.broker import keys
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
-from foretype.broker.queues import enqueue
+from foretype.broker.queues import QueueEntry, enqueue
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.messages import (
     Adopt,
@@ -21,13 +22,14 @@ from foretype.protocol.messages import (
     Output,
     Placed,
     Refused,
+    Request,
     Supersede,
     Superseded,
     Tokens,
 )
 from foretype.telemetry.logs import about
 from foretype_gateway import metrics
-from foretype_gateway.dispatch.choice import Choice
+from foretype_gateway.dispatch.choice import Choice, Placement
 from foretype_gateway.prompt.availability import Availability
 
 log = logging.getLogger("foretype.gateway")
@@ -46,6 +48,11 @@ class Dispatcher:
     def running(self) -> int:
         return len(self._in_flight)
 
+    def queued(self) -> dict[str, Placement]:
+        """The attempts that are in a queue, and have not been placed."""
+        placements = {attempt: choice.placement for attempt, choice in self._in_flight.items()}
+        return {attempt: each for attempt, each in placements.items() if each.entry and not each.workers}
+
     def submit(self, choice: Choice) -> None:
         usable = self._usable_revisions(choice)
         if not usable or self._leader is None:
@@ -56,16 +63,22 @@ class Dispatcher:
             choice.move_to(usable[0])
         request = choice.next_attempt(self._link.id, self._leader)
         self._in_flight[request.attempt] = choice
-        enqueue(self._link, request, partial(self._fail, request.attempt))
+        enqueue(self._link, request, partial(self._on_enqueued, request))
 
     def withdraw(self, choice: Choice) -> None:
         self._parked.pop(choice, None)
         attempt = choice.request.attempt
         if self._in_flight.pop(attempt, None):
             placement = choice.placement
+            placement.entry = None
             for worker in placement.workers:  # directly, as their scheduler may have died unnoticed
                 self._link.send(worker, Cancel(attempt))
             self._link.send(placement.scheduler, Cancel(attempt, reached_workers=bool(placement.workers)))
+
+    def fail(self, attempt: str, error: RequestError) -> None:
+        if choice := self._in_flight.get(attempt):
+            self.withdraw(choice)
+            choice.fail(error)
 
     def supersede(self, tenant: str, session: str, created: float) -> None:
         """Has the scheduler cancel whatever this session asked before `created`, at any gateway."""
@@ -89,7 +102,7 @@ class Dispatcher:
                     self.withdraw(choice)
                     choice.cancel()
             case Refused():
-                self._fail(message.attempt, RequestError(message.fault, message.reason, message.retry_after_s))
+                self.fail(message.attempt, RequestError(message.fault, message.reason, message.retry_after_s))
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._leader = cluster.leader
@@ -116,6 +129,13 @@ class Dispatcher:
             else:
                 reason = self._availability.why_unable(model, choice.request.context)
             choice.fail(RequestError(Fault.UNAVAILABLE, reason, 1))
+
+    def _on_enqueued(self, request: Request, result: bytes | RequestError) -> None:
+        if isinstance(result, RequestError):
+            self.fail(request.attempt, result)
+        elif choice := self._in_flight.get(request.attempt):
+            choice.placement.entry = QueueEntry(keys.queue(request.model, request.priority), result)
+            choice.placement.entry_seen_at = time.monotonic()
 
     def _on_placed(self, placed: Placed) -> None:
         workers = tuple(filter(None, (placed.prefill_worker, placed.decode_worker)))
@@ -175,11 +195,6 @@ class Dispatcher:
         if error.fault is Fault.INTERNAL:
             log.error("%s", error, extra=about(attempt))
         choice.fail(error)
-
-    def _fail(self, attempt: str, error: RequestError) -> None:
-        if choice := self._in_flight.get(attempt):
-            self.withdraw(choice)
-            choice.fail(error)
 
     def _usable_revisions(self, choice: Choice) -> list[str]:
         usable = self._availability.able_to_take(choice.model, choice.request.context)

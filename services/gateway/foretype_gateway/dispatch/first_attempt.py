@@ -26,6 +26,8 @@ def first_attempt(
         model=revision.model.name,
         revision=revision.id,
         tenant=request.tenant,
+        key_name=request.key_name,
+        peer=request.peer,
         cache_salt=request.cache_salt,
         priority=request.priority,
         created=created,

@@ -16,9 +16,7 @@ from foretype_gateway.http.replies import json_reply
 from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import check_size, check_tokens
-
-MAX_TOKENIZED = 1 << 17  # characters for /tokenize, and tokens for /detokenize
+from foretype_gateway.request import MAX_TOKENIZED, check_size, check_tokens
 
 
 class _TokenizeBody(Struct):
@@ -39,12 +37,14 @@ class ModelRoutes:
         self._settings = settings
         self._pipeline = pipeline
         self._catalog = pipeline.catalog
+        self._availability = pipeline.availability
         self._started = int(time.time())
 
     def models(self, asked: str) -> web.Response:
         def entry(name: str) -> Json:
             identity = {"id": name, "object": "model", "created": self._started, "owned_by": "foretype"}
-            return identity | {"max_model_len": self._context(name), "revisions": self._revisions(name)}
+            revisions = self._availability.revision_ids(name)
+            return identity | {"max_model_len": self._availability.context(name), "revisions": revisions}
 
         if asked:
             return json_reply(entry(self._catalog.resolve(asked)))
@@ -52,7 +52,7 @@ class ModelRoutes:
 
     def ollama_tags(self) -> web.Response:
         def entry(name: str) -> Json:
-            identity = {"name": name, "model": name, "digest": ",".join(self._revisions(name))}
+            identity = {"name": name, "model": name, "digest": ",".join(self._availability.revision_ids(name))}
             return identity | {"modified_at": ollama.timestamp(self._started), "size": 0, "details": {}}
 
         return json_reply({"models": [entry(name) for name in self._catalog.models]})
@@ -60,13 +60,14 @@ class ModelRoutes:
     async def ollama_show(self, data: bytes) -> web.Response:
         body = await offload_if_large(len(data), parse_body, data, ollama.ShowBody)
         name = self._catalog.resolve(ollama.model_name(body.model or body.name))
-        return json_reply(ollama.describe_model(name, self._context(name), self._started))
+        return json_reply(ollama.describe_model(name, self._availability.context(name), self._started))
 
     def health(self, query: Mapping[str, str], for_tabby: bool) -> web.Response:
         asked = self._catalog.resolve(query["model"]) if query.get("model") else None
+        warnings = {"warnings": found} if (found := self._availability.warnings(asked)) else {}
         if problem := self._pipeline.problem(asked):
-            return json_reply({"status": "unavailable", "reason": problem}, 503)
-        reply: Json = {"status": "ok", **(tabby.health_fields() if for_tabby else {})}
+            return json_reply({"status": "unavailable", "reason": problem, **warnings}, 503)
+        reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}
         if not asked:
             problems = {name: self._pipeline.problem(name) for name in self._catalog.models}
             if unserved := {name: problem for name, problem in problems.items() if problem}:
@@ -79,8 +80,8 @@ class ModelRoutes:
         defaults = sampling_settings(SamplingParams(settings.default_temperature), settings.default_max_tokens)
         return json_reply(
             {
-                "default_generation_settings": {"n_ctx": self._context(name), "params": defaults},
-                "total_slots": sum(revision.slots for revision in self._pipeline.availability.revisions[name]),
+                "default_generation_settings": {"n_ctx": self._availability.context(name), "params": defaults},
+                "total_slots": sum(revision.slots for revision in self._availability.revisions[name]),
                 "model_alias": name,
                 "model_path": name,  # the server's own paths are not shown to clients
                 "chat_template": self._model(name).chat_template,
@@ -120,13 +121,4 @@ class ModelRoutes:
         return await run_tokenizer(len(body.tokens), work)
 
     def _model(self, asked: str) -> ServedModel:
-        name = self._catalog.resolve(asked, is_a_hint=True)
-        served = self._pipeline.availability.revisions[name]
-        return served[0].model if served else self._catalog.models[name][0]
-
-    def _revisions(self, name: str) -> list[str]:
-        return [revision.id for revision in self._pipeline.availability.revisions[name]]
-
-    def _context(self, name: str) -> int:
-        revisions = self._pipeline.availability.revisions[name]
-        return min((revision.context for revision in revisions), default=self._catalog.models[name][0].context)
+        return self._availability.model(self._catalog.resolve(asked, is_a_hint=True))

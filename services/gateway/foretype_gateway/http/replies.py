@@ -10,7 +10,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foretype.protocol.errors import Fault, RequestError, invalid
+from foretype.startup.network import join_address
+from foretype_gateway.access.call import Call
 from foretype_gateway.http.adapter import error_json
+from foretype_gateway.request_log import log_refusal
 
 log = logging.getLogger("foretype.gateway")
 
@@ -19,6 +22,7 @@ _STATUSES = {
     Fault.UNAUTHENTICATED: 401,
     Fault.FORBIDDEN: 403,
     Fault.UNKNOWN_MODEL: 404,
+    Fault.CANCELLED_BY_OPERATOR: 410,  # not 409, which the openai package would send again
     Fault.TOO_LARGE: 413,
     Fault.RATE_LIMITED: 429,
     Fault.OVERLOADED: 429,
@@ -26,6 +30,11 @@ _STATUSES = {
     Fault.UNAVAILABLE: 503,
     Fault.DEADLINE: 504,
 }
+
+
+def peer_of(http: web.BaseRequest) -> str:
+    address = http.transport and http.transport.get_extra_info("peername")
+    return join_address(*address[:2]) if address else ""
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:
@@ -52,7 +61,7 @@ class Connection(web.RequestHandler):
     ) -> web.StreamResponse:
         if isinstance(exc, HttpProcessingError):
             error = invalid(f"the request is not HTTP that this gateway can read ({type(exc).__name__})")
-            log.info("refused a request: %s", error)
+            log_refusal(Call("", "http", peer_of(request), {}), "", error)
         else:
             error = RequestError(Fault.INTERNAL, "internal error; the gateway's log has it")
             log.error("a request failed", exc_info=exc)

@@ -14,6 +14,7 @@ from foretype.protocol.messages import Report
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.metrics import serve_metrics
+from foretype_gateway.access.call import Call
 from foretype_gateway.http import ollama
 from foretype_gateway.http.adapter import ApiAdapter
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
@@ -22,12 +23,12 @@ from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.http.origins import Origins
 from foretype_gateway.http.paths import Route, find_route
 from foretype_gateway.http.playground import Playground
-from foretype_gateway.http.replies import Connection, error_reply, json_reply
+from foretype_gateway.http.replies import Connection, error_reply, json_reply, peer_of
 from foretype_gateway.http.reports import read_report, read_tabby_event
 from foretype_gateway.offload import offload_if_large
 from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
 from foretype_gateway.request import MAX_BODY_BYTES, CompletionRequest
-from foretype_gateway.request_log import logged_request
+from foretype_gateway.request_log import log_refusal
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
@@ -86,41 +87,50 @@ class HttpFrontEnd:
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         route = find_route(http.path)
+        call = self._pipeline.new_call("http", peer_of(http), http.headers)
         try:
             self._origins.check(http)
-            return await self._route(http, route)
+            return await self._route(http, route, call)
         except RequestError as error:
-            return error_reply(error, as_text=route.is_ollama)
+            return self._refuse(call, route, error)
 
-    async def _route(self, http: web.Request, route: Route) -> web.StreamResponse:
+    def _refuse(self, call: Call, route: Route, error: RequestError, status: int | None = None) -> web.Response:
+        if not call.is_logged:
+            self._pipeline.authenticator.identify(call)
+            log_refusal(call, route.path if route.path in _METHODS else "", error)
+        response = error_reply(error, status, as_text=route.is_ollama)
+        response.headers["X-Request-Id"] = call.id
+        return response
+
+    async def _route(self, http: web.Request, route: Route, call: Call) -> web.StreamResponse:
         path, model = route
         methods = _METHODS.get(path)
         if methods is None:
-            return error_reply(invalid(f"no such route; POST to one of {', '.join(_ADAPTERS)}"), 404, route.is_ollama)
+            return self._refuse(call, route, invalid(f"no such route; POST to one of {', '.join(_ADAPTERS)}"), 404)
         if http.method == "OPTIONS":
             return web.Response(status=204)
         if http.method not in methods:
-            return error_reply(invalid(f"{path} takes {methods[0]}"), 405, route.is_ollama)
+            return self._refuse(call, route, invalid(f"{path} takes {methods[0]}"), 405)
         if path in _ADAPTERS:
-            return await self._complete(_ADAPTERS[path], http)
+            return await self._complete(_ADAPTERS[path], http, call)
         if path in _REPORT_READERS:
-            return await self._report(_REPORT_READERS[path], http)
+            return await self._report(_REPORT_READERS[path], http, call)
         if path == "/health":
             return self._model_routes.health(http.query, for_tabby=False)
         if path == "/v1/health":
-            self._pipeline.authenticator.check_if_given(http.headers)  # Tabby's plug-ins learn of a wrong key here
+            self._pipeline.authenticator.check_if_given(call)  # Tabby's plug-ins learn of a wrong key here
             return self._model_routes.health(http.query, for_tabby=True)
         if path == "/metrics":
             return await serve_metrics(http)
         if path == "/":
             return self._playground.reply()
         if path == "/tokenize":
-            return await self._convert(self._model_routes.tokenize, http)
+            return await self._convert(self._model_routes.tokenize, http, call)
         if path == "/detokenize":
-            return await self._convert(self._model_routes.detokenize, http)
+            return await self._convert(self._model_routes.detokenize, http, call)
         if path == "/api/show":
-            return await self._convert(self._model_routes.ollama_show, http)
-        self._pipeline.authenticator.authenticate(http.headers)
+            return await self._convert(self._model_routes.ollama_show, http, call)
+        self._pipeline.authenticator.authenticate(call)
         if path == "/api/tags":
             return self._model_routes.ollama_tags()
         if path == "/api/version":
@@ -129,39 +139,39 @@ class HttpFrontEnd:
             return self._model_routes.props(http.query)
         return self._model_routes.models(model)
 
-    async def _convert(self, convert: Callable[[bytes], Awaitable[web.Response]], http: web.Request) -> web.Response:
+    async def _convert(
+        self, convert: Callable[[bytes], Awaitable[web.Response]], http: web.Request, call: Call
+    ) -> web.Response:
         pipeline = self._pipeline
-        key = pipeline.authenticator.authenticate(http.headers)
+        key = pipeline.authenticator.authenticate(call)
         with pipeline.limits.slot():
             async with pipeline.limits.for_key(key, session=""):
                 return await convert(await _read(http))
 
-    async def _report(self, read: Callable[[bytes, str], Report], http: web.Request) -> web.Response:
+    async def _report(self, read: Callable[[bytes, str], Report], http: web.Request, call: Call) -> web.Response:
         """It does not count against the key's limits, which are meant for keystrokes."""
         pipeline = self._pipeline
-        key = pipeline.authenticator.authenticate(http.headers)
+        key = pipeline.authenticator.authenticate(call)
         with pipeline.limits.slot():
             data = await _read(http)
             pipeline.acceptance.report(await offload_if_large(len(data), read, data, key.tenant))
         return json_reply({})
 
-    async def _complete(self, adapter_class: type[ApiAdapter], http: web.Request) -> web.StreamResponse:
+    async def _complete(self, adapter_class: type[ApiAdapter], http: web.Request, call: Call) -> web.StreamResponse:
         pipeline = self._pipeline
         stream = web.StreamResponse()
         if pipeline.member.draining:
             stream.force_close()
         try:
-            with logged_request(pipeline.acceptance.new_request_id(), "http", http.headers) as span:
-                key = pipeline.authenticator.authenticate(http.headers)
-                with pipeline.limits.slot():
-                    adapter, request = await _parse(adapter_class, await _read(http))
-                    async with pipeline.complete(request, key, span) as completion:
-                        if adapter.body.stream:
-                            await _stream(http, stream, adapter, completion)
-                            return stream
-                        response = await _whole_reply(adapter, completion)
-                        await _write_whole(http, response, pipeline.member.draining)
-                        return response
+            with pipeline.receive(call) as span:
+                adapter, request = await _parse(adapter_class, await _read(http))
+                async with pipeline.complete(request, call, span) as completion:
+                    if adapter.body.stream:
+                        await _stream(http, stream, adapter, completion)
+                        return stream
+                    response = await _whole_reply(adapter, completion)
+                    await _write_whole(http, response, pipeline.member.draining)
+                    return response
         except RequestError as error:
             if not stream.prepared:
                 raise

@@ -1,15 +1,20 @@
 """Which revisions of which models would be served now."""
 
+import itertools
 import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from foretype.broker import diagnosis
+from foretype.broker.connection import describe_address
 from foretype.broker.membership import Cluster
 from foretype.protocol.messages import Role
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.prompt.catalog import Catalog
 from foretype_gateway.prompt.served_model import ServedModel
+
+_MOST_WARNINGS = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Availability:
         self._recovery_s = settings.recovery_s
         self._cluster: Cluster | None = None
         self._redis_problem = redis_problem
+        self._redis_address = describe_address(settings)
+        self._warnings: dict[str | None, list[str]] = {}  # found since the last heartbeat
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
         # A proxy sends requests as soon as the ports are open, before the first heartbeat has listed any worker.
         first_wait_s = min(settings.lease_s, settings.recovery_s)
@@ -35,6 +42,9 @@ class Availability:
     def update(self, cluster: Cluster | None) -> None:
         """`cluster` is None while Redis is out of reach."""
         self._cluster = cluster
+        self._warnings.clear()
+        if cluster:
+            self._catalog.served_by_workers = {status.model for status in cluster.members.values()}
         for name, models in self._catalog.models.items():
             self.revisions[name] = _served_revisions(cluster, name, models) if cluster else []
             # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
@@ -47,6 +57,17 @@ class Availability:
             return kept
         weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
         return weighted[zlib.crc32(editor.encode()) % len(weighted)]
+
+    def model(self, name: str) -> ServedModel:
+        """With the tokenizer that is being served, if any is."""
+        served = self.revisions[name]
+        return served[0].model if served else self._catalog.models[name][0]
+
+    def revision_ids(self, name: str) -> list[str]:
+        return [revision.id for revision in self.revisions[name]]
+
+    def context(self, name: str) -> int:
+        return min((revision.context for revision in self.revisions[name]), default=self.model(name).context)
 
     def is_awaited(self, name: str) -> bool:
         """Whether nothing serves it now, but something may well do so in a moment."""
@@ -72,13 +93,22 @@ class Availability:
         cluster = self._cluster
         if cluster is None:
             return self._redis_problem()
-        if cluster.leader is None:
-            return "no scheduler is running"
+        if isolation := diagnosis.describe_isolation(cluster, self._redis_address):
+            return isolation
         if not cluster.workers(Role.DECODE, name):
-            return f"no decode worker serves {name}"
+            return diagnosis.why_no_decode_worker(cluster, name, self._redis_address)
         if not cluster.revisions(name):
-            return f"no prefill worker serves {name} with the decode workers' weights and arithmetic"
+            lack = f"no prefill worker serves {name} with the decode workers' weights and arithmetic"
+            return "; ".join([lack, *(self.warnings(name) or self.warnings())[:1]])
         return f"the workers of {name} have another tokenizer than this gateway"
+
+    def warnings(self, name: str | None = None) -> list[str]:
+        """The mistakes in the set-up of this model, or of any."""
+        if name not in self._warnings:
+            models = {name} if name else self._catalog.served_by_workers
+            problems = diagnosis.find_problems(self._cluster or Cluster(), models)
+            self._warnings[name] = list(itertools.islice(problems, _MOST_WARNINGS))
+        return self._warnings[name]
 
 
 def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) -> list[Revision]:

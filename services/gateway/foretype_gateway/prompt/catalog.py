@@ -19,6 +19,7 @@ class Catalog:
             self.models.setdefault(spec.name, []).append(ServedModel(spec, settings.fim))
         if not specs:
             raise StartupError("--model is empty; give a hub name or a folder")
+        self.served_by_workers: set[str] = set()  # the names in their heartbeats, which may not be among `models`
         self._aliases = {name.lower(): name for name in self.models}
         for entry in filter(str.strip, settings.alias.split(",")):
             alias, _, name = (part.strip() for part in entry.partition("="))
@@ -42,8 +43,11 @@ class Catalog:
         if not matches:
             matches = [name for name in self.models if _words(name)[: len(words)] == words]
         if len(matches) != 1:
+            lack = "is not served here"
+            if asked in self.served_by_workers:
+                lack = "has workers, but this gateway's --model does not name it"
             served = ", ".join(self.models)
-            raise RequestError(Fault.UNKNOWN_MODEL, f"model {asked[:100]!r} is not served here; choose from: {served}")
+            raise RequestError(Fault.UNKNOWN_MODEL, f"model {asked[:100]!r} {lack}; choose from: {served}")
         return matches[0]
 
 

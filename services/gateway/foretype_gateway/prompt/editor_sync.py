@@ -6,6 +6,7 @@ as prompts do, and does not stay in Redis. If anything here fails, the editor is
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -33,7 +34,11 @@ class Memories(Struct):
 
 
 class EditorSync:
-    def __init__(self, link: Link, lease_s: float, editors: Editors, suggestions: Suggestions) -> None:
+    def __init__(
+        self, link: Link, lease_s: float, editors: Editors, suggestions: Suggestions, on_moved: Callable[[str], None]
+    ) -> None:
+        """`on_moved` gets the name of each editor that another gateway takes over."""
+        self._on_moved = on_moved
         self._link = link
         self._editors = editors
         self._suggestions = suggestions
@@ -71,6 +76,8 @@ class EditorSync:
             suggestions = self._suggestions.export(key for state in states for key in state.suggestions)
             memories = msgspec.msgpack.encode(Memories(states, suggestions))
             self._link.send(message.gateway, EditorFound(message.question, memories))
+            for state in states:
+                self._on_moved(state.name)
             return
         answer = self._questions.pop(message.question, None)
         if answer and not answer.done():

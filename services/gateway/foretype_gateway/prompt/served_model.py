@@ -55,7 +55,8 @@ class ServedModel:
         self._parser = RawFimParser(self.tokenizer, family) if family else None
         self._chat = ChatTemplate(checkpoint, self.tokenizer)
         self.chat_template = self._chat.source
-        self._owes_fim_warning = family is None
+        self.has_fim = family is not None
+        self._owes_fim_warning = not self.has_fim
 
     def parse_raw_fim(self, request: CompletionRequest) -> list[Input]:
         """Its inputs, with an Infill in place of each string that has this model's fill-in-the-middle markers."""
@@ -120,6 +121,10 @@ class ServedModel:
             after_cr=after_cr,
             echo=self._echo(given, request, prompt, sent, before) if request.echo else [],
         )
+
+    def count_tokens(self, text: str) -> int:
+        """As a plain prompt."""
+        return len(self.tokenizer.opening) + len(self.tokenizer.encode(normalize_newlines(text), markers=True).ids)
 
     def texts_of(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text, or a control token's name. A character belongs to the token that completes it."""

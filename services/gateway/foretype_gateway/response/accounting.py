@@ -4,10 +4,12 @@ from foretype.telemetry.tracing import RootSpan
 from foretype.text.transcript import FinishReason
 from foretype_gateway import metrics
 from foretype_gateway.response.completion import Completion, Usage
+from foretype_gateway.usage import KeyUsage
 
 
-def record(completion: Completion, span: RootSpan) -> None:
+def record(completion: Completion, span: RootSpan, key_usage: KeyUsage) -> None:
     usage = completion.usage()
+    key_usage.count_tokens(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
     if completion.choices and completion.choices[0].times.first_token:
         _observe_latency(completion)
         _count_tokens(completion, usage)

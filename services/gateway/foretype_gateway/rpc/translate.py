@@ -4,15 +4,25 @@ from dataclasses import asdict
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
-from foretype.protocol.errors import invalid
-from foretype.protocol.messages import Outcome, Priority, Report
+from foretype.protocol.errors import Fault, RequestError, invalid
+from foretype.protocol.messages import MAX_LOGIT_BIASES, Outcome, Priority, Report
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.acceptance import parse_report
-from foretype_gateway.request import MAX_DEADLINE_MS, MAX_ITEMS, CompletionRequest, Input, check_counts, check_size
+from foretype_gateway.request import (
+    MAX_BODY_BYTES,
+    MAX_CONTEXT_FILES,
+    MAX_DEADLINE_MS,
+    MAX_ITEMS,
+    MAX_TOKENIZED,
+    CompletionRequest,
+    Input,
+    check_counts,
+    check_size,
+)
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
@@ -24,8 +34,8 @@ _SAME_NAME = (
 _OUTCOMES = {pb.Outcome.Value(f"OUTCOME_{outcome.name}"): outcome for outcome in Outcome}
 
 
-def _with_bytes_for_strings() -> Any:
-    """CompleteRequest with bytes for its strings, as protobuf refuses a message that has half a character in one."""
+def _with_bytes_for_strings() -> descriptor_pool.DescriptorPool:
+    """Our messages with bytes for their strings, as protobuf refuses a message that has half a character in one."""
     file = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
     for message in file.message_type:
         for field in message.field:
@@ -33,22 +43,37 @@ def _with_bytes_for_strings() -> Any:
                 field.type = field.TYPE_BYTES
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(pb.CompleteRequest.DESCRIPTOR.full_name))
+    return pool
 
 
-_RawRequest = _with_bytes_for_strings()
+_RAW_MESSAGES = _with_bytes_for_strings()
+
+
+def parse_message(data: bytes, kind: type[Message]) -> Any:
+    """A message like one of `kind`, with bytes for its strings."""
+    if len(data) > MAX_BODY_BYTES:
+        raise RequestError(Fault.TOO_LARGE, f"the message has {len(data)} bytes, and the limit is {MAX_BODY_BYTES}")
+    raw_kind = message_factory.GetMessageClass(_RAW_MESSAGES.FindMessageTypeByName(kind.DESCRIPTOR.full_name))
+    try:
+        return raw_kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"the message is not a {kind.DESCRIPTOR.name}") from None
 
 
 def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
-    try:
-        raw = _RawRequest.FromString(data)
-    except DecodeError:
-        raise invalid("the message is not a CompleteRequest") from None
+    request = read_request(parse_message(data, pb.CompleteRequest))
+    if seconds_left is not None:
+        request.call_deadline_ms = min(max(seconds_left * 1000, 1), MAX_DEADLINE_MS)
+    return request
+
+
+def read_request(raw: Any) -> CompletionRequest:
     check_counts(stops=len(raw.stop), files=len(raw.context_files))
     check_size("the number of token ids", len(raw.token_ids), MAX_ITEMS)
+    check_size("the number of logit_bias entries", len(raw.logit_bias), MAX_LOGIT_BIASES)
     if raw.priority not in pb.Priority.values():
         raise invalid(f"priority {raw.priority} is not one of the Priority values")
-    request = CompletionRequest(
+    return CompletionRequest(
         [_input(raw)],
         model=decode_leniently(raw.model),
         stop=[decode_leniently(stop) for stop in raw.stop],
@@ -56,22 +81,25 @@ def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
         session=decode_leniently(raw.session),
         cache_salt=decode_leniently(raw.cache_salt),
         priority=Priority(raw.priority - 1) if raw.priority else None,
+        logit_bias={token: _as_written(bias) for token, bias in raw.logit_bias.items()},
         **{field.name: _as_written(value) for field, value in raw.ListFields() if field.name in _SAME_NAME},
     )
-    if seconds_left is not None:
-        request.call_deadline_ms = min(max(seconds_left * 1000, 1), MAX_DEADLINE_MS)
-    return request
 
 
-def read_report(data: bytes, tenant: str) -> Report:
-    try:
-        raw = pb.ReportRequest.FromString(data)
-    except DecodeError:
-        raise invalid("the message is not a ReportRequest") from None
+def read_report(raw: Any, tenant: str) -> Report:
     if raw.outcome not in _OUTCOMES:
         raise invalid("outcome must be shown, accepted or dismissed")
     characters = raw.characters if raw.HasField("characters") else None
-    return parse_report(raw.request_id, tenant, _OUTCOMES[raw.outcome], raw.index, characters)
+    return parse_report(decode_leniently(raw.request_id), tenant, _OUTCOMES[raw.outcome], raw.index, characters)
+
+
+def parse_count_request(data: bytes) -> tuple[str, list[str]]:
+    """The model's name, and the texts."""
+    raw = parse_message(data, pb.CountTokensRequest)
+    check_size("the number of texts", len(raw.texts), MAX_CONTEXT_FILES)
+    texts = [decode_leniently(text) for text in raw.texts]
+    check_size("the length of the texts in characters", sum(map(len, texts)), MAX_TOKENIZED)
+    return decode_leniently(raw.model), texts
 
 
 def _as_written(value: Any) -> Any:
@@ -88,7 +116,8 @@ def _input(raw: Any) -> Input:
     if not is_infill:
         return decode_leniently(raw.prompt)
     files = [ContextFile(decode_leniently(file.path), decode_leniently(file.text)) for file in raw.context_files]
-    return Infill(decode_leniently(raw.prompt), decode_leniently(raw.suffix), files, decode_leniently(raw.path))
+    infill = Infill(decode_leniently(raw.prompt), decode_leniently(raw.suffix), files, decode_leniently(raw.path))
+    return infill.with_middle_lines(raw.middle_lines)
 
 
 def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.CompleteResponse:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from foretype.broker.link import Link
 from foretype.broker.membership import Cluster
 from foretype.broker.queues import enqueue
+from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import (
     Message,
     Microbatch,
@@ -110,7 +111,11 @@ class SimulatedGateway:
         self._requests = self._keystrokes(model)
 
     def submit(self) -> None:
-        enqueue(self.link, next(self._requests), lambda _: self.on_disconnect())
+        enqueue(self.link, next(self._requests), self._on_submitted)
+
+    def _on_submitted(self, result: bytes | RequestError) -> None:
+        if isinstance(result, RequestError):
+            self.on_disconnect()
 
     def _keystrokes(self, model: str) -> Iterator[Request]:
         chance, files = random.Random(0), dict[int, list[int]]()

@@ -1,0 +1,69 @@
+"""Keeps a gateway's open documents within their number and their memory.
+
+When there is no room, the key that holds the most loses its least recently used document, which its client can open
+again. Refusing the newcomer instead would let one key keep all others out.
+"""
+
+from collections import Counter, OrderedDict
+from typing import Protocol
+
+from foretype.protocol.errors import Fault, RequestError
+from foretype_gateway import metrics
+
+
+class Closable(Protocol):
+    def close(self, error: RequestError) -> None: ...
+
+
+class OpenDocuments:
+    def __init__(self, max_count: int, max_bytes: int) -> None:
+        self._max_count = max_count
+        self._max_bytes = max_bytes
+        self._sizes: dict[bytes, OrderedDict[Closable, int]] = {}  # by key, and the least recently used first
+        self._bytes_by_key: Counter[bytes] = Counter()
+        self._is_shut_down = False
+        self.count = 0
+        self.size_bytes = 0
+        metrics.OPEN_DOCUMENTS.set_function(lambda: self.count)
+        metrics.DOCUMENT_BYTES.set_function(lambda: self.size_bytes)
+
+    def note_use(self, key: bytes, document: Closable, size_bytes: int) -> None:
+        """Adds the document, or updates its size. Others make room for it."""
+        self.remove(key, document)
+        if self._is_shut_down:
+            document.close(_shutting_down())
+            return
+        while self.count >= self._max_count:
+            self._evict_from(max(self._sizes, key=lambda each: len(self._sizes[each])), "--max-documents")
+        while self.count and self.size_bytes + size_bytes > self._max_bytes:
+            self._evict_from(max(self._sizes, key=self._bytes_by_key.__getitem__), "--document-memory-mb")
+        self._sizes.setdefault(key, OrderedDict())[document] = size_bytes
+        self._adjust_totals(key, +1, size_bytes)
+
+    def remove(self, key: bytes, document: Closable) -> None:
+        if document in self._sizes.get(key, ()):
+            self._adjust_totals(key, -1, self._sizes[key].pop(document))
+            if not self._sizes[key]:
+                del self._sizes[key], self._bytes_by_key[key]
+
+    def shut_down(self) -> None:
+        self._is_shut_down = True
+        for documents in self._sizes.values():
+            for document in documents:
+                document.close(_shutting_down())
+
+    def _evict_from(self, key: bytes, limit: str) -> None:
+        idlest = next(iter(self._sizes[key]))
+        self.remove(key, idlest)
+        idlest.close(
+            RequestError(Fault.DOCUMENT_CLOSED, f"this gateway has reached its {limit}; open the document again")
+        )
+
+    def _adjust_totals(self, key: bytes, sign: int, size_bytes: int) -> None:
+        self.count += sign
+        self.size_bytes += sign * size_bytes
+        self._bytes_by_key[key] += sign * size_bytes
+
+
+def _shutting_down() -> RequestError:
+    return RequestError(Fault.UNAVAILABLE, "this gateway is shutting down; open the document again", 0)

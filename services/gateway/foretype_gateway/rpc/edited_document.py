@@ -1,0 +1,108 @@
+"""The server's copy of an editing stream's document: it applies each change, and makes the request for a cursor."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from foretype.protocol.errors import Fault, RequestError, invalid
+from foretype.text.document import MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
+from foretype.text.document_window import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_SIDE, WindowChooser
+from foretype.text.infill import Infill
+from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.request import CompletionRequest, check_range, check_size
+from foretype_gateway.rpc.translate import read_request
+
+_UNITS: dict[int, PositionUnit] = {
+    pb.POSITION_UNIT_UNSPECIFIED: "code-points",
+    pb.POSITION_UNIT_CODE_POINTS: "code-points",
+    pb.POSITION_UNIT_UTF16: "utf-16",
+    pb.POSITION_UNIT_UTF8: "utf-8",
+}
+_WIDEST_CHARACTER = 4  # bytes
+
+
+class EditedDocument:
+    """Its methods take an Open or a Change that has bytes for its strings."""
+
+    def __init__(self, opening: Any, earlier: "EditedDocument | None" = None) -> None:
+        """`earlier` is the one that it replaces on the same stream, whose prompts are probably still cached."""
+        if opening.unit not in _UNITS:
+            raise invalid(f"unit {opening.unit} is not one of the PositionUnit values")
+        before = opening.characters_before if opening.HasField("characters_before") else DEFAULT_BEFORE
+        after = opening.characters_after if opening.HasField("characters_after") else DEFAULT_AFTER
+        check_range("characters_before", before, 1, MAX_SIDE)
+        check_range("characters_after", after, 0, MAX_SIDE)
+        self.document = Document(_decode(opening.text), _UNITS[opening.unit])
+        self._check_length()
+        self.version: int = opening.version
+        self._windows: WindowChooser = earlier._windows if earlier else WindowChooser()
+        self._windows.before, self._windows.after = before, after
+        self._own_session: str = earlier._own_session if earlier else secrets.token_hex(12)
+        self._set_options(opening.options)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.document.size_bytes + _WIDEST_CHARACTER * self.options.size
+
+    def apply(self, change: Any) -> None:
+        check_size("the number of edits in a change", len(change.edits), MAX_EDITS)
+        with _in_step():
+            if change.version != self.version + 1:
+                raise ValueError(f"version {change.version} does not follow {self.version}")
+            for edit in change.edits:
+                self.document.replace(edit.position, edit.deleted, _decode(edit.text))
+                self._check_length()
+            if change.HasField("length") and change.length != self.document.length:
+                own = f"{self.document.length} in {self.document.unit}"
+                raise ValueError(f"the client's length is {change.length}, and the server's is {own}")
+        self.version = change.version
+        if change.HasField("options"):
+            self._set_options(change.options)
+
+    def request_at(self, cursor: int) -> tuple[CompletionRequest, pb.Window]:
+        with _in_step():
+            window = self._windows.choose(self.document, cursor)
+        infill = replace(self._infill, prefix=window.prefix, suffix=window.suffix)
+        request = replace(
+            self.options,
+            inputs=[infill.with_middle_lines(window.middle_lines)],
+            anchoring=False,
+            session=self.options.session or self._own_session,
+            arrived=time.monotonic(),
+        )
+        return request, pb.Window(start=window.start, end=window.end, middle_lines=window.middle_lines)
+
+    def _set_options(self, options: Any) -> None:
+        if options.prompt or options.token_ids or options.suffix or options.middle_lines:
+            raise invalid("options cannot have prompt, token_ids, suffix or middle_lines; they come from the document")
+        options.suffix = b""
+        self.options = read_request(options)
+        [infill] = self.options.inputs
+        assert isinstance(infill, Infill)
+        self._infill = infill
+
+    def _check_length(self) -> None:
+        if self.document.length > MAX_DOCUMENT_LENGTH:
+            length = f"{self.document.length} in {self.document.unit}"
+            raise RequestError(
+                Fault.TOO_LARGE, f"the document's length is {length}, and the limit is {MAX_DOCUMENT_LENGTH}"
+            )
+
+
+def _decode(data: bytes) -> str:
+    """Bad bytes are not replaced, as that could shift every later position. Half of a surrogate pair is kept."""
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise invalid(f"text is not UTF-8, at its byte {error.start}") from None
+
+
+@contextmanager
+def _in_step() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(Fault.OUT_OF_STEP, f"{error}; open the document again") from None

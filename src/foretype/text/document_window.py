@@ -1,0 +1,90 @@
+"""Chooses what the model sees of an open document, so that the prompt begins as the last one did.
+
+A plug-in's window can only be narrowed (anchors.py). With the whole document, the start can stay where it is while the
+window grows to twice its size, or shrinks to half. Sizes count characters with LF, so CRLF gives the same window.
+"""
+
+from dataclasses import dataclass
+
+from foretype.text.anchors import MARK, Split, choose_split, new_start, put_first
+from foretype.text.document import Document
+from foretype.text.line_endings import normalize_newlines
+from foretype.text.unicode import fix_surrogates
+
+DEFAULT_BEFORE = 3000  # characters
+DEFAULT_AFTER = 800
+MAX_SIDE = 32_768
+
+_MOST_POSITIONS = 4  # that one character can take
+_SLACK = 0.15  # a new window may be this much longer than asked for, to begin at a definition or at the file's top
+
+
+@dataclass(frozen=True)
+class DocumentWindow:
+    prefix: str
+    suffix: str
+    start: int  # these two are positions in the document
+    end: int
+    middle_lines: int
+
+
+class WindowChooser:
+    def __init__(self, before: int = DEFAULT_BEFORE, after: int = DEFAULT_AFTER) -> None:
+        self.before = before
+        self.after = after
+        # Where earlier prompts were cut, the latest first. A start is remembered by its text and not by its position,
+        # so that it outlasts an edit that replaces the whole document, as a formatter's does.
+        self._starts: tuple[str, ...] = ()
+        self._splits: tuple[Split, ...] = ()
+
+    def choose(self, document: Document, cursor: int) -> DocumentWindow:
+        reach = 2 * self.before
+        sent_before, sent_after = document.around(cursor, _MOST_POSITIONS * reach, _MOST_POSITIONS * (self.after + 1))
+        above = normalize_newlines(sent_before)[-reach:]
+        above = above[self._choose_start(above) :]
+        below = normalize_newlines(sent_after)
+        if len(below) > self.after:
+            below = below[: below.rfind("\n", 0, self.after) + 1 or self.after]
+
+        # The suffix's end depends only on the text after the cursor, so typing does not move it.
+        prefix = _last_characters(sent_before, above)
+        suffix = _first_characters(sent_after, below)
+        above, below = fix_surrogates(above), fix_surrogates(below)
+        split = choose_split(self._splits, above, 0, below)
+        self._splits = put_first(split, self._splits)
+        return DocumentWindow(
+            prefix=fix_surrogates(prefix),
+            suffix=fix_surrogates(suffix),
+            start=cursor - document.length_of(prefix),
+            end=cursor + document.length_of(suffix),
+            middle_lines=above.count("\n", split.at),
+        )
+
+    def _choose_start(self, above: str) -> int:
+        latest = max(len(above) - self.before // 2, 0)
+        kept = (at for mark in self._starts if (at := above.rfind(mark, 0, latest + len(mark))) >= 0)
+        start = next(kept, None)
+        if start is None:
+            earliest = len(above) - int((1 + _SLACK) * self.before)
+            start = new_start(above, earliest, self.before // 4) if earliest > 0 else 0
+        if len(above) - start >= MARK:
+            self._starts = put_first(above[start : start + MARK], self._starts)
+        return start
+
+
+def _last_characters(sent: str, wanted: str) -> str:
+    """The end of `sent` that is `wanted` once it has been normalized."""
+    lines = wanted.split("\n")
+    if len(lines) == 1:
+        return wanted
+    first, *others = sent.rsplit("\n", len(lines) - 1)
+    return "\n".join([lines[0] + "\r" * first.endswith("\r"), *others])
+
+
+def _first_characters(sent: str, wanted: str) -> str:
+    """The same for its start."""
+    lines = wanted.split("\n")
+    if len(lines) == 1:
+        return "\ufeff" * sent.startswith("\ufeff") + wanted
+    *others, _ = sent.split("\n", len(lines) - 1)
+    return "\n".join([*others, lines[-1]])
