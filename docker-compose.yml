@@ -88,7 +88,7 @@ services:
   prometheus:
     profiles: [monitoring]
     image: ${FORETYPE_IMAGE_PREFIX:-}prom/prometheus:v3.5.0
-    volumes: [./deploy/monitoring:/etc/prometheus:ro]
+    volumes: [./deploy/monitoring:/etc/prometheus:ro, prometheus:/prometheus]
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:
@@ -99,9 +99,11 @@ services:
       - ./deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/foretype.yml:ro
       - ./deploy/monitoring/grafana/provider.yml:/etc/grafana/provisioning/dashboards/foretype.yml:ro
       - ./deploy/monitoring/grafana/dashboard.json:/etc/grafana/dashboards/foretype.json:ro
+      - ./deploy/monitoring/grafana/usage.json:/etc/grafana/dashboards/foretype-usage.json:ro
     ports: ["127.0.0.1:3000:3000"]
 
 volumes:
   models:
   run:
   redis-password:
+  prometheus:

@@ -65,12 +65,12 @@ groups:
         expr: max by (namespace, model, role) (foretype_workers{role="decode"}) == 0
         for: 1m
         labels: {severity: page}
-        annotations: {summary: "No decode worker serves {{ $labels.model }}."}
+        annotations: {summary: "No decode worker serves {{ $labels.model }}. foretype status says if the set-up is wrong."}
       - alert: ForetypeKeysStale
         expr: foretype_keys_stale == 1
         for: 1m
         labels: {severity: page}
-        annotations: {summary: "{{ $labels.instance }} cannot read its keys file, so revoked keys still work. Run foretype check-keys."}
+        annotations: {summary: "{{ $labels.instance }} cannot read its keys file, so revoked keys still work. Run foretype keys check."}
       - alert: ForetypeKvPressure
         expr: |
           sum by (namespace, model, role) (foretype_kv_blocks{role="decode", state="in_use"})
@@ -82,7 +82,7 @@ groups:
         expr: sum by (namespace, model) (rate(foretype_handoff_failures_total[5m])) > 0.1
         for: 10m
         labels: {severity: ticket}
-        annotations: {summary: "Prompts are being computed twice. The decode workers' logs give the cause."}
+        annotations: {summary: "Prompts are being computed twice. foretype status gives the cause."}
       - alert: ForetypeSelfCheckFailed
         expr: foretype_degraded == 1
         labels: {severity: ticket}

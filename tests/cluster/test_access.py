@@ -41,6 +41,19 @@ burst = 3
 tenant = "narrow"
 secret = "narrow-key"
 max_concurrent = 1
+[[key]]
+tenant = "shared"
+secret = "shared-1"
+requests_per_second = 0.001
+burst = 1
+[[key]]
+tenant = "shared"
+secret = "shared-2"
+[[tenant]]
+name = "shared"
+requests_per_second = 0.001
+burst = 4
+max_concurrent = 1
 """
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "temperature": 1.0}
 
@@ -139,6 +152,21 @@ def test_the_concurrency_limit_holds_across_gateways_and_frees_on_cancel(cluster
     eventually(lambda: refusal(cluster.other_address, "narrow-key") is None)
 
 
+def test_a_tenants_limits_hold_over_its_keys_and_a_refused_request_is_charged_to_neither(cluster):
+    with Client(cluster.address, "shared-2") as client:
+        running = client.stream("x", session="s", **ENDLESS)
+        next(running)
+        assert "tenant already has its limit of 1" in str(refusal(cluster.other_address, "shared-1"))
+        assert refusal(cluster.other_address, "shared-2", session="s") is None
+    cluster.assert_clean()
+    assert refusal(cluster.other_address, "shared-1") is None
+    cluster.assert_clean()
+    assert "this key is limited" in str(refusal(cluster.address, "shared-1"))
+    assert refusal(cluster.address, "shared-2") is None
+    cluster.assert_clean()
+    assert "tenant is limited to 0.001" in str(refusal(cluster.other_address, "shared-2"))
+
+
 def test_a_gateway_limits_its_open_requests(cluster):
     with Client(cluster.other_address, "red-key") as client:
         streams = [client.stream("x", **ENDLESS) for _ in range(2)]
@@ -163,7 +191,7 @@ def test_keys_reload_and_a_broken_file_changes_nothing(cluster, keys_file):
     eventually(lambda: cluster.post("x", "blue-key", max_tokens=1).status == 200)
     assert (
         cluster.metric("foretype_keys_stale") == 0
-        and "Keys: 6" in foretype("keys", "check", "--api-keys", keys_file).stdout
+        and "Keys: 8" in foretype("keys", "check", "--api-keys", keys_file).stdout
     )
 
 

@@ -31,9 +31,10 @@ def declared_metrics(cluster):
 
 
 def panel_queries(namespace):
-    dashboard = json.loads((MONITORING / "grafana/dashboard.json").read_text())
-    variables = {"__rate_interval": "1m", "model": ".*", "namespace": namespace}
-    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    pages = [json.loads((MONITORING / f"grafana/{name}.json").read_text()) for name in ("dashboard", "usage")]
+    variables = {"__rate_interval": "1m", "__range": "1h", "namespace": namespace}
+    variables |= dict.fromkeys(("model", "tenant", "key"), ".*")
+    targets = [target for page in pages for panel in page["panels"] for target in panel["targets"]]
     return [re.sub(r"\$(\w+)", lambda found: variables[found[1]], target["expr"]) for target in targets]
 
 
@@ -73,6 +74,17 @@ def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(clus
             assert all(prometheus.value(text) >= 0 for text in scalers)
         else:  # KEDA must get an error, and not a zero that it would take for idleness
             assert not any(prometheus.query(text) for text in scalers)
+
+
+@needs("prometheus")
+def test_the_alert_for_a_model_with_no_worker_is_raised_for_one_that_never_had_any(tiny):
+    with running_cluster(start=False, model=f"unstaffed={tiny}") as cluster:
+        cluster.stack.spawn("gateway")
+        cluster.stack.spawn("scheduler")
+        eventually(lambda: cluster.statuses("gateway") and cluster.statuses("scheduler"))
+        with running_prometheus({"": cluster}) as prometheus:
+            wanted = {"alertname": "ForetypeNoDecodeWorker", "model": "unstaffed"}
+            eventually(lambda: any(wanted.items() <= alert.items() for alert in prometheus.alerts()))
 
 
 def test_every_metric_is_documented(cluster):
