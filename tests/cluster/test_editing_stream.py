@@ -77,7 +77,7 @@ def another_gateway(cluster, **settings):
 
 
 def test_a_replay_sends_little_computes_no_more_than_anchored_windows_and_answers_as_complete_does(cluster):
-    moments = list(itertools.islice(play(invent_recording(SOURCE, 80, random.Random(1))), 80))
+    moments = list(itertools.islice(play(invent_recording(SOURCE, 120, random.Random(1))), 120))
     sent, streamed, anchored, middles = [], 0, 0, set()
     with (
         relay_to([cluster.settings.grpc_port]) as relay,

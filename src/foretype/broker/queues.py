@@ -24,13 +24,13 @@ _READ_BLOCK_MS = 200
 _NO_QUEUES_PAUSE_S = 0.02
 _QUEUE_IS_GONE = ("NOGROUP", "UNBLOCKED", "WRONGTYPE")  # how a read's error begins if a queue was deleted or replaced
 
-# After the leader's key, there is a queue for each entry id. The reply has the positions of the missing entries.
-# It is empty once another scheduler leads, because that one removes its predecessor's entries.
+# After the first two keys and arguments, there is a queue for each entry id. The reply has the positions of the missing.
+# It is empty if another scheduler leads, or the gateway seems dead, because a scheduler then removes entries silently.
 _FIND_MISSING = """
 local missing = {}
-if redis.call('GET', KEYS[1]) ~= ARGV[1] then return missing end
-for index = 2, #KEYS do
-    if #redis.pcall('XRANGE', KEYS[index], ARGV[index], ARGV[index]) == 0 then table.insert(missing, index - 2) end
+if redis.call('GET', KEYS[1]) ~= ARGV[1] or redis.call('HEXISTS', KEYS[2], ARGV[2]) == 0 then return missing end
+for index = 3, #KEYS do
+    if #redis.pcall('XRANGE', KEYS[index], ARGV[index], ARGV[index]) == 0 then table.insert(missing, index - 3) end
 end
 return missing
 """
@@ -53,8 +53,9 @@ def enqueue(link: Link, request: Request, on_submitted: OnSubmitted) -> None:
 
 async def find_missing(link: Link, leader: str, entries: Sequence[QueueEntry]) -> list[int]:
     """The positions of those that are no longer in their queues."""
-    queues, entry_ids = [entry.queue for entry in entries], [entry.entry_id for entry in entries]
-    missing: list[int] = await link.scripts.run(_FIND_MISSING, [keys.LEADER, *queues], [leader, *entry_ids])
+    names = [keys.LEADER, keys.MEMBERS, *(entry.queue for entry in entries)]
+    entry_ids = (entry.entry_id for entry in entries)
+    missing: list[int] = await link.scripts.run(_FIND_MISSING, names, [leader, link.id, *entry_ids])
     return missing
 
 

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 import msgspec
-from rich.console import Group
+from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -41,7 +41,7 @@ def show_status(settings: ServiceSettings, as_json: bool, watch: bool) -> None:
 
 
 def _watch(settings: ServiceSettings, report: dict[str, Any], as_json: bool) -> None:
-    output = console()
+    output = Console() if sys.stdout.isatty() else console()  # a live view must know where its lines break
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cursor comes back
     with suppress(KeyboardInterrupt), Live(console=output, auto_refresh=False) as live:
         for view in _views(settings, report, as_json):

@@ -1,7 +1,5 @@
 """Plain tables for the terminal."""
 
-import sys
-
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -10,8 +8,8 @@ _UNLIMITED_WIDTH = 10_000
 
 
 def console() -> Console:
-    """Output that goes to a pipe is never wrapped, so that grep finds whole lines."""
-    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    """It wraps no line, so that a name can be copied whole, and grep finds whole rows."""
+    return Console(width=_UNLIMITED_WIDTH)
 
 
 def new_table(*text_headings: str, numbers: tuple[str, ...] = (), title: str = "") -> Table:

@@ -41,6 +41,7 @@ def create_key(path: Path, tenant: str, name: str, options: Mapping[str, object]
             document[spelling] = [table]
         elif isinstance(document[spelling], AoT):
             document[spelling].append(table)
+            document[spelling][-1].trivia.indent = "\n"  # a blank line above it
         else:
             document[spelling].append(tomlkit.inline_table().add("name", name))
             document[spelling][-1].update(table)
@@ -82,7 +83,7 @@ def _editing(path: Path, may_be_new: bool = False) -> Iterator[tuple[Any, KeysFi
             file = parse_keys(text, path)
             document = tomlkit.parse(text)
             yield document, file
-            changed = tomlkit.dumps(document)
+            changed = tomlkit.dumps(document).lstrip("\n")
             parse_keys(changed, path)
             _replace(target, changed.encode())
     except OSError as error:
