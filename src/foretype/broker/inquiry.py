@@ -10,7 +10,8 @@ from foretype.broker.link import entry_fields, parse
 from foretype.broker.scripts import ScriptRunner
 from foretype.broker.snapshot import take_snapshot
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import FindRequests, RequestsFound, RequestSummary, Role, Selection
+from foretype.protocol.messages import FindRequests, RequestsFound, Role
+from foretype.protocol.open_requests import RequestSummary, Selection
 from foretype.startup.settings import ServiceSettings
 
 ANSWER_WITHIN_S = 5

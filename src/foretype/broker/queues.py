@@ -24,7 +24,7 @@ _READ_BLOCK_MS = 200
 _NO_QUEUES_PAUSE_S = 0.02
 _QUEUE_IS_GONE = ("NOGROUP", "UNBLOCKED", "WRONGTYPE")  # how a read's error begins if a queue was deleted or replaced
 
-# After the first two keys and arguments, there is a queue for each entry id. The reply has the positions of the missing.
+# After the first two keys and arguments, there is a queue for each entry id. The reply says which are missing.
 # It is empty if another scheduler leads, or the gateway seems dead, because a scheduler then removes entries silently.
 _FIND_MISSING = """
 local missing = {}

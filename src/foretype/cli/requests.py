@@ -11,7 +11,7 @@ from rich.table import Table
 from foretype.broker.inquiry import ANSWER_WITHIN_S, Findings, find_requests
 from foretype.cli.tables import add_row, console, new_table
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import RequestSummary, Selection, Stage
+from foretype.protocol.open_requests import RequestSummary, Selection, Stage
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 from foretype.text.unicode import fix_surrogates

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from foretype.protocol.errors import Fault
+from foretype.protocol.open_requests import RequestSummary, Selection
 
 VERSION = 1
 """Unknown fields are ignored, so adding one with a default needs no new version."""
@@ -216,43 +217,12 @@ class Purged(Message):
     attempts: list[str]
 
 
-class Selection(Struct, frozen=True, omit_defaults=True):
-    """The open requests that match all that is set."""
-
-    ids: frozenset[str] = frozenset()  # ours, or clients' own
-    key: str | None = None
-    tenant: str | None = None
-    priority: str | None = None
-
-
 class FindRequests(Message):
     """`foretype requests` and `foretype cancel` to each gateway."""
 
     reply_to: str
     selection: Selection
     cancel: bool = False
-
-
-class Stage(StrEnum):
-    WAITING = "waiting"  # in its gateway: it is being tokenized, or its model has no worker or scheduler just now
-    QUEUED = "queued"
-    PREFILL = "prefill"  # on a worker of either kind, with no token yet
-    DECODE = "decode"
-    SENDING = "sending"  # its answer is complete, and its client has not taken all of it
-
-
-class RequestSummary(Struct):
-    id: str
-    client_request_id: str
-    tenant: str
-    key: str
-    peer: str
-    model: str
-    priority: str
-    age_s: float
-    stage: Stage
-    worker: str
-    gateway: str
 
 
 class RequestsFound(Message):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Logprob, Output, Ranked, Request, Stage
+from foretype.protocol.messages import Logprob, Output, Ranked, Request
+from foretype.protocol.open_requests import Stage
 from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.dispatch.retries import Retries
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput

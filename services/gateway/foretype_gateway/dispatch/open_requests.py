@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from foretype.broker.link import Link
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
-from foretype.protocol.messages import FindRequests, RequestsFound, RequestSummary, Selection, Stage
+from foretype.protocol.messages import FindRequests, RequestsFound
+from foretype.protocol.open_requests import RequestSummary, Selection, Stage
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
 from foretype_gateway.dispatch.choice import Choice

@@ -1,0 +1,36 @@
+"""How an operator picks out open requests, and what is shown of each. None of it is a user's text."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Selection(Struct, frozen=True, omit_defaults=True):
+    """The open requests that match all that is set."""
+
+    ids: frozenset[str] = frozenset()  # ours, or clients' own
+    key: str | None = None
+    tenant: str | None = None
+    priority: str | None = None
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"  # in its gateway: it is being tokenized, or its model has no worker or scheduler just now
+    QUEUED = "queued"
+    PREFILL = "prefill"  # on a worker of either kind, with no token yet
+    DECODE = "decode"
+    SENDING = "sending"  # its answer is complete, and its client has not taken all of it
+
+
+class RequestSummary(Struct):
+    id: str
+    client_request_id: str
+    tenant: str
+    key: str
+    peer: str
+    model: str
+    priority: str
+    age_s: float
+    stage: Stage
+    worker: str
+    gateway: str
