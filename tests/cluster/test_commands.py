@@ -76,7 +76,7 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_por
 
         def workers():
             report = json.loads(
-                foretype("status", "--json", "--redis-url", re.search(r"redis://\S+", said())[0]).stdout
+                foretype("status", "--json", "--redis-url", re.search(r"Redis +(redis://\S+)\n", said())[1]).stdout
             )
             assert [queue["length"] for queue in report["queues"]] == [0, 0, 0]
             return {worker["role"]: worker for worker in report["workers"]}
@@ -138,7 +138,7 @@ def test_only_its_owner_can_read_or_write_the_private_redis(tiny, folder, reserv
 def test_the_documented_change_of_weights_ends_with_the_new_ones_alone(tiny, byte_tokenizer, folder, reserve_port):
     new = checkpoints.save(folder / "new", checkpoints.build_model("qwen2", byte_tokenizer, seed=1), byte_tokenizer)
     with up(tiny, folder, reserve_port, "--lease-s", 10) as (_, _, said, variables), ProcessGroup() as group:
-        old, url = workers_of(variables), re.search(r"redis://\S+", said())[0]
+        old, url = workers_of(variables), re.search(r"Redis +(redis://\S+)\n", said())[1]
         command = [sys.executable, "-m", "foretype", "up", "--workers-only", "--model", f"tiny={new}"]
         newcomer = group.spawn("up", [*command, "--redis-url", url], {"TMPDIR": str(folder)})
         eventually(lambda: len(workers_of(variables)) == 4, 300)

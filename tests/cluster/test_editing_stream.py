@@ -11,6 +11,7 @@ import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -78,6 +79,9 @@ def another_gateway(cluster, **settings):
 
 def test_a_replay_sends_little_computes_no_more_than_anchored_windows_and_answers_as_complete_does(cluster):
     moments = list(itertools.islice(play(invent_recording(SOURCE, 120, random.Random(1))), 120))
+    for typed in "a\nb\nc":  # lines that follow the middle marker
+        text, cursor = moments[-1].text, moments[-1].cursor
+        moments.append(replace(moments[-1], text=text[:cursor] + typed + text[cursor:], cursor=cursor + 1))
     sent, streamed, anchored, middles = [], 0, 0, set()
     with (
         relay_to([cluster.settings.grpc_port]) as relay,

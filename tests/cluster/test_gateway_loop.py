@@ -20,7 +20,7 @@ from foretype_gateway.main import Gateway
 from foretype_gateway.prompt.editors import WindowSignature
 from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.request import CompletionRequest
-from foretype_gateway.rpc import server as rpc_server
+from foretype_gateway.rpc import service as rpc_service
 from support.cluster import running_cluster
 
 KEY = "s3cret"
@@ -114,7 +114,7 @@ async def test_a_large_request_is_handled_on_threads_and_a_keystroke_on_the_loop
     gateway = Gateway(settings)
     calls = Calls(monkeypatch)
     calls.watch(openai, "parse_body")
-    calls.watch(rpc_server, "parse_request")
+    calls.watch(rpc_service, "parse_request")
     calls.watch(CompletionRequest, "validate")
     calls.watch(ServedModel, "parse_raw_fim")
     calls.watch(WindowSignature, "__init__")
