@@ -46,6 +46,10 @@ def up(tiny, folder, reserve_port, *flags, until="Ctrl-C"):
             print(log.read_text())
 
 
+def announced_redis_url(output):
+    return re.search(r"Redis +(redis://\S+)\n", output)[1]
+
+
 def workers_of(variables):
     return json.loads(foretype("status", "--json", env=variables).stdout or '{"workers": []}')["workers"]
 
@@ -75,9 +79,7 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_por
         assert "decode-" in foretype("status", env=variables).stdout
 
         def workers():
-            report = json.loads(
-                foretype("status", "--json", "--redis-url", re.search(r"Redis +(redis://\S+)\n", said())[1]).stdout
-            )
+            report = json.loads(foretype("status", "--json", "--redis-url", announced_redis_url(said())).stdout)
             assert [queue["length"] for queue in report["queues"]] == [0, 0, 0]
             return {worker["role"]: worker for worker in report["workers"]}
 
@@ -138,7 +140,7 @@ def test_only_its_owner_can_read_or_write_the_private_redis(tiny, folder, reserv
 def test_the_documented_change_of_weights_ends_with_the_new_ones_alone(tiny, byte_tokenizer, folder, reserve_port):
     new = checkpoints.save(folder / "new", checkpoints.build_model("qwen2", byte_tokenizer, seed=1), byte_tokenizer)
     with up(tiny, folder, reserve_port, "--lease-s", 10) as (_, _, said, variables), ProcessGroup() as group:
-        old, url = workers_of(variables), re.search(r"Redis +(redis://\S+)\n", said())[1]
+        old, url = workers_of(variables), announced_redis_url(said())
         command = [sys.executable, "-m", "foretype", "up", "--workers-only", "--model", f"tiny={new}"]
         newcomer = group.spawn("up", [*command, "--redis-url", url], {"TMPDIR": str(folder)})
         eventually(lambda: len(workers_of(variables)) == 4, 300)
