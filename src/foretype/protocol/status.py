@@ -73,6 +73,8 @@ class MemberStatus(Struct, kw_only=True):
     kv_blocks: int = 0
     kv_blocks_in_use: int = 0
     kv_blocks_cached: int = 0
+    kv_host_blocks: int = 0  # the size of its second tier, which holds what the pool has evicted
+    kv_host_blocks_cached: int = 0
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     recycles_kv: bool = False  # a prefill worker that would rather overwrite what it has handed off than take memory
     transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it

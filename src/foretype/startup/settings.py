@@ -187,6 +187,12 @@ class WorkerSettings(ModelSettings, InnerSettings):
         "the memory in float32, up to 4 GiB (decode) or 256 MiB (prefill), and one context if that fits in a third. "
         "With --precision fast they take about half of that.",
     )
+    kv_host_mb: int | None = Field(
+        None,
+        ge=0,
+        description="Host memory for the KV that the pool evicts; 0 is off. "
+        "Default: for a decode worker on a GPU, a share of the memory that it may use; else off.",
+    )
     max_running: int | None = Field(
         None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU, fewer on a small MIG slice."
     )
