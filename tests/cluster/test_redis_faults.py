@@ -47,6 +47,7 @@ def client(cluster):
         "members",
         "leases",
         "leader",
+        "changed",
         "queue:*",
     ],
 )
@@ -167,21 +168,17 @@ def test_the_documented_acl_is_enough_and_a_missing_command_is_named(tiny, tmp_p
         cluster.wait_until_ready()
         cluster.use_key("k")
         Stream(cluster.client, engine, session="s").assert_undisturbed()
-        assert {entry["object"] for entry in admin.acl_log()} <= {"info", "client|setinfo"}
+        assert not admin.acl_log()
         for rule, named in (("-xdel", "XDEL"), ("-evalsha", "evalsha")):
             admin.execute_command("ACL", "SETUSER", rules[0], rule)
             result = foretype("scheduler", "--redis-url", url, timeout=120)
             assert result.returncode == 1 and result.stderr.count("\n") == 1 and named in result.stderr
 
 
-@pytest.mark.parametrize("kind", ["cluster", pytest.param("old", marks=needs("redis-server-6"))])
-def test_an_unfit_redis_is_refused_at_the_start_in_one_line(kind):
+@needs("redis-server-6")
+def test_an_old_redis_is_refused_at_the_start_in_one_line():
     with running_cluster(own_redis=True, start=False) as cluster:
-        group = cluster.stack.group
-        if kind == "old":
-            port = start_redis(group, program="redis-server-6")
-        else:
-            port = start_redis(group, "--cluster-enabled", "yes", "--cluster-port", str(group.reserve_port()))
+        port = start_redis(cluster.stack.group, program="redis-server-6")
         result = foretype("scheduler", "--redis-url", f"127.0.0.1:{port}", timeout=120)
     [line] = result.stderr.splitlines()
-    assert result.returncode == 1 and ("Redis 6." if kind == "old" else "Redis Cluster") in line
+    assert result.returncode == 1 and "Redis 6." in line

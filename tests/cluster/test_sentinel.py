@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 import redis
 
-from foretype.broker.connection import connect
+from foretype.broker.locator import Locator
 from foretype.protocol.errors import StartupError
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_redis_server, redis_command
@@ -61,4 +61,4 @@ def test_a_stream_outlasts_the_death_of_the_master(tiny, reserve_port):
 )
 def test_a_malformed_address_is_refused(url):
     with pytest.raises(StartupError, match="--redis-url"):
-        connect(ServiceSettings(redis_url=url))
+        Locator(ServiceSettings(redis_url=url))

@@ -91,7 +91,7 @@ def test_kustomize(variant):
         assert container["envFrom"] == [{"configMapRef": {"name": config["metadata"]["name"]}}]
         assert {each["name"] for each in container["env"]} | config["data"].keys() <= SETTINGS
         assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
-        assert container["image"].endswith(":0.1.0") and container["readinessProbe"] and container["livenessProbe"]
+        assert container["image"].endswith(":0.2.0") and container["readinessProbe"] and container["livenessProbe"]
         assert pod["terminationGracePeriodSeconds"] > StackSettings().drain_s and pod["securityContext"]["runAsNonRoot"]
         assert gpus_of(deployments[name]) == (name.endswith("worker") and variant != "cpu")
     scaled = {each["spec"]["scaleTargetRef"]["name"] for each in objects["ScaledObject"]}

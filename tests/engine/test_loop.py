@@ -17,8 +17,6 @@ from support.engines import add, generate, make_engine, make_request, step
 class Recorder:
     """Stands in for the link to Redis, and notes the runner's calls among the messages."""
 
-    id = "worker"
-
     def __init__(self, runner):
         self.events = []
         for name in ("submit", "collect"):
@@ -30,6 +28,9 @@ class Recorder:
             return call(*arguments)
 
         return noted
+
+    def id_beside(self, member):
+        return "worker"
 
     def now(self):
         return time.monotonic()

@@ -57,7 +57,7 @@ async def test_all_stages_compute_at_once_in_a_workers_loop(deep, prompts):
 
     for stage, backend in enumerate(engine.backends):
         backend.forward = meet(backend.forward, stage, itertools.count())
-    link, idle = SimpleNamespace(id="worker", now=time.monotonic, send=lambda *_: None), asyncio.Event()
+    link, idle = SimpleNamespace(id_beside=str, now=time.monotonic, send=lambda *_: None), asyncio.Event()
     loop = StepLoop(engine, engine.runner, link, aging_s=60)
     engine.runner.rest = idle.set
     sequences = [Sequence(make_request(prompt, 5), engine.vocabulary) for prompt in prompts]

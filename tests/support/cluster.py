@@ -139,15 +139,12 @@ class Cluster:
     def assert_clean(self):
         """No block is in use and no entry is left, by heartbeats sent after this call."""
         with self.redis() as client:
-            leases = dict(client.zrange("foretype:leases", 0, -1, withscores=True))
+            leases = self.stack.snapshot().leases
 
             def is_clean():
-                if any(
-                    leases.get(name) == expiry
-                    for name, expiry in client.zrange("foretype:leases", 0, -1, withscores=True)
-                ):
-                    return False
                 snapshot = self.stack.snapshot()
+                if leases.items() & snapshot.leases.items():
+                    return False
                 busy = [
                     status
                     for status in snapshot.cluster.members.values()

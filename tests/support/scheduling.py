@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from foretype.broker.queues import QueueEntry
 from foretype.protocol.messages import Microbatch, Placed, Progress, Role
+from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
@@ -57,7 +58,7 @@ class Bench:
         self.beat()
 
     def beat(self):
-        self.dispatcher.on_members(self.members, self.now, self.now)
+        self.dispatcher.on_members(dict(self.members), self.now, self.now)
 
     def send(self, to, message):
         self.sent[to].append(message)
@@ -68,7 +69,7 @@ class Bench:
     def submit(self, tokens=None, dispatch=True, **fields):
         request = make_request(tokens or prompt(10), **{"created": self.now} | fields)
         self.entries.add(entry := QueueEntry("queue", request.attempt.encode()))
-        self.dispatcher.on_request(request, entry, self.now)
+        self.dispatcher.on_request(for_scheduler(request), entry, self.now)
         if dispatch:
             self.wait(0)
         return request.attempt

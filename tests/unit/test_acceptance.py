@@ -8,6 +8,7 @@ import pytest
 from foretype.protocol.messages import Outcome, Report
 from foretype.text.uptake import remember, review
 from foretype_gateway.acceptance import MOST_LABEL_SETS, AcceptanceLedger
+from foretype_gateway.peers import Peers
 from foretype_gateway.usage import OTHERS, KeyUsage
 
 USAGE = KeyUsage("red", "key")
@@ -49,7 +50,7 @@ def test_a_prefetch_is_not_an_acceptance():
 
 @pytest.fixture
 def ledger():
-    return AcceptanceLedger(SimpleNamespace(id="gateway-0123456789"))
+    return AcceptanceLedger(SimpleNamespace(name="gateway-0123456789"), Peers("gateway-0123456789"))
 
 
 def counts(ledger):

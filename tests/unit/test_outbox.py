@@ -14,11 +14,12 @@ VOCABULARY = SimpleNamespace(pieces=[b"", b"a"], line_ends=frozenset())
 
 
 class Stream:
-    id = "worker"
-
     def __init__(self, interval_s, max_tokens):
         self.outbox, self.messages = Outbox(self, interval_s), asyncio.Queue()
         self.sequence = Sequence(make_request([LETTER], max_tokens), VOCABULARY)
+
+    def id_beside(self, member):
+        return "worker"
 
     def send(self, to, message):
         self.messages.put_nowait(message)

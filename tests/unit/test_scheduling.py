@@ -19,6 +19,7 @@ from foretype.protocol.messages import (
     Supersede,
     Superseded,
 )
+from foretype.protocol.prompts import for_scheduler
 from support.engines import make_request
 from support.scheduling import Bench, prompt
 
@@ -266,7 +267,7 @@ def test_resumed_work_goes_first_and_is_never_shed():
 def test_adopted_work_holds_its_place_and_its_session_until_it_ends():
     bench, requests = Bench(max_running=2), [make_request(prompt(10), epoch="older", session=name) for name in "ab"]
     for request in requests:
-        bench.tell(Adopt(request, "decode0"))
+        bench.tell(Adopt(for_scheduler(request), "decode0"))
     waiting = [bench.submit() for _ in range(2)]
     assert not bench.told(Placed)
     bench.tell(Cancel(requests[0].attempt, reached_workers=True))
@@ -359,3 +360,23 @@ def test_a_pipeline_is_sent_a_further_step_of_prompts_for_each_stage(stages, pla
         bench.submit(prompt(1024))
     bench.wait(1)
     assert len(bench.told(Placed)) == placed
+
+
+@pytest.mark.parametrize(("host_blocks", "goes_direct"), [(0, False), (100, True)])
+def test_what_a_worker_has_in_host_memory_counts_as_cached(host_blocks, goes_direct):
+    bench = Bench(decode=0)
+    bench.join("decode0", Role.DECODE, kv_blocks=16, kv_host_blocks=host_blocks)
+    paused, *others = (prompt(320) for _ in range(4))
+    for tokens in (paused, *others):
+        bench.finish(bench.submit(tokens))
+    keystroke = bench.submit([*paused, 5])
+    assert (bench.told(Placed)[keystroke].prefill_worker is None) == goes_direct
+
+
+def test_a_request_whose_cancellation_overtook_it_still_supersedes_its_session():
+    bench = Bench()
+    older = bench.submit(session="s")
+    bench.wait(1)
+    bench.tell(Cancel("newer"))
+    bench.submit(attempt="newer", session="s")
+    assert bench.told(Superseded).keys() == {older}

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.protocol.messages import Priority, Role
+from foretype.protocol.prompts import for_scheduler
 from foretype_scheduler.scheduled_request import ScheduledRequest
 from foretype_scheduler.waits import Delay, Waits
 from support.engines import make_request
@@ -14,7 +15,7 @@ ROLES = st.sampled_from([Role.PREFILL, Role.DECODE])
 
 
 def scheduled_request(priority=Priority.INTERACTIVE):
-    return ScheduledRequest(make_request([5], priority=priority), None, 0.0, 0, 1.0)
+    return ScheduledRequest(for_scheduler(make_request([5], priority=priority)), None, 0.0, 0, 1.0)
 
 
 @given(

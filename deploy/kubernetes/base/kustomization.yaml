@@ -12,8 +12,8 @@ resources:
   - network-policy.yaml
 
 images:  # build both targets of the Dockerfile, push them, and name them here
-  - {name: foretype-slim, newName: foretype-slim, newTag: 0.1.0}
-  - {name: foretype-worker, newName: foretype-worker, newTag: 0.1.0}
+  - {name: foretype-slim, newName: foretype-slim, newTag: 0.2.0}
+  - {name: foretype-worker, newName: foretype-worker, newTag: 0.2.0}
 
 configMapGenerator:  # a change here rolls the pods
   - name: foretype

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster
 from foretype.engine.batcher import Batch
 from foretype.engine.sequence import Sequence, State
 from foretype.engine.step import Step, urgency_of
@@ -12,6 +12,7 @@ from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.protocol.messages import Assignment, Message, Offer, Release, Role
+from foretype.protocol.names import name_of
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
@@ -42,10 +43,11 @@ class DecodeWorker(Worker):
     def take(self, assignment: Assignment) -> None:
         self.start(assignment.request)
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: Message, partition: int) -> None:
+        super().on_message(message, partition)
         if not isinstance(message, Offer):
-            super().on_message(message)
-        elif sequence := self.start(message.request, offered_tokens=min(message.tokens, message.request.length)):
+            return
+        if sequence := self.start(message.request, offered_tokens=min(message.tokens, message.request.length)):
             self._offers[sequence] = message
         else:
             self._decline(message)
@@ -84,17 +86,17 @@ class DecodeWorker(Worker):
     def on_cluster(self, cluster: Cluster) -> None:
         super().on_cluster(cluster)
         self._peers.forget_the_gone()
-        for sender in self._handoff_problems.keys() - cluster.alive:
+        for sender in list(filter(cluster.has_lost, self._handoff_problems)):
             del self._handoff_problems[sender]
 
-    def status(self) -> MemberStatus:
-        status = super().status()
-        status.transports = self._peers.transports()
-        status.handoff_problems = dict(self._handoff_problems)
+    def status(self, partition: int) -> MemberStatus:
+        status = super().status(partition)
+        status.transports = {name_of(sender): name for sender, name in self._peers.transports().items()}
+        status.handoff_problems = {name_of(sender): problem for sender, problem in self._handoff_problems.items()}
         return status
 
     def _decline(self, offer: Offer) -> None:
-        self.link.send(offer.addresses[0].worker, Release(offer.transfer))
+        self.links.send(offer.addresses[0].worker, Release(offer.transfer))
 
     async def _pull(self, sequence: Sequence, offer: Offer) -> None:
         began = time.perf_counter()

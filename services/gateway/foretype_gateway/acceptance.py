@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from foretype.broker.link import Link
-from foretype.broker.membership import Cluster
+from foretype.broker.links import Links
 from foretype.protocol.errors import invalid
 from foretype.protocol.messages import Outcome, Report, Role
 from foretype.protocol.status import Acceptance, total_acceptance
 from foretype_gateway import metrics
+from foretype_gateway.peers import Peers
 from foretype_gateway.request import MAX_CHOICES
 from foretype_gateway.usage import OTHERS, KeyUsage
 
@@ -51,15 +51,16 @@ def parse_report(given_id: str, tenant: str, outcome: Outcome, index: int, chara
 
 
 class AcceptanceLedger:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._gateways: dict[str, str] = {}  # by the start of their request ids
+    def __init__(self, links: Links, peers: Peers) -> None:
+        self._links = links
+        self._peers = peers
+        self._tag = links.name.removeprefix(f"{Role.GATEWAY}-")
         self._served: LRUCache[str, _Served] = LRUCache(MOST_REMEMBERED)
         self._reporting_editors: LRUCache[str, bool] = LRUCache(MOST_REMEMBERED)
         self._counts: dict[tuple[str, str, str, str], Acceptance] = {}
 
     def new_request_id(self) -> str:
-        return (_tag(self._link.id) + secrets.token_hex(12))[:24]
+        return (self._tag + secrets.token_hex(12))[:24]
 
     def remember(
         self,
@@ -73,16 +74,12 @@ class AcceptanceLedger:
     ) -> None:
         self._served[request_id] = _Served(model, revision, tenant, usage, editor, lengths)
 
-    def on_cluster(self, cluster: Cluster) -> None:
-        others = (name for name, status in cluster.members.items() if status.role is Role.GATEWAY)
-        self._gateways = {_tag(name): name for name in others if name != self._link.id}
-
     def report(self, report: Report) -> None:
         """A report on a forgotten request, or on another tenant's, changes nothing. The client is not told."""
         if report.request_id in self._served:
             self.on_message(report)
-        elif gateway := self._gateways.get(report.request_id[: len(_tag(self._link.id))]):
-            self._link.send(gateway, report)
+        elif gateway := self._peers.find(f"{Role.GATEWAY}-{report.request_id[: len(self._tag)]}"):
+            self._links.send(gateway, report)
 
     def on_message(self, report: Report) -> None:
         served = self._served.get(report.request_id)
@@ -135,7 +132,3 @@ class AcceptanceLedger:
             for outcome in Outcome:  # from 0, so that a rate of acceptance exists before the first one
                 metrics.SUGGESTIONS.labels(*labels, outcome)
         return labels
-
-
-def _tag(gateway: str) -> str:
-    return gateway.rpartition("-")[2]

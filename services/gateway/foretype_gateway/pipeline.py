@@ -9,6 +9,7 @@ from typing import Any
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.messages import Outcome, Priority, Report
+from foretype.protocol.names import partition_for
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.tracing import RootSpan
@@ -22,6 +23,7 @@ from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.first_attempt import first_attempt
 from foretype_gateway.dispatch.member import ClusterMember
 from foretype_gateway.dispatch.open_requests import OpenRequest
+from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.prompt.availability import Availability, Revision
 from foretype_gateway.prompt.catalog import Catalog
@@ -43,13 +45,13 @@ class Pipeline:
         self.catalog = Catalog(settings)
         self._usage = UsageMetrics(settings.usage_keys)
         self.authenticator = Authenticator(settings.api_keys, self._usage)
-        self.availability = Availability(self.catalog, settings, lambda: self.member.link.problem)
+        self.availability = Availability(self.catalog, settings, lambda: self.member.links.problem)
         self._editors = Editors(settings.editor_memory_mb << 20)
         self._suggestions = Suggestions(settings.type_through_mb << 20)
         self.member: ClusterMember = ClusterMember(
             settings, self.authenticator, self.availability, self._editors, self._suggestions, self._usage
         )
-        self.limits = Limits(settings.max_open_requests, self.member.link)
+        self.limits = Limits(settings.max_open_requests, self.member.links)
         self.acceptance = self.member.acceptance
         self._editor_sync = self.member.editor_sync
         self._dispatcher = self.member.dispatcher
@@ -108,8 +110,6 @@ class Pipeline:
         request = listed.request
         usage = self._usage.of(key)
         await self._wait_until_served(listed)
-        # Only now: a gateway that has just started learns the cluster's clock from its first heartbeat.
-        created = self.member.link.cluster_time(request.arrived)
         async with self.limits.for_key(key, request.session):
             editor, revision, cut, prefix = await self._find_editor(listed, key)
             began = time.monotonic()
@@ -122,18 +122,26 @@ class Pipeline:
                 # Checked after tokenizing, so that of two equal requests the one submitted second is the repeat.
                 request.is_repeat |= editor.last_submitted == request.input_digest
                 editor.last_submitted = request.input_digest
-            if request.session:
-                self._dispatcher.supersede(request.tenant, request.session, created)
+            origin = self._origin_of(request, editor)
             try:
                 for tokenized in inputs:
                     for number in range(1 if request.ranked else request.n):
-                        self._start_choice(completion, tokenized, number, editor, created)
+                        self._start_choice(completion, tokenized, number, editor, origin)
+                if request.session and not any(choice.attempts for choice in completion.choices):
+                    self._dispatcher.supersede(request.tenant, request.session, origin)
                 with self._following_uptake(completion, editor, prefix, usage):
                     yield completion
             finally:
                 for choice in completion.choices:
                     self._dispatcher.withdraw(choice)
                 accounting.record(completion, span, usage)
+
+    def _origin_of(self, request: CompletionRequest, editor: EditorState) -> Origin:
+        """A session's requests all meet one scheduler, whatever their model, so that each can cancel the last."""
+        identity = repr((request.tenant, request.session)) if request.session else editor.name
+        allowed_ms = request.time_allowed_ms
+        partition = partition_for(identity.encode(), self._settings.partitions)
+        return Origin(partition, request.arrived, allowed_ms / 1000 if allowed_ms else None)
 
     @contextmanager
     def _following_uptake(
@@ -180,13 +188,13 @@ class Pipeline:
             owner.append(key.digest.hex())
         inputs = await offload_if_large(request.size, model.parse_raw_fim, request)
         signature = await offload_if_large(request.size, WindowSignature, owner, request.session, inputs[0])
-        remote_states, was_sent_elsewhere = await self._editor_sync.fetch(signature)
+        elsewhere = await self._editor_sync.fetch(signature)
         await self._wait_until_served(listed)  # again, as a failover may have begun while Redis was being asked
 
         is_window = len(inputs) == 1 and isinstance(inputs[0], Infill)
         anchored = is_window and self._settings.anchoring and request.anchoring and not request.echo
-        editor, cut = self._editors.visit(signature, anchored, remote_states)
-        self._editor_sync.claim(signature)
+        editor, cut = self._editors.visit(signature, anchored, elsewhere.states)
+        self._editor_sync.claim(signature, elsewhere)
         revision = self.availability.choose(request.model, editor.name, editor.revision)
         editor.revision = revision.id
 
@@ -197,7 +205,7 @@ class Pipeline:
                 cut = None
         request.inputs = inputs
         request.input_digest = signature.digest
-        request.is_repeat = is_window and was_sent_elsewhere
+        request.is_repeat = is_window and elsewhere.is_repeat
         return editor, revision, cut, signature.window.prefix
 
     async def _tokenize(self, request: CompletionRequest, revision: Revision, cut: Cut | None) -> list[TokenizedInput]:
@@ -215,7 +223,7 @@ class Pipeline:
         return await run_tokenizer(request.size, tokenize)
 
     def _start_choice(
-        self, completion: Completion, tokenized: TokenizedInput, number: int, editor: EditorState, created: float
+        self, completion: Completion, tokenized: TokenizedInput, number: int, editor: EditorState, origin: Origin
     ) -> None:
         """Starts choice `number` of this input's `n`. It is submitted unless an earlier suggestion answers it all."""
         request = completion.request
@@ -231,8 +239,10 @@ class Pipeline:
             )
 
         index = len(completion.choices)
-        attempt = first_attempt(request, index, tokenized, match, revision, editor.name, created)
-        choice = Choice(attempt, revision.model, tokenized, request.time_limit_ms / 1000, completion.changed.set)
+        attempt = first_attempt(request, index, tokenized, match, revision, editor.name)
+        choice = Choice(
+            attempt, origin, revision.model, tokenized, request.time_limit_ms / 1000, completion.changed.set
+        )
         completion.add(choice)
         if not request.ranked:
             stopping = tokenized.stopping

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster
 from foretype.engine.batcher import Batch
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step
@@ -14,6 +14,7 @@ from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
 from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release, Role
+from foretype.protocol.names import partition_of
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
@@ -65,24 +66,23 @@ class PrefillWorker(Worker):
             sequence.decode_worker = assignment.decode_worker
             sequence.expendable_from = assignment.expendable_from
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: Message, partition: int) -> None:
         if isinstance(message, Microbatch):
             self._backlogs[message.epoch] = message.backlog
         elif isinstance(message, Release):
             self._release([message.transfer])
-        super().on_message(message)
+        super().on_message(message, partition)
 
     def on_cluster(self, cluster: Cluster) -> None:
         super().on_cluster(cluster)
-        self._backlogs = {name: count for name, count in self._backlogs.items() if name in cluster.alive}
+        self._backlogs = {name: count for name, count in self._backlogs.items() if not cluster.has_lost(name)}
         expired_before = time.monotonic() - self.settings.handoff_lease_s
         for name, transfer in list(self._transfers.items()):
-            is_orphaned = transfer.receiver not in cluster.alive and transfer.offered_at < cluster.as_of
-            if is_orphaned or transfer.offered_at < expired_before:
+            if cluster.has_lost(transfer.receiver, transfer.offered_at) or transfer.offered_at < expired_before:
                 self._release([name])
 
-    def status(self) -> MemberStatus:
-        status = super().status()
+    def status(self, partition: int) -> MemberStatus:
+        status = super().status(partition)
         status.recycles_kv = self._recycles_kv
         return status
 
@@ -108,13 +108,13 @@ class PrefillWorker(Worker):
         self._transfers[transfer] = Transfer(
             request.attempt, table, sequence.decode_worker, time.monotonic(), sequence.expendable_from
         )
-        addresses = [replace(address, worker=self.link.id) for address in self._addresses]
+        addresses = [replace(address, worker=self.links.id_beside(request.gateway)) for address in self._addresses]
         offer = Offer(request, addresses, transfer, table.length)
         if self._followers:
             ready = self._followers.offer(blocks, transfer)
-            ready.add_done_callback(lambda _: self.link.send(sequence.decode_worker, offer))
+            ready.add_done_callback(lambda _: self.send_offer(sequence.decode_worker, offer))
         else:
-            self.link.send(sequence.decode_worker, offer)
+            self.send_offer(sequence.decode_worker, offer)
         self.outbox.progress_of(request).prefilled.append(request.attempt)
         self.engine.counters["prefilled"] += 1
 
@@ -122,12 +122,19 @@ class PrefillWorker(Worker):
         super().cancel(attempt)
         self._release([name for name, transfer in self._transfers.items() if transfer.attempt == attempt])
 
-    def cancel_everything(self) -> None:
-        super().cancel_everything()
-        self._release(list(self._transfers))
+    def on_disconnect(self, partition: int) -> None:
+        super().on_disconnect(partition)
+        self._release(self._transfers_in(partition))
+        self._backlogs = {name: count for name, count in self._backlogs.items() if partition_of(name) != partition}
+
+    def is_done_with(self, partition: int) -> bool:
+        return super().is_done_with(partition) and not self._transfers_in(partition)
 
     def is_idle(self) -> bool:
         return super().is_idle() and not self._transfers
+
+    def _transfers_in(self, partition: int) -> list[str]:
+        return [name for name, transfer in self._transfers.items() if partition_of(transfer.receiver) == partition]
 
     def _on_taken(self, transfer: str) -> None:
         self._loop.call_soon_threadsafe(self._release, [transfer], True)

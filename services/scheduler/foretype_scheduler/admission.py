@@ -5,7 +5,8 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import Request
+from foretype.protocol.messages import Refused, Request
+from foretype.protocol.status import THIS_VERSION, UNSTATED_VERSION
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import estimates
 from foretype_scheduler.deployments import Deployment
@@ -34,6 +35,12 @@ class Refusal(NamedTuple):
     fault: Fault = Fault.OVERLOADED
     delay_on_route: Delay = Delay()  # that it would have met on its workers, if there was room for it
     is_shortage: bool = True  # whether more workers would have helped
+
+
+def from_other_version(request: Request) -> Refused:
+    """For a request that lacks what the scheduler routes by."""
+    text = f"{request.gateway} runs Foretype {UNSTATED_VERSION}, which does not mix with its scheduler's {THIS_VERSION}"
+    return Refused(request.attempt, Fault.UNAVAILABLE, text, 1)
 
 
 def expires_at(scheduled: ScheduledRequest, settings: SchedulerSettings) -> float:
@@ -81,7 +88,7 @@ def check_route(scheduled: ScheduledRequest, route: Route, now: float) -> Refusa
 
 
 def _is_idle(route: Route, priority: int) -> bool:
-    return all(worker.counts[priority] == 0 for worker in (route.decode, route.prefill) if worker)
+    return all(worker.sharing(priority) == 0 for worker in (route.decode, route.prefill) if worker)
 
 
 def _if_late(needed_s: float, left_s: float) -> Refusal | None:

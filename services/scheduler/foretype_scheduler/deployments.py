@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import Request, Role
+from foretype.protocol.messages import Priority, Request, Role, Share
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog
+from foretype_scheduler.demands import Demands
 from foretype_scheduler.estimates import AnswerLengths
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.waits import Waits
@@ -25,8 +26,10 @@ class Deployment:
 
 
 class Deployments:
-    def __init__(self, order: str) -> None:
+    def __init__(self, order: str, demands: Demands | None) -> None:
+        """With `demands`, a worker has room only once it has given this partition a share."""
         self._order = order
+        self._demands = demands
         self._deployments: dict[tuple[str, str], Deployment] = {}  # by model and revision
         self.workers: dict[str, WorkerLoad] = {}  # of all deployments, by id
         self._lost_workers = Tombstones()
@@ -43,9 +46,11 @@ class Deployments:
         fleet = self._fleet_of(status)
         worker = self.workers.get(worker_id)
         if worker is None:
-            worker = WorkerLoad(worker_id, status)
+            worker = WorkerLoad(worker_id, status, [0 if self._demands else status.max_running] * len(Priority))
             self.workers[worker_id] = worker
             fleet.add(worker)
+            if self._demands:
+                self._demands.add(worker)
         worker.status = status
         if status.draining:
             fleet.retire(worker)
@@ -56,7 +61,13 @@ class Deployments:
         worker = self.workers.pop(worker_id, None)
         if worker:
             self._fleet_of(worker.status).retire(worker)
+            if self._demands:
+                self._demands.remove(worker)
         return worker
+
+    def on_share(self, share: Share) -> None:
+        if self._demands and (worker := self.workers.get(share.worker)):
+            self._demands.on_share(share, worker, self._fleet_of(worker.status))
 
     def _fleet_of(self, status: MemberStatus) -> Fleet:
         deployment = self._get_or_create(status.model, status.revision)

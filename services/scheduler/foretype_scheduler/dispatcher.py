@@ -19,16 +19,20 @@ from foretype.protocol.messages import (
     Placed,
     Priority,
     Progress,
+    QueuedRequest,
     Refused,
     Request,
     Role,
+    Share,
     Supersede,
     Superseded,
 )
+from foretype.protocol.prompts import SentPrompts, without_prompt
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import admission
+from foretype_scheduler.demands import Demands
 from foretype_scheduler.deployments import Deployment, Deployments
 from foretype_scheduler.microbatches import Microbatcher
 from foretype_scheduler.routing import NoRoom, Route, blocking_role, choose_route
@@ -63,7 +67,10 @@ class Dispatcher:
         self._outbox = outbox
         self._observer = observer
         self.requests: dict[str, ScheduledRequest] = {}  # waiting or running, by attempt
-        self.deployments = Deployments(settings.order)
+        self._demands = Demands(epoch) if settings.partitions > 1 else None
+        self.deployments = Deployments(settings.order, self._demands)
+        self._members: dict[str, MemberStatus] = {}
+        self._sent_prompts = SentPrompts()
         self._gateways_first_heard: dict[str, float] = {}
         self._sessions = Sessions()
         self._inferred_editors = Sessions()  # separate, because they only guide routing and supersede nothing
@@ -77,12 +84,18 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self._waiting_by_expiry)
 
-    def on_request(self, request: Request, entry: QueueEntry, now: float) -> None:
+    def on_request(self, request: QueuedRequest, entry: QueueEntry, now: float) -> None:
         for worker_id in request.lost_workers:
             self._on_worker_lost(worker_id, now)
         if (known := self.requests.get(request.attempt)) and known.queue_entry == entry:
             return  # somebody destroyed the consumer group, so the queue is being read again
         if request.epoch != self._epoch or not self._is_new(request):
+            self._outbox.remove_entry(entry)
+            if request.epoch == self._epoch:  # its own cancellation has overtaken it, but it still ends its forerunners
+                self._supersede(self._session_of(request), request.created, now)
+            return
+        if not request.prompt_tokens:
+            self._outbox.send(request.gateway, admission.from_other_version(request))
             self._outbox.remove_entry(entry)
             return
         scheduled = self._register(request, entry, now)
@@ -105,13 +118,17 @@ class Dispatcher:
             self._supersede(self._sessions.get(message.tenant, message.session), message.created, now)
         elif isinstance(message, Progress):
             self._on_progress(message, now)
+        elif isinstance(message, Share):
+            self.deployments.on_share(message)
 
     def on_members(self, members: dict[str, MemberStatus], as_of: float, now: float) -> None:
-        for worker_id in self.deployments.workers.keys() - members.keys():
-            self._on_worker_lost(worker_id, now)
-        for member_id, status in members.items():
-            if status.role in (Role.PREFILL, Role.DECODE):
-                self.deployments.update_worker(member_id, status)
+        if members is not self._members:
+            self._members = members
+            for worker_id in self.deployments.workers.keys() - members.keys():
+                self._on_worker_lost(worker_id, now)
+            for member_id, status in members.items():
+                if status.role in (Role.PREFILL, Role.DECODE):
+                    self.deployments.update_worker(member_id, status)
         for gateway, first_heard in list(self._gateways_first_heard.items()):
             if gateway not in members and first_heard < as_of:  # a newer one may have joined since the list was made
                 self._on_gateway_lost(gateway, now)
@@ -136,14 +153,18 @@ class Dispatcher:
         self._arrivals.clear()
         for batch in self._microbatches.take_closed(now):
             self._send(batch.worker.id, batch.requests, now)
-        return self._microbatches.next_closing()
+        if self._demands is None:
+            return self._microbatches.next_closing()
+        for worker_id, demand in self._demands.take(now):
+            self._outbox.send(worker_id, demand)
+        return min(filter(None, (self._microbatches.next_closing(), self._demands.next_change(now))), default=None)
 
     # Arrival
 
     def _is_new(self, request: Request) -> bool:
         return request.attempt not in self._cancelled and request.attempt not in self.requests
 
-    def _register(self, request: Request, entry: QueueEntry | None, now: float) -> ScheduledRequest:
+    def _register(self, request: QueuedRequest, entry: QueueEntry | None, now: float) -> ScheduledRequest:
         may_stop = bool(request.stopping.stops or request.stopping.stop_tokens)
         expected_steps = self.deployments.of(request).answer_lengths.expected(request.tokens_left, may_stop)
         scheduled = ScheduledRequest(request, entry, now, next(self._serials), expected_steps)
@@ -161,7 +182,7 @@ class Dispatcher:
         if deployment.prefillers.accepting:
             scheduled.needs_prefill = has_long_tail or self._settings.disaggregation == "always"
 
-    def _adopt(self, request: Request, decode_worker: str, now: float) -> None:
+    def _adopt(self, request: QueuedRequest, decode_worker: str, now: float) -> None:
         """Counts work that is already running, so that its worker is not overfilled and its session can cancel it."""
         worker = self.deployments.workers.get(decode_worker)
         if worker is None or not self._is_new(request):
@@ -199,6 +220,8 @@ class Dispatcher:
             route = choose_route(scheduled, decoders, prefillers, editors_worker, self._settings)
             if isinstance(route, NoRoom):
                 blockers[scheduled] = blocking_role(route, scheduled.request.priority, decoders, prefillers)
+                if self._demands:
+                    self._demands.on_blocked(scheduled, decoders if route is NoRoom.DECODE else prefillers, now)
                 if route is NoRoom.DECODE:
                     break
                 continue
@@ -243,7 +266,8 @@ class Dispatcher:
             placed = Placed(scheduled.request.attempt, scheduled.decode_worker, scheduled.prefill_worker)
             self._outbox.send(scheduled.request.gateway, placed)
             self._remove_queue_entry(scheduled)
-            assignments.append(Assignment(scheduled.request, scheduled.decode_worker, scheduled.expendable_from))
+            request, edit = without_prompt(scheduled.request), self._sent_prompts.edit_for(worker_id, scheduled.request)
+            assignments.append(Assignment(request, edit, scheduled.decode_worker, scheduled.expendable_from))
         first = batch[0].request
         deployment = self.deployments.of(first)
         prefill_workers = max(len(deployment.prefillers.accepting), 1)

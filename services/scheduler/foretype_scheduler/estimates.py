@@ -41,13 +41,14 @@ def delay_on_route(scheduled: ScheduledRequest, route: Route) -> Delay:
     """What the other requests on the route's workers add to that."""
     priority = scheduled.request.priority
     timer = route.decode.step_timer
-    decode_s = scheduled.expected_steps * (timer.seconds(route.decode.counts[priority] + 1) - timer.seconds(1))
+    decode_s = scheduled.expected_steps * (timer.seconds(route.decode.sharing(priority) + 1) - timer.seconds(1))
     if route.prefill is None:
         return Delay(decode_s=decode_s)
     # Workers compute short prompts first, so a longer prompt delays this one by about this one's own length.
     own_tokens = route.uncached_tokens
     others = route.prefill.at_least_as_urgent(priority)
     tokens_ahead = sum(min(other.uncached_tokens, own_tokens) for other in others)
+    tokens_ahead += own_tokens * route.prefill.others[priority]  # the lengths of other partitions' are not known
     timer = route.prefill.step_timer
     return Delay(timer.seconds(own_tokens + tokens_ahead) - timer.seconds(own_tokens), decode_s)
 
@@ -65,7 +66,7 @@ def seconds_from_backlog(
     own = scheduled.work
 
     [decoder] = decoders.least_loaded(priority)
-    batch_size = min(decoder.status.max_running, decoder.counts[priority] + 1)
+    batch_size = min(decoder.status.max_running, decoder.sharing(priority) + 1)
     step_s = decoder.step_timer.seconds(batch_size)
     steps_ahead = ahead.decode_steps / len(decoders.accepting)
     steps = _steps_until_a_free_slot(decoder, steps_ahead, priority, step_s, now) + own.decode_steps
@@ -97,7 +98,7 @@ def _steps_until_a_free_slot(
     for running in decoder.at_least_as_urgent(priority):
         steps_done = (now - running.placed_at) / step_s
         steps_left.append(max(running.expected_steps - steps_done, 0))
-    free_slots = max(decoder.status.max_running - len(steps_left), 0)
+    free_slots = max(decoder.status.max_running - decoder.others[priority] - len(steps_left), not steps_left)
     free_after = [0.0] * free_slots + sorted(steps_left)
 
     total_steps = steps_ahead

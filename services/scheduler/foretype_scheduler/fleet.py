@@ -1,12 +1,12 @@
 """The workers of one role and model revision, and what has been placed on them."""
 
+import math
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sortedcontainers import SortedList
-
-from foretype.protocol.messages import Priority, Role
+from foretype.protocol.messages import Priority, Role, Share
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.step_timer import StepTimer
 from foretype_scheduler.prefixes import PrefixIndex
@@ -19,16 +19,21 @@ _LONG_PROMPT_STEPS = 4  # a prompt is long if it fills more steps than this
 _MAX_LONG_PROMPTS = 2  # on one prefill worker
 _LEAST_LOADED_CANDIDATES = 2
 
+_SortKey = tuple[bool, int, int, str]
+
 
 @dataclass(eq=False)
 class WorkerLoad:
-    """`counts` and `sizes` are indexed by priority. Each entry covers that priority and the more urgent ones.
+    """The lists are indexed by priority. Each entry covers that priority and the more urgent ones.
 
     So a request is never kept out by less urgent work, which the worker can put aside.
     """
 
     id: str
     status: MemberStatus
+    slots: list[int]  # of its batch, that this partition may fill
+    share_serial: int = 0
+    others: list[int] = field(default_factory=lambda: [0] * len(Priority))  # other partitions' requests
     placed: dict[ScheduledRequest, None] = field(default_factory=dict)  # an ordered set, the oldest first
     counts: list[int] = field(default_factory=lambda: [0] * len(Priority))  # of requests
     sizes: list[int] = field(default_factory=lambda: [0] * len(Priority))  # decode: blocks; prefill: tokens
@@ -37,10 +42,30 @@ class WorkerLoad:
     def step_timer(self) -> StepTimer:
         return StepTimer(self.status.step_s, self.status.token_s)
 
-    def sort_key(self, priority: int) -> tuple[int, int, str]:
-        """By the load at this priority, and then by the total load."""
+    def sort_keys(self) -> list[_SortKey]:
+        """For each priority: those with a free slot first, by the load at this priority, and then by the total load."""
         loads = self.sizes if self.status.role is Role.PREFILL else self.counts
-        return loads[priority], loads[ALL_PRIORITIES], self.id
+        return [
+            (count >= slots, load, loads[ALL_PRIORITIES], self.id)
+            for count, slots, load in zip(self.counts, self.slots, loads, strict=True)
+        ]
+
+    def sharing(self, priority: int) -> int:
+        """The requests of all partitions that one of this priority would share the worker with."""
+        return self.counts[priority] + self.others[priority]
+
+    def slots_filled(self, priority: int) -> int:
+        return min(self._slots_taken(self.counts[priority], self.sizes[priority]), self.status.max_running)
+
+    def slots_for(self, scheduled: ScheduledRequest) -> int:
+        """If it were alone. One that is larger than the pool gets the whole worker, which then refuses it."""
+        return min(self._slots_taken(1, scheduled.reserved_blocks), self.status.max_running)
+
+    def _slots_taken(self, requests: int, blocks: int) -> int:
+        """On a decode worker, each slot comes with an equal part of the KV pool."""
+        if self.status.role is Role.PREFILL:
+            return requests
+        return max(requests, math.ceil(blocks * self.status.max_running / max(self.status.kv_blocks, 1)))
 
     def at_least_as_urgent(self, priority: int) -> list[ScheduledRequest]:
         return [scheduled for scheduled in self.placed if scheduled.request.priority <= priority]
@@ -48,25 +73,25 @@ class WorkerLoad:
     def has_room_to_decode(self, scheduled: ScheduledRequest) -> bool:
         priority = scheduled.request.priority
         if self.counts[priority] == 0:
-            return True
-        if self.counts[priority] >= self.status.max_running:
-            return False
-        return self.sizes[priority] + scheduled.reserved_blocks <= self.status.kv_blocks
+            return self.slots_for(scheduled) <= self.slots[priority]
+        blocks = self.sizes[priority] + scheduled.reserved_blocks
+        return self._slots_taken(self.counts[priority] + 1, blocks) <= self.slots[priority]
 
     def has_room_to_prefill(self, priority: int, uncached_tokens: int) -> bool:
+        if self.counts[priority] >= self.slots[priority]:
+            return False
         if self.counts[priority] == 0:
             return True
-        if self.counts[priority] >= self.status.max_running:
-            return False
+        part = self.slots[priority] / self.status.max_running  # of the worker, that is this partition's
         # Long and short prompts have separate limits, so that long ones never keep a short one out.
         longest_short = _LONG_PROMPT_STEPS * self.status.step_tokens
         lengths = [other.uncached_tokens for other in self.at_least_as_urgent(priority)]
         if uncached_tokens > longest_short:
             long_lengths = [length for length in lengths if length > longest_short]
-            return len(long_lengths) < _MAX_LONG_PROMPTS
+            return len(long_lengths) < part * _MAX_LONG_PROMPTS
         short_lengths = [length for length in lengths if length <= longest_short]
         tokens_in_line = sum(short_lengths[1:])  # the first is probably being computed
-        return tokens_in_line < (_PREFILL_STEPS_AHEAD + self.status.stages - 1) * self.status.step_tokens
+        return tokens_in_line < part * (_PREFILL_STEPS_AHEAD + self.status.stages - 1) * self.status.step_tokens
 
 
 class Fleet:
@@ -74,19 +99,30 @@ class Fleet:
 
     def __init__(self) -> None:
         self.accepting: dict[str, WorkerLoad] = {}  # the workers that take new work, by id
+        self.contended: set[WorkerLoad] = set()  # those of them that serve other partitions too
         self.prefix_index = PrefixIndex()
         self.counts = [0] * len(Priority)  # the sums of its workers' `counts`
-        self._by_load = [SortedList() for _ in Priority]  # the sort keys of the accepting workers
+        self._by_load: list[list[_SortKey]] = [[] for _ in Priority]  # of the accepting workers
+        self._sort_keys: dict[str, list[_SortKey]] = {}  # as they are in there, by id
         self._placements: dict[ScheduledRequest, WorkerLoad] = {}
 
     def add(self, worker: WorkerLoad) -> None:
         self.accepting[worker.id] = worker
-        self._add_sort_keys(worker)
+        self._sort(worker)
+
+    def set_share(self, worker: WorkerLoad, share: Share) -> None:
+        worker.slots, worker.others, worker.share_serial = share.slots, share.others, share.serial
+        self._sort(worker)
+        if share.is_contended and worker.id in self.accepting:
+            self.contended.add(worker)
+        else:
+            self.contended.discard(worker)
 
     def retire(self, worker: WorkerLoad) -> None:
         """The worker gets no new work. What has been placed on it stays there until it is released."""
-        self._remove_sort_keys(worker)
         self.accepting.pop(worker.id, None)
+        self.contended.discard(worker)
+        self._sort(worker)
         self.prefix_index.forget(worker.id)
 
     def place(self, scheduled: ScheduledRequest, worker: WorkerLoad) -> None:
@@ -102,7 +138,9 @@ class Fleet:
 
     def record_cached(self, scheduled: ScheduledRequest, worker_id: str) -> None:
         if worker := self.accepting.get(worker_id):
-            self.prefix_index.record(worker_id, scheduled.prefix_hashes, worker.status.kv_blocks)
+            # KV in host memory comes back so much faster than it is computed that it counts as cached.
+            capacity = worker.status.kv_blocks + worker.status.kv_host_blocks
+            self.prefix_index.record(worker_id, scheduled.prefix_hashes, capacity)
 
     def record_handed_off(self, scheduled: ScheduledRequest) -> None:
         if scheduled.prefill_worker and scheduled.expendable_from is not None:
@@ -115,7 +153,7 @@ class Fleet:
         return self.prefix_index.best_holders(scheduled.prefix_hashes)
 
     def least_loaded(self, priority: int, count: int = 1) -> list[WorkerLoad]:
-        return [self.accepting[worker_id] for _, _, worker_id in islice(self._by_load[priority], count)]
+        return [self.accepting[worker_id] for *_, worker_id in islice(self._by_load[priority], count)]
 
     def candidates(self, scheduled: ScheduledRequest, preferred_ids: Iterable[str] = ()) -> list[WorkerLoad]:
         """The preferred workers, those with the most of the prompt, and the least loaded, each once."""
@@ -131,25 +169,23 @@ class Fleet:
             workers = (self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting)
             return (worker for worker in workers if worker.status.can_hand_off_to(receiver.status))
 
-        by_load = (worker_id for _, _, worker_id in self._by_load[scheduled.request.priority])
+        by_load = (worker_id for *_, worker_id in self._by_load[scheduled.request.priority])
         least_loaded = islice(able(by_load), _LEAST_LOADED_CANDIDATES)
         return list(dict.fromkeys((*able(self.best_holders(scheduled)), *least_loaded)))
 
     def _adjust_load(self, worker: WorkerLoad, scheduled: ScheduledRequest, sign: int) -> None:
         size = scheduled.uncached_tokens if worker.status.role is Role.PREFILL else scheduled.reserved_blocks
-        self._remove_sort_keys(worker)
         for priority in range(scheduled.request.priority, len(Priority)):
             self.counts[priority] += sign
             worker.counts[priority] += sign
             worker.sizes[priority] += sign * size
-        self._add_sort_keys(worker)
+        self._sort(worker)
 
-    def _add_sort_keys(self, worker: WorkerLoad) -> None:
+    def _sort(self, worker: WorkerLoad) -> None:
+        """Puts it in its place by its present load, or takes it out if it accepts no work."""
+        for keys, key in zip(self._by_load, self._sort_keys.pop(worker.id, ()), strict=False):
+            del keys[bisect_left(keys, key)]
         if worker.id in self.accepting:
-            for priority, keys in enumerate(self._by_load):
-                keys.add(worker.sort_key(priority))
-
-    def _remove_sort_keys(self, worker: WorkerLoad) -> None:
-        if worker.id in self.accepting:
-            for priority, keys in enumerate(self._by_load):
-                keys.remove(worker.sort_key(priority))
+            self._sort_keys[worker.id] = worker.sort_keys()
+            for keys, key in zip(self._by_load, self._sort_keys[worker.id], strict=True):
+                insort(keys, key)

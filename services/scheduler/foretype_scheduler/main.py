@@ -1,12 +1,19 @@
-"""Connects the dispatcher to Redis. Any number of schedulers may run: one leads, and the others stand by."""
+"""Connects the dispatchers to Redis.
+
+Any number of schedulers may run. Each partition has one leader, and no scheduler leads more than its even share of
+them. So schedulers beyond the number of partitions stand by.
+"""
 
 import asyncio
 import logging
+import math
 
+from foretype.broker.cluster import Cluster
+from foretype.broker.errors import Lapsed, SteppingDown
 from foretype.broker.link import Link
-from foretype.broker.membership import Cluster, Lapsed
+from foretype.broker.links import Links
 from foretype.broker.queues import QueueConsumer, QueueEntry
-from foretype.protocol.messages import Message, Request, Role
+from foretype.protocol.messages import Message, QueuedRequest, Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings
@@ -19,78 +26,68 @@ log = logging.getLogger("foretype.scheduler")
 _SHORTEST_TIMER_S = 0.001
 
 
-class Scheduler:
-    def __init__(self, settings: SchedulerSettings) -> None:
+class Partition:
+    """This scheduler in one partition, which it leads or stands by for."""
+
+    def __init__(self, link: Link, settings: SchedulerSettings, telemetry: Telemetry) -> None:
+        self._link = link
         self._settings = settings
-        self._link = Link(settings, Role.SCHEDULER, self)
-        self._queues = QueueConsumer(self._link, self._on_request)
-        self._dispatcher: Dispatcher | None = None  # while leading
+        self._telemetry = telemetry
+        self._queues = QueueConsumer(link, self._on_request)
         self._wake = asyncio.Event()
-        self._has_standby = False
-        self._draining = False
-        self._telemetry = Telemetry()
-        self._monitor = Monitor(settings, lambda: Health.of(self._link, self._draining))
+        self._timer: asyncio.TimerHandle | None = None
+        self._members: dict[str, MemberStatus] | None = None  # as the queues last followed them
+        self.dispatcher: Dispatcher | None = None  # while leading
+        self.cluster = Cluster()
+        self.schedulers = 0  # that could lead it, this one included
+
+    @property
+    def waiting(self) -> int:
+        return self.dispatcher.waiting if self.dispatcher else 0
 
     async def run(self) -> None:
-        async with self._monitor.serving():
-            await self._link.run(self._queues.run, self._keep_dispatching)
+        await self._link.run(self._queues.run, self._keep_dispatching)
 
     async def _keep_dispatching(self) -> None:
         while await self._wake.wait():
             self._wake.clear()
-            if self._dispatcher is None:
+            if self.dispatcher is None:
                 continue
             now = self._link.now()
-            next_round_at = self._dispatcher.dispatch(now)
+            next_round_at = self.dispatcher.dispatch(now)
             if next_round_at:
+                if self._timer:
+                    self._timer.cancel()
                 # Use a local timer: the time-out of a blocking Redis read is only as precise as the server's tick.
                 delay_s = max(next_round_at - now, _SHORTEST_TIMER_S)
-                asyncio.get_running_loop().call_later(delay_s, self._wake.set)
-
-    async def drain(self) -> None:
-        """Returns at once if a standby can take over, and else when the backlog is empty.
-
-        Requests that have been sent to workers need no scheduler.
-        """
-        self._draining = True
-        await until(lambda: self._has_standby or self._waiting == 0)
-
-    @property
-    def _waiting(self) -> int:
-        return self._dispatcher.waiting if self._dispatcher else 0
-
-    def status(self) -> MemberStatus:
-        return MemberStatus(
-            role=Role.SCHEDULER,
-            draining=self._draining,
-            metrics=self._monitor.address,
-            needs_prefill=self._settings.disaggregation == "always",
-            waiting=self._waiting,
-        )
+                self._timer = asyncio.get_running_loop().call_later(delay_s, self._wake.set)
 
     def on_cluster(self, cluster: Cluster) -> None:
-        self._telemetry.on_cluster(cluster, self._dispatcher)
-        statuses = cluster.members.values()
-        if self._draining:
-            self._has_standby = any(status.role is Role.SCHEDULER and not status.draining for status in statuses)
+        if cluster.members is not self.cluster.members:
+            statuses = cluster.members.values()
+            self.schedulers = sum(status.role is Role.SCHEDULER and not status.draining for status in statuses)
+        self.cluster = cluster
         if cluster.leader != self._link.id:
-            if self._dispatcher:
+            if self.dispatcher:
                 raise Lapsed("it no longer leads")  # somebody removed or changed the leader's key
             return
-        if self._dispatcher is None:
-            log.info("leading")
-            self._dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
-        self._dispatcher.on_members(cluster.members, self._link.cluster_time(cluster.as_of), self._link.now())
-        self._queues.follow(cluster.models)
+        if self.dispatcher is None:
+            log.info("leading" if self._settings.partitions == 1 else f"leading partition {cluster.partition}")
+            self.dispatcher = Dispatcher(self._link.id, self._settings, self, self._telemetry)
+        self.dispatcher.on_members(cluster.members, self._link.cluster_time(cluster.as_of), self._link.now())
+        if cluster.members is not self._members:
+            self._members = cluster.members
+            self._queues.follow(cluster.models)
         self._wake.set()
 
     def on_message(self, message: Message) -> None:
-        if self._dispatcher:
-            self._dispatcher.on_message(message, self._link.now())
+        if self.dispatcher:
+            self.dispatcher.on_message(message, self._link.now())
             self._wake.set()
 
     def on_disconnect(self) -> None:
-        self._dispatcher = None
+        self.dispatcher = self._members = None
+        self.cluster = Cluster()
         self._queues.follow(())
 
     def send(self, to: str, message: Message) -> None:
@@ -99,10 +96,74 @@ class Scheduler:
     def remove_entry(self, entry: QueueEntry) -> None:
         self._queues.remove(entry)
 
-    def _on_request(self, request: Request, entry: QueueEntry) -> None:
-        assert self._dispatcher  # only a leader follows queues
-        self._dispatcher.on_request(request, entry, self._link.now())
+    def _on_request(self, request: QueuedRequest, entry: QueueEntry) -> None:
+        assert self.dispatcher  # only a leader follows queues
+        self.dispatcher.on_request(request, entry, self._link.now())
         self._wake.set()
+
+
+class Scheduler:
+    def __init__(self, settings: SchedulerSettings) -> None:
+        self._settings = settings
+        self._links = Links(settings, Role.SCHEDULER, self)
+        self._telemetry = Telemetry(settings.partitions)
+        self._partitions = [Partition(link, settings, self._telemetry) for link in self._links]
+        self._draining = False
+        self._monitor = Monitor(settings, lambda: Health.of(self._links, self._draining))
+
+    async def run(self) -> None:
+        async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
+            for partition in self._partitions:
+                tasks.create_task(partition.run())
+
+    async def drain(self) -> None:
+        """Returns once each partition has a standby to take over, or an empty backlog.
+
+        Requests that have been sent to workers need no scheduler.
+        """
+        self._draining = True
+
+        def has_standby(link: Link, partition: Partition) -> bool:
+            own = partition.cluster.members.get(link.id)
+            return bool(own and own.draining and partition.schedulers)
+
+        pairs = list(zip(self._links, self._partitions, strict=True))
+        await until(lambda: all(has_standby(link, each) or not each.waiting for link, each in pairs))
+
+    def status(self, partition: int) -> MemberStatus:
+        return MemberStatus(
+            role=Role.SCHEDULER,
+            draining=self._draining,
+            metrics=self._monitor.address,
+            needs_prefill=self._settings.disaggregation == "always",
+            leads_its_share=self._led() >= self._share(partition),
+            waiting=self._partitions[partition].waiting,
+        )
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        partition = self._partitions[cluster.partition]
+        partition.on_cluster(cluster)
+        if partition.dispatcher and self._led() > self._share(cluster.partition):
+            raise SteppingDown("it leaves this partition to another scheduler")
+        if next(self._links.connected_from(0)).partition == cluster.partition:  # once for each round of heartbeats
+            self._report()
+
+    def on_message(self, message: Message, partition: int) -> None:
+        self._partitions[partition].on_message(message)
+
+    def on_disconnect(self, partition: int) -> None:
+        self._partitions[partition].on_disconnect()
+
+    def _led(self) -> int:
+        return sum(partition.dispatcher is not None for partition in self._partitions)
+
+    def _share(self, partition: int) -> int:
+        """Rounded up, so that among a leaderless partition's schedulers there is always one below its share."""
+        return math.ceil(len(self._partitions) / max(self._partitions[partition].schedulers, 1))
+
+    def _report(self) -> None:
+        views = [each.cluster for each in self._partitions if each.cluster.alive]
+        self._telemetry.on_cluster(views, [each.dispatcher for each in self._partitions if each.dispatcher])
 
 
 def serve(settings: SchedulerSettings) -> None:

@@ -14,18 +14,18 @@ class PrefixIndex:
     """It evicts as a worker's pool does: the least recently used first, and a prompt's end before its start."""
 
     def __init__(self) -> None:
-        # The inner dictionaries serve as ordered sets, with the newest last.
-        self._workers_by_prefix: dict[int, dict[str, None]] = {}
-        self._prefixes_by_worker: dict[str, OrderedDict[int, None]] = {}
+        self._workers_by_prefix: dict[int, tuple[str, ...]] = {}  # the newest last
+        self._prefixes_by_worker: dict[str, OrderedDict[int, None]] = {}  # ordered sets, with the newest last
 
     def record(self, worker: str, prefix_hashes: list[int], capacity: int) -> None:
         held = self._prefixes_by_worker.setdefault(worker, OrderedDict())
+        alone = (worker,)  # most prefixes have one holder, and share this
         for prefix in reversed(prefix_hashes):
             if prefix in held:
                 held.move_to_end(prefix)
             else:
                 held[prefix] = None
-                self._workers_by_prefix.setdefault(prefix, {})[worker] = None
+                self._workers_by_prefix[prefix] = self._workers_by_prefix.get(prefix, ()) + alone
         while len(held) > capacity:
             oldest, _ = held.popitem(last=False)
             self._remove_holder(worker, oldest)
@@ -52,12 +52,15 @@ class PrefixIndex:
         return list(islice(reversed(holders), _MAX_BEST_HOLDERS))
 
     def _remove_holder(self, worker: str, prefix: int) -> None:
-        holders = self._workers_by_prefix[prefix]
-        del holders[worker]
-        if not holders:
-            del self._workers_by_prefix[prefix]
+        holders = self._workers_by_prefix.pop(prefix)
+        if len(holders) > 1:
+            self._workers_by_prefix[prefix] = tuple(each for each in holders if each != worker)
 
 
 def _matching_blocks(prefix_hashes: list[int], known: Container[int]) -> int:
     """A binary search is enough: where a prefix is known, so are all shorter ones."""
+    if not prefix_hashes or prefix_hashes[0] not in known:
+        return 0
+    if prefix_hashes[-1] in known:
+        return len(prefix_hashes)
     return bisect_left(prefix_hashes, True, key=lambda prefix: prefix not in known)

@@ -73,12 +73,12 @@ def _choose_decode_worker(
     receivers = _receivers_of_same_prompt(scheduled, prefillers)
 
     def cost_then_load(worker: WorkerLoad) -> tuple[int, int]:
-        cost = _COST_PER_SEQUENCE * worker.counts[scheduled.request.priority]
+        cost = _COST_PER_SEQUENCE * worker.sharing(scheduled.request.priority)
         if worker.id not in receivers:
             cost += decoders.uncached_tokens(scheduled, worker.id)
         if worker.id == editors_worker:
             cost -= _EDITOR_DISCOUNT
-        return cost, worker.counts[ALL_PRIORITIES]
+        return cost, worker.sharing(ALL_PRIORITIES)
 
     candidates = decoders.candidates(scheduled, [editors_worker, *receivers])
     with_room = [worker for worker in candidates if worker.has_room_to_decode(scheduled)]

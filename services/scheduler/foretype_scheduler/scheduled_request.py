@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foretype.broker.queues import QueueEntry
-from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.protocol.messages import Request
+from foretype.kv import blocks_for
+from foretype.protocol.messages import QueuedRequest
 
 # KV is reserved for at most this many tokens of an answer. Most answers stop long before max_tokens, and a worker can
 # preempt those that do not.
@@ -20,14 +20,18 @@ class Work(NamedTuple):
     decode_steps: float = 0.0
 
     def plus(self, other: "Work", factor: float = 1.0) -> "Work":
-        return Work(*(own + factor * theirs for own, theirs in zip(self, other, strict=True)))
+        return Work(
+            self.prefill_tokens + factor * other.prefill_tokens,
+            self.direct_tokens + factor * other.direct_tokens,
+            self.decode_steps + factor * other.decode_steps,
+        )
 
 
 @dataclass(eq=False, slots=True)
 class ScheduledRequest:
     """It first waits in a backlog, is then placed on workers, and is then sent to the first of them."""
 
-    request: Request
+    request: QueuedRequest
     queue_entry: QueueEntry | None  # None once the request has been sent or dropped
     arrived_at: float
     serial: int  # counts arrivals, and breaks ties in every ordering
@@ -39,10 +43,11 @@ class ScheduledRequest:
     prefill_worker: str | None = None
     expendable_from: int | None = None  # the first block that its prefill worker need not keep after the hand-off
     prefix_hashes: list[int] = field(init=False)
+    reserved_blocks: int = field(init=False)
 
     def __post_init__(self) -> None:
-        # Scoring a prompt computes all of it, whatever is cached.
-        self.prefix_hashes = [] if self.request.score_prompt else _hash_prefixes(self.request)
+        self.prefix_hashes = self.request.prefix_hashes
+        self.reserved_blocks = blocks_for(self.request.length + min(self.request.tokens_left, _RESERVED_OUTPUT_TOKENS))
 
     @property
     def is_waiting(self) -> bool:
@@ -51,11 +56,6 @@ class ScheduledRequest:
     @property
     def is_sent(self) -> bool:
         return self.queue_entry is None and self.decode_worker is not None
-
-    @property
-    def reserved_blocks(self) -> int:
-        output_tokens = min(self.request.tokens_left, _RESERVED_OUTPUT_TOKENS)
-        return blocks_for(self.request.length + output_tokens)
 
     @property
     def cost(self) -> float:
@@ -67,14 +67,3 @@ class ScheduledRequest:
         if self.needs_prefill:
             return Work(prefill_tokens=self.uncached_tokens, decode_steps=self.expected_steps)
         return Work(direct_tokens=self.uncached_tokens, decode_steps=self.expected_steps)
-
-
-def _hash_prefixes(request: Request) -> list[int]:
-    """For each whole block of the prompt, a hash of its cache scope and of all tokens up to the block's end."""
-    hashes = []
-    prompt = request.prompt
-    prefix_hash = hash(request.cache_scope)
-    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
-        prefix_hash = hash((prefix_hash, *prompt[end - BLOCK_TOKENS : end]))
-        hashes.append(prefix_hash)
-    return hashes

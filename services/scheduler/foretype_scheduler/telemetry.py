@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster, have_same_members, merge
 from foretype.protocol.messages import Priority, Role
 from foretype.protocol.status import MemberStatus
 from foretype.telemetry.logs import about, fields
@@ -23,7 +23,8 @@ _WORKER_ROLES = (Role.PREFILL, Role.DECODE)
 _NO_ROLE = "none"
 _FORGET_MODEL_S = 5.0  # long enough for everybody to join again after a restart of Redis
 
-_LEADER = Gauge("foretype_scheduler_leader", "1 on the scheduler that leads.")
+_LEADER = Gauge("foretype_scheduler_leader", "1 on a scheduler that leads.")
+_PARTITIONS = Gauge("foretype_scheduler_partitions", "Partitions that this scheduler leads.")
 _DEPTH = Gauge("foretype_queue_depth", "Requests waiting.", ["model", "priority"])
 _WORKERS = Gauge("foretype_workers", "Workers that take new work.", ["model", "role"])
 _WAIT = Histogram(
@@ -46,15 +47,23 @@ _REFUSALS = Counter(
 
 
 class Telemetry:
-    def __init__(self) -> None:
+    def __init__(self, partitions: int = 1) -> None:
+        self._partitions = partitions
+        self._views: list[Cluster] = []
+        self._cluster = Cluster()  # merged from those
+        self._named_models: set[str] = set()
+        self._worker_counts: Tally[tuple[str, Role]] = Tally()
         self._models: dict[str, float] = {}  # those that have series, and when a gateway or a worker last named each
         self._workers: dict[str, MemberStatus] = {}  # as they were last logged
+        self._waits: dict[tuple[str, Priority], list[Histogram]] = {}  # looking a series up costs more than using it
 
     def on_dispatched(self, batch: list[ScheduledRequest], now: float) -> None:
         role = Role.PREFILL if batch[0].prefill_worker else Role.DECODE
         if role is Role.PREFILL:
             _MICROBATCH.labels(batch[0].request.model).observe(len(batch))
         for scheduled in batch:
+            if not (scheduled.request.traceparent or log.isEnabledFor(logging.DEBUG)):
+                continue
             request = scheduled.request
             waited_s = now - scheduled.arrived_at
             report_stage("queue", request.traceparent, waited_s, attempt=request.attempt, to=role.value)
@@ -69,43 +78,54 @@ class Telemetry:
 
     def on_wait_ended(self, scheduled: ScheduledRequest, waited: Delay) -> None:
         request = scheduled.request
-        for role, seconds in waited.by_role().items():  # zeros too, so that a quantile is one of all requests
-            _WAIT.labels(request.model, request.priority.label, role).observe(seconds)
+        series = self._waits.get((request.model, request.priority))
+        if series is None:
+            series = [_WAIT.labels(request.model, request.priority.label, role) for role in waited.by_role()]
+            self._waits[request.model, request.priority] = series
+        for histogram, seconds in zip(series, waited, strict=True):  # zeros too, so that a quantile is of all requests
+            histogram.observe(seconds)
 
     def on_blocked(self, model: str, priority: Priority, blocked: Delay) -> None:
         if model not in self._models:
             return
         for role, seconds in blocked.by_role().items():
-            _BLOCKED.labels(model, priority.label, role).inc(seconds)
+            if seconds:  # averaged, so that its rate summed over the schedulers is a share of the time
+                _BLOCKED.labels(model, priority.label, role).inc(seconds / self._partitions)
 
-    def on_cluster(self, cluster: Cluster, dispatcher: Dispatcher | None) -> None:
-        _LEADER.set(dispatcher is not None)
-        workers = Tally((status.model, status.role) for status in cluster.members.values() if not status.draining)
-        self._follow_models(cluster)
-        if dispatcher:
-            self._log_workers(cluster)
+    def on_cluster(self, views: list[Cluster], dispatchers: list[Dispatcher]) -> None:
+        """Workers are counted over all partitions, and waiting requests over those that this scheduler leads."""
+        _LEADER.set(bool(dispatchers))
+        _PARTITIONS.set(len(dispatchers))
+        if not have_same_members(views, self._views):
+            self._views, self._cluster = views, merge(views, self._partitions)
+            self._named_models = self._cluster.models
+            statuses = self._cluster.members.values()
+            self._worker_counts = Tally((status.model, status.role) for status in statuses if not status.draining)
+            if dispatchers:
+                self._log_workers(self._cluster)
+        self._follow_models(self._named_models, max(view.as_of for view in views))
         depths: Tally[tuple[str, Priority]] = Tally()
-        if dispatcher:
-            for deployment in dispatcher.deployments:
-                for priority in Priority:
-                    depths[deployment.model, priority] += deployment.backlog.count(priority)
+        for deployment in (each for dispatcher in dispatchers for each in dispatcher.deployments):
+            for priority in Priority:
+                depths[deployment.model, priority] += deployment.backlog.count(priority)
         for model in self._models:
             for role in _WORKER_ROLES:
-                _WORKERS.labels(model, role).set(workers[model, role])
+                _WORKERS.labels(model, role).set(self._worker_counts[model, role])
             for priority in Priority:
                 _DEPTH.labels(model, priority.label).set(depths[model, priority])
 
-    def _follow_models(self, cluster: Cluster) -> None:
+    def _follow_models(self, models: set[str], now: float) -> None:
         """A model that a gateway offers reports 0 workers before it has had any. One that nobody names goes."""
-        for model in cluster.models:
+        for model in models:
             if model not in self._models:
                 # Prometheus's rate() misses whatever a series has counted before its first scrape, such as a burst.
                 for metric, labels in _series_of(model):
                     metric.labels(*labels)
-            self._models[model] = cluster.as_of
+            self._models[model] = now
         for model, named_at in list(self._models.items()):
-            if cluster.as_of - named_at > _FORGET_MODEL_S:
+            if now - named_at > _FORGET_MODEL_S:
                 del self._models[model]
+                self._waits.clear()
                 for metric, labels in _series_of(model):
                     metric.remove(*labels)
 

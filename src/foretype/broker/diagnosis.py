@@ -2,15 +2,18 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster
 from foretype.protocol.messages import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import THIS_VERSION, MemberStatus
 
 _MOST_NAMED = 3
 
 
 def describe_isolation(cluster: Cluster, redis_address: str) -> str:
     """Empty unless the members lack a scheduler, or are only one. It needs no statuses, which workers do not get."""
+    if cluster.other_partitions and not cluster.leader:
+        theirs = f"the scheduler in Redis at {redis_address} has --partitions {cluster.other_partitions}"
+        return f"{theirs}; every service needs the same"
     if len(cluster.alive) == 1:
         [member] = cluster.alive
         return f"{member} is alone in Redis at {redis_address}; every service needs the same --redis-url"
@@ -37,6 +40,8 @@ def misnamed_models(cluster: Cluster) -> list[str]:
 
 def find_problems(cluster: Cluster, models: Collection[str]) -> Iterator[str]:
     """What wastes workers or their work, for these models, even if requests are still served."""
+    for name, status in cluster.other_versions.items():
+        yield f"{name} is ignored, as it runs Foretype {status.version}, which does not mix with {THIS_VERSION}"
     for model in misnamed_models(cluster):
         if model in models:
             workers = (name for name, status in cluster.members.items() if status.model == model)

@@ -1,16 +1,17 @@
 """How a command asks the gateways for their open requests. Only they know all: Redis has just those that are queued."""
 
-import secrets
 import time
 from dataclasses import dataclass
 
-from foretype.broker import keys
-from foretype.broker.connection import BrokerError, StreamReader, connect, describe_address, explain, in_time
+from foretype.broker.channel import stream_entries
+from foretype.broker.cluster import Cluster
+from foretype.broker.errors import BrokerError, describe_address, explain
 from foretype.broker.link import entry_fields, parse
-from foretype.broker.scripts import ScriptRunner
+from foretype.broker.locator import Locator
 from foretype.broker.snapshot import take_snapshot
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import FindRequests, RequestsFound, Role
+from foretype.protocol.messages import FindRequests, RequestsFound, Role, decode
+from foretype.protocol.names import member_id, new_name
 from foretype.protocol.open_requests import RequestSummary, Selection
 from foretype.startup.settings import ServiceSettings
 
@@ -33,28 +34,35 @@ class Findings:
 
 
 async def find_requests(settings: ServiceSettings, selection: Selection, cancel: bool) -> Findings:
-    members = (await take_snapshot(settings)).cluster.members
-    awaited = {name for name, status in members.items() if status.role is Role.GATEWAY}
+    """Every gateway is a member of every partition, so it asks in the one that has the most of them."""
+    snapshot = await take_snapshot(settings)
+    gateways = {view.partition: _gateways(view) for view in snapshot.partitions}
+    partition = max(gateways, key=lambda each: len(gateways[each]))
+    awaited = gateways[partition]
     if not awaited:
         raise StartupError(f"no gateway has joined Redis at {describe_address(settings)}; check --redis-url")
-    question = FindRequests(f"command-{secrets.token_hex(5)}", selection, cancel)
-    inbox = keys.inbox(question.reply_to)
+    question = FindRequests(member_id(new_name("command"), 1, partition, snapshot.partition_count), selection, cancel)
     found: list[RequestSummary] = []
     try:
-        async with connect(settings) as client, StreamReader(client) as reader:
-            inboxes = [inbox, *map(keys.inbox, awaited)]
-            await ScriptRunner(client).run(_ASK, inboxes, [2 * ANSWER_WITHIN_S, *entry_fields(question)])
+        channel, location = await Locator(settings).open(partition, snapshot.partition_count)
+        with channel:
+            inbox = location.keys.inbox(question.reply_to)
+            inboxes = [inbox, *map(location.keys.inbox, awaited)]
+            await channel.run(_ASK, inboxes, [2 * ANSWER_WITHIN_S, *entry_fields(question)])
             give_up_at = time.monotonic() + ANSWER_WITHIN_S
             last_read = b"0"
             while awaited and time.monotonic() < give_up_at:
-                entries = await reader.read(("XREAD", "BLOCK", _READ_BLOCK_MS, "STREAMS", inbox, last_read))
-                for _, entry_id, body in entries:
+                reply = await channel.call("XREAD", "BLOCK", _READ_BLOCK_MS, "STREAMS", inbox, last_read)
+                for _, entry_id, body in stream_entries(reply):
                     last_read = entry_id
-                    if isinstance(answer := parse(body), RequestsFound):
+                    if isinstance(answer := parse(body, decode), RequestsFound):
                         awaited.discard(answer.gateway)
                         found += answer.requests
-            async with in_time():
-                await client.delete(inbox)
+            await channel.call("DEL", inbox)
     except BrokerError as error:
         raise StartupError(explain(settings, error)) from None
     return Findings(sorted(found, key=lambda request: -request.age_s), sorted(awaited))
+
+
+def _gateways(view: Cluster) -> set[str]:
+    return {member for member, status in view.members.items() if status.role is Role.GATEWAY}

@@ -1,15 +1,15 @@
 """Rate and concurrency limits of keys and tenants, counted in Redis so that they hold across gateways."""
 
-import asyncio
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foretype.broker import keys
-from foretype.broker.connection import BrokerError, as_refusal, in_time
+from foretype.broker.errors import BrokerError, Lapsed, as_refusal
 from foretype.broker.link import Link
+from foretype.broker.links import Links
 from foretype.keys.file import Quota
 from foretype.protocol.errors import Fault, RequestError
+from foretype.protocol.names import partition_for
 
 # Each account is a hash with a token bucket, and each gateway's count of open requests. A dead gateway's is dropped.
 # A session's open requests are a set. One more is let in even at the limit, since it is about to cancel them.
@@ -64,7 +64,6 @@ return {}
 """
 _MOST_SUPERSEDED = 64  # of a session's requests that may still be open when another arrives
 _IDLE_S = 3600
-_MAX_CONNECTIONS = 16  # so that a burst cannot use up the connection pool, which heartbeats need too
 
 
 class Account(NamedTuple):
@@ -74,6 +73,7 @@ class Account(NamedTuple):
 
 
 class Admission(NamedTuple):
+    link: Link
     open_in: list[str]  # the accounts that count it as open
     gateway: str
     session_key: str | None
@@ -81,41 +81,49 @@ class Admission(NamedTuple):
 
 
 class Limiter:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._script = link.client.register_script(_ENTER)
-        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
+    """An account is kept in one partition, whichever its requests go to. While that is away, the next one stands in."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
         self._serials = itertools.count()
 
     async def enter(self, accounts: Sequence[Account], session: str) -> Admission:
-        """Counts one request against all of the accounts, or raises."""
-        gateway = self._link.id
+        """Counts one request against all of the accounts, or raises. They are kept where the last one is."""
+        problem: object = self._links.problem
+        fault = Fault.UNAVAILABLE
+        for link in self._links.connected_from(partition_for(accounts[-1].digest, len(self._links))):
+            try:
+                return await self._enter(link, accounts, session)
+            except (*BrokerError, Lapsed) as error:
+                problem = refusal = as_refusal(error)
+                fault = refusal.fault
+                if fault is Fault.OVERLOADED:
+                    break  # the partition is there, and goes on counting
+        raise RequestError(fault, f"this key's limits cannot be checked: {problem}", 1)
+
+    async def _enter(self, link: Link, accounts: Sequence[Account], session: str) -> Admission:
+        gateway, keys = link.id, link.keys
         open_in = [keys.usage(account.digest) for account in accounts if account.quota.max_concurrent]
         session_key = keys.session_usage(accounts[0].digest, session) if session and open_in else None
-        admission = Admission(open_in, gateway, session_key, f"{gateway} {next(self._serials)}")
-        names = [*(keys.usage(account.digest) for account in accounts), keys.LEASES]
+        admission = Admission(link, open_in, gateway, session_key, f"{gateway} {next(self._serials)}")
+        names = [*(keys.usage(account.digest) for account in accounts), keys.leases]
         if session_key:
             names.append(session_key)
         arguments: list[str | float] = [gateway, admission.request, _IDLE_S, _MOST_SUPERSEDED]
         arguments += [limit for account in accounts for limit in account.quota]
-        try:
-            async with in_time(), self._connections:
-                refused = await self._script(names, arguments)
-        except BrokerError as error:
-            refusal = as_refusal(error)
-            raise RequestError(refusal.fault, f"this key's limits cannot be checked: {refusal}", 1) from None
-        if refused:
+        if refused := await link.channel.run(_ENTER, names, arguments):
             number, wait_ms = refused
             raise _over_limit(accounts[number - 1], wait_ms)
         return admission
 
     def leave(self, admission: Admission) -> None:
+        link = admission.link
         if admission.session_key:
-            self._link.execute(("SREM", admission.session_key, admission.request))
-        if admission.gateway == self._link.id:
+            link.execute(("SREM", admission.session_key, admission.request))
+        if admission.gateway == link.id:
             for usage in admission.open_in:
-                self._link.execute(("HINCRBY", usage, admission.gateway, -1))
-                self._link.execute(("EXPIRE", usage, _IDLE_S))
+                link.execute(("HINCRBY", usage, admission.gateway, -1))
+                link.execute(("EXPIRE", usage, _IDLE_S))
 
 
 def _over_limit(account: Account, wait_ms: int) -> RequestError:

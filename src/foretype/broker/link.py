@@ -1,263 +1,276 @@
-"""A process's connection to the cluster: its heartbeat, its inbox, and everything it sends.
+"""A process's connection to one partition: its heartbeat, its inbox, and everything it sends there.
 
-After any trouble with Redis, a message may have been lost in either direction. So the process forgets its work and
-joins again under a new id. To the others that looks like a death, and the one recovery path takes over.
+After any trouble with Redis, a message may have been lost in either direction. So the process forgets its work in that
+partition and joins again under a new id. To the others that looks like a death, and the one recovery path takes over.
 """
 
 import asyncio
 import logging
 import math
-import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import msgspec
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import ResponseError
 
-from foretype.broker import keys
-from foretype.broker.connection import (
-    BODY_FIELD,
+from foretype.broker.channel import BODY_FIELD, Argument, Channel, Command, script_call, stream_entries
+from foretype.broker.cluster import Cluster
+from foretype.broker.diagnosis import describe_isolation
+from foretype.broker.errors import (
     BrokerError,
-    Command,
-    StreamReader,
+    Lapsed,
+    OtherVersion,
+    SteppingDown,
     as_refusal,
-    connect,
     describe_address,
     explain,
-    in_time,
 )
-from foretype.broker.diagnosis import describe_isolation
-from foretype.broker.membership import Cluster, Lapsed, Membership
-from foretype.broker.scripts import ScriptRunner
+from foretype.broker.keys import Keys
+from foretype.broker.locator import Locator, partitions_in_use
+from foretype.broker.membership import Beat, Membership, look_at, refuse_other_version
 from foretype.protocol import messages
-from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Message, Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.names import member_id
+from foretype.protocol.status import THIS_VERSION, MemberStatus
 from foretype.startup.settings import ServiceSettings
 
 log = logging.getLogger(__name__)
 
 BEAT_S = 0.2
+_BEATS_PER_S = 50  # of all a partition's members. With more members each beats less often, down to _SLOWEST_BEAT_S.
+_SLOWEST_BEAT_S = 0.5
 _REJOIN_S = 0.1
+_OTHER_VERSION_PAUSE_S = 0.5
 _READ_ENTRIES = 512
-_READ_BLOCK_MS = 1000
-_DELETE_WITHIN_MS = 100
+_READ_BLOCK_MS = 2000
 _ISOLATED_FOR_LEASES = 3  # before it is logged, as services rarely start at the same moment
-_MAX_UNSENT = 200_000  # commands
+_MAX_UNANSWERED = 200_000  # calls
 
 # Only a member may write. A leader keeps its lead for as long as it is a member, so a former leader cannot write.
+# The keys are the leases, and all that the commands name.
 # After the sender's id, the arguments are the commands, each preceded by its length.
-# A command that fails does not stop the others. The reply has the number and the error of each that did,
-# and then the results of all, if they are wanted.
-_RUN_COMMANDS = """
+# A command that fails does not stop the others. The reply has the number and the error of each that did.
+# allow-oom: at its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
+_SEND = """#!lua flags=allow-oom
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
-local at, number, failures, results = 2, 0, {}, {}
+local at, number, failures = 2, 0, {}
 while at <= #ARGV do
     local last = at + ARGV[at]
     local reply = redis.pcall(unpack(ARGV, at + 1, last))
     if type(reply) == 'table' and reply.err then table.insert(failures, {number, reply.err}) end
-    if wants_results then table.insert(results, type(reply) == 'string' and reply or '') end
     at, number = last + 1, number + 1
 end
-return {failures, results}
+return failures
 """
-# At its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
-_SEND = "#!lua flags=allow-oom\nlocal wants_results = false" + _RUN_COMMANDS
-_SUBMIT = "#!lua\nlocal wants_results = true" + _RUN_COMMANDS
-OnSubmitted = Callable[
-    [bytes | RequestError], None
-]  # gets the command's result if that is a string, or Redis's refusal
+
+Companion = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Member(Protocol):
-    def status(self) -> MemberStatus: ...
+    def status(self, partition: int) -> MemberStatus: ...
 
-    def on_message(self, message: Message) -> None: ...
+    def on_message(self, message: Message, partition: int) -> None: ...
 
     def on_cluster(self, cluster: Cluster) -> None:
         """After every heartbeat."""
 
-    def on_disconnect(self) -> None:
+    def on_disconnect(self, partition: int) -> None:
         """Everything sent or expected under the old id is void."""
 
 
 class Link:
-    def __init__(self, settings: ServiceSettings, role: Role, member: Member) -> None:
+    # These two are set while it is connected.
+    channel: Channel
+    keys: Keys
+
+    def __init__(self, settings: ServiceSettings, locator: Locator, name: str, partition: int, member: Member) -> None:
         self._settings = settings
-        self._role = role
+        self._locator = locator
+        self._name = name
         self._member = member
-        self.client = connect(settings)
-        self.scripts = ScriptRunner(self.client)
-        self._membership = Membership(self.scripts, settings.lease_s)
+        self._membership = Membership(partition, settings.lease_s)
+        self._joinings = 0
         self._unsent: list[Command] = []
-        self._unsubmitted: list[tuple[Command, OnSubmitted]] = []
         self._entries_read = 0
-        self._has_unsent = asyncio.Event()
-        self._all_sent = asyncio.Event()
-        self._all_sent.set()
+        self._first_unread = b""
+        self._members = 0
+        self._isolated_since = 0.0
+        self._log_suffix = f" (partition {partition})" if settings.partitions > 1 else ""
+        self.partition = partition
         self.id = ""
         self.connected = False
+        self.has_failed = False  # ever; a worker does not try the partitions that it does not serve
+        self.is_leaving = False  # it takes no new work from this partition
         self.problem = "Redis is unreachable"  # why it is not connected, in words that a client may see
-        self.redis_address = describe_address(settings)
         self.isolation = ""  # set while it is connected, but has found no scheduler there
-        self._isolated_since = 0.0
 
     def now(self) -> float:
         return self.cluster_time(time.monotonic())
 
     def cluster_time(self, monotonic: float) -> float:
-        """A moment of this host's monotonic clock, on Redis's."""
+        """A moment of this host's monotonic clock, on that of the partition's Redis."""
         return monotonic + self._membership.clock_offset
 
     def send(self, to: str, message: Message) -> None:
         """In order, and without waiting. NOMKSTREAM keeps a dead member's inbox from being created again."""
-        self.execute(("XADD", keys.inbox(to), "NOMKSTREAM", "*", *entry_fields(message)))
+        if self.connected:
+            self.execute(("XADD", self.keys.inbox(to), "NOMKSTREAM", "*", *entry_fields(message)))
 
     def execute(self, command: Command) -> None:
+        """The commands of one turn of the event loop go together."""
         if self.connected:
+            if not self._unsent:
+                asyncio.get_running_loop().call_soon(self._send_unsent)
             self._unsent.append(command)
-            self._has_unsent.set()
-            self._all_sent.clear()
-
-    def submit(self, command: Command, on_submitted: OnSubmitted) -> None:
-        """For new work, which Redis may refuse."""
-        if self.connected:
-            self._unsubmitted.append((command, on_submitted))
-            self._has_unsent.set()
-            self._all_sent.clear()
 
     async def flush(self) -> None:
-        await self._all_sent.wait()
+        """Until Redis has all that was sent, or the connection is lost."""
+        if self.connected:
+            self._send_unsent()
+            with suppress(*BrokerError, Lapsed):
+                await self.channel.call("TIME")
 
-    async def run(self, *companions: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def open_reader(self) -> Channel:
+        """Another connection to the same server, for blocking reads."""
+        return await self._locator.connect(self._location.address)
+
+    async def run(self, *companions: Companion) -> None:
         """Stays a member until cancelled. Companions run for as long as each id lasts, and may use Redis too."""
         last_complaint = ""
-        try:
-            while True:
-                try:
-                    await self._join_and_serve(companions)
-                except* (*BrokerError, Lapsed) as trouble:
-                    cause = trouble.exceptions[0]
-                    self.problem = str(as_refusal(cause))
-                    if self.connected or self.problem != last_complaint:
-                        reason = cause if isinstance(cause, Lapsed) else explain(self._settings, cause)
-                        log.warning("out of the cluster, and trying to join: %s", reason)
-                    last_complaint = self.problem
-                self._disconnect()
-                # The address may lead to another server by now, while the old one still answers as a replica.
-                with suppress(*BrokerError):
-                    async with in_time():
-                        await self.client.connection_pool.disconnect()
-                await asyncio.sleep(_REJOIN_S)
-        finally:
-            with suppress(*BrokerError):
-                await self._send_unsent_and_leave()
+        while True:
+            pause_s, former = _REJOIN_S, self.id
+            try:
+                self.channel, self._location = await self._locator.open(self.partition, self._settings.partitions)
+                self.keys = self._location.keys
+                with self.channel:
+                    try:
+                        await self._join_and_serve(companions)
+                    finally:
+                        await self._leave()
+            except* SteppingDown as step:
+                log.info("%s%s", step.exceptions[0], self._log_suffix)
+            except* (*BrokerError, Lapsed) as trouble:
+                cause = trouble.exceptions[0]
+                self.has_failed = True
+                self.problem = str(cause if isinstance(cause, OtherVersion) else as_refusal(cause))
+                pause_s = _OTHER_VERSION_PAUSE_S if isinstance(cause, OtherVersion) else pause_s
+                if self.id != former or self.problem != last_complaint:
+                    reason = cause if isinstance(cause, Lapsed) else explain(self._settings, cause)
+                    log.warning("out of the cluster%s, and trying to join: %s", self._log_suffix, reason)
+                last_complaint = self.problem
+            await asyncio.sleep(pause_s)
 
-    async def _join_and_serve(self, companions: tuple[Callable[[], Coroutine[Any, Any, None]], ...]) -> None:
-        new_id = f"{self._role}-{secrets.token_hex(5)}"
-        cluster = await self._membership.beat(new_id, self._member.status(), replacing=self.id)
-        self.id = new_id
-        self.connected = True
-        self._entries_read = 0
-        log.info("joined the cluster as %s, in Redis at %s", self.id, self.redis_address)
-        self._on_cluster(cluster)
+    async def _join_and_serve(self, companions: tuple[Companion, ...]) -> None:
+        with suppress(ResponseError):  # the heartbeat says better what is wrong with a key
+            cluster, _ = await look_at(self.channel, self.keys)
+            refuse_other_version(cluster, is_starting=not self.id)
+        await self.channel.call("SCRIPT", "LOAD", _SEND)
+        self._joinings += 1
+        new_id = member_id(self._name, self._joinings, self.partition, self._settings.partitions)
+        beat = await self._membership.beat(self.channel, self.keys, new_id, self._status(), replacing=self.id)
+        self.id, self.connected = new_id, True
+        self._entries_read, self._first_unread = 0, b""
+        log.info("joined the cluster as %s, in Redis at %s", self.id, describe_address(self._settings))
+        await self._on_beat(beat)
         async with asyncio.TaskGroup() as tasks:
-            for task in (self._keep_beating, self._keep_reading, self._keep_sending, *companions):
+            for task in (self.channel.watch, self._keep_beating, self._keep_reading, *companions):
                 tasks.create_task(task())
 
-    def _disconnect(self) -> None:
-        was_connected = self.connected
-        self.connected = False
-        self.isolation = ""
-        self._unsent.clear()
-        self._unsubmitted.clear()
-        self._all_sent.set()
-        if was_connected:
-            self._member.on_disconnect()
+    async def _leave(self) -> None:
+        """If Redis can still be told, the others need not wait for the lease to run out."""
+        if self.connected:
+            self._send_unsent()
+            self.connected = False
+            self.isolation = ""
+            self._member.on_disconnect(self.partition)
+            with suppress(*BrokerError, Lapsed):
+                await self._membership.leave(self.channel, self.keys, self.id)
+
+    def _status(self) -> MemberStatus:
+        status = self._member.status(self.partition)
+        return msgspec.structs.replace(status, version=THIS_VERSION, draining=status.draining or self.is_leaving)
 
     async def _keep_beating(self) -> None:
+        slowest_s = min(_SLOWEST_BEAT_S, self._settings.lease_s / 4)
+        due = 0.0
         while True:
-            await asyncio.sleep(min(BEAT_S, self._settings.lease_s / 4))
-            if len(self._unsent) + len(self._unsubmitted) > _MAX_UNSENT:
+            await asyncio.sleep(min(BEAT_S, slowest_s))
+            if self.channel.unanswered > _MAX_UNANSWERED:
                 raise Lapsed("Redis does not keep up with what this process sends")
-            cluster = await self._membership.beat(self.id, self._member.status())
-            if self._membership.removed_from_inbox > self._entries_read:
-                raise Lapsed("unread entries were removed from its inbox")
-            self._on_cluster(cluster)
+            status = self._status()
+            is_due = time.monotonic() + BEAT_S > due  # it would be late at the next turn
+            if is_due or status.role is Role.SCHEDULER or self._membership.has_news(status):
+                due = time.monotonic() + min(self._members / _BEATS_PER_S, slowest_s)
+                beat = await self._membership.beat(self.channel, self.keys, self.id, status, self._first_unread)
+                await self._on_beat(beat)
 
-    def _on_cluster(self, cluster: Cluster) -> None:
-        isolation = describe_isolation(cluster, self.redis_address)
+    async def _on_beat(self, beat: Beat) -> None:
+        cluster = beat.cluster
+        for member in beat.dead:
+            self.execute(("DEL", self.keys.inbox_prefix.encode() + member))
+        if beat.removed_from_inbox > self._entries_read:
+            raise Lapsed("unread entries were removed from its inbox")
+        refuse_other_version(cluster)
+        if not cluster.leader and self.partition == 0:
+            counts = await partitions_in_use(self.channel, self._location.is_cluster)
+            cluster = replace(cluster, other_partitions=max(set(counts) - {self._settings.partitions}, default=0))
+        self._members = len(cluster.alive)
+        self._note_isolation(cluster)
+        self._member.on_cluster(cluster)
+
+    def _note_isolation(self, cluster: Cluster) -> None:
+        is_isolated = not cluster.leader or len(cluster.alive) == 1
+        isolation = describe_isolation(cluster, describe_address(self._settings)) if is_isolated else ""
         if isolation != self.isolation:
             self.isolation, self._isolated_since = isolation, cluster.as_of
         if isolation and cluster.as_of - self._isolated_since > _ISOLATED_FOR_LEASES * self._settings.lease_s:
-            log.warning("%s", isolation)
+            log.warning("%s%s", isolation, self._log_suffix)
             self._isolated_since = math.inf  # once is enough
-        self._member.on_cluster(cluster)
 
     async def _keep_reading(self) -> None:
-        inbox = keys.inbox(self.id)
-        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK")
-        async with StreamReader(self.client) as reader:
-            handled: list[bytes] = []
+        """The next heartbeat deletes what has been read."""
+        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "STREAMS", self.keys.inbox(self.id))
+        last_read = b"0"
+        with await self.open_reader() as reader:
             while True:
-                # What the last read brought is deleted after this one, so that both replies wake this process once.
-                if handled:
-                    following = (*read, _DELETE_WITHIN_MS, "STREAMS", inbox, handled[-1])
-                    entries = await reader.read(following, ("XDEL", inbox, *handled))
-                else:
-                    entries = await reader.read((*read, _READ_BLOCK_MS, "STREAMS", inbox, 0))
-                handled = [entry_id for _, entry_id, _ in entries]
+                entries = stream_entries(await reader.call(*read, last_read))
+                if not entries:
+                    continue
+                last_read = entries[-1][1]
+                milliseconds, _, number = last_read.partition(b"-")
+                self._first_unread = b"%b-%d" % (milliseconds, int(number) + 1)
                 self._entries_read += len(entries)
                 for _, _, body in entries:
-                    if message := parse(body):
-                        self._member.on_message(message)
+                    if message := parse(body, messages.decode):
+                        self._member.on_message(message, self.partition)
 
-    async def _keep_sending(self) -> None:
-        while await self._has_unsent.wait():
-            self._has_unsent.clear()
-            await self._send_unsent()
-
-    async def _send_unsent(self) -> None:
+    def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
-        submissions, self._unsubmitted = self._unsubmitted, []
-        failures, _ = await self._run_commands(_SEND, commands)
-        for number, error in failures.items():
-            name = commands[number][0]
-            # An inbox of the wrong type is left to its owner, who notices it and joins again.
-            if name == "XADD" and not error.startswith("WRONGTYPE"):
-                raise Lapsed(f"a message was lost: {error}")
-            _complain_once(f"Redis refuses {name!s}: {error}")
-        try:
-            failures, results = await self._run_commands(_SUBMIT, [command for command, _ in submissions])
-        except OutOfMemoryError as error:
-            for _, on_submitted in submissions:
-                on_submitted(as_refusal(error))
-        else:
-            for number, (command, on_submitted) in enumerate(submissions):
-                key = command[1]
-                on_submitted(as_refusal(f"{failures[number]} ({key!s})") if number in failures else results[number])
-        if not (self._unsent or self._unsubmitted):
-            self._all_sent.set()
-
-    async def _run_commands(self, script: str, commands: list[Command]) -> tuple[dict[int, str], list[bytes]]:
         if not commands:
-            return {}, []
-        arguments = [part for command in commands for part in (len(command), *command)]
-        reply = await self.scripts.run(script, [keys.LEASES], [self.id, *arguments])
-        if reply is None:
-            raise Lapsed("its lease ran out, or Redis restarted")
-        failures, results = reply
-        return {number: error.decode(errors="replace") for number, error in failures}, results
+            return
+        names: dict[Any, None] = {self.keys.leases: None}
+        arguments: list[Argument] = [self.id]
+        for command in commands:
+            names[command[2 if command[0] == "XGROUP" else 1]] = None
+            arguments += (len(command), *command)
+        self.channel.post(script_call(_SEND, list(names), arguments), partial(_check_sent, commands))
 
-    async def _send_unsent_and_leave(self) -> None:
-        if self.connected:
-            with suppress(Lapsed):
-                await self._send_unsent()
-            await self._membership.leave(self.id)
-        await self.client.aclose()
+
+def _check_sent(commands: list[Command], reply: Any) -> None:
+    if isinstance(reply, Exception):
+        raise reply
+    if reply is None:
+        raise Lapsed("its lease ran out, or Redis restarted")
+    for number, text in reply:
+        name, error = commands[number][0], text.decode(errors="replace")
+        # An inbox of the wrong type is left to its owner, who notices it and joins again.
+        if name == "XADD" and not error.startswith("WRONGTYPE"):
+            raise Lapsed(f"a message was lost: {error}")
+        _complain_once(f"Redis refuses {name!s}: {error}")
 
 
 @lru_cache(maxsize=256)
@@ -269,10 +282,9 @@ def entry_fields(message: Message) -> Command:
     return "kind", type(message).__name__.lower(), BODY_FIELD, messages.encode(message)
 
 
-def parse(body: bytes | None) -> Message | None:
+def parse(body: bytes | None, decode: Callable[[bytes], Message]) -> Message | None:
     try:
-        message: Message = messages.decode(body or b"")
+        return decode(body or b"")
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
-        log.warning("dropped an entry that is not a version %d message", messages.VERSION)
+        log.warning("dropped an entry that is not a version %d message", messages.BODY_VERSION)
         return None
-    return message

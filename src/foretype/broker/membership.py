@@ -1,58 +1,81 @@
-"""Who is alive, and which scheduler leads. One script renews a lease, removes dead members and elects a leader."""
+"""Who is alive in a partition, and which scheduler leads it.
 
+One script renews a lease, removes dead members and elects a leader. It lists the members only if they have changed
+since the caller last saw them, so a heartbeat costs the same in a cluster of any size.
+"""
+
+import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from foretype.broker import keys
-from foretype.broker.scripts import ScriptRunner
+from foretype.broker.channel import Argument, Channel, Command
+from foretype.broker.cluster import Cluster
+from foretype.broker.errors import Lapsed, OtherVersion
+from foretype.broker.keys import Keys
 from foretype.protocol.messages import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import THIS_VERSION, MemberStatus
 
 log = logging.getLogger(__name__)
 
 # allow-oom: a full Redis must not make healthy processes look dead.
+# The inboxes of the dead are left to the caller, as a script may touch only the keys that it was given.
 _BEAT = """#!lua flags=allow-oom
-local members, leases, leader_key = KEYS[1], KEYS[2], KEYS[3]
-local inboxes, id, status, lease_ms, joining, may_lead, wants_statuses, former = unpack(ARGV)
-for key, wanted in pairs({[members] = 'hash', [leases] = 'zset', [leader_key] = 'string'}) do
-    local found = redis.call('TYPE', key).ok
-    if found ~= wanted and found ~= 'none' then
-        return redis.error_reply('WRONGTYPE ' .. key .. ' is a ' .. found .. ', not a ' .. wanted .. '; delete it')
+local members, leases, leader_key, changed, inbox, former_inbox = unpack(KEYS)
+local id, former, status, lease_ms, joining, has_news, may_lead, wants_statuses, seen, first_unread = unpack(ARGV)
+if joining == '1' then
+    for key, wanted in pairs({[members] = 'hash', [leases] = 'zset', [leader_key] = 'string', [changed] = 'string'}) do
+        local found = redis.call('TYPE', key).ok
+        if found ~= wanted and found ~= 'none' then
+            return redis.error_reply('WRONGTYPE ' .. key .. ' is a ' .. found .. ', not a ' .. wanted .. '; delete it')
+        end
     end
 end
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local dead = redis.call('ZRANGEBYSCORE', leases, '-inf', now)
-if former ~= '' then table.insert(dead, former) end
+if former ~= '' then
+    table.insert(dead, former)
+    redis.call('DEL', former_inbox)
+end
 for _, member in ipairs(dead) do
     redis.call('ZREM', leases, member)
     redis.call('HDEL', members, member)
-    redis.call('DEL', inboxes .. member)
 end
 local leader = redis.call('GET', leader_key)
 if leader and not (redis.call('ZSCORE', leases, leader) and string.find(leader, '^scheduler')) then
     leader = false
     redis.call('DEL', leader_key)
 end
-if id == '' then return false end
+local stamp = #dead == 0 and has_news == '0' and redis.call('GET', changed)
+if not stamp then
+    stamp = time[1] .. '.' .. time[2]
+    redis.call('SET', changed, stamp, 'PX', 5 * lease_ms)
+end
+if id == '' then
+    if redis.call('HLEN', members) == 0 then redis.call('DEL', changed) end
+    return false
+end
 
-local inbox = inboxes .. id
 if joining == '1' then
     redis.call('XADD', inbox, 'MAXLEN', 0, '*', 'kind', 'none')
 elseif not redis.call('ZSCORE', leases, id) then
     return 'its lease ran out, or Redis restarted'
 elseif redis.call('HEXISTS', members, id) == 0 then
     return 'it was removed from ' .. members
-elseif redis.call('TYPE', inbox).ok ~= 'stream' then
-    return 'its inbox was removed'
 end
+if first_unread ~= '' then redis.pcall('XTRIM', inbox, 'MINID', first_unread) end
+local stream, facts = redis.pcall('XINFO', 'STREAM', inbox), {}
+if stream.err then return 'its inbox was removed' end
+for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
+local removed = facts['entries-added'] - facts['length'] - 1  -- not counting the entry that created the inbox
+
 redis.call('ZADD', leases, now + lease_ms, id)
 redis.call('HSET', members, id, status)
 if not leader and may_lead == '1' then
@@ -60,107 +83,134 @@ if not leader and may_lead == '1' then
     redis.call('SET', leader_key, id)
 end
 -- The keys expire, since no process is left to delete them if all members die.
-for _, key in ipairs({members, leases, leader_key, inbox}) do redis.call('PEXPIRE', key, 5 * lease_ms) end
+for _, key in ipairs({members, leases, leader_key, changed, inbox}) do redis.call('PEXPIRE', key, 5 * lease_ms) end
 
-local stream, facts = redis.call('XINFO', 'STREAM', inbox), {}
-for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
-local removed = facts['entries-added'] - facts['length'] - 1  -- not counting the entry that created the inbox
-local statuses = wants_statuses == '1' and redis.call('HGETALL', members) or {}
-return {now, leader or '', removed, redis.call('ZRANGE', leases, 0, -1), statuses}
+-- The count and the leader also show what other programs have done, which set no stamp.
+local state = stamp .. ' ' .. redis.call('HLEN', members) .. ' ' .. (leader or '')
+if state == seen then return {now, removed, dead} end
+local statuses = {}
+if wants_statuses == '1' then
+    statuses = redis.call('HGETALL', members)
+elseif leader then
+    statuses = {leader, redis.call('HMGET', members, leader)[1] or ''}
+end
+return {now, removed, dead, state, leader or '', redis.call('ZRANGE', leases, 0, -1), statuses}
 """
 
 _MAX_CLOCK_ROUND_TRIP_S = 0.005  # a slower reply says too little about Redis's clock
+_STATUSES_READ_PER_S = 200  # by a leader, which needs the workers' changing speeds
 
 _decode_status = msgspec.json.Decoder(MemberStatus).decode
 
 
-def read_statuses(stored: Mapping[bytes, bytes], alive: Iterable[bytes]) -> dict[str, MemberStatus]:
-    """Of the members that have a lease. Anybody with redis-cli may have put something else among them."""
+def read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | None, as_of: float) -> Cluster:
+    """`stored` alternates ids and statuses. Anybody with redis-cli may have put something else among them."""
     statuses = {}
-    for name, value in stored.items():
+    for name, value in zip(stored[::2], stored[1::2], strict=True):
         try:
             statuses[name] = _decode_status(value)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             _complain_once(name[:64])
-    return {name.decode(errors="replace"): statuses[name] for name in alive if name in statuses}
+    ids = {name: name.decode(errors="replace") for name in alive}
+    members: dict[str, MemberStatus] = {}
+    other_versions: dict[str, MemberStatus] = {}
+    for name, member in ids.items():
+        if status := statuses.get(name):
+            (members if status.version.mixes_with(THIS_VERSION) else other_versions)[member] = status
+    leader_id = (leader or b"").decode(errors="replace") or None
+    return Cluster(leader_id, members, as_of, frozenset(ids.values()), other_versions=other_versions)
+
+
+async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, float]]:
+    """The partition, and when each member's lease ends on Redis's clock. It changes nothing."""
+    asked = time.monotonic()
+    (seconds, microseconds), leases, statuses, leader = await asyncio.gather(
+        channel.call("TIME"),
+        channel.call("ZRANGE", keys.leases, 0, -1, "WITHSCORES"),
+        channel.call("HGETALL", keys.members),
+        channel.call("GET", keys.leader),
+    )
+    now_ms = int(seconds) * 1000 + int(microseconds) / 1000
+    alive = {name: end for name, end in sorted(zip(leases[::2], map(float, leases[1::2]), strict=True)) if end > now_ms}
+    cluster = read_cluster(statuses, alive, leader if leader in alive else None, asked)
+    return cluster, {name.decode(errors="replace"): end for name, end in alive.items()}
+
+
+def refuse_other_version(cluster: Cluster, is_starting: bool = False) -> None:
+    """The leader's version is the cluster's. Without one, a process that starts also gives way to a gateway."""
+    for member, status in cluster.other_versions.items():
+        is_in_charge = is_starting and status.role is Role.GATEWAY and not cluster.leader
+        if member == cluster.leader or is_in_charge:
+            raise OtherVersion(
+                f"{member} runs Foretype {status.version}, which does not mix with this service's {THIS_VERSION}; "
+                'see "Upgrading" in docs/deployment.md'
+            )
 
 
 @lru_cache(maxsize=4096)
 def _complain_once(name: bytes) -> None:
-    log.warning("skipping %r in %s, which is not a heartbeat", name.decode(errors="replace"), keys.MEMBERS)
+    log.warning("skipping %r among the members, which is not a heartbeat", name.decode(errors="replace"))
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """A view of the cluster. Whoever joined before `as_of` (on the monotonic clock) and is missing, is dead."""
-
-    leader: str | None = None
-    members: dict[str, MemberStatus] = field(default_factory=dict)
-    as_of: float = 0.0
-    alive: frozenset[str] = frozenset()  # every member's id; workers get these, and no statuses
-
-    @property
-    def models(self) -> set[str]:
-        """Those that a worker serves or a gateway offers."""
-        return {model for status in self.members.values() for model in (status.model, *status.models) if model}
-
-    def workers(self, role: Role, model: str) -> list[MemberStatus]:
-        """Those that take new work."""
-        return [
-            status
-            for status in self.members.values()
-            if status.role is role and status.model == model and not status.draining
-        ]
-
-    def revisions(self, model: str) -> dict[str, list[MemberStatus]]:
-        """The revisions of a model for which a request would be served now, each with its workers."""
-        if self.leader not in self.members:
-            return {}
-        found: dict[str, list[MemberStatus]] = {}
-        for status in self.workers(Role.DECODE, model):
-            found.setdefault(status.revision, []).append(status)
-        prefilled = set()
-        for status in self.workers(Role.PREFILL, model):
-            if status.revision in found:
-                found[status.revision].append(status)
-                prefilled.add(status.revision)
-        if self.members[self.leader].needs_prefill:
-            return {revision: statuses for revision, statuses in found.items() if revision in prefilled}
-        return found
-
-
-class Lapsed(Exception):
-    """This process is not a member any more: it was too slow, or Redis lost some of its data."""
+class Beat(NamedTuple):
+    cluster: Cluster
+    removed_from_inbox: int  # entries, by this process or by anyone else
+    dead: list[bytes]  # the members that this heartbeat has removed
 
 
 class Membership:
-    def __init__(self, scripts: ScriptRunner, lease_s: float) -> None:
-        self._scripts = scripts
-        self._lease_ms = round(lease_s * 1000)
-        self.clock_offset = time.time() - time.monotonic()
-        self.removed_from_inbox = 0  # entries, by this process or by anyone else
+    """Of one process in one partition."""
 
-    async def beat(self, member: str, status: MemberStatus, replacing: str | None = None) -> Cluster:
-        """To join, give `replacing`: the member's former id, or "" if it had none."""
+    def __init__(self, partition: int, lease_s: float) -> None:
+        self._lease_ms = round(lease_s * 1000)
+        self._cluster = Cluster(partition=partition)
+        self._seen = b""
+        self._seen_at = 0.0
+        self._profile: MemberStatus | None = None
+        self.clock_offset = time.time() - time.monotonic()
+
+    def has_news(self, status: MemberStatus) -> bool:
+        """Whether the others must read this status."""
+        return status.profile() != self._profile
+
+    async def beat(
+        self,
+        channel: Channel,
+        keys: Keys,
+        member: str,
+        status: MemberStatus,
+        first_unread: bytes = b"",
+        replacing: str | None = None,
+    ) -> Beat:
+        """To join, give `replacing`: the former id, or "". What the inbox has before `first_unread` is deleted."""
         joining = replacing is not None
-        may_lead = status.role is Role.SCHEDULER and not status.draining
+        may_lead = status.role is Role.SCHEDULER and not (status.draining or status.leads_its_share)
         wants_statuses = status.role in (Role.GATEWAY, Role.SCHEDULER)
-        flags = [int(flag) for flag in (joining, may_lead, wants_statuses)]
+        flags = map(int, (joining, joining or self.has_news(status), may_lead, wants_statuses))
+        self._profile = status.profile()
         asked = time.monotonic()
-        reply = await self._call(member, msgspec.json.encode(status), self._lease_ms, *flags, replacing or "")
+        is_stale = asked - self._seen_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
+        seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen
+        arguments: Command = (msgspec.json.encode(status), self._lease_ms, *flags, seen, first_unread)
+        reply = await _run(channel, keys, member, replacing or "", *arguments)
         if isinstance(reply, bytes):
             raise Lapsed(reply.decode())
-        now_ms, leader, self.removed_from_inbox, alive, statuses = reply
+        now_ms, removed_from_inbox, dead, *changes = reply
         if joining or time.monotonic() - asked < _MAX_CLOCK_ROUND_TRIP_S:
             self.clock_offset = now_ms / 1000 - asked
-        stored = dict(zip(statuses[::2], statuses[1::2], strict=True))  # the reply alternates ids and statuses
-        members = read_statuses(stored, alive)
-        names = frozenset(name.decode(errors="replace") for name in alive)
-        return Cluster(leader.decode(errors="replace") or None, members, asked, names)
+        cluster = self._cluster
+        if changes:
+            self._seen, leader, alive, statuses = changes
+            self._seen_at = asked
+            cluster = read_cluster(statuses, alive, leader, asked)
+        self._cluster = replace(cluster, as_of=asked, partition=self._cluster.partition)
+        return Beat(self._cluster, removed_from_inbox, dead)
 
-    async def leave(self, member: str) -> None:
+    async def leave(self, channel: Channel, keys: Keys, member: str) -> None:
         """A beat with no id of its own only removes the member that it replaces."""
-        await self._call("", "", 0, 0, 0, 0, member)
+        await _run(channel, keys, "", member, "", self._lease_ms, 0, 1)
 
-    async def _call(self, *arguments: str | bytes | int) -> Any:
-        return await self._scripts.run(_BEAT, [keys.MEMBERS, keys.LEASES, keys.LEADER], [keys.INBOX_PREFIX, *arguments])
+
+async def _run(channel: Channel, keys: Keys, member: str, former: str, *arguments: Argument) -> Any:
+    names = [keys.members, keys.leases, keys.leader, keys.changed, keys.inbox(member), keys.inbox(former)]
+    return await channel.run(_BEAT, names, [member, former, *arguments])

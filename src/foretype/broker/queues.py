@@ -4,16 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from redis.exceptions import ResponseError
+from redis.exceptions import NoPermissionError, OutOfMemoryError, ResponseError
 
-from foretype.broker import keys
-from foretype.broker.connection import BODY_FIELD, Command, StreamReader, in_time
-from foretype.broker.link import Link, OnSubmitted, parse
-from foretype.broker.membership import Lapsed
+from foretype.broker.channel import BODY_FIELD, Channel, Command, stream_entries
+from foretype.broker.errors import Lapsed, as_refusal
+from foretype.broker.link import Link, parse
 from foretype.protocol import messages
-from foretype.protocol.messages import Priority, Request
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import Priority, QueuedRequest, Request
+from foretype.protocol.prompts import decode_queued, for_scheduler
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,6 @@ _QUEUE_TTL_MS = 30_000  # a queue that no scheduler renews expires, so that its 
 _RENEW_S = 1.0
 _READ_ENTRIES = 512
 _READ_BLOCK_MS = 200
-_NO_QUEUES_PAUSE_S = 0.02
 _QUEUE_IS_GONE = ("NOGROUP", "UNBLOCKED", "WRONGTYPE")  # how a read's error begins if a queue was deleted or replaced
 
 # After the first two keys and arguments, there is a queue for each entry id. The reply says which are missing.
@@ -41,21 +41,33 @@ class QueueEntry(NamedTuple):
     entry_id: bytes
 
 
-def enqueue(link: Link, request: Request, on_submitted: OnSubmitted) -> None:
-    """`on_submitted` gets the entry's id, or Redis's refusal."""
-    queue = keys.queue(request.model, request.priority)
+def enqueue(link: Link, request: Request, on_submitted: Callable[[QueueEntry | RequestError], None]) -> None:
+    """The link must be connected. If it then loses its connection, `on_submitted` is not called."""
+    queue = link.keys.queue(request.model, request.priority)
+
+    def on_reply(reply: bytes | Exception) -> None:
+        if isinstance(reply, bytes):
+            on_submitted(QueueEntry(queue, reply))
+        elif isinstance(reply, OutOfMemoryError):
+            on_submitted(as_refusal(reply))
+        elif isinstance(reply, NoPermissionError) or str(reply).startswith("WRONGTYPE"):
+            on_submitted(as_refusal(ResponseError(f"{reply} ({queue})")))
+        else:
+            raise reply  # such as that the partition has moved, so the link joins again
+
     readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "key", request.key_name)
     readable += ("prompt_tokens", len(request.prompt), "max_tokens", request.stopping.max_tokens)
-    body = (BODY_FIELD, messages.encode(request))
-    link.submit(("XADD", queue, "*", *readable, *body), on_submitted)
-    link.submit(("PEXPIRE", queue, _QUEUE_TTL_MS), lambda _: None)
+    body = (BODY_FIELD, messages.encode(for_scheduler(request)))
+    # Not through a script, where Redis would copy and hash the prompt, and would take it even when it is full.
+    link.channel.post(("XADD", queue, "*", *readable, *body), on_reply)
+    link.channel.post(("PEXPIRE", queue, _QUEUE_TTL_MS), lambda _: None)
 
 
 async def find_missing(link: Link, leader: str, entries: Sequence[QueueEntry]) -> list[int]:
     """The positions of those that are no longer in their queues."""
-    names = [keys.LEADER, keys.MEMBERS, *(entry.queue for entry in entries)]
+    names = [link.keys.leader, link.keys.members, *(entry.queue for entry in entries)]
     entry_ids = (entry.entry_id for entry in entries)
-    missing: list[int] = await link.scripts.run(_FIND_MISSING, names, [leader, link.id, *entry_ids])
+    missing: list[int] = await link.channel.run(_FIND_MISSING, names, [leader, link.id, *entry_ids])
     return missing
 
 
@@ -66,24 +78,26 @@ class QueueConsumer:
     backlog, and an old one that wakes up cannot take an entry from it.
     """
 
-    def __init__(self, link: Link, deliver: Callable[[Request, QueueEntry], None]) -> None:
+    def __init__(self, link: Link, deliver: Callable[[QueuedRequest, QueueEntry], None]) -> None:
         self._link = link
         self._deliver = deliver
         self._wanted: set[str] = set()
+        self._has_queues = asyncio.Event()
 
     def follow(self, models: Iterable[str]) -> None:
         """These, and no others."""
-        self._wanted = {keys.queue(model, priority) for model in models for priority in Priority}
+        self._wanted = {self._link.keys.queue(model, priority) for model in models for priority in Priority}
+        if self._wanted:
+            self._has_queues.set()
 
     def remove(self, entry: QueueEntry) -> None:
-        self._link.execute(("XACK", entry.queue, self._link.id, entry.entry_id))
         self._link.execute(("XDEL", entry.queue, entry.entry_id))
 
     async def run(self) -> None:
         taken_over: set[str] = set()
         unusable: set[str] = set()
         renewed_at = 0.0
-        async with StreamReader(self._link.client) as reader:
+        with await self._link.open_reader() as reader:
             while True:
                 renewal_is_due = time.monotonic() - renewed_at > _RENEW_S
                 taken_over &= self._wanted
@@ -99,22 +113,23 @@ class QueueConsumer:
                     for queue in taken_over:
                         self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
                 if not taken_over:
-                    await asyncio.sleep(_NO_QUEUES_PAUSE_S)
+                    self._has_queues.clear()
+                    await self._has_queues.wait()
                 elif not await self._read(reader, list(taken_over)):
                     taken_over.clear()
 
-    async def _read(self, reader: StreamReader, queues: list[str]) -> bool:
+    async def _read(self, reader: Channel, queues: list[str]) -> bool:
         """Returns False if one of the queues has lost its group. The gateways find out which entries went with it."""
-        options = ("GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS)
+        options = ("GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "NOACK")
         only_unread = [">"] * len(queues)
         try:
-            entries = await reader.read(("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
+            entries = stream_entries(await reader.call("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
         except ResponseError as error:
             if not str(error).startswith(_QUEUE_IS_GONE):
                 raise
             return False
         for queue, entry_id, body in entries:
-            if isinstance(request := parse(body), Request):
+            if isinstance(request := parse(body, decode_queued), QueuedRequest):
                 self._deliver(request, QueueEntry(queue, entry_id))
             else:
                 self.remove(QueueEntry(queue, entry_id))
@@ -123,15 +138,15 @@ class QueueConsumer:
     async def _take_over(self, queue: str) -> bool:
         """Returns False if its key is not a stream."""
         own_name = self._link.id.encode()
-        reads: Any = self._link.client.pipeline()
-        reads.get(keys.LEADER).type(queue).xinfo_groups(queue)
-        async with in_time():
-            leader, kind, groups = await reads.execute(raise_on_error=False)
-        if leader != own_name:
+        channel = self._link.channel
+        if await channel.call("GET", self._link.keys.leader) != own_name:
             raise Lapsed("it no longer leads")
-        if kind not in (b"stream", b"none"):
-            return False
-        names = {group["name"] for group in groups} if kind == b"stream" else set()
+        try:
+            names = {group[group.index(b"name") + 1] for group in await channel.call("XINFO", "GROUPS", queue)}
+        except ResponseError:
+            if await channel.call("TYPE", queue) not in (b"stream", b"none"):
+                return False
+            names = set()
         for name in names - {own_name}:
             self._link.execute(("XGROUP", "DESTROY", queue, name))
         if own_name not in names:

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from foretype.broker import keys
-from foretype.broker.connection import connect, in_time
+from foretype.broker.keys import keys_of
+from foretype.broker.locator import Locator
 from foretype.chaos.namespaces import Host
 from foretype.chaos.traffic import Gateway, Traffic
 from foretype.model.spec import parse_model
@@ -23,6 +23,8 @@ from foretype.stack.stack import Stack
 WORKERS = ("prefill-worker", "decode-worker")
 SERVICES = ("gateway", "scheduler", *WORKERS)
 Fault = tuple[str, Callable[[], Awaitable[None]]]
+
+_KEYS = keys_of(0, 1, is_cluster=False)
 
 
 class Faults:
@@ -109,10 +111,12 @@ class Faults:
         await self._redis("CONFIG", "SET", "maxmemory", limit)
 
     async def _delete_a_key(self) -> None:
-        await self._redis("HSET", keys.MEMBERS, "note", "not a heartbeat")
+        await self._redis("HSET", _KEYS.members, "note", "not a heartbeat")
         cluster = (await asyncio.to_thread(self._stack.snapshot)).cluster
-        inbox = keys.inbox(self._random.choice(sorted(cluster.members)))
-        await self._remove("DEL", self._random.choice([inbox, inbox, inbox, keys.MEMBERS, keys.LEADER, self._queue()]))
+        inbox = _KEYS.inbox(self._random.choice(sorted(cluster.members)))
+        await self._remove(
+            "DEL", self._random.choice([inbox, inbox, inbox, _KEYS.members, _KEYS.leader, self._queue()])
+        )
         await asyncio.sleep(1)
 
     async def _trim_unread(self) -> None:
@@ -125,7 +129,7 @@ class Faults:
         else:
             pid = cluster.members[member].pid
             reader = next(child for child in self._stack.group.children if child.process.pid == pid)
-            stream = keys.inbox(member)
+            stream = _KEYS.inbox(member)
         reader.signal(signal.SIGSTOP)
         await asyncio.sleep(self._outage_s / 4)
         await self._remove("XTRIM", stream, "MAXLEN", 0)
@@ -144,7 +148,7 @@ class Faults:
         await self._kill(victim.name, signal.SIGTERM)
 
     def _queue(self) -> str:
-        return keys.queue(self._model, Priority.INTERACTIVE)
+        return _KEYS.queue(self._model, Priority.INTERACTIVE)
 
     async def _remove(self, command: str, key: str, *arguments: str | int) -> None:
         if key == self._queue():
@@ -152,8 +156,9 @@ class Faults:
         await self._redis(command, key, *arguments)
 
     async def _redis(self, *command: str | int) -> Any:
-        async with connect(self._stack.settings) as client, in_time():
-            return await client.execute_command(*command)
+        channel, _ = await Locator(self._stack.settings).open(0, 1)
+        with channel:
+            return await channel.call(*command)
 
     async def _cut_off(self) -> None:
         host = self._random.choice(self._hosts)

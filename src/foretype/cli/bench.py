@@ -13,7 +13,7 @@ from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettin
 from foretype.cli.options import with_settings
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
-from foretype.startup.settings import Settings
+from foretype.startup.settings import MAX_PARTITIONS, Settings
 
 if TYPE_CHECKING:
     from foretype.bench.targets import Target
@@ -218,12 +218,21 @@ def overload(settings: StudySettings, seconds: Seconds = 20) -> None:
 
 
 @_study
-def capacity(settings: StudySettings, seconds: Seconds = 10) -> None:
+def capacity(
+    settings: StudySettings,
+    seconds: Seconds = 10,
+    rate: Annotated[float, typer.Option(min=1, help="Requests a second for the schedulers and Redis.")] = 500,
+    workers: Annotated[int, typer.Option(min=4, max=1000, help="Simulated workers behind them.")] = 200,
+    partitions: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=MAX_PARTITIONS, help="Repeat it for several. Default: 1 and 4."),
+    ] = None,
+) -> None:
     """What a gateway, a scheduler and Redis can each carry, with simulated workers."""
     require_extra("bench")
     from foretype.bench.studies.capacity import measure
 
-    settings.report(measure(settings.model, settings.workloads, seconds))
+    settings.report(measure(settings.model, settings.workloads, seconds, rate, workers, partitions or [1, 4]))
 
 
 @_study

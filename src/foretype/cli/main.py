@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, which may hold prompts
 )
 
-_REDIS_SETTINGS = ("redis_url", "redis_password", "redis_password_file", "redis_ca")
+_REDIS_SETTINGS = ("redis_url", "redis_password", "redis_password_file", "redis_ca", "partitions")
 _SIZING_SETTINGS = (
     "backend",
     "precision",

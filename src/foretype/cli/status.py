@@ -17,11 +17,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from foretype.broker import diagnosis, keys
+from foretype.broker import diagnosis
+from foretype.broker.cluster import Cluster
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.cli.tables import add_row, console, new_table, plain
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
+from foretype.protocol.names import name_of
 from foretype.protocol.status import total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
@@ -84,25 +86,39 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         for each in members(Role.PREFILL)
     ]
     acceptance = total_acceptance(row for status in cluster.members.values() for row in status.acceptance)
-    common = ("host", "pid", "draining", "metrics")
+    common = ("host", "pid", "draining", "metrics", "version")
+    leaders = {name_of(view.leader) for view in snapshot.partitions if view.leader}
     return {
-        "queues": [
-            {"model": model, "priority": priority.label, "key": keys.queue(model, priority), "length": length}
-            for (model, priority), length in snapshot.queues.items()
-        ],
+        "queues": [queue._asdict() | {"priority": queue.priority.label} for queue in snapshot.queue_lengths],
         "workers": prefillers + members(Role.DECODE),
         "schedulers": [
-            each | {"leader": each["id"] == cluster.leader} for each in members(Role.SCHEDULER, fields=common)
+            each | {"leader": name_of(each["id"]) in leaders} for each in members(Role.SCHEDULER, fields=common)
         ],
         "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent", "keys_problem", "models")),
         "acceptance": sorted(map(msgspec.structs.asdict, acceptance), key=lambda row: list(row.values())),
+        "partitions": [_describe_partition(snapshot, view) for view in snapshot.partitions],
         "redis": snapshot.redis_address,
         "warnings": list(_warnings(snapshot)),
     }
 
 
+def _describe_partition(snapshot: Snapshot, view: Cluster) -> dict[str, Any]:
+    return {
+        "partition": view.partition,
+        "leader": view.leader and name_of(view.leader),
+        "node": snapshot.nodes.get(view.partition),
+        "workers": sum(bool(status.model) for status in view.members.values()),
+        "queued": sum(queue.length for queue in snapshot.queue_lengths if queue.partition == view.partition),
+    }
+
+
 def _warnings(snapshot: Snapshot) -> Iterator[str]:
     cluster = snapshot.cluster
+    for partition, reason in sorted(snapshot.unreachable.items()):
+        yield f"partition {partition} is out of reach: {reason}"
+    for view in snapshot.partitions:
+        if cluster.leader and not view.leader:
+            yield f"no scheduler leads partition {view.partition}"
     for name, status in cluster.members.items():
         if status.keys_problem:
             yield f"{name} still uses earlier keys, revoked ones too: {status.keys_problem}"
@@ -124,6 +140,7 @@ def _render(report: dict[str, Any]) -> Group:
         _gateway_table(report["gateways"]),
         "",
         *_acceptance_tables(report["acceptance"]),
+        *_partition_table(report["partitions"]),
         schedulers,
         plain(f"Redis: {report['redis']}."),
         *(plain(f"Warning: {warning}.", "bold yellow") for warning in report["warnings"]),
@@ -144,9 +161,21 @@ def _acceptance_tables(rows: list[dict[str, Any]]) -> Iterator[Table | Text | st
 def _queue_table(queues: list[dict[str, Any]]) -> Table:
     table = new_table("Model", numbers=("Interactive", "Standard", "Batch"), title="Queued")
     for model in dict.fromkeys(queue["model"] for queue in queues):
-        lengths = [queue["length"] for queue in queues if queue["model"] == model]
-        add_row(table, model, *lengths)
+        lengths: Counter[str] = Counter()
+        for queue in queues:
+            lengths[queue["priority"]] += queue["length"] if queue["model"] == model else 0
+        add_row(table, model, *lengths.values())
     return table
+
+
+def _partition_table(partitions: list[dict[str, Any]]) -> Iterator[Table | str]:
+    if len(partitions) > 1:
+        table = new_table("Partition", "Scheduler", "Node", numbers=("Workers", "Queued"))
+        for each in partitions:
+            add_row(
+                table, each["partition"], each["leader"] or "-", each["node"] or "-", each["workers"], each["queued"]
+            )
+        yield from (table, "")
 
 
 def _worker_tables(workers: list[dict[str, Any]]) -> Iterator[Table | Text | str]:

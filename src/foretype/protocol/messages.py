@@ -1,15 +1,18 @@
-"""Everything that services say to each other. Times are seconds on Redis's clock, which all of them share."""
+"""Everything that services say to each other. Times are seconds on the clock of the partition's Redis."""
 
 from enum import IntEnum, StrEnum
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from foretype.protocol.errors import Fault
 from foretype.protocol.open_requests import RequestSummary, Selection
 
-VERSION = 1
-"""Unknown fields are ignored, so adding one with a default needs no new version."""
+BODY_VERSION = 1
+"""Of an entry's body as docs/queues.md describes it, for other programs that read a queue."""
+
+PROTOCOL = 2
+"""Services mix only if they agree in it. Unknown fields are ignored, so adding one that may be missed keeps it."""
 
 MAX_LOGPROBS = 20  # alternatives for each token
 MAX_LOGIT_BIASES = 300
@@ -154,6 +157,18 @@ class Request(Message, kw_only=True):
         return msgspec.structs.replace(self, generated=generated, generated_logprobs=list(logprobs), draft=draft)
 
 
+class QueuedRequest(Request, tag="Request", kw_only=True):
+    """A request as the scheduler sees it. To any other reader of the queue, it is a Request with two more fields."""
+
+    prompt: Raw  # type: ignore[assignment]  # it stays encoded
+    prompt_tokens: int = 0
+    prefix_hashes: list[int] = field(default_factory=list)  # one for each whole block
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + len(self.generated)
+
+
 class Cancel(Message):
     """Gateway to scheduler, and either of them to workers. It can overtake its request."""
 
@@ -164,7 +179,7 @@ class Cancel(Message):
 class Adopt(Message):
     """Gateway to a new scheduler: its predecessor placed this, and it runs on. A Cancel will tell of its end."""
 
-    request: Request
+    request: QueuedRequest
     decode_worker: str
 
 
@@ -232,10 +247,22 @@ class RequestsFound(Message):
     requests: list[RequestSummary]
 
 
+class PromptEdit(Struct, array_like=True):
+    """A prompt, as a change to the one that a worker has in a slot. It counts in bytes of the tokens' encoding."""
+
+    slot: int
+    base: str  # the attempt whose prompt that is; empty if nothing of it is kept
+    kept_start: int
+    new: bytes
+    kept_end: int
+    tokens: int
+
+
 class Assignment(Struct):
     """A request, and the decode worker that the scheduler chose for it."""
 
-    request: Request
+    request: Request  # it travels with an empty prompt
+    prompt: PromptEdit
     decode_worker: str
     # The first block of the prompt that a prefill worker may overwrite once it has been handed off. None keeps all.
     expendable_from: int | None = None
@@ -245,8 +272,30 @@ class Microbatch(Message):
     """Scheduler to worker."""
 
     epoch: str
-    assignments: list[Assignment] = field(name="jobs")
+    assignments: list[Assignment]
     backlog: int = 0  # this worker's part of the equally urgent requests that are still queued
+
+
+class Share(Message):
+    """Worker to scheduler, where there are several partitions: the slots of its batch that this one may fill.
+
+    As the scheduler's own counts, each list has an entry for each priority, which covers the more urgent ones too.
+    """
+
+    worker: str
+    serial: int
+    slots: list[int]
+    others: list[int]  # the sequences of other partitions that it has now
+    is_contended: bool  # it serves other partitions too
+
+
+class Demand(Message):
+    """Scheduler to worker: it keeps to the share with this serial. The first, with 0, asks for one."""
+
+    scheduler: str
+    serial: int
+    held: list[int]  # more than the share while earlier requests still fill those slots
+    needed: list[int]  # by the first request that waits for room, or 0
 
 
 class Address(Struct, frozen=True):
@@ -351,4 +400,5 @@ class Tokens(Message):
 encode = msgspec.msgpack.Encoder().encode
 _FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report | Purged | RequestsFound
 _FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
-decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | FindRequests).decode
+_OfShares = Share | Demand
+decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | _OfShares | FindRequests).decode

@@ -3,10 +3,27 @@
 import os
 import socket
 from collections.abc import Iterable
+from importlib import metadata
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from foretype.protocol.messages import Role
+from foretype.protocol.messages import PROTOCOL, Role
+
+
+class Version(Struct, frozen=True):
+    release: str
+    protocol: int
+
+    def __str__(self) -> str:
+        return f"{self.release} (protocol {self.protocol})"
+
+    def mixes_with(self, other: "Version") -> bool:
+        return self.protocol == other.protocol
+
+
+THIS_VERSION = Version(metadata.version("foretype"), PROTOCOL)
+UNSTATED_VERSION = Version("0.1", 1)  # its heartbeats have none
 
 
 class Recent(Struct):
@@ -44,10 +61,19 @@ def total_acceptance(rows: Iterable[Acceptance]) -> list[Acceptance]:
     return list(totals.values())
 
 
+_CHANGING = dict.fromkeys(
+    (
+        *("recent", "acceptance", "leads_its_share", "step_s", "token_s", "running", "waiting"),
+        *("kv_blocks_in_use", "kv_blocks_cached", "kv_host_blocks_cached", "counters"),
+    )
+)
+
+
 class MemberStatus(Struct, kw_only=True):
     """What a process says of itself in every heartbeat."""
 
     role: Role
+    version: Version = UNSTATED_VERSION  # a link fills in this process's
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     draining: bool = False
@@ -57,6 +83,7 @@ class MemberStatus(Struct, kw_only=True):
     keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
     models: tuple[str, ...] = ()  # the names in a gateway's --model
     needs_prefill: bool = False  # a scheduler that sends everything through prefill
+    leads_its_share: bool = False  # a scheduler that leaves further partitions to the others
     # The rest describes a worker.
     model: str = ""
     revision: str = ""
@@ -80,6 +107,10 @@ class MemberStatus(Struct, kw_only=True):
     transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
     handoff_problems: dict[str, str] = field(default_factory=dict)  # prefill worker: why its latest hand-off failed
     counters: dict[str, int] = field(default_factory=dict)
+
+    def profile(self) -> "MemberStatus":
+        """Without what changes all the time. The others read a status when this has changed."""
+        return replace(self, **_CHANGING)
 
     def can_hand_off_to(self, other: "MemberStatus") -> bool:
         """As far as their settings tell. The network, or a wrong cluster secret, may still prevent it."""

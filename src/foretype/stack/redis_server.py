@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from foretype.protocol.errors import StartupError
@@ -35,7 +36,12 @@ def find_redis_server() -> str:
 
 
 def redis_command(
-    folder: Path, port: int, password: str | None = None, host: str = "127.0.0.1", owners_password: str | None = None
+    folder: Path,
+    port: int,
+    password: str | None = None,
+    host: str = "127.0.0.1",
+    owners_password: str | None = None,
+    more_lines: Sequence[str] = (),
 ) -> list[str]:
     """`password` is asked of everybody. With `owners_password` instead, others may look at what holds no prompt."""
     # Persistence is off: entries hold users' source code, and nothing in Redis has to survive.
@@ -47,7 +53,7 @@ def redis_command(
         lines.append(f"user {OWNER} on >{owners_password} ~* &* +@all")
         lines.append(f"user default on nopass %R~foretype:* {_PUBLIC_COMMANDS}")
     configuration = folder / f"redis-{port}.conf"
-    configuration.write_text("\n".join(lines) + "\n")
+    configuration.write_text("\n".join([*lines, *more_lines]) + "\n")
     return [find_redis_server(), str(configuration)]
 
 

@@ -148,7 +148,7 @@ class Stack:
     def _wait_for_heartbeats(self) -> None:
         """Gateways and schedulers learn who has joined from the reply to their next heartbeat."""
         latest = first = self.snapshot()
-        readers = [name for name, status in first.cluster.members.items() if status.role in _STATUS_READERS]
+        readers = [member for member in first.leases if member.startswith(_STATUS_READERS)]
         while any(latest.leases.get(name) == first.leases[name] for name in readers):
             time.sleep(BEAT_S / 4)
             latest = self.snapshot()

@@ -24,6 +24,7 @@ from foretype.model.spec import DEFAULT_MODEL
 from foretype.protocol.errors import StartupError
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+MAX_PARTITIONS = 64
 
 # As people type them: an IPv6 address in the brackets of a URL, and Redis's address without a scheme.
 Host = Annotated[str, AfterValidator(lambda host: host.strip().removeprefix("[").removesuffix("]"))]
@@ -54,7 +55,15 @@ class Settings(BaseSettings):
 
 class ServiceSettings(Settings):
     redis_url: RedisUrl = Field(
-        DEFAULT_REDIS_URL, description="redis://, rediss:// (TLS), unix://, or redis+sentinel://HOST:PORT,.../NAME."
+        DEFAULT_REDIS_URL,
+        description="redis://, rediss:// (TLS), unix://, or redis+sentinel://HOST:PORT,.../NAME. "
+        "For a Redis Cluster, any of its nodes, or several with commas.",
+    )
+    partitions: int = Field(
+        1,
+        ge=1,
+        le=MAX_PARTITIONS,
+        description="Parts of the cluster, each with its own queues and leading scheduler. The same for every service.",
     )
     redis_password: SecretStr | None = Field(
         None, description="Redis's password, if it is not in the address. `up` makes one up."
@@ -137,7 +146,7 @@ class SchedulerSettings(InnerSettings):
     max_batch_tokens: int = Field(2048, ge=1, description="Uncached prompt tokens in a microbatch.")
     max_batch_delay_ms: float = Field(10.0, ge=0, description="How long a microbatch waits to fill.")
     order: Literal["deadline", "fifo", "sjf"] = Field("deadline", description="Order of a tenant's work in a class.")
-    max_queue: int = Field(1024, ge=1, description="Requests that may wait for one model, in all its queues.")
+    max_queue: int = Field(1024, ge=1, description="Requests that may wait for one model, in each partition.")
     max_queue_wait_s: float = Field(120.0, gt=0, description="A request that has waited this long is refused.")
 
 

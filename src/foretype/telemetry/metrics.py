@@ -9,7 +9,7 @@ from typing import NamedTuple
 import prometheus_client
 from aiohttp import web
 
-from foretype.broker.link import Link
+from foretype.broker.links import Links
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import InnerSettings
 
@@ -34,9 +34,9 @@ class Health(NamedTuple):
     warnings: list[str]
 
     @staticmethod
-    def of(link: Link, is_draining: bool) -> "Health":
-        problem = "it is shutting down" if is_draining else "" if link.connected else link.problem
-        return Health(problem, [link.isolation] if link.isolation else [])
+    def of(links: Links, is_draining: bool) -> "Health":
+        problem = "it is shutting down" if is_draining else "" if links.connected else links.problem
+        return Health(problem, [links.isolation] if links.isolation else [])
 
 
 class Monitor:

@@ -12,9 +12,9 @@ from foretype.protocol.messages import Isolated, Message, Output, Progress, Refu
 
 
 class Sender(Protocol):
-    """The part of a Link that the step loop needs."""
+    """The part of Links that the step loop needs."""
 
-    id: str
+    def id_beside(self, member: str) -> str: ...
 
     def now(self) -> float: ...
 
@@ -62,7 +62,7 @@ class Outbox:
             self._timer.cancel()
             self._timer = None
         for gateway, outputs in self._held.items():
-            self._sender.send(gateway, Tokens(self._sender.id, outputs))
+            self._sender.send(gateway, Tokens(self._sender.id_beside(gateway), outputs))
             self._sent_at = time.monotonic()
         self._held.clear()
 

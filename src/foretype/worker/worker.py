@@ -1,18 +1,18 @@
-"""A worker as a member of the cluster: it takes requests and cancellations into its loop, and reports its status."""
+"""A worker with a model: it takes requests and cancellations into its loop, and reports its status."""
 
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterable
 
-from foretype.broker.link import BEAT_S, Link
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster
+from foretype.broker.link import BEAT_S
 from foretype.engine.sequence import Sequence, State
 from foretype.engine.step import Step
 from foretype.handoff.config import make_handoff_config, prepare_handoff
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import Assignment, Cancel, Message, Microbatch, Request, Role
+from foretype.protocol.messages import Cancel, Message, Request
+from foretype.protocol.names import partition_of
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.service import until
@@ -22,6 +22,7 @@ from foretype.telemetry.metrics import Health, Monitor
 from foretype.telemetry.tracing import report_stage
 from foretype.worker.loading import load_model
 from foretype.worker.loop import StepLoop
+from foretype.worker.member import WorkerMember
 from foretype.worker.metrics import WorkerMetrics
 from foretype.worker.validation import problem_with
 from foretype.worker.watchdog import Watchdog
@@ -29,16 +30,14 @@ from foretype.worker.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 
-class Worker(StepLoop, ABC):
-    role: ClassVar[Role]
-
+class Worker(StepLoop, WorkerMember):
     def __init__(self, settings: WorkerSettings) -> None:
         prepare_handoff(settings)
         self.settings = settings
-        self._monitor = Monitor(settings, lambda: Health.of(self.link, self._draining))
+        self._monitor = Monitor(settings, lambda: Health.of(self.links, self._draining))
         self.model = model = load_model(settings, self.role)
-        self.link = Link(settings, self.role, self)
-        super().__init__(model.engine, model.runner, self.link, settings.aging_s, settings.stream_interval_ms / 1000)
+        WorkerMember.__init__(self, settings, model.engine.capacity.sequences)
+        super().__init__(model.engine, model.runner, self.links, settings.aging_s, settings.stream_interval_ms / 1000)
         self.handoff_config = make_handoff_config(settings, model.revision, model.runner.layout, model.runner.memory)
         self.metrics = WorkerMetrics(model.engine, model.name, self.role, model.gpus, model.is_degraded)
         self._watchdog = Watchdog(model.engine, settings.hang_s)
@@ -49,7 +48,7 @@ class Worker(StepLoop, ABC):
         self.model.followers.expect_heartbeats()
         try:
             async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.link.run())
+                tasks.create_task(self.serve())
                 tasks.create_task(self.keep_stepping())
         finally:
             self.model.followers.close()
@@ -62,16 +61,14 @@ class Worker(StepLoop, ABC):
     def is_idle(self) -> bool:
         return not self.batcher.sequences
 
-    def on_message(self, message: Message) -> None:
-        if isinstance(message, Cancel):
-            self._tombstones.add(message.attempt, self.link.now())
-            self.cancel(message.attempt)
-        elif isinstance(message, Microbatch):
-            for assignment in message.assignments:
-                self.take(assignment)
+    def requests(self) -> Iterable[Request]:
+        return (sequence.request for sequence in self.batcher.sequences.values())
 
-    @abstractmethod
-    def take(self, assignment: Assignment) -> None: ...
+    def on_message(self, message: Message, partition: int) -> None:
+        super().on_message(message, partition)
+        if isinstance(message, Cancel):
+            self._tombstones.add(message.attempt, time.monotonic())
+            self.cancel(message.attempt)
 
     def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
         if request.attempt in self._tombstones or request.attempt in self.batcher.sequences:
@@ -88,10 +85,6 @@ class Worker(StepLoop, ABC):
             sequence.cancelled = True  # the loop removes it before its next plan
             self.wake.set()
 
-    def cancel_everything(self) -> None:
-        for attempt in self.batcher.sequences:
-            self.cancel(attempt)
-
     def after_step(self, step: Step, seconds: float) -> None:
         super().after_step(step, seconds)
         self.metrics.on_step(step, seconds)
@@ -104,17 +97,24 @@ class Worker(StepLoop, ABC):
         log.debug("done", extra=about(request.attempt, **facts))
 
     def on_cluster(self, cluster: Cluster) -> None:
+        super().on_cluster(cluster)
         # Running work belongs to its gateway, and outlives the scheduler that placed it.
         for attempt, sequence in self.batcher.sequences.items():
-            if sequence.request.gateway not in cluster.alive and sequence.arrived < cluster.as_of:
+            if cluster.has_lost(sequence.request.gateway, sequence.arrived):
                 self.cancel(attempt)
+
+    def on_tick(self) -> None:
+        super().on_tick()
+        self._watchdog.on_tick()
         self.wake.set()  # deadlines, leases and patience run out even when nothing else happens
 
-    def on_disconnect(self) -> None:
-        self.cancel_everything()
+    def on_disconnect(self, partition: int) -> None:
+        super().on_disconnect(partition)
+        for request in self.requests():
+            if partition_of(request.gateway) == partition:
+                self.cancel(request.attempt)
 
-    def status(self) -> MemberStatus:
-        self._watchdog.on_heartbeat()
+    def status(self, partition: int) -> MemberStatus:
         engine, model = self.engine, self.model
         waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
         return MemberStatus(

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from foretype.broker.limits import Account, Admission, Limiter
-from foretype.broker.link import Link
+from foretype.broker.links import Links
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
 from foretype_gateway import metrics
 
 
 class Limits:
-    def __init__(self, max_open_requests: int, link: Link) -> None:
+    def __init__(self, max_open_requests: int, links: Links) -> None:
         self._max_open_requests = max_open_requests
-        self._limiter = Limiter(link)
+        self._limiter = Limiter(links)
         self.open_requests = 0
         metrics.OPEN_REQUESTS.set_function(lambda: self.open_requests)
 

@@ -5,11 +5,13 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from foretype.broker.link import Link
 from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Logprob, Output, Ranked, Request
 from foretype.protocol.open_requests import Stage
 from foretype.text.transcript import FinishReason, Transcript
+from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.dispatch.retries import Retries
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
 from foretype_gateway.prompt.suggestions import Suggestion, SuggestionMatch
@@ -40,6 +42,7 @@ class StageTimes:
 class Placement:
     """Where a choice's latest attempt is."""
 
+    partition: int = 0
     scheduler: str = ""  # the one that it was submitted to, or a later one that has adopted it
     entry: QueueEntry | None = None  # in its queue, once Redis has taken it
     entry_seen_at: float = 0.0
@@ -54,6 +57,7 @@ class Choice:
     def __init__(
         self,
         request: Request,
+        origin: Origin,
         model: ServedModel,
         tokenized: TokenizedInput,
         time_limit_s: float,
@@ -62,6 +66,7 @@ class Choice:
         self._id = request.attempt  # "<request id>.<choice>"
         self._time_limit_s = time_limit_s
         self._notify = notify
+        self.origin = origin
         self.model = model
         self.input = tokenized
 
@@ -119,7 +124,7 @@ class Choice:
         """The following entry of a ranked list, which came along with this one."""
         if len(self.ranked) < 2:
             return None
-        choice = Choice(self.request, self.model, self.input, 0, self._notify)
+        choice = Choice(self.request, self.origin, self.model, self.input, 0, self._notify)
         choice.extend(Output(self._id, 0, self.ranked[1].tokens, ranked=self.ranked[1:]))
         return choice
 
@@ -130,14 +135,15 @@ class Choice:
         self.tokens = array("I")
         self.logprobs = []
 
-    def next_attempt(self, gateway: str, scheduler: str) -> Request:
+    def next_attempt(self, link: Link, scheduler: str) -> Request:
         """Replaces `request` with a new attempt, which continues from the tokens that have arrived."""
         self.attempts += 1
-        self.placement = Placement(scheduler)
+        self.placement = Placement(link.partition, scheduler)
         self.times.submitted = self.times.submitted or time.monotonic()
         request = self.request.continued(self.tokens.tolist(), self.transcript.logprobs)
         request.attempt = f"{self._id}.{self.attempts}"
-        request.gateway = gateway
+        request.gateway = link.id
+        request.created, request.deadline = self.origin.created_in(link), self.origin.deadline_in(link)
         request.epoch = scheduler
         request.resumed = self.attempts > 1
         request.lost_workers = self.retries.lost_workers

@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from foretype.broker import keys
+from foretype.broker.cluster import Cluster
 from foretype.broker.link import Link
-from foretype.broker.membership import Cluster
+from foretype.broker.links import Links
 from foretype.broker.queues import QueueEntry, enqueue
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.messages import (
@@ -27,20 +27,22 @@ from foretype.protocol.messages import (
     Superseded,
     Tokens,
 )
+from foretype.protocol.prompts import for_scheduler
 from foretype.telemetry.logs import about
 from foretype_gateway import metrics
 from foretype_gateway.dispatch.choice import Choice, Placement
+from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.prompt.availability import Availability
 
 log = logging.getLogger("foretype.gateway")
 
 
 class Dispatcher:
-    def __init__(self, link: Link, availability: Availability, recovery_s: float) -> None:
-        self._link = link
+    def __init__(self, links: Links, availability: Availability, recovery_s: float) -> None:
+        self._links = links
         self._availability = availability
         self._recovery_s = recovery_s
-        self._leader: str | None = None
+        self._leaders: dict[int, str] = {}  # of the partitions that have one
         self._in_flight: dict[str, Choice] = {}  # by the id of its latest attempt
         self._parked: dict[Choice, float] = {}  # those with no scheduler or no workers to go to, and since when
 
@@ -48,22 +50,23 @@ class Dispatcher:
     def running(self) -> int:
         return len(self._in_flight)
 
-    def queued(self) -> dict[str, Placement]:
+    def queued(self, partition: int) -> dict[str, Placement]:
         """The attempts that are in a queue, and have not been placed."""
-        placements = {attempt: choice.placement for attempt, choice in self._in_flight.items()}
+        placements = {choice.request.attempt: choice.placement for choice in self._in_partition(partition)}
         return {attempt: each for attempt, each in placements.items() if each.entry and not each.workers}
 
     def submit(self, choice: Choice) -> None:
-        usable = self._usable_revisions(choice)
-        if not usable or self._leader is None:
+        destination = self._destination(choice)
+        if destination is None:
             self._parked.setdefault(choice, time.monotonic())
             return
+        link, revision = destination
         self._parked.pop(choice, None)
-        if choice.request.revision not in usable:
-            choice.move_to(usable[0])
-        request = choice.next_attempt(self._link.id, self._leader)
+        if revision != choice.request.revision:
+            choice.move_to(revision)
+        request = choice.next_attempt(link, self._leaders[link.partition])
         self._in_flight[request.attempt] = choice
-        enqueue(self._link, request, partial(self._on_enqueued, request))
+        enqueue(link, request, partial(self._on_enqueued, request))
 
     def withdraw(self, choice: Choice) -> None:
         self._parked.pop(choice, None)
@@ -72,18 +75,20 @@ class Dispatcher:
             placement = choice.placement
             placement.entry = None
             for worker in placement.workers:  # directly, as their scheduler may have died unnoticed
-                self._link.send(worker, Cancel(attempt))
-            self._link.send(placement.scheduler, Cancel(attempt, reached_workers=bool(placement.workers)))
+                self._links.send(worker, Cancel(attempt))
+            self._links.send(placement.scheduler, Cancel(attempt, reached_workers=bool(placement.workers)))
 
     def fail(self, attempt: str, error: RequestError) -> None:
         if choice := self._in_flight.get(attempt):
             self.withdraw(choice)
             choice.fail(error)
 
-    def supersede(self, tenant: str, session: str, created: float) -> None:
-        """Has the scheduler cancel whatever this session asked before `created`, at any gateway."""
-        if self._leader:
-            self._link.send(self._leader, Supersede(tenant, session, created))
+    def supersede(self, tenant: str, session: str, origin: Origin) -> None:
+        """Has the scheduler cancel what this session asked earlier, at any gateway, as a submitted choice does."""
+        for link in self._links.connected_from(origin.partition):
+            if leader := self._leaders.get(link.partition):
+                link.send(leader, Supersede(tenant, session, origin.created_in(link)))
+                return
 
     def on_message(self, message: Message) -> None:
         match message:
@@ -105,16 +110,18 @@ class Dispatcher:
                 self.fail(message.attempt, RequestError(message.fault, message.reason, message.retry_after_s))
 
     def on_cluster(self, cluster: Cluster) -> None:
-        self._leader = cluster.leader
-        served = {revision.id for revisions in self._availability.revisions.values() for revision in revisions}
-        for choice in list(self._in_flight.values()):
-            self._check_placement(choice, cluster, served)
+        if cluster.leader:
+            self._leaders[cluster.partition] = cluster.leader
+        else:
+            self._leaders.pop(cluster.partition, None)
+        for choice in self._in_partition(cluster.partition):
+            self._check_placement(choice, cluster)
         for choice in list(self._parked):
             self.submit(choice)
 
-    def on_disconnect(self) -> None:
-        self._leader = None
-        for choice in list(self._in_flight.values()):
+    def on_disconnect(self, partition: int) -> None:
+        self._leaders.pop(partition, None)
+        for choice in self._in_partition(partition):
             self._lose(choice, "redis")
 
     def expire_parked(self) -> None:
@@ -130,11 +137,11 @@ class Dispatcher:
                 reason = self._availability.why_unable(model, choice.request.context)
             choice.fail(RequestError(Fault.UNAVAILABLE, reason, 1))
 
-    def _on_enqueued(self, request: Request, result: bytes | RequestError) -> None:
+    def _on_enqueued(self, request: Request, result: QueueEntry | RequestError) -> None:
         if isinstance(result, RequestError):
             self.fail(request.attempt, result)
         elif choice := self._in_flight.get(request.attempt):
-            choice.placement.entry = QueueEntry(keys.queue(request.model, request.priority), result)
+            choice.placement.entry = result
             choice.placement.entry_seen_at = time.monotonic()
 
     def _on_placed(self, placed: Placed) -> None:
@@ -143,7 +150,7 @@ class Dispatcher:
         if choice is None:
             # It was withdrawn before its workers were known, and the scheduler may die before it tells them.
             for worker in workers:
-                self._link.send(worker, Cancel(placed.attempt))
+                self._links.send(worker, Cancel(placed.attempt))
             return
         choice.placement.workers = workers
         choice.placement.placed_at = time.monotonic()
@@ -164,11 +171,11 @@ class Dispatcher:
             del self._in_flight[output.attempt]  # not withdrawn: a cancellation would stop a warm-up's hand-off
             if placement.scheduler != choice.request.epoch:
                 # Workers report the end only to the scheduler that placed it, so one that adopted it is told here.
-                self._link.send(placement.scheduler, Cancel(output.attempt, reached_workers=True))
+                self._links.send(placement.scheduler, Cancel(output.attempt, reached_workers=True))
         elif choice.finish:
             self.withdraw(choice)
 
-    def _check_placement(self, choice: Choice, cluster: Cluster, served_revisions: set[str]) -> None:
+    def _check_placement(self, choice: Choice, cluster: Cluster) -> None:
         placement = choice.placement
         dead = [worker for worker in placement.workers if worker not in cluster.members]
         # A list of members that is older than the placement may lack a worker that has only just joined.
@@ -177,10 +184,10 @@ class Dispatcher:
         elif cluster.leader and cluster.leader != placement.scheduler:
             if placement.workers:
                 placement.scheduler = cluster.leader
-                self._link.send(cluster.leader, Adopt(choice.request, placement.workers[-1]))
+                self._links.send(cluster.leader, Adopt(for_scheduler(choice.request), placement.workers[-1]))
             else:
                 self._lose(choice, "scheduler")
-        elif not placement.workers and choice.request.revision not in served_revisions:
+        elif not placement.workers and not self._is_served(choice, cluster.partition, choice.request.revision):
             self._lose(choice, "unserved")
 
     def _lose(self, choice: Choice, cause: str, dead_workers: Sequence[str] = ()) -> None:
@@ -196,6 +203,19 @@ class Dispatcher:
             log.error("%s", error, extra=about(attempt))
         choice.fail(error)
 
-    def _usable_revisions(self, choice: Choice) -> list[str]:
+    def _in_partition(self, partition: int) -> list[Choice]:
+        return [choice for choice in self._in_flight.values() if choice.placement.partition == partition]
+
+    def _destination(self, choice: Choice) -> tuple[Link, str] | None:
+        """Its own revision and its editor's partition, as far as those are served."""
+        own = choice.request.revision
         usable = self._availability.able_to_take(choice.model, choice.request.context)
-        return [each for each in usable if each == choice.request.revision or not choice.has_begun]
+        for revision in sorted(usable, key=lambda each: each != own):
+            if revision == own or not choice.has_begun:
+                for link in self._links.connected_from(choice.origin.partition):
+                    if link.partition in self._leaders and self._is_served(choice, link.partition, revision):
+                        return link, revision
+        return None
+
+    def _is_served(self, choice: Choice, partition: int, revision: str) -> bool:
+        return self._availability.is_served_in(partition, choice.model.name, revision)

@@ -14,11 +14,9 @@ def first_attempt(
     match: SuggestionMatch,
     revision: Revision,
     editor: str,
-    created: float,
 ) -> Request:
-    """`Choice.next_attempt` adds the attempt's number, the gateway and the scheduler."""
+    """`Choice.next_attempt` adds the attempt's number, the gateway, the scheduler and the times."""
     assert request.priority is not None
-    allowed_ms = request.time_allowed_ms
     return Request(
         attempt=f"{request.id}.{index}",
         gateway="",
@@ -30,8 +28,7 @@ def first_attempt(
         peer=request.peer,
         cache_salt=request.cache_salt,
         priority=request.priority,
-        created=created,
-        deadline=created + allowed_ms / 1000 if allowed_ms else None,
+        created=0.0,
         session=request.session,
         editor=editor,
         repeat=request.is_repeat,

@@ -1,9 +1,11 @@
 """The gateway as a member of the cluster: it sends heartbeats, and passes each message and change to its handler."""
 
 import asyncio
+import time
 
-from foretype.broker.link import BEAT_S, Link
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster
+from foretype.broker.link import BEAT_S
+from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor, FindRequests, Message, Purged, Report, Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.network import join_address
@@ -14,6 +16,7 @@ from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.dispatch.dispatcher import Dispatcher
 from foretype_gateway.dispatch.open_requests import OpenRequests
 from foretype_gateway.dispatch.purges import PurgeWatcher
+from foretype_gateway.peers import Peers
 from foretype_gateway.prompt.availability import Availability
 from foretype_gateway.prompt.editor_sync import EditorSync
 from foretype_gateway.prompt.editors import Editors
@@ -34,19 +37,21 @@ class ClusterMember:
         self._metrics_address = join_address(settings.host, settings.http_port)
         self._authenticator = authenticator
         self._availability = availability
-        self.link = Link(settings, Role.GATEWAY, self)
-        self.editor_sync = EditorSync(self.link, settings.lease_s, editors, suggestions, usage.forget_editor)
-        self.dispatcher = Dispatcher(self.link, availability, settings.recovery_s)
-        self.acceptance = AcceptanceLedger(self.link)
-        self.open_requests = OpenRequests(self.link, self.dispatcher)
-        self._purges = PurgeWatcher(self.link, self.dispatcher)
+        self.links = links = Links(settings, Role.GATEWAY, self)
+        self._peers = Peers(links.name)
+        self.editor_sync = EditorSync(links, self._peers, settings.lease_s, editors, suggestions, usage.forget_editor)
+        self.dispatcher = Dispatcher(links, availability, settings.recovery_s)
+        self.acceptance = AcceptanceLedger(links, self._peers)
+        self.open_requests = OpenRequests(links, self.dispatcher)
+        self._purges = [PurgeWatcher(link, self.dispatcher) for link in links]
         self._usage = usage
         self.draining = False
         self._has_news = asyncio.Event()
+        self._status_made_at, self._status = time.monotonic(), self._make_status()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.link.run(self._purges.run))
+            tasks.create_task(self.links.run(lambda link: self._purges[link.partition].run()))
             while True:  # on a timer of its own, as there are no heartbeats while Redis is away
                 await asyncio.sleep(BEAT_S)
                 self.dispatcher.expire_parked()
@@ -58,7 +63,14 @@ class ClusterMember:
         await self._has_news.wait()
         self._has_news.clear()
 
-    def status(self) -> MemberStatus:
+    def status(self, partition: int) -> MemberStatus:
+        if (
+            time.monotonic() - self._status_made_at > BEAT_S / 2
+        ):  # its figures are too costly to make for each partition
+            self._status_made_at, self._status = time.monotonic(), self._make_status()
+        return self._status
+
+    def _make_status(self) -> MemberStatus:
         return MemberStatus(
             role=Role.GATEWAY,
             draining=self.draining,
@@ -70,7 +82,7 @@ class ClusterMember:
             models=tuple(self._availability.revisions),
         )
 
-    def on_message(self, message: Message) -> None:
+    def on_message(self, message: Message, partition: int) -> None:
         if isinstance(message, (FindEditor, EditorFound)):
             self.editor_sync.on_message(message)
         elif isinstance(message, Report):
@@ -78,18 +90,18 @@ class ClusterMember:
         elif isinstance(message, FindRequests):
             self.open_requests.on_message(message)
         elif isinstance(message, Purged):
-            self._purges.on_message(message)
+            self._purges[partition].on_message(message)
         else:
             self.dispatcher.on_message(message)
 
     def on_cluster(self, cluster: Cluster) -> None:
-        self._availability.update(cluster)  # first, as the dispatcher reads it
-        self.editor_sync.on_cluster(cluster)
-        self.acceptance.on_cluster(cluster)
+        if self._availability.update(cluster.partition, cluster):  # first, as the dispatcher reads it
+            self._peers.update(cluster)
+            self._has_news.set()
         self.dispatcher.on_cluster(cluster)
-        self._has_news.set()
 
-    def on_disconnect(self) -> None:
-        self._availability.update(None)
-        self.dispatcher.on_disconnect()
+    def on_disconnect(self, partition: int) -> None:
+        self._availability.update(partition, None)
+        self._peers.forget(partition)
+        self.dispatcher.on_disconnect(partition)
         self._has_news.set()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from foretype.broker.link import Link
+from foretype.broker.links import Links
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.messages import FindRequests, RequestsFound
@@ -57,8 +57,8 @@ class OpenRequest:
 
 
 class OpenRequests:
-    def __init__(self, link: Link, dispatcher: Dispatcher) -> None:
-        self._link = link
+    def __init__(self, links: Links, dispatcher: Dispatcher) -> None:
+        self._links = links
         self._dispatcher = dispatcher
         self._requests: dict[str, OpenRequest] = {}
 
@@ -72,14 +72,15 @@ class OpenRequests:
             del self._requests[call.id]
 
     def on_message(self, question: FindRequests) -> None:
-        summaries = (each.summary(self._link.id) for each in self._requests.values())
+        own_id = self._links.id_beside(question.reply_to)
+        summaries = (each.summary(own_id) for each in self._requests.values())
         found = [summary for summary in summaries if _matches(summary, question.selection)]
         if question.cancel:
             found = [summary for summary in found if summary.stage is not Stage.SENDING]
             for summary in found:
                 error = RequestError(Fault.CANCELLED_BY_OPERATOR, "an operator cancelled this request")
                 self._end(self._requests[summary.id], error)
-        self._link.send(question.reply_to, RequestsFound(self._link.id, found))
+        self._links.send(question.reply_to, RequestsFound(own_id, found))
 
     def end_unauthorized(self, authenticator: Authenticator) -> None:
         for listed in self._requests.values():

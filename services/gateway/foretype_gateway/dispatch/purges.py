@@ -20,6 +20,8 @@ _CHECKED_AT_ONCE = 128
 
 
 class PurgeWatcher:
+    """Of one partition."""
+
     def __init__(self, link: Link, dispatcher: Dispatcher) -> None:
         self._link = link
         self._dispatcher = dispatcher
@@ -30,7 +32,7 @@ class PurgeWatcher:
             with suppress(TimeoutError):
                 async with asyncio.timeout(BEAT_S):
                     await self._found_one.wait()
-            queued = sorted(self._dispatcher.queued().items(), key=lambda item: item[1].entry_seen_at)
+            queued = sorted(self._queued().items(), key=lambda item: item[1].entry_seen_at)
             if not self._found_one.is_set():  # or else more have probably gone, and all are checked
                 recently = time.monotonic() - BEAT_S
                 queued = [item for item in queued[:_CHECKED_AT_ONCE] if item[1].entry_seen_at < recently]
@@ -39,12 +41,15 @@ class PurgeWatcher:
                 await self._check(dict(queued[first : first + _CHECKED_AT_ONCE]))
 
     def on_message(self, purged: Purged) -> None:
-        for attempt in self._dispatcher.queued().keys() & set(purged.attempts):
+        for attempt in self._queued().keys() & set(purged.attempts):
             error = RequestError(
                 Fault.CANCELLED_BY_OPERATOR, "an operator removed this request from its queue in Redis"
             )
             self._dispatcher.fail(attempt, error)
             self._found_one.set()
+
+    def _queued(self) -> dict[str, Placement]:
+        return self._dispatcher.queued(self._link.partition)
 
     async def _check(self, placements: dict[str, Placement]) -> None:
         """They all wait for one scheduler, as a change of leader makes the dispatcher submit them again."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from foretype.broker import diagnosis
-from foretype.broker.connection import describe_address
-from foretype.broker.membership import Cluster
+from foretype.broker.cluster import Cluster, merge
+from foretype.broker.errors import describe_address
 from foretype.protocol.messages import Role
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.prompt.catalog import Catalog
@@ -30,26 +30,48 @@ class Availability:
     def __init__(self, catalog: Catalog, settings: GatewaySettings, redis_problem: Callable[[], str]) -> None:
         self._catalog = catalog
         self._recovery_s = settings.recovery_s
-        self._cluster: Cluster | None = None
+        self._partitions = settings.partitions
+        self._views: dict[int, Cluster] = {}  # of the partitions that this gateway has joined
+        self._served: dict[int, set[tuple[str, str]]] = {}  # the models and revisions in each of those
+        self._cluster: Cluster | None = None  # all of them together
+        self._draining: set[str] = set()  # the models that have a draining worker
         self._redis_problem = redis_problem
         self._redis_address = describe_address(settings)
-        self._warnings: dict[str | None, list[str]] = {}  # found since the last heartbeat
+        self._warnings: dict[str | None, list[str]] = {}  # found since the last change
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
         # A proxy sends requests as soon as the ports are open, before the first heartbeat has listed any worker.
         first_wait_s = min(settings.lease_s, settings.recovery_s)
         self._expected_until = dict.fromkeys(catalog.models, time.monotonic() + first_wait_s)
 
-    def update(self, cluster: Cluster | None) -> None:
-        """`cluster` is None while Redis is out of reach."""
-        self._cluster = cluster
+    def update(self, partition: int, view: Cluster | None) -> bool:
+        """`view` is None while the partition is out of reach. Returns whether anything has changed."""
+        earlier = self._views.pop(partition, None)
+        if view:
+            self._views[partition] = view
+        has_changed = view is None or earlier is None or view.differs_from(earlier)
+        if has_changed:
+            served = view or Cluster()
+            self._served[partition] = {(name, each) for name in self._catalog.models for each in served.revisions(name)}
+            self._recount()
+        for name, revisions in self.revisions.items():
+            # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
+            if revisions or name in self._draining:
+                self._expected_until[name] = time.monotonic() + self._recovery_s
+        return has_changed
+
+    def _recount(self) -> None:
+        views = [self._views[partition] for partition in sorted(self._views)]
+        cluster = self._cluster = merge(views, self._partitions) if views else None
         self._warnings.clear()
+        statuses = cluster.members.values() if cluster else ()
+        self._draining = {status.model for status in statuses if status.draining}
         if cluster:
-            self._catalog.served_by_workers = {status.model for status in cluster.members.values()}
+            self._catalog.served_by_workers = {status.model for status in statuses}
         for name, models in self._catalog.models.items():
             self.revisions[name] = _served_revisions(cluster, name, models) if cluster else []
-            # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
-            if self.revisions[name] or self.is_draining(name):
-                self._expected_until[name] = time.monotonic() + self._recovery_s
+
+    def is_served_in(self, partition: int, name: str, revision: str) -> bool:
+        return (name, revision) in self._served.get(partition, ())
 
     def choose(self, name: str, editor: str, previous: str) -> Revision:
         """An editor keeps its `previous` revision, which has its KV. Others are spread by the number of workers."""
@@ -72,10 +94,6 @@ class Availability:
     def is_awaited(self, name: str) -> bool:
         """Whether nothing serves it now, but something may well do so in a moment."""
         return not self.revisions[name] and time.monotonic() < self._expected_until[name]
-
-    def is_draining(self, name: str) -> bool:
-        statuses = self._cluster.members.values() if self._cluster else ()
-        return any(status.draining and status.model == name for status in statuses)
 
     def able_to_take(self, model: ServedModel, context: int) -> list[str]:
         """The revisions that can run a request that was tokenized for `model` and needs `context` tokens."""

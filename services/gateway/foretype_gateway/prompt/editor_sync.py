@@ -8,15 +8,18 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
-from foretype.broker.connection import BrokerError
-from foretype.broker.directory import EditorDirectory
+from foretype.broker import directory
+from foretype.broker.errors import BrokerError, Lapsed
 from foretype.broker.link import Link
-from foretype.broker.membership import Cluster
-from foretype.protocol.messages import EditorFound, FindEditor, Role
+from foretype.broker.links import Links
+from foretype.protocol.messages import EditorFound, FindEditor
+from foretype.protocol.names import partition_for
+from foretype_gateway.peers import Peers
 from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
 from foretype_gateway.prompt.suggestions import Suggestion, Suggestions
 
@@ -33,49 +36,60 @@ class Memories(Struct):
     suggestions: list[Suggestion] = field(default_factory=list)
 
 
+class Elsewhere(NamedTuple):
+    """What other gateways have of a window."""
+
+    states: list[EditorState]
+    is_repeat: bool  # one of them has just been sent the same
+    claim_in: Link | None  # unless the directory leads to this gateway already
+
+
 class EditorSync:
+    """An editor is not known until it has been looked up, so its owner decides which partition's directory has it."""
+
     def __init__(
-        self, link: Link, lease_s: float, editors: Editors, suggestions: Suggestions, on_moved: Callable[[str], None]
+        self,
+        links: Links,
+        peers: Peers,
+        lease_s: float,
+        editors: Editors,
+        suggestions: Suggestions,
+        on_moved: Callable[[str], None],
     ) -> None:
         """`on_moved` gets the name of each editor that another gateway takes over."""
         self._on_moved = on_moved
-        self._link = link
+        self._links = links
+        self._peers = peers
         self._editors = editors
         self._suggestions = suggestions
         self._timeout_s = _TIMEOUT_SHARE * lease_s
-        self._directory = EditorDirectory(link)
-        self._other_gateways: set[str] = set()
         self._questions: dict[str, asyncio.Future[bytes]] = {}
 
-    async def fetch(self, signature: WindowSignature) -> tuple[list[EditorState], bool]:
-        """The editor's states at another gateway, and whether another gateway has just been sent the same window."""
-        states: list[EditorState] = []
-        is_repeat = False
-        if not (self._other_gateways and self._link.connected):
-            return states, is_repeat
-        with suppress(*BrokerError, msgspec.MsgspecError):
+    async def fetch(self, signature: WindowSignature) -> Elsewhere:
+        link = next(self._links.connected_from(partition_for(signature.owner, len(self._links))), None)
+        if link is None or not self._peers.are_in(link.partition):
+            return Elsewhere([], False, None)
+        found = Elsewhere([], False, link)
+        with suppress(*BrokerError, Lapsed, msgspec.MsgspecError):
             async with asyncio.timeout(self._timeout_s):
-                holders, is_repeat = await self._directory.look_up(signature.fingerprints, signature.digest)
-                alive = [each for each in holders if each in self._other_gateways or each == self._link.id]
-                if alive and alive[0] in self._other_gateways:
-                    states = await self._ask(alive[0], signature.fingerprints)
-        return states, is_repeat
+                holders = await directory.look_up(link, signature.fingerprints, signature.digest)
+                found = Elsewhere([], holders.was_sent_elsewhere, None if holders.is_all_ours else link)
+                alive = [each for each in holders.gateways if self._peers.has(each, link.partition) or each == link.id]
+                if alive and alive[0] != link.id:
+                    found.states.extend(await self._ask(link, alive[0], signature.fingerprints))
+        return found
 
-    def claim(self, signature: WindowSignature) -> None:
+    def claim(self, signature: WindowSignature, found: Elsewhere) -> None:
         """Call it after `Editors.visit`, so that a gateway which then asks for the editor is answered at once."""
-        if self._other_gateways:
-            self._directory.claim(signature.fingerprints)
-
-    def on_cluster(self, cluster: Cluster) -> None:
-        gateways = {name for name, status in cluster.members.items() if status.role is Role.GATEWAY}
-        self._other_gateways = gateways - {self._link.id}
+        if found.claim_in:
+            directory.claim(found.claim_in, signature.fingerprints)
 
     def on_message(self, message: FindEditor | EditorFound) -> None:
         if isinstance(message, FindEditor):
             states = self._editors.candidates(message.fingerprints)[:_STATES_SENT]
             suggestions = self._suggestions.export(key for state in states for key in state.suggestions)
             memories = msgspec.msgpack.encode(Memories(states, suggestions))
-            self._link.send(message.gateway, EditorFound(message.question, memories))
+            self._links.send(message.gateway, EditorFound(message.question, memories))
             for state in states:
                 self._on_moved(state.name)
             return
@@ -83,12 +97,12 @@ class EditorSync:
         if answer and not answer.done():
             answer.set_result(message.memories)
 
-    async def _ask(self, gateway: str, fingerprints: list[bytes]) -> list[EditorState]:
+    async def _ask(self, link: Link, gateway: str, fingerprints: list[bytes]) -> list[EditorState]:
         question = secrets.token_hex(8)
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._questions[question] = answer
         try:
-            self._link.send(gateway, FindEditor(question, self._link.id, fingerprints))
+            link.send(gateway, FindEditor(question, link.id, fingerprints))
             memories = msgspec.msgpack.decode(await answer, type=Memories)
         finally:
             self._questions.pop(question, None)

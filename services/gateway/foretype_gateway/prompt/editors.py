@@ -52,6 +52,7 @@ class WindowSignature:
         """`owner` and `session` salt every hash, so requests that differ in them never match the same editor."""
         self.window = _window_of(given)
         self._salt = blake2b(repr((*owner, session)).encode(), digest_size=16).digest()
+        self.owner = self._digest(b"owner")
         self.session_name = self._digest(b"").hex() if session else ""
         self.digest = self._digest(msgpack.encode(given))
         self.fingerprints = [self._digest(b"phrase " + phrase) for phrase in sample_phrases(self.window.prefix)]

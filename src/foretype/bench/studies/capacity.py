@@ -1,55 +1,94 @@
-"""What one real gateway, scheduler and Redis can each carry, with simulated workers behind them.
+"""What real gateways, schedulers and Redis can each carry, with simulated workers behind them.
 
-Each is one thread, so its limit is one core: the figure is requests for each second of its own processor time.
-That holds on a machine where they have to share cores with the load generator, too.
+Each is one thread, so its limit is one core, and the figures are of its own processor time. That holds on a machine
+where they have to share cores with the load generator, too.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import random
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 import psutil
 import uvloop
 
+from foretype.bench.editing import Editing
+from foretype.bench.plugins import PLUGINS
 from foretype.bench.results import Results
 from foretype.bench.runner import console, run_plan
-from foretype.bench.studies.simulated import SLOTS, STEPS, TOKENS_A_STEP, SimulatedGateway, SimulatedWorker
+from foretype.bench.studies.simulated_gateway import SimulatedGateway
+from foretype.bench.studies.simulated_workers import SLOTS, STEPS, TOKENS_A_STEP, SimulatedWorker
 from foretype.bench.targets import Target
-from foretype.bench.workloads import Ask, Plan, Workloads
+from foretype.bench.workloads import Plan, Workloads
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
 from foretype.stack.private import key_of, private_stack
+from foretype.stack.redis_cluster import start_redis_cluster
 from foretype.stack.stack import Stack
-from foretype.startup.service import until
+from foretype.startup.service import freeze_heap, until
 from foretype.text.vocabulary import Vocabulary
 
-_SCHEDULER_RATE = 500  # requests a second that the simulated workers finish, however many they are
-_SCALES = ((4, 100), (64, 100), (4, 10_000), (64, 10_000))  # workers, queued
+PROMPT_TOKENS = 3500
+_STEP_S = 0.01
+_GATEWAYS, _EDITORS_EACH = 4, 100
+_LONG_BACKLOG = 10_000
+_BACKLOG_WORKERS = 64
 _PATIENCE_S = 120
 
 
-def measure(model: str, workloads: Callable[[str], Workloads], seconds: float) -> Results:
-    typing = workloads("capacity").typing(64, max(round(6 * seconds), 1), 512, 0)
-    # Without stops or type-through, so that every request goes all the way and has the same answer.
-    plan = Plan([[Ask(ask.prompt, STEPS * TOKENS_A_STEP) for ask in asks] for asks in typing.clients])
+def measure(
+    model: str, workloads: Callable[[str], Workloads], seconds: float, rate: float, workers: int, partitions: list[int]
+) -> Results:
     figures: dict[str, object] = {}
+    plan = _edits(workloads("capacity"), seconds)
     for protocol in ("grpc", "http"):
         with private_stack(model=model, type_through_mb=0, lease_s=10) as stack:
             stack.spawn("gateway")
             stack.spawn("scheduler")
             stack.wait_until_joined()
             figures[f"requests_per_core_second_over_{protocol}"] = uvloop.run(_whole_path(stack, protocol, plan))
+    figures["busiest_microseconds_a_request"] = {
+        f"{count} partitions": measure_partitions(model, count, rate, workers, seconds) for count in partitions
+    }
     costs = {}
-    for workers, queued in _SCALES:
-        console.print(f"The scheduler, with {workers} simulated workers and {queued} queued ...")
+    for queued in (100, _LONG_BACKLOG):
+        console.print(f"The scheduler, with {queued} queued ...")
         with private_stack(model=model, max_queue=2 * queued + 1000, max_queue_wait_s=3600, lease_s=10) as stack:
             stack.spawn("scheduler")
             stack.wait_until_joined()
-            costs[f"{workers} workers, {queued} queued"] = uvloop.run(_scheduler_cost(stack, workers, queued, seconds))
+            costs[f"{queued} queued"] = uvloop.run(_cost_with_backlog(stack, queued, rate, seconds))
     figures["scheduler_microseconds_a_request"] = costs
-    return Results(workload="Capacity, with SIMULATED workers", options={"seconds": seconds}, figures=figures)
+    options = {"seconds": seconds, "rate": rate, "workers": workers}
+    return Results(workload="Capacity, with SIMULATED workers", options=options, figures=figures)
+
+
+def measure_partitions(model: str, partitions: int, rate: float, workers: int, seconds: float) -> dict[str, int]:
+    """The busiest scheduler's and Redis's time for each request of the whole load. Each partition has its own."""
+    console.print(f"{partitions} partitions, with {workers} simulated workers and {rate:g} requests a second ...")
+    with private_stack(model=model, partitions=partitions) as stack:
+        if partitions > 1:
+            stack.group.children.pop().kill()  # the single Redis
+            password = secrets.token_hex(24)
+            nodes = uvloop.run(start_redis_cluster(stack.group, password, primaries=partitions))
+            stack.settings.redis_url = f"redis://:{password}@127.0.0.1:{nodes[0].port}"
+        for _ in range(partitions):
+            stack.spawn("scheduler")
+        stack.wait_until_joined()
+        return uvloop.run(_cost_at_rate(stack, rate, workers, seconds))
+
+
+def _edits(workloads: Workloads, seconds: float) -> Plan:
+    """As llama.vim sends them. With no stop, every request goes all the way and has the same answer."""
+    plan = Editing(workloads, PLUGINS["llama.vim"], None, "capacity").waiting(16, max(round(8 * seconds), 1))
+    clients = [
+        [replace(ask, max_tokens=STEPS * TOKENS_A_STEP, rest_of_line=None) for ask in each] for each in plan.clients
+    ]
+    return Plan(clients)
 
 
 async def _whole_path(stack: Stack, protocol: str, plan: Plan) -> dict[str, int]:
@@ -62,61 +101,99 @@ async def _whole_path(stack: Stack, protocol: str, plan: Plan) -> dict[str, int]
             raise StartupError(f"{len(failed)} requests failed, so there is no figure: {failed[0]}")
         return len(outcomes)
 
-    async with _workers(stack, 8, step_s=0.01):
+    async with _workers(stack, 8, _STEP_S):
         return {name: round(1 / seconds) for name, seconds in (await _seconds_a_request(stack, run)).items()}
 
 
-async def _scheduler_cost(stack: Stack, workers: int, queued: int, seconds: float) -> int:
-    slots = (workers - workers // 4) * SLOTS
-    gateway = SimulatedGateway(stack.settings, parse_model(stack.settings.model).name)
+async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float) -> dict[str, int]:
+    gateways = [_gateway(stack, _EDITORS_EACH, PROMPT_TOKENS, seed) for seed in range(_GATEWAYS)]
 
-    async def run() -> int:
-        before = gateway.answered
-        await asyncio.sleep(seconds)
-        with suppress(TimeoutError):  # on a busy machine, a short run may end before its first answer
-            await asyncio.wait_for(until(lambda: gateway.answered > before), _PATIENCE_S)
-        if gateway.refused or gateway.answered == before:
-            raise StartupError("the simulated cluster fell behind on this machine, so there is no figure")
-        return gateway.answered - before
+    async def keep_typing() -> None:
+        """At random times, whether or not earlier requests have been answered."""
+        clock, chance = asyncio.get_running_loop().time, random.Random(0)
+        due = clock()
+        while True:
+            due += chance.expovariate(rate)
+            if due > clock():
+                await asyncio.sleep(due - clock())
+            chance.choice(gateways).type_key()
 
-    async with _workers(stack, workers, step_s=slots / STEPS / _SCHEDULER_RATE):
-        membership = asyncio.create_task(gateway.link.run())
-        await until(lambda: gateway.leader)
+    async with _workers(stack, workers, _STEP_S), _running(gateway.links.run() for gateway in gateways):
+        await until(lambda: all(gateway.is_ready for gateway in gateways))
+        freeze_heap()
+        async with _running([keep_typing()]):
+            await asyncio.sleep(min(seconds, 4))  # until the editors have opened their files
+            costs = await _seconds_a_request(stack, lambda: _count_answers(gateways, seconds))
+    return {name: round(1e6 * cost) for name, cost in costs.items()}
+
+
+async def _cost_with_backlog(stack: Stack, queued: int, rate: float, seconds: float) -> int:
+    """The prompts are short, so that the whole backlog fits into the private Redis."""
+    slots = (_BACKLOG_WORKERS - _BACKLOG_WORKERS // 4) * SLOTS
+    gateway = _gateway(stack, _GATEWAYS * _EDITORS_EACH, 512, 0)
+    gateway.on_answer = gateway.submit
+    async with _workers(stack, _BACKLOG_WORKERS, step_s=slots / STEPS / rate), _running([gateway.links.run()]):
+        await until(lambda: gateway.is_ready)
         for count in range(queued + slots):
             gateway.submit()
             if count % 100 == 0:
                 await asyncio.sleep(0.01)
         await asyncio.sleep(min(seconds, 3))  # until the scheduler has read them all, and the caches have filled
-        cost = await _seconds_a_request(stack, run)
-        membership.cancel()
-        await asyncio.wait([membership])
+        cost = await _seconds_a_request(stack, lambda: _count_answers([gateway], seconds))
     return round(1e6 * cost["scheduler"])
 
 
+def _gateway(stack: Stack, editors: int, prompt_tokens: int, seed: int) -> SimulatedGateway:
+    return SimulatedGateway(stack.settings, parse_model(stack.settings.model).name, editors, prompt_tokens, seed)
+
+
+async def _count_answers(gateways: list[SimulatedGateway], seconds: float) -> int:
+    def answered() -> int:
+        return sum(gateway.answered for gateway in gateways)
+
+    before = answered()
+    await asyncio.sleep(seconds)
+    with suppress(TimeoutError):  # on a busy machine, a short run may end before its first answer
+        await asyncio.wait_for(until(lambda: answered() > before), _PATIENCE_S)
+    if any(gateway.refused for gateway in gateways) or answered() == before:
+        raise StartupError("the simulated cluster fell behind on this machine, so there is no figure; lower --rate")
+    return answered() - before
+
+
 async def _seconds_a_request(stack: Stack, run: Callable[[], Awaitable[int]]) -> dict[str, float]:
-    processes = {child.name: psutil.Process(child.process.pid) for child in stack.group.children}
-    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    """For each kind of process, that of the busiest."""
+    processes = [(child.name, psutil.Process(child.process.pid)) for child in stack.group.children]
+    before = [sum(process.cpu_times()[:2]) for _, process in processes]
     requests = await run()
-    return {name: max(sum(each.cpu_times()[:2]) - before[name], 0.01) / requests for name, each in processes.items()}
+    busiest: dict[str, float] = {}
+    for (name, process), earlier in zip(processes, before, strict=True):
+        busiest[name] = max(busiest.get(name, 0.01), sum(process.cpu_times()[:2]) - earlier)
+    return {name: seconds / requests for name, seconds in busiest.items()}
 
 
 @asynccontextmanager
 async def _workers(stack: Stack, count: int, step_s: float) -> AsyncIterator[None]:
     """A quarter of them prefill."""
-    spec = parse_model(stack.settings.model)
+    settings = stack.settings
+    spec = parse_model(settings.model)
     checkpoint = Checkpoint(spec.source, spec.revision)
     word = next(
         token for token, piece in enumerate(Vocabulary(checkpoint).pieces) if piece[1:].isalpha() and piece.isascii()
     )
     roles = [Role.PREFILL] * (count // 4) + [Role.DECODE] * (count - count // 4)
-    workers = [
-        SimulatedWorker(stack.settings, role, spec.name, checkpoint.tokenizer_fingerprint, word, step_s)
-        for role in roles
-    ]
-    tasks = [asyncio.create_task(worker.link.run(worker.keep_stepping)) for worker in workers]
+    tokenizer = checkpoint.tokenizer_fingerprint
+    workers = [SimulatedWorker(settings, role, spec.name, tokenizer, word, step_s) for role in roles]
+    async with _running(worker.serve() for worker in workers):
+        await until(lambda: all(worker.links.connected for worker in workers))
+        # The first to come serve more partitions than they will, and take two leases to leave those.
+        await asyncio.sleep(0.6 + (2.5 * settings.lease_s if settings.partitions > 1 else 0))
+        yield
+
+
+@asynccontextmanager
+async def _running(coroutines: Iterable[Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    tasks = list(map(asyncio.create_task, coroutines))
     try:
-        await until(lambda: all(worker.link.connected for worker in workers))
-        await asyncio.sleep(0.6)
         yield
     finally:
         for task in tasks:

@@ -50,7 +50,8 @@ class _Reading(NamedTuple):
 class _EncodingSender:
     """Messages are encoded, as for Redis, and then dropped."""
 
-    id = "worker"
+    def id_beside(self, member: str) -> str:
+        return "worker"
 
     def now(self) -> float:
         return time.monotonic()

@@ -1,0 +1,114 @@
+"""A gateway with made-up editors, which asks of Redis and the schedulers what a real one does."""
+
+import asyncio
+import itertools
+import random
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from foretype.bench.studies.simulated_workers import REVISION, STEPS, TOKENS_A_STEP
+from foretype.broker import directory
+from foretype.broker.cluster import Cluster
+from foretype.broker.errors import BrokerError
+from foretype.broker.links import Links
+from foretype.broker.queues import QueueEntry, enqueue
+from foretype.protocol.errors import RequestError
+from foretype.protocol.messages import Message, Priority, Refused, Request, Role, SamplingParams, StopConditions, Tokens
+from foretype.protocol.names import partition_for
+from foretype.protocol.status import MemberStatus
+from foretype.startup.settings import ServiceSettings
+
+_TENANTS = 20
+_JUMP_SHARE = 0.05  # of the keystrokes, as in the recorded edits
+_VOCABULARY = 49_152
+_FINGERPRINTS = 8  # of a window
+
+
+@dataclass
+class _Editor:
+    name: str
+    tenant: str
+    prompt: list[int]
+    fingerprints: list[bytes]
+
+
+class SimulatedGateway:
+    """Its editors type at the end of long prompts, and now and then jump to a place that nobody has cached."""
+
+    def __init__(self, settings: ServiceSettings, model: str, editors: int, prompt_tokens: int, seed: int) -> None:
+        self.links = Links(settings, Role.GATEWAY, self)
+        self._leaders: dict[int, str | None] = {}
+        self.answered = self.refused = 0
+        self.on_answer: Callable[[], None] = lambda: None
+        self._model = model
+        self._prompt_tokens = prompt_tokens
+        self._random = random.Random(seed)
+        self._text = self._random.choices(range(_VOCABULARY), k=64 * prompt_tokens)
+        self._serials = (f"{seed}-{serial}" for serial in itertools.count())
+        self._editors = [_Editor(f"{seed}-{each}", str(each % _TENANTS), [], []) for each in range(editors)]
+        self._lookups: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_ready(self) -> bool:
+        return all(self._leaders.get(link.partition) for link in self.links)
+
+    def type_key(self) -> None:
+        """As one of several gateways does, it first looks whether another knows the editor."""
+        lookup = asyncio.create_task(self._look_up_and_submit(self._next_editor()))
+        self._lookups.add(lookup)
+        lookup.add_done_callback(self._lookups.discard)
+
+    def submit(self, editor: _Editor | None = None) -> None:
+        editor = editor or self._next_editor()
+        link = self.links[partition_for(editor.name.encode(), len(self.links))]
+        request = Request(
+            attempt=f"{next(self._serials)}.0.1",
+            gateway=link.id,
+            epoch=self._leaders[link.partition] or "",
+            model=self._model,
+            revision=REVISION,
+            tenant=editor.tenant,
+            priority=Priority.INTERACTIVE,
+            created=link.now(),
+            editor=editor.name,
+            prompt=editor.prompt,
+            sampling=SamplingParams(),
+            stopping=StopConditions(STEPS * TOKENS_A_STEP, 1024),
+        )
+        enqueue(link, request, self._on_submitted)
+
+    def _next_editor(self) -> _Editor:
+        editor = self._random.choice(self._editors)
+        if not editor.prompt or self._random.random() < _JUMP_SHARE:
+            start = self._random.randrange(len(self._text) - self._prompt_tokens)
+            editor.prompt = self._text[start : start + self._prompt_tokens]
+            editor.fingerprints = [self._random.randbytes(12) for _ in range(_FINGERPRINTS)]
+        editor.prompt.append(self._random.randrange(_VOCABULARY))
+        return editor
+
+    async def _look_up_and_submit(self, editor: _Editor) -> None:
+        link = self.links[partition_for(f"key of {editor.name}".encode(), len(self.links))]
+        with suppress(*BrokerError):
+            if not (await directory.look_up(link, editor.fingerprints, secrets.token_bytes(12))).is_all_ours:
+                directory.claim(link, editor.fingerprints)
+        self.submit(editor)
+
+    def _on_submitted(self, result: QueueEntry | RequestError) -> None:
+        self.refused += isinstance(result, RequestError)
+
+    def on_message(self, message: Message, partition: int) -> None:
+        self.refused += isinstance(message, Refused)
+        for _ in range(sum(output.done for output in message.outputs) if isinstance(message, Tokens) else 0):
+            self.answered += 1
+            self.on_answer()
+
+    def status(self, partition: int) -> MemberStatus:
+        return MemberStatus(role=Role.GATEWAY, host="simulated")
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        self._leaders[cluster.partition] = cluster.leader
+
+    def on_disconnect(self, partition: int) -> None:
+        self.refused += 1

@@ -1,0 +1,59 @@
+"""What operators and clients are told of trouble with Redis. None of it shows a password."""
+
+import re
+from urllib.parse import parse_qsl, urlsplit
+
+from redis.exceptions import AuthenticationError, NoPermissionError, OutOfMemoryError, RedisError, ResponseError
+
+from foretype.protocol.errors import Fault, RequestError
+from foretype.startup.settings import ServiceSettings
+
+BrokerError = (RedisError, OSError)
+
+
+class Lapsed(Exception):
+    """This process is not a member any more: it was too slow, or Redis lost some of its data."""
+
+
+class SteppingDown(Lapsed):
+    """A leader joins again to give up its lead, which is no fault."""
+
+
+class OtherVersion(Lapsed):
+    """It stays out of a cluster that another version of Foretype runs."""
+
+
+def _without_password(url: str) -> str:
+    return re.sub(r"(?<=//).*@|\?.*", "", url)
+
+
+def describe_address(settings: ServiceSettings) -> str:
+    """Such as "redis://127.0.0.1:6379, db 0"."""
+    address = _without_password(settings.redis_url)
+    if "+sentinel://" in address:
+        return f"{address}, db 0"
+    if not address.startswith("unix://"):
+        address = "/".join(address.split("/")[:3])
+    parts = urlsplit(settings.redis_url)
+    in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
+    return f"{address}, db {dict(parse_qsl(parts.query)).get('db') or in_path or 0}"
+
+
+def explain(settings: ServiceSettings, error: BaseException) -> str:
+    address = _without_password(settings.redis_url)
+    if isinstance(error, AuthenticationError):
+        return f"Redis at {address} refused the password; set --redis-password"
+    if isinstance(error, NoPermissionError):
+        return f"Redis at {address} denies this user a command ({error}); docs/queues.md gives the ACL"
+    if isinstance(error, ResponseError):
+        return f"Redis at {address} answers with an error: {error}"
+    return f"cannot use Redis at {address} ({str(error) or 'it does not answer'}); start it, or set --redis-url"
+
+
+def as_refusal(error: BaseException) -> RequestError:
+    """What a client is told when Redis would not take its request."""
+    if isinstance(error, OutOfMemoryError):
+        return RequestError(Fault.OVERLOADED, "Redis has reached its maxmemory, and takes no new requests", 1)
+    if isinstance(error, ResponseError):
+        return RequestError(Fault.UNAVAILABLE, f"Redis answers with an error: {error}", 1)
+    return RequestError(Fault.UNAVAILABLE, "Redis is unreachable", 1)
