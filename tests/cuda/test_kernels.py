@@ -69,8 +69,8 @@ def test_ragged_batches_partial_pages_and_a_shared_prefix(family, dtype, tmp_pat
         [Span([6], 71, [9, 2, 17], 1)],  # so few programs that the context is split
         [Span([7], 2, [0], 0)],
     ]
-    for backend in (reference, cuda):
-        backend.copy_block(9, 20)
+    reference.memory.copy(9, 20)
+    cuda.copy_block(9, 20)
     for spans in steps[:2]:
         assert_close(cuda.forward(spans), reference.forward(spans), dtype)
     assert len(cuda.forward(steps[2])) == len(reference.forward(steps[2])) == 0

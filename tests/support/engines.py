@@ -19,6 +19,7 @@ from foretype.model.shards import Shard, stage_config
 from foretype.protocol.messages import Priority, Request, SamplingParams, StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
+from foretype.runner.host_tier import add_host_tier
 from foretype.runner.timing import measure_step_timer
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt, usual_stem
@@ -83,17 +84,22 @@ def make_engine(
     overlap=False,
     context=512,
     precision="fast",
+    host_blocks=0,
+    fp8_kv=False,
     **features,
 ):
     """With its `runner`. `overlap` makes the CPU kernels take steps as a GPU does."""
     capacity = Capacity(context, step_tokens, max_running, blocks)
-    backend = make_backend(kind, model, capacity, threads=1, device=device, precision=precision)
+    backend = make_backend(kind, model, capacity, threads=1, device=device, precision=precision, fp8_kv=fp8_kv)
     if kind == "cuda":
         runner, timer = backend.runner, StepTimer(1.0, 1e-3)
     else:
         runner = (OverlappingRunner if overlap else HostRunner)(backend, capacity)
         timer = measure_step_timer(runner)
-    engine = Engine(Vocabulary(Checkpoint(str(model))), capacity, Features(**features), timer, runner.padded_sizes)
+    if host_blocks:
+        add_host_tier(runner, host_blocks)
+    vocabulary = Vocabulary(Checkpoint(str(model)))
+    engine = Engine(vocabulary, runner.capacity, Features(**features), timer, runner.padded_sizes)
     engine.runner = runner
     return engine
 

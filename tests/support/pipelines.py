@@ -10,6 +10,7 @@ from foretype.kernels.backend import Capacity
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
+from foretype.runner.host_tier import add_host_tier
 from foretype.runner.parallel import PipelineRunner, follow
 from foretype.runner.team import Team
 from foretype.text.vocabulary import Vocabulary
@@ -34,7 +35,7 @@ class Threads:
         raise AssertionError(reason)
 
 
-def make_pipeline(model, stages, blocks=64, step_tokens=48, max_running=16, kind="cpu", **features):
+def make_pipeline(model, stages, blocks=64, step_tokens=48, max_running=16, kind="cpu", host_blocks=0, **features):
     """An engine like that of `make_engine`. Its `backends` are in the order of their layers."""
     capacity = Capacity(512, step_tokens, max_running, blocks)
 
@@ -44,7 +45,9 @@ def make_pipeline(model, stages, blocks=64, step_tokens=48, max_running=16, kind
     teams = [Team(number, 1, stages, post=partial(pass_on, number)) for number in range(stages)]
     backends = [make_backend(kind, model, capacity, threads=1, stage=stage, stages=stages) for stage in range(stages)]
     own, *others = (HostRunner(backends[team.shard.stage], capacity, team, team.is_last_stage) for team in teams)
+    for runner in (own, *others) if host_blocks else ():
+        add_host_tier(runner, host_blocks)
     timer = StepTimer(step_s=1.0, token_s=0.1)
-    engine = Engine(Vocabulary(Checkpoint(str(model))), capacity, Features(**features), timer, stages=stages)
+    engine = Engine(Vocabulary(Checkpoint(str(model))), own.capacity, Features(**features), timer, stages=stages)
     engine.runner, engine.backends = PipelineRunner(own, Threads(others), stages), backends
     return engine

@@ -35,7 +35,7 @@ class Engine:
         self.step_timer = step_timer
         self.counters: Counter[str] = Counter()
         self._block_copies: list[tuple[int, int]] = []  # for the next plan
-        self.pool = BlockPool(capacity.blocks, lambda source, target: self._block_copies.append((source, target)))
+        self.pool = BlockPool(capacity.blocks, self._queue_copy, capacity.host_blocks)
         self.batcher = Batcher(self.pool, capacity, features, self.counters, stages)
         proposer = DraftProposer(vocabulary) if features.speculate else None
         budget = DraftBudget(step_timer, capacity.step_tokens, sorted(padded_sizes))
@@ -52,9 +52,10 @@ class Engine:
         if not (batch or self._block_copies):
             return None
         priority = min([sequence.priority for sequence in batch], default=Priority.BATCH)
-        plan = StepPlan(block_copies=self._block_copies, urgency=urgency_of(priority))
-        self._block_copies = []
+        plan = StepPlan(urgency=urgency_of(priority))
         parts = self._planner.fill(plan, batch)
+        # Only now, as making room for a draft can evict a block, which must be saved before this step writes to it.
+        plan.block_copies, self._block_copies = self._block_copies, []
         self._steps_planned += 1
         tokens = sum([part.count + len(part.draft) for part in parts])
         self.in_flight.append(Step(self._steps_planned, plan, parts, tokens, priority))
@@ -90,3 +91,10 @@ class Engine:
     def is_over(self, step_number: int) -> bool:
         oldest = self.in_flight[0].number if self.in_flight else self._steps_planned + 1
         return step_number < oldest
+
+    def _queue_copy(self, source: int, target: int) -> None:
+        self._block_copies.append((source, target))
+        if target >= self.pool.size:
+            self.counters["blocks_saved"] += 1
+        elif source >= self.pool.size:
+            self.counters["blocks_restored"] += 1

@@ -26,6 +26,7 @@ class Capacity:
     sequences: int
     blocks: int
     shareable: bool = False  # whether peers will map the cache
+    host_blocks: int = 0  # of the second tier, which keeps what the cache evicts
 
 
 class Backend(Protocol):
@@ -48,8 +49,6 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Returns once all writes to the cache are in place."""
-
-    def copy_block(self, source: int, target: int) -> None: ...
 
     def interrupt(self) -> None:
         """From another thread: give up the running step, if that is possible."""

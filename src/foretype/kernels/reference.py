@@ -36,9 +36,6 @@ class ReferenceBackend:
         if self._cache.is_cuda:  # reading no logits has not waited for the step
             torch.cuda.current_stream(self.model.device).synchronize()
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.memory.copy(source, target)
-
     def interrupt(self) -> None:
         """A step of this back end always runs to its end."""
 

@@ -6,10 +6,20 @@ import os
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 _MFD_CLOEXEC = 1
+
+Copies = Sequence[tuple[int, int]]  # source and target
+
+
+class HostTier(Protocol):
+    """Host memory for the blocks that a pool evicts. Its block numbers follow the pool's."""
+
+    def copy_blocks(self, copies: Copies) -> None:
+        """Within the pool, or between it and the tier. The result is that of making them one by one."""
 
 
 class BlockMemory(ABC):
@@ -19,10 +29,19 @@ class BlockMemory(ABC):
     """The name of a torch device, or "host" for mapped memory."""
     is_on_slice = False
     """Of a MIG card, where neither CUDA IPC nor NCCL reaches another worker."""
+    host_tier: HostTier | None = None
 
     def __init__(self, blocks: int, block_bytes: int) -> None:
         self.blocks, self.block_bytes = blocks, block_bytes
         self.spare, self.spare_lock = blocks, threading.Lock()
+
+    def copy_blocks(self, copies: Copies) -> None:
+        """In order. On a GPU they are only queued: after the steps so far, and before the next."""
+        if self.host_tier:
+            self.host_tier.copy_blocks(copies)
+        else:
+            for source, target in copies:
+                self.copy(source, target)
 
     @abstractmethod
     def copy(self, source: int, target: int) -> None: ...

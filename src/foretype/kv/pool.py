@@ -7,6 +7,10 @@ just before it. Invariants:
 - Only full blocks are shared, so nobody writes where somebody else reads. A partly matching one is copied, or
   taken over if nobody holds it and all that would be lost is the rest of an answer.
 - An expendable block has only expendable children, so the oldest of those is a leaf too.
+
+With a host tier, an evicted block stays in its tree and moves to host memory, whose ids follow the pool's own.
+- A block is in the pool or in the tier, never in both. A table has only blocks of the pool.
+- A block in the tier has all its children there. They went first, so the tier's oldest block is a leaf.
 """
 
 from bisect import bisect_left, insort
@@ -48,14 +52,17 @@ class BlockTable:
 
 
 class BlockPool:
-    def __init__(self, blocks: int, copy_block: Callable[[int, int], None]) -> None:
-        self.size = blocks
+    def __init__(self, blocks: int, copy_block: Callable[[int, int], None], host_blocks: int = 0) -> None:
+        """The copies must be made in the order of the calls, and before anything else writes to their blocks."""
+        self.size, self.host_size = blocks, host_blocks
         self._copy_block = copy_block
         self.working_set = blocks  # once this many have been used, expendable blocks go before unused ones are taken
         self._free = list(reversed(range(blocks)))  # a stack, so memory that was never needed is never touched
         self._ever_used = 0  # the blocks from this id on are at the bottom of that stack
         self._unheld: OrderedDict[int, _Block] = OrderedDict()  # cached, least recently used first
         self._expendable: OrderedDict[int, _Block] = OrderedDict()  # those of them that another worker has too
+        self._host_free = list(reversed(range(blocks, blocks + host_blocks)))
+        self._saved: OrderedDict[int, _Block] = OrderedDict()  # in the tier, least recently used first
         self._roots: dict[str, list[_Block]] = {}
 
     @property
@@ -65,6 +72,10 @@ class BlockPool:
     @property
     def cached(self) -> int:
         return len(self._unheld)
+
+    @property
+    def host_cached(self) -> int:
+        return self.host_size - len(self._host_free)
 
     @property
     def in_use(self) -> int:
@@ -81,14 +92,13 @@ class BlockPool:
 
         None, with nothing changed, if the pool lacks the room. `prompt_length` is as in `release`.
         """
-        if len(self._roots) > 2 * self.size:  # clients choose their salts, so there is no end of scopes
+        if len(self._roots) > 2 * (self.size + self.host_size):  # clients choose salts, so scopes have no end
             self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
         full, partial, extra = self._match(scope, reusable)
         spare = self.available - sum(block.holders == 0 for block in full) - (blocks_for(capacity) - len(full))
         if spare < 0:
             return None
-        for block in full:
-            self._hold(block)
+        self._hold_in_pool(full, partial)
         table = BlockTable(scope, full, len(full) * BLOCK_TOKENS)
         # A prompt that is sent again computes its last token again, so that one need not match.
         if partial and not (partial.holders or partial.children) and extra >= partial.asked - 1:
@@ -124,7 +134,10 @@ class BlockPool:
             twin, common = _closest(siblings, block.tokens)
             if twin and common == BLOCK_TOKENS:  # computed twice; keep the one that others know
                 self._hold(twin)
-                self._let_go(block)
+                if self._is_saved(twin):  # its KV is in this block already, so nothing is copied
+                    self._renumber(twin, block.id)
+                else:
+                    self._let_go(block)
                 table.held[index] = twin
                 table.unchanged = min(table.unchanged, index)
             else:
@@ -174,7 +187,8 @@ class BlockPool:
         if siblings is None or len(siblings) == 1:
             return
         index = bisect_left(siblings, _order(block), key=_order)
-        if index + 1 < len(siblings) and _starts_with(siblings[index + 1], block):
+        after = siblings[index + 1] if index + 1 < len(siblings) else None
+        if after and _starts_with(after, block) and not self._is_saved(after):
             self._unindex(block)
         elif index and not siblings[index - 1].holders and _starts_with(block, siblings[index - 1]):
             self._evict(siblings[index - 1])
@@ -191,24 +205,67 @@ class BlockPool:
             full.append(block)
             siblings = block.children
 
+    def _hold_in_pool(self, full: list[_Block], partial: _Block | None) -> None:
+        """Holds the full blocks. Those in the tier are restored, and so is the partly matching one."""
+        # All are held first, or making room for one could push the next out of the tier.
+        saved_partial = [partial] if partial and self._is_saved(partial) else []
+        blocks = full + saved_partial
+        for block in blocks:
+            self._hold(block)
+        if blocks and self._is_saved(blocks[-1]):
+            for block in filter(self._is_saved, blocks):
+                target = self._allocate().id
+                self._copy_block(block.id, target)
+                self._renumber(block, target)
+        for block in saved_partial:
+            self._let_go(block)
+
     def _allocate(self) -> _Block:
         would_take_memory = len(self._free) == self.size - self._ever_used
         if self._expendable and would_take_memory and self._ever_used >= self.working_set:
-            self._evict(next(iter(self._expendable.values())))
+            self._save_or_evict(next(iter(self._expendable.values())))
         elif not self._free:
-            self._evict(next(iter(self._unheld.values())))
+            self._save_or_evict(next(iter(self._unheld.values())))
         block = _Block(self._free.pop())
         self._ever_used = max(self._ever_used, block.id + 1)
         return block
 
-    def _evict(self, block: _Block) -> None:
+    def _save_or_evict(self, block: _Block) -> None:
+        if self._saved and not self._host_free:
+            self._evict(next(iter(self._saved.values())))
+        if not self._host_free:  # there is no tier, or all of it is about to be restored
+            self._evict(block)
+            return
         del self._unheld[block.id]
         self._expendable.pop(block.id, None)
+        target = self._host_free.pop()
+        self._copy_block(block.id, target)
+        self._renumber(block, target)
+        self._saved[target] = block
+
+    def _evict(self, block: _Block) -> None:
+        del (self._saved if self._is_saved(block) else self._unheld)[block.id]
+        self._expendable.pop(block.id, None)
         self._unindex(block)
-        self._free.append(block.id)
+        self._free_id(block)
+
+    def _renumber(self, block: _Block, new_id: int) -> None:
+        """Frees its old id. It keeps its place in the tree."""
+        siblings = block.siblings
+        assert siblings is not None
+        self._unindex(block)  # siblings with the same tokens are sorted by id
+        self._free_id(block)
+        block.id, block.siblings = new_id, siblings
+        insort(siblings, block, key=_order)
+
+    def _free_id(self, block: _Block) -> None:
+        (self._host_free if self._is_saved(block) else self._free).append(block.id)
+
+    def _is_saved(self, block: _Block) -> bool:
+        return block.id >= self.size
 
     def _hold(self, block: _Block) -> None:
-        self._unheld.pop(block.id, None)
+        (self._saved if block.id >= self.size else self._unheld).pop(block.id, None)
         self._expendable.pop(block.id, None)
         block.holders += 1
 

@@ -42,8 +42,8 @@ class HostRunner(Runner):
         self._spans: list[SlotSpan] = []
 
     def submit(self, plan: StepPlan) -> None:
-        for source, target in plan.block_copies:
-            self.backend.copy_block(source, target)
+        if plan.block_copies:
+            self.memory.copy_blocks(plan.block_copies)
         for setup in plan.setups:
             tokens = np.empty(self.capacity.context, np.int64)
             tokens[: len(setup.history)] = setup.history

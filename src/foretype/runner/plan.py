@@ -86,7 +86,8 @@ class StepPlan(Struct):
     spans: list[SlotSpan] = field(default_factory=list)
     setups: list[SlotSetup] = field(default_factory=list)
     block_updates: list[BlockUpdate] = field(default_factory=list)
-    block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order
+    # (source, target), in order. The numbers from `Capacity.blocks` on are blocks of the host tier.
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
     # The rest is for workers that share a processor.
     urgency: int = 1  # from 1, for the least urgent
     prompts_waiting: int = 0  # of this urgency, at a prefill worker

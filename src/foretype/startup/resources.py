@@ -44,6 +44,25 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """How many more bytes the process can take now. The page cache counts as room, since the kernel gives it up."""
+    room = [usable_memory(root)]
+    with suppress(OSError, KeyError):  # not Linux
+        room.append(_counts_in(root / "proc/meminfo")["MemAvailable:"] << 10)
+    for group in _control_groups("memory", root):
+        versions = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        for limit, usage, prefix in versions:
+            with suppress(OSError, ValueError, KeyError):  # the other version, or a limit of "max"
+                counts = _counts_in(group / "memory.stat")
+                page_cache = counts[f"{prefix}active_file"] + counts[f"{prefix}inactive_file"]
+                room.append(int((group / limit).read_text()) - int((group / usage).read_text()) + page_cache)
+    return max(min(room), 0)
+
+
+def _counts_in(path: Path) -> dict[str, int]:
+    return {name: int(count) for name, count, *_ in map(str.split, path.read_text().splitlines())}
+
+
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's group and of those above it, as a limit on any of them applies.
 

@@ -63,6 +63,10 @@ class WorkerMetrics(Collector):
             yield self._single(CounterMetricFamily, name, text, counters[counter])
         blocks = {"in_use": pool.in_use, "cached": pool.cached, "free": pool.available - pool.cached}
         yield self._family(GaugeMetricFamily, "foretype_kv_blocks", "Blocks of the KV pool.", "state", blocks)
+        host = {"cached": pool.host_cached, "free": pool.host_size - pool.host_cached}
+        yield self._family(GaugeMetricFamily, "foretype_kv_host_blocks", "Blocks of the host tier.", "state", host)
+        moves = {"saved": counters["blocks_saved"], "restored": counters["blocks_restored"]}
+        yield self._family(CounterMetricFamily, "foretype_kv_host_moves", "Blocks moved.", "direction", moves)
         states = [sequence.state for sequence in list(engine.batcher.sequences.values())]  # on another thread
         sequences = {state.name.lower(): states.count(state) for state in State}
         yield self._family(GaugeMetricFamily, "foretype_sequences", "Sequences held.", "state", sequences)

@@ -119,9 +119,6 @@ class CpuBackend:
     def wait(self) -> None:
         """`forward` has waited."""
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.memory.copy(source, target)
-
     def interrupt(self) -> None:
         self._control[layout.INTERRUPTED // 8] = 1
 

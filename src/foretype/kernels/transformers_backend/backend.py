@@ -86,8 +86,5 @@ class TransformersBackend:
         if self._model.device.type == "cuda":  # reading no logits has not waited for the step
             torch.cuda.current_stream(self._model.device).synchronize()
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.memory.copy(source, target)
-
     def interrupt(self) -> None:
         """A step of this back end always runs to its end."""

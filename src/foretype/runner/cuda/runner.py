@@ -80,6 +80,8 @@ class CudaRunner(Runner):
                 self._graphs[bucket] = recorder.record(partial(self._launch, staged, run_tokens))
 
     def submit(self, plan: StepPlan) -> None:
+        # The pool counts on these copies, so their failure must end the worker, and not pass for a dropped step.
+        self.memory.copy_blocks(plan.block_copies)
         try:
             with self.model.computing():
                 self._in_flight.append(self._queue(plan))
@@ -101,8 +103,6 @@ class CudaRunner(Runner):
         return next((size for size in self.padded_sizes if size >= rows), None)
 
     def _queue(self, plan: StepPlan) -> _InFlight:
-        for source, target in plan.block_copies:
-            self.memory.copy(source, target)
         for setup in plan.setups:
             self._setups[setup.slot] = setup
             if setup.prefixes:
