@@ -137,5 +137,7 @@ class Worker(StepLoop, WorkerMember):
             kv_blocks=engine.pool.size,
             kv_blocks_in_use=engine.pool.in_use,
             kv_blocks_cached=engine.pool.cached,
+            kv_host_blocks=engine.pool.host_size,
+            kv_host_blocks_cached=engine.pool.host_cached,
             counters=dict(engine.counters),
         )
