@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import redis
 
+from foretype.broker.streams import READS_AHEAD
 from foretype.client import ForetypeError
 from foretype.stack.redis_server import redis_command
 from support.cluster import eventually, running_cluster
@@ -48,6 +49,7 @@ def client(cluster):
         "leases",
         "leader",
         "changed",
+        "sends",
         "queue:*",
     ],
 )
@@ -62,21 +64,28 @@ def test_a_deleted_key_loses_no_request(cluster, engine, client, pattern):
 def test_trimmed_unread_entries_end_by_name_in_a_queue_and_are_sent_again_in_an_inbox(cluster, engine, client, stream):
     [worker] = cluster.stack.children("decode-worker")
     reader, key = (leader(cluster), QUEUE) if stream == "queue" else (worker, client.keys("foretype:inbox:decode-*")[0])
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(READS_AHEAD + 2) as pool:
         reader.signal(signal.SIGSTOP)
         try:
             answers = []
-            for count in range(1, 4):  # one by one, as the first may meet a read that was already waiting
+            for count in range(1, READS_AHEAD + 3):  # one by one, as the first may meet reads that were already waiting
                 answers.append(pool.submit(Stream(cluster.client, engine, 5, 5).assert_undisturbed))
                 eventually(lambda count=count: client.xlen(key) >= count)
             client.xtrim(key, 0, approximate=False)
             if stream == "queue":
-                assert [answer.exception(60).reason for answer in answers] == ["cancelled_by_operator"] * 3
+                assert [answer.exception(60).reason for answer in answers] == ["cancelled_by_operator"] * count
                 return
         finally:
             reader.signal(signal.SIGCONT)
         for answer in answers:
             answer.result()
+
+
+def test_messages_that_redis_drops_without_a_word_are_noticed(cluster, engine, client):
+    running = Stream(cluster.client, engine).read(2)
+    client.script_flush()
+    running.assert_undisturbed()
+    assert "a message that it sent was lost" in cluster.log()
 
 
 def test_foreign_values_are_skipped_and_logged_once(cluster, engine, client):
@@ -169,6 +178,11 @@ def test_the_documented_acl_is_enough_and_a_missing_command_is_named(tiny, tmp_p
         cluster.use_key("k")
         Stream(cluster.client, engine, session="s").assert_undisturbed()
         assert not admin.acl_log()
+        admin.execute_command("ACL", "SETUSER", rules[0], "-client|reply")  # as on some hosted servers
+        admin.client_kill_filter(user=rules[0])
+        eventually(admin.acl_log)
+        cluster.wait_until_ready()
+        Stream(cluster.client, engine, session="s").assert_undisturbed()
         for rule, named in (("-xdel", "XDEL"), ("-evalsha", "evalsha")):
             admin.execute_command("ACL", "SETUSER", rules[0], rule)
             result = foretype("scheduler", "--redis-url", url, timeout=120)

@@ -69,7 +69,7 @@ class Bench:
     def submit(self, tokens=None, dispatch=True, **fields):
         request = make_request(tokens or prompt(10), **{"created": self.now} | fields)
         self.entries.add(entry := QueueEntry("queue", request.attempt.encode()))
-        self.dispatcher.on_request(for_scheduler(request), entry, self.now)
+        self.dispatcher.on_request(for_scheduler(request), entry, self.now, is_alone=dispatch)
         if dispatch:
             self.wait(0)
         return request.attempt

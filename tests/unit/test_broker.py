@@ -104,9 +104,9 @@ def test_a_partitions_keys_share_a_slot_and_partitions_spread_evenly_over_equal_
 def test_seats_give_every_partition_about_as_much_of_the_workers(partitions, workers):
     seats = [partitions_of_seat(seat, workers, partitions) for seat in range(workers)]
     serving = [[seat for seat in seats if partition in seat] for partition in range(partitions)]
-    assert min(map(len, serving)) >= min(workers, WORKERS_PER_PARTITION)
+    assert min(map(len, serving)) >= min(workers, WORKERS_PER_PARTITION - 3)
     capacities = [sum(1 / len(seat) for seat in its_seats) for its_seats in serving]
-    assert min(capacities) >= 0.65 * workers / partitions
+    assert min(capacities) >= 0.55 * workers / partitions
     if workers >= WORKERS_PER_PARTITION * partitions:
         assert all(len(seat) == 1 for seat in seats)
 

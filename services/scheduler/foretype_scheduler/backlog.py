@@ -98,6 +98,13 @@ class Backlog:
             del queue.tenants[tenant.name]
             queue.served_of_idle[tenant.name] = tenant.served
 
+    def charge(self, scheduled: ScheduledRequest, served_at: float) -> None:
+        """As `add` and `remove`, for a request that is served while nothing waits."""
+        queue, name = self._classes[scheduled.request.priority], scheduled.request.tenant
+        queue.virtual_clock = max(queue.served_of_idle.get(name, 0.0), queue.virtual_clock)
+        queue.served_of_idle[name] = queue.virtual_clock + scheduled.cost
+        queue.last_served_at = served_at
+
     def in_order(self) -> Iterator[ScheduledRequest]:
         """The iterator is valid until the backlog changes."""
         for queue in self._classes:

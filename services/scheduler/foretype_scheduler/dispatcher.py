@@ -84,7 +84,8 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self._waiting_by_expiry)
 
-    def on_request(self, request: QueuedRequest, entry: QueueEntry, now: float) -> None:
+    def on_request(self, request: QueuedRequest, entry: QueueEntry, now: float, is_alone: bool = False) -> None:
+        """`is_alone` if no other request came with it, which it might have to let pass."""
         for worker_id in request.lost_workers:
             self._on_worker_lost(worker_id, now)
         if (known := self.requests.get(request.attempt)) and known.queue_entry == entry:
@@ -92,7 +93,7 @@ class Dispatcher:
         if request.epoch != self._epoch or not self._is_new(request):
             self._outbox.remove_entry(entry)
             if request.epoch == self._epoch:  # its own cancellation has overtaken it, but it still ends its forerunners
-                self._supersede(self._session_of(request), request.created, now)
+                self._supersede_with(request, now)
             return
         if not request.prompt_tokens:
             self._outbox.send(request.gateway, admission.from_other_version(request))
@@ -100,6 +101,8 @@ class Dispatcher:
             return
         scheduled = self._register(request, entry, now)
         deployment = self.deployments.of(request)
+        if is_alone and not self.waiting and self._place_at_once(scheduled, deployment, now):
+            return
         self._predict_work(scheduled, deployment)
         deployment.backlog.add(scheduled)
         deployment.waits.begin(scheduled, now)
@@ -142,7 +145,7 @@ class Dispatcher:
     def dispatch(self, now: float) -> float | None:
         """One round of placing and shedding. Returns when the next is due, if nothing happens before."""
         self._refuse_expired(now)
-        for deployment in self.deployments:
+        for deployment in self.deployments if self.waiting else ():
             for scheduled in deployment.backlog.promote_starved(now, self._settings.aging_s):
                 deployment.waits.on_promoted(scheduled, now)
             while self._place_next(deployment, now):
@@ -211,13 +214,32 @@ class Dispatcher:
 
     # Placing and sending
 
+    def _place_at_once(self, scheduled: ScheduledRequest, deployment: Deployment, now: float) -> bool:
+        """Most requests find room and nobody waiting, and so need no place in the backlog."""
+        request = scheduled.request
+        if not self._supersede_with(request, now):
+            return False
+        route = self._route(scheduled, deployment)
+        if isinstance(route, NoRoom) or admission.expires_at(scheduled, self._settings) <= now:
+            return False
+        if admission.check_route(scheduled, route, now):
+            return False
+        self._session_of(request).open_requests.add(scheduled)
+        self._place(scheduled, deployment, route, now)
+        deployment.backlog.charge(scheduled, now)
+        self._observer.on_wait_ended(scheduled, Delay())
+        return True
+
+    def _route(self, scheduled: ScheduledRequest, deployment: Deployment) -> Route | NoRoom:
+        editors_worker = self._editor_of(scheduled.request).decode_worker
+        return choose_route(scheduled, deployment.decoders, deployment.prefillers, editors_worker, self._settings)
+
     def _place_next(self, deployment: Deployment, now: float) -> bool:
         """Returns whether a request has left the backlog. If none has, it records what blocks them."""
         decoders, prefillers = deployment.decoders, deployment.prefillers
         blockers: dict[ScheduledRequest, Role] = {}
         for scheduled in itertools.islice(deployment.backlog.in_order(), _MAX_TRIED):
-            editors_worker = self._editor_of(scheduled.request).decode_worker
-            route = choose_route(scheduled, decoders, prefillers, editors_worker, self._settings)
+            route = self._route(scheduled, deployment)
             if isinstance(route, NoRoom):
                 blockers[scheduled] = blocking_role(route, scheduled.request.priority, decoders, prefillers)
                 if self._demands:
@@ -228,6 +250,7 @@ class Dispatcher:
             if refusal := admission.check_route(scheduled, route, now):
                 self._refuse(scheduled, refusal, now)
             else:
+                self._end_wait(scheduled, deployment, now, is_served=True)
                 self._place(scheduled, deployment, route, now)
             return True
         deployment.waits.set_blockers(blockers, now)
@@ -239,7 +262,6 @@ class Dispatcher:
         self._observer.on_wait_ended(scheduled, deployment.waits.end(scheduled, now))
 
     def _place(self, scheduled: ScheduledRequest, deployment: Deployment, route: Route, now: float) -> None:
-        self._end_wait(scheduled, deployment, now, is_served=True)
         scheduled.decode_worker = route.decode.id
         scheduled.uncached_tokens = route.uncached_tokens
         scheduled.placed_at = now
@@ -321,6 +343,12 @@ class Dispatcher:
         for scheduled in session.supersede_before(created):
             self._outbox.send(scheduled.request.gateway, Superseded(scheduled.request.attempt))
             self._cancel(scheduled, now)
+
+    def _supersede_with(self, request: Request, now: float) -> bool:
+        """Returns whether it is its session's newest."""
+        session = self._session_of(request)
+        self._supersede(session, request.created, now)
+        return request.created >= session.newest_created
 
     def _on_worker_lost(self, worker_id: str, now: float) -> None:
         """The gateways are not told: each notices the loss itself, and submits new attempts."""

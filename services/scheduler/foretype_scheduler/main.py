@@ -96,9 +96,9 @@ class Partition:
     def remove_entry(self, entry: QueueEntry) -> None:
         self._queues.remove(entry)
 
-    def _on_request(self, request: QueuedRequest, entry: QueueEntry) -> None:
+    def _on_request(self, request: QueuedRequest, entry: QueueEntry, is_alone: bool) -> None:
         assert self.dispatcher  # only a leader follows queues
-        self.dispatcher.on_request(request, entry, self._link.now())
+        self.dispatcher.on_request(request, entry, self._link.now(), is_alone)
         self._wake.set()
 
 

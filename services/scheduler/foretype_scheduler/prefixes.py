@@ -1,13 +1,14 @@
 """Which worker probably has which prompts cached, judged by what was sent to it. A wrong guess only costs time."""
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Container
 from itertools import islice
 
 from foretype.kv import BLOCK_TOKENS
 
 _MAX_BEST_HOLDERS = 3
+_RECENT_PART = 16  # of a worker's capacity, within which the order of use does not matter
 
 
 class PrefixIndex:
@@ -15,22 +16,30 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._workers_by_prefix: dict[int, tuple[str, ...]] = {}  # the newest last
-        self._prefixes_by_worker: dict[str, OrderedDict[int, None]] = {}  # ordered sets, with the newest last
+        # The least recently used first, each with the count of prefixes that the worker had been given by then.
+        self._prefixes_by_worker: dict[str, OrderedDict[int, int]] = {}
+        self._given: Counter[str] = Counter()
 
     def record(self, worker: str, prefix_hashes: list[int], capacity: int) -> None:
         held = self._prefixes_by_worker.setdefault(worker, OrderedDict())
+        given = self._given[worker]
+        used_at = held.get(prefix_hashes[-1]) if prefix_hashes else None
+        if used_at is not None and given - used_at < capacity // _RECENT_PART:
+            return  # most keystrokes add no block, and need not walk the whole prompt to say that it is in use
         alone = (worker,)  # most prefixes have one holder, and share this
         for prefix in reversed(prefix_hashes):
             if prefix in held:
                 held.move_to_end(prefix)
             else:
-                held[prefix] = None
+                self._given[worker] += 1
                 self._workers_by_prefix[prefix] = self._workers_by_prefix.get(prefix, ()) + alone
+            held[prefix] = given
         while len(held) > capacity:
             oldest, _ = held.popitem(last=False)
             self._remove_holder(worker, oldest)
 
     def forget(self, worker: str) -> None:
+        del self._given[worker]
         for prefix in self._prefixes_by_worker.pop(worker, ()):
             self._remove_holder(worker, prefix)
 

@@ -8,21 +8,20 @@ import asyncio
 import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Self, cast
 
 import hiredis
 from redis import exceptions
 
-from foretype.protocol.messages import BODY_VERSION
-
 Argument = str | bytes | int | float
 Command = tuple[Argument, ...]
 OnReply = Callable[[Any], None]  # an error that Redis answers with comes as an exception object
-Entry = tuple[str, bytes, bytes | None]  # stream, entry id, and body unless the entry is not in our format
 
-BODY_FIELD = b"body.v%d" % BODY_VERSION
 TIMEOUT_S = 3
+_pack = cast(Callable[[Command], bytes], hiredis.pack_command)
+_SKIP_REPLY = _pack(("CLIENT", "REPLY", "SKIP"))
 _ERRORS = {
     "OOM": exceptions.OutOfMemoryError,
     "NOSCRIPT": exceptions.NoScriptError,
@@ -33,32 +32,50 @@ _ERRORS = {
 
 
 class Channel(asyncio.Protocol):
-    """It never connects again and never repeats a command, so nothing is sent twice."""
+    """It never connects again and never repeats a command, so nothing is sent twice.
+
+    The commands of one turn of the event loop are written together, since Redis spends most of its time on sockets.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._parser = hiredis.Reader(replyError=_as_exception)
         self._awaited: deque[OnReply | asyncio.Future[Any]] = deque()
+        self._unwritten: list[bytes] = []
+        self._may_skip_replies = False
         self._silent_seconds = 0
         self._error: Exception | None = None
         self._broken = asyncio.Event()
 
     @property
-    def unanswered(self) -> int:
-        return len(self._awaited)
+    def unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
+
+    async def try_skipping_replies(self) -> None:
+        """Some hosted servers do not allow it."""
+        with suppress(exceptions.ResponseError):
+            await self.call("CLIENT", "REPLY", "ON")
+            self._may_skip_replies = True
+
+    def tell(self, command: Command) -> None:
+        """Nobody learns whether it has failed. That saves Redis a write, and this process a wake-up."""
+        if not self._may_skip_replies:
+            self.post(command, lambda _: None)
+        elif self._error is None:
+            self._write(_SKIP_REPLY + _pack(command))
 
     def post(self, command: Command, on_reply: OnReply) -> None:
         """If the connection breaks, there is no reply. If `on_reply` raises, that breaks the connection."""
         if self._error is None:
-            self._write(command, on_reply)
+            self._ask(command, on_reply)
 
     def call(self, *command: Argument) -> asyncio.Future[Any]:
-        """The command is sent at once, whenever its reply is awaited."""
+        """The command is sent whether or not its reply is awaited."""
         reply = self._loop.create_future()
         if self._error is None:
-            self._write(command, reply)
+            self._ask(command, reply)
         else:
-            reply.set_exception(self._error)
+            _fail(reply, self._error)
         return reply
 
     async def run(self, script: str, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
@@ -85,8 +102,7 @@ class Channel(asyncio.Protocol):
         while self._awaited:
             reply = self._awaited.popleft()
             if isinstance(reply, asyncio.Future) and not reply.done():
-                reply.set_exception(self._error)
-                reply.exception()  # its caller may be cancelled before it looks, which asyncio would log
+                _fail(reply, self._error)
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +128,7 @@ class Channel(asyncio.Protocol):
                 elif receiver.cancelled():
                     continue
                 elif isinstance(reply, Exception):
-                    receiver.set_exception(reply)
+                    _fail(receiver, reply)
                 else:
                     receiver.set_result(reply)
         except hiredis.ProtocolError:
@@ -120,10 +136,19 @@ class Channel(asyncio.Protocol):
         except Exception as error:
             self.close(error)
 
-    def _write(self, command: Command, receiver: OnReply | asyncio.Future[Any]) -> None:
-        if not self._transport.is_closing():  # or else `connection_lost` is about to be called
-            self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+    def _ask(self, command: Command, receiver: OnReply | asyncio.Future[Any]) -> None:
+        self._write(_pack(command))
         self._awaited.append(receiver)
+
+    def _write(self, packed: bytes) -> None:
+        if not self._unwritten:
+            self._loop.call_soon(self._flush)
+        self._unwritten.append(packed)
+
+    def _flush(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(self._unwritten))
+        self._unwritten.clear()
 
     def _count_silence(self) -> None:
         """It counts its own calls, so that a pause of this process is not taken for Redis's silence."""
@@ -139,18 +164,9 @@ def script_call(script: str, keys: Sequence[str], arguments: Sequence[Argument])
     return "EVALSHA", _name_of(script), len(keys), *keys, *arguments
 
 
-def stream_entries(reply: Any) -> list[Entry]:
-    """From the reply to XREAD or XREADGROUP."""
-    return [
-        (stream.decode(), entry_id, _body(fields)) for stream, entries in reply or () for entry_id, fields in entries
-    ]
-
-
-def _body(fields: list[bytes] | None) -> bytes | None:
-    """`fields` alternates names and values. The body is the last field."""
-    if fields and fields[-2] == BODY_FIELD:
-        return fields[-1]
-    return None
+def _fail(reply: asyncio.Future[Any], error: Exception) -> None:
+    reply.set_exception(error)
+    reply.exception()  # its caller may never look, which asyncio would log
 
 
 @cache

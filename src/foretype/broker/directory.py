@@ -8,11 +8,15 @@ import asyncio
 from collections import Counter
 from typing import NamedTuple
 
+from cachetools import TTLCache
+
 from foretype.broker.link import Link
 
 SLOTS = 1 << 18
 _IDLE_S = 3600
 _REPEAT_MS = 250
+_MOST_REMEMBERED = 1 << 15  # fingerprints
+_REMEMBERED_S = 30
 
 
 class Holders(NamedTuple):
@@ -21,23 +25,40 @@ class Holders(NamedTuple):
     was_sent_elsewhere: bool  # another gateway has just been sent the same window
 
 
-async def look_up(link: Link, fingerprints: list[bytes], window_digest: bytes) -> Holders:
-    holders, first_taker = await asyncio.gather(
-        link.channel.call("HMGET", link.keys.editors, *map(_slot, fingerprints)),
-        link.channel.call("SET", link.keys.window(window_digest), link.id, "NX", "GET", "PX", _REPEAT_MS),
-    )
-    own_id = link.id.encode()
-    votes = Counter(filter(None, holders))
-    likeliest = [gateway.decode(errors="replace") for gateway, _ in votes.most_common()]
-    return Holders(likeliest, votes[own_id] == len(fingerprints), first_taker not in (None, own_id))
+class EditorDirectory:
+    """A gateway that takes an editor over asks its last one. So until a gateway is asked, it need not look again."""
 
+    def __init__(self) -> None:
+        self._ours: TTLCache[bytes, str] = TTLCache(_MOST_REMEMBERED, _REMEMBERED_S)  # with this gateway's id then
+        self._questions = 0
 
-def claim(link: Link, fingerprints: list[bytes]) -> None:
-    slots_and_values: list[int | str] = []
-    for fingerprint in fingerprints:
-        slots_and_values += (_slot(fingerprint), link.id)
-    link.execute(("HSET", link.keys.editors, *slots_and_values))
-    link.execute(("EXPIRE", link.keys.editors, _IDLE_S))
+    async def look_up(self, link: Link, fingerprints: list[bytes], window_digest: bytes) -> Holders:
+        gateway = link.id
+        if all(self._ours.get(fingerprint) == gateway for fingerprint in fingerprints):
+            return Holders([gateway], is_all_ours=True, was_sent_elsewhere=False)
+        questions = self._questions
+        holders, first_taker = await asyncio.gather(
+            link.channel.call("HMGET", link.keys.editors, *map(_slot, fingerprints)),
+            link.channel.call("SET", link.keys.window(window_digest), gateway, "NX", "GET", "PX", _REPEAT_MS),
+        )
+        votes = Counter(holder.decode(errors="replace") for holder in holders if holder)
+        is_all_ours = votes[gateway] == len(fingerprints)
+        if is_all_ours and questions == self._questions:  # or else the answer may be out of date already
+            self._ours.update(dict.fromkeys(fingerprints, gateway))
+        likeliest = [holder for holder, _ in votes.most_common()]
+        return Holders(likeliest, is_all_ours, first_taker not in (None, gateway.encode()))
+
+    def on_asked(self, fingerprints: list[bytes]) -> None:
+        self._questions += 1
+        for fingerprint in fingerprints:
+            self._ours.pop(fingerprint, None)
+
+    def claim(self, link: Link, fingerprints: list[bytes]) -> None:
+        slots_and_values: list[int | str] = []
+        for fingerprint in fingerprints:
+            slots_and_values += (_slot(fingerprint), link.id)
+        link.execute(("HSET", link.keys.editors, *slots_and_values))
+        link.execute(("EXPIRE", link.keys.editors, _IDLE_S))
 
 
 def _slot(fingerprint: bytes) -> int:

@@ -3,12 +3,11 @@
 import time
 from dataclasses import dataclass
 
-from foretype.broker.channel import stream_entries
 from foretype.broker.cluster import Cluster
 from foretype.broker.errors import BrokerError, describe_address, explain
-from foretype.broker.link import entry_fields, parse
 from foretype.broker.locator import Locator
 from foretype.broker.snapshot import take_snapshot
+from foretype.broker.streams import entry_fields, parse, stream_entries
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import FindRequests, RequestsFound, Role, decode
 from foretype.protocol.names import member_id, new_name

@@ -23,6 +23,7 @@ class Keys:
         self.leases = prefix + "leases"
         self.leader = prefix + "leader"
         self.changed = prefix + "changed"
+        self.sends = prefix + "sends"
         self.editors = prefix + "editors"
         self.inbox_prefix = prefix + "inbox:"
         self.queue_prefix = prefix + "queue:"

@@ -8,16 +8,16 @@ import asyncio
 import logging
 import math
 import time
+import zlib
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import msgspec
 from redis.exceptions import ResponseError
 
-from foretype.broker.channel import BODY_FIELD, Argument, Channel, Command, script_call, stream_entries
+from foretype.broker.channel import Argument, Channel, Command, script_call
 from foretype.broker.cluster import Cluster
 from foretype.broker.diagnosis import describe_isolation
 from foretype.broker.errors import (
@@ -32,6 +32,7 @@ from foretype.broker.errors import (
 from foretype.broker.keys import Keys
 from foretype.broker.locator import Locator, partitions_in_use
 from foretype.broker.membership import Beat, Membership, look_at, refuse_other_version
+from foretype.broker.streams import StreamReader, entry_fields, parse
 from foretype.protocol import messages
 from foretype.protocol.messages import Message, Role
 from foretype.protocol.names import member_id
@@ -42,29 +43,30 @@ log = logging.getLogger(__name__)
 
 BEAT_S = 0.2
 _BEATS_PER_S = 50  # of all a partition's members. With more members each beats less often, down to _SLOWEST_BEAT_S.
-_SLOWEST_BEAT_S = 0.5
+_SLOWEST_BEAT_S = 0.65
 _REJOIN_S = 0.1
 _OTHER_VERSION_PAUSE_S = 0.5
-_READ_ENTRIES = 512
 _READ_BLOCK_MS = 2000
 _ISOLATED_FOR_LEASES = 3  # before it is logged, as services rarely start at the same moment
-_MAX_UNANSWERED = 200_000  # calls
+_MAX_UNSENT_BYTES = 256 << 20
 
-# Only a member may write. A leader keeps its lead for as long as it is a member, so a former leader cannot write.
-# The keys are the leases, and all that the commands name.
-# After the sender's id, the arguments are the commands, each preceded by its length.
-# A command that fails does not stop the others. The reply has the number and the error of each that did.
+# The first key counts each member's calls of this script, and the others are all that the commands name.
+# After the sender's id and the call's number, the arguments are the commands, each preceded by its length.
+# The script has no reply. Once a call or a message is lost, the count falls behind: no later call does anything, and
+# the sender's next heartbeat tells it so. The dead lose their counts, so a former leader cannot write either.
+# An inbox of the wrong type is left to its owner, who notices it and joins again.
 # allow-oom: at its maxmemory, Redis refuses only new work. Running work must go on, since finishing it frees memory.
 _SEND = """#!lua flags=allow-oom
-if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then return false end
-local at, number, failures = 2, 0, {}
+if redis.call('HINCRBY', KEYS[1], ARGV[1], 1) ~= tonumber(ARGV[2]) then return redis.call('HDEL', KEYS[1], ARGV[1]) end
+local at = 3
 while at <= #ARGV do
     local last = at + ARGV[at]
     local reply = redis.pcall(unpack(ARGV, at + 1, last))
-    if type(reply) == 'table' and reply.err then table.insert(failures, {number, reply.err}) end
-    at, number = last + 1, number + 1
+    if type(reply) == 'table' and reply.err and ARGV[at + 1] == 'XADD' and not string.find(reply.err, 'WRONGTYPE') then
+        return redis.call('HDEL', KEYS[1], ARGV[1])
+    end
+    at = last + 1
 end
-return failures
 """
 
 Companion = Callable[[], Coroutine[Any, Any, None]]
@@ -96,7 +98,7 @@ class Link:
         self._joinings = 0
         self._unsent: list[Command] = []
         self._entries_read = 0
-        self._first_unread = b""
+        self._first_unread = b""  # set while the inbox has entries that have been read
         self._members = 0
         self._isolated_since = 0.0
         self._log_suffix = f" (partition {partition})" if settings.partitions > 1 else ""
@@ -169,6 +171,7 @@ class Link:
             cluster, _ = await look_at(self.channel, self.keys)
             refuse_other_version(cluster, is_starting=not self.id)
         await self.channel.call("SCRIPT", "LOAD", _SEND)
+        await self.channel.try_skipping_replies()
         self._joinings += 1
         new_id = member_id(self._name, self._joinings, self.partition, self._settings.partitions)
         beat = await self._membership.beat(self.channel, self.keys, new_id, self._status(), replacing=self.id)
@@ -195,17 +198,21 @@ class Link:
         return msgspec.structs.replace(status, version=THIS_VERSION, draining=status.draining or self.is_leaving)
 
     async def _keep_beating(self) -> None:
-        slowest_s = min(_SLOWEST_BEAT_S, self._settings.lease_s / 4)
+        slowest_s = min(_SLOWEST_BEAT_S, self._settings.lease_s / 3)
+        tick_s = min(BEAT_S, self._settings.lease_s / 4)
+        phase_s = zlib.crc32(self._name.encode()) / 1000
         due = 0.0
         while True:
-            await asyncio.sleep(min(BEAT_S, slowest_s))
-            if self.channel.unanswered > _MAX_UNANSWERED:
+            # A process's links all wake at the same moments, which costs less than each by itself.
+            await asyncio.sleep(tick_s / 2 + (phase_s - time.monotonic() - tick_s / 2) % tick_s)
+            if self.channel.unsent_bytes > _MAX_UNSENT_BYTES:
                 raise Lapsed("Redis does not keep up with what this process sends")
             status = self._status()
-            is_due = time.monotonic() + BEAT_S > due  # it would be late at the next turn
+            is_due = time.monotonic() + tick_s > due  # it would be late at the next turn
             if is_due or status.role is Role.SCHEDULER or self._membership.has_news(status):
                 due = time.monotonic() + min(self._members / _BEATS_PER_S, slowest_s)
-                beat = await self._membership.beat(self.channel, self.keys, self.id, status, self._first_unread)
+                first_unread, self._first_unread = self._first_unread, b""
+                beat = await self._membership.beat(self.channel, self.keys, self.id, status, first_unread)
                 await self._on_beat(beat)
 
     async def _on_beat(self, beat: Beat) -> None:
@@ -233,15 +240,14 @@ class Link:
 
     async def _keep_reading(self) -> None:
         """The next heartbeat deletes what has been read."""
-        read = ("XREAD", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "STREAMS", self.keys.inbox(self.id))
-        last_read = b"0"
-        with await self.open_reader() as reader:
+        inbox = [self.keys.inbox(self.id)]
+        with await self.open_reader() as channel:
+            reader = StreamReader(channel, "owner", _READ_BLOCK_MS)
             while True:
-                entries = stream_entries(await reader.call(*read, last_read))
+                entries = await reader.read(inbox)
                 if not entries:
                     continue
-                last_read = entries[-1][1]
-                milliseconds, _, number = last_read.partition(b"-")
+                milliseconds, _, number = entries[-1][1].partition(b"-")
                 self._first_unread = b"%b-%d" % (milliseconds, int(number) + 1)
                 self._entries_read += len(entries)
                 for _, _, body in entries:
@@ -252,39 +258,10 @@ class Link:
         commands, self._unsent = self._unsent, []
         if not commands:
             return
-        names: dict[Any, None] = {self.keys.leases: None}
-        arguments: list[Argument] = [self.id]
+        self._membership.sends += 1
+        names: dict[Any, None] = {self.keys.sends: None}
+        arguments: list[Argument] = [self.id, self._membership.sends]
         for command in commands:
             names[command[2 if command[0] == "XGROUP" else 1]] = None
             arguments += (len(command), *command)
-        self.channel.post(script_call(_SEND, list(names), arguments), partial(_check_sent, commands))
-
-
-def _check_sent(commands: list[Command], reply: Any) -> None:
-    if isinstance(reply, Exception):
-        raise reply
-    if reply is None:
-        raise Lapsed("its lease ran out, or Redis restarted")
-    for number, text in reply:
-        name, error = commands[number][0], text.decode(errors="replace")
-        # An inbox of the wrong type is left to its owner, who notices it and joins again.
-        if name == "XADD" and not error.startswith("WRONGTYPE"):
-            raise Lapsed(f"a message was lost: {error}")
-        _complain_once(f"Redis refuses {name!s}: {error}")
-
-
-@lru_cache(maxsize=256)
-def _complain_once(text: str) -> None:
-    log.warning("%s", text)
-
-
-def entry_fields(message: Message) -> Command:
-    return "kind", type(message).__name__.lower(), BODY_FIELD, messages.encode(message)
-
-
-def parse(body: bytes | None, decode: Callable[[bytes], Message]) -> Message | None:
-    try:
-        return decode(body or b"")
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
-        log.warning("dropped an entry that is not a version %d message", messages.BODY_VERSION)
-        return None
+        self.channel.tell(script_call(_SEND, list(names), arguments))

@@ -26,10 +26,11 @@ log = logging.getLogger(__name__)
 # allow-oom: a full Redis must not make healthy processes look dead.
 # The inboxes of the dead are left to the caller, as a script may touch only the keys that it was given.
 _BEAT = """#!lua flags=allow-oom
-local members, leases, leader_key, changed, inbox, former_inbox = unpack(KEYS)
-local id, former, status, lease_ms, joining, has_news, may_lead, wants_statuses, seen, first_unread = unpack(ARGV)
+local members, leases, leader_key, changed, sends, inbox, former_inbox = unpack(KEYS)
+local id, former, status, lease_ms, joining, has_news, may_lead, wants_statuses, seen, first_unread, sent = unpack(ARGV)
 if joining == '1' then
-    for key, wanted in pairs({[members] = 'hash', [leases] = 'zset', [leader_key] = 'string', [changed] = 'string'}) do
+    for index, wanted in ipairs({'hash', 'zset', 'string', 'string', 'hash'}) do
+        local key = KEYS[index]
         local found = redis.call('TYPE', key).ok
         if found ~= wanted and found ~= 'none' then
             return redis.error_reply('WRONGTYPE ' .. key .. ' is a ' .. found .. ', not a ' .. wanted .. '; delete it')
@@ -47,9 +48,12 @@ end
 for _, member in ipairs(dead) do
     redis.call('ZREM', leases, member)
     redis.call('HDEL', members, member)
+    redis.call('HDEL', sends, member)
 end
 local leader = redis.call('GET', leader_key)
-if leader and not (redis.call('ZSCORE', leases, leader) and string.find(leader, '^scheduler')) then
+-- Workers are many, so they leave the upkeep to the others where they can.
+local keeps_house = wants_statuses == '1' or joining == '1' or #dead > 0 or not leader
+if leader and keeps_house and not (redis.call('ZSCORE', leases, leader) and string.find(leader, '^scheduler')) then
     leader = false
     redis.call('DEL', leader_key)
 end
@@ -64,26 +68,31 @@ if id == '' then
 end
 
 if joining == '1' then
-    redis.call('XADD', inbox, 'MAXLEN', 0, '*', 'kind', 'none')
-elseif not redis.call('ZSCORE', leases, id) then
+    redis.call('XGROUP', 'CREATE', inbox, 'owner', 0, 'MKSTREAM')
+    redis.call('HSET', sends, id, sent)
+    redis.call('ZADD', leases, now + lease_ms, id)
+    redis.call('HSET', members, id, status)
+elseif redis.call('ZADD', leases, 'XX', 'CH', now + lease_ms, id) == 0 and not redis.call('ZSCORE', leases, id) then
     return 'its lease ran out, or Redis restarted'
-elseif redis.call('HEXISTS', members, id) == 0 then
+elseif redis.call('HSET', members, id, status) == 1 then
     return 'it was removed from ' .. members
+elseif (tonumber(redis.call('HMGET', sends, id)[1]) or 0) < tonumber(sent) then
+    return 'a message that it sent was lost'
 end
 if first_unread ~= '' then redis.pcall('XTRIM', inbox, 'MINID', first_unread) end
 local stream, facts = redis.pcall('XINFO', 'STREAM', inbox), {}
 if stream.err then return 'its inbox was removed' end
 for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
-local removed = facts['entries-added'] - facts['length'] - 1  -- not counting the entry that created the inbox
+local removed = facts['entries-added'] - facts['length']
 
-redis.call('ZADD', leases, now + lease_ms, id)
-redis.call('HSET', members, id, status)
 if not leader and may_lead == '1' then
     leader = id
     redis.call('SET', leader_key, id)
 end
 -- The keys expire, since no process is left to delete them if all members die.
-for _, key in ipairs({members, leases, leader_key, changed, inbox}) do redis.call('PEXPIRE', key, 5 * lease_ms) end
+for _, key in ipairs(keeps_house and {members, leases, leader_key, changed, sends, inbox} or {inbox}) do
+    redis.call('PEXPIRE', key, 5 * lease_ms)
+end
 
 -- The count and the leader also show what other programs have done, which set no stamp.
 local state = stamp .. ' ' .. redis.call('HLEN', members) .. ' ' .. (leader or '')
@@ -167,6 +176,7 @@ class Membership:
         self._seen = b""
         self._seen_at = 0.0
         self._profile: MemberStatus | None = None
+        self.sends = 1  # the number of the link's latest. It starts at 1, so that a missing count matches none.
         self.clock_offset = time.time() - time.monotonic()
 
     def has_news(self, status: MemberStatus) -> bool:
@@ -191,7 +201,7 @@ class Membership:
         asked = time.monotonic()
         is_stale = asked - self._seen_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
         seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen
-        arguments: Command = (msgspec.json.encode(status), self._lease_ms, *flags, seen, first_unread)
+        arguments: Command = (msgspec.json.encode(status), self._lease_ms, *flags, seen, first_unread, self.sends)
         reply = await _run(channel, keys, member, replacing or "", *arguments)
         if isinstance(reply, bytes):
             raise Lapsed(reply.decode())
@@ -212,5 +222,5 @@ class Membership:
 
 
 async def _run(channel: Channel, keys: Keys, member: str, former: str, *arguments: Argument) -> Any:
-    names = [keys.members, keys.leases, keys.leader, keys.changed, keys.inbox(member), keys.inbox(former)]
+    names = [keys.members, keys.leases, keys.leader, keys.changed, keys.sends, keys.inbox(member), keys.inbox(former)]
     return await channel.run(_BEAT, names, [member, former, *arguments])

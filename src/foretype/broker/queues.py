@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from redis.exceptions import NoPermissionError, OutOfMemoryError, ResponseError
 
-from foretype.broker.channel import BODY_FIELD, Channel, Command, stream_entries
+from foretype.broker.channel import Command
 from foretype.broker.errors import Lapsed, as_refusal
-from foretype.broker.link import Link, parse
+from foretype.broker.link import Link
+from foretype.broker.streams import BODY_FIELD, StreamReader, parse
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Priority, QueuedRequest, Request
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _QUEUE_TTL_MS = 30_000  # a queue that no scheduler renews expires, so that its prompts do not stay in Redis
 _RENEW_S = 1.0
-_READ_ENTRIES = 512
 _READ_BLOCK_MS = 200
 _QUEUE_IS_GONE = ("NOGROUP", "UNBLOCKED", "WRONGTYPE")  # how a read's error begins if a queue was deleted or replaced
 
@@ -60,7 +60,7 @@ def enqueue(link: Link, request: Request, on_submitted: Callable[[QueueEntry | R
     body = (BODY_FIELD, messages.encode(for_scheduler(request)))
     # Not through a script, where Redis would copy and hash the prompt, and would take it even when it is full.
     link.channel.post(("XADD", queue, "*", *readable, *body), on_reply)
-    link.channel.post(("PEXPIRE", queue, _QUEUE_TTL_MS), lambda _: None)
+    link.channel.tell(("PEXPIRE", queue, _QUEUE_TTL_MS))
 
 
 async def find_missing(link: Link, leader: str, entries: Sequence[QueueEntry]) -> list[int]:
@@ -78,7 +78,8 @@ class QueueConsumer:
     backlog, and an old one that wakes up cannot take an entry from it.
     """
 
-    def __init__(self, link: Link, deliver: Callable[[QueuedRequest, QueueEntry], None]) -> None:
+    def __init__(self, link: Link, deliver: Callable[[QueuedRequest, QueueEntry, bool], None]) -> None:
+        """`deliver` is also told whether the request came alone."""
         self._link = link
         self._deliver = deliver
         self._wanted: set[str] = set()
@@ -97,7 +98,8 @@ class QueueConsumer:
         taken_over: set[str] = set()
         unusable: set[str] = set()
         renewed_at = 0.0
-        with await self._link.open_reader() as reader:
+        with await self._link.open_reader() as channel:
+            reader = StreamReader(channel, self._link.id, _READ_BLOCK_MS)
             while True:
                 renewal_is_due = time.monotonic() - renewed_at > _RENEW_S
                 taken_over &= self._wanted
@@ -118,19 +120,17 @@ class QueueConsumer:
                 elif not await self._read(reader, list(taken_over)):
                     taken_over.clear()
 
-    async def _read(self, reader: Channel, queues: list[str]) -> bool:
+    async def _read(self, reader: StreamReader, queues: list[str]) -> bool:
         """Returns False if one of the queues has lost its group. The gateways find out which entries went with it."""
-        options = ("GROUP", self._link.id, "leader", "COUNT", _READ_ENTRIES, "BLOCK", _READ_BLOCK_MS, "NOACK")
-        only_unread = [">"] * len(queues)
         try:
-            entries = stream_entries(await reader.call("XREADGROUP", *options, "STREAMS", *queues, *only_unread))
+            entries = await reader.read(queues)
         except ResponseError as error:
             if not str(error).startswith(_QUEUE_IS_GONE):
                 raise
             return False
         for queue, entry_id, body in entries:
             if isinstance(request := parse(body, decode_queued), QueuedRequest):
-                self._deliver(request, QueueEntry(queue, entry_id))
+                self._deliver(request, QueueEntry(queue, entry_id), len(entries) == 1)
             else:
                 self.remove(QueueEntry(queue, entry_id))
         return True

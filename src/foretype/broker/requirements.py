@@ -52,8 +52,8 @@ def _unfit_server(version: str) -> str | None:
 
 async def _unfit_user(channel: Channel, keys: Keys) -> str | None:
     commands = [call.strip().replace(" K", f" {keys.members}") for call in _CALLS.split(",")]
-    written = (keys.members, keys.leases, keys.leader, keys.changed, keys.editors, keys.inbox_prefix, keys.queue_prefix)
-    writes = [f"DEL {key}" for key in (*written, keys.usage(b""))]
+    written = (keys.members, keys.leases, keys.leader, keys.changed, keys.sends, keys.editors)
+    writes = [f"DEL {key}" for key in (*written, keys.inbox_prefix, keys.queue_prefix, keys.usage(b""))]
     reply = await channel.run(_DENIED, [], commands + writes)
     if reply is None:
         return "--redis-url leads to a Redis that is too old; Foretype needs version 7 or later"

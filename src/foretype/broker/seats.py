@@ -18,7 +18,8 @@ from foretype.protocol.status import MemberStatus
 
 # A partition has about this many workers of a kind at least, or all. So one more or fewer matters little.
 WORKERS_PER_PARTITION = 8
-_SEAT_LEASES = 3
+_HELD_FOR_RENEWALS = 3
+_RENEWALS_A_LEASE = 50  # of all workers of a kind together; each renews at most once a lease
 _GOLDEN_RATIO = 0.618
 
 # The arguments are the worker, the seat that it had, and for how long to hold one. The reply has its seat and the
@@ -45,7 +46,10 @@ elseif not seat or seat >= workers then
     while not is_vacant(seat) do seat = seat + 1 end
 end
 redis.call('ZADD', seats, seat, worker)
-for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, hold_ms) end
+for _, key in ipairs(KEYS) do
+    redis.call('PEXPIRE', key, hold_ms, 'NX')
+    redis.call('PEXPIRE', key, hold_ms, 'GT')
+end
 return {seat, workers}
 """
 
@@ -71,6 +75,7 @@ class Seat:
         self._status = status
         self._is_idle = is_idle
         self._number = -1
+        self._workers = 0
         self._partitions = set(range(len(links)))  # all, until it has a seat
         self._channel: Channel | None = None
 
@@ -81,7 +86,8 @@ class Seat:
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
-                    await self._renew(_SEAT_LEASES * self._lease_s)
+                    pause_s = self._lease_s * max(self._workers / _RENEWALS_A_LEASE, 1)
+                    await self._renew(_HELD_FOR_RENEWALS * pause_s)
                     for link in self._links:
                         task, is_wanted = running.get(link.partition), link.partition in self._partitions
                         # By now its scheduler has known for a lease that it is leaving.
@@ -93,7 +99,7 @@ class Seat:
                             link.is_leaving |= not is_wanted
                         elif is_wanted:
                             running[link.partition] = tasks.create_task(link.run())
-                    await asyncio.sleep(self._lease_s)
+                    await asyncio.sleep(pause_s)
         finally:
             if self._channel:
                 await self._renew(0)
@@ -113,8 +119,8 @@ class Seat:
                 self._close()
                 raise
             if reply:
-                self._number, workers = reply
-                self._partitions = partitions_of_seat(self._number, workers, len(self._links))
+                self._number, self._workers = reply
+                self._partitions = partitions_of_seat(self._number, self._workers, len(self._links))
 
     def _close(self) -> None:
         if self._channel:

@@ -204,9 +204,11 @@ def _cache_cells(worker: dict[str, Any]) -> list[str]:
     transports = "/".join(sorted(set(worker["transports"].values())))
     prompt_tokens = counters["cached_tokens"] + counters["prompt_tokens_computed"]
     failed = f", {counters['handoffs_failed']} failed" if counters["handoffs_failed"] else ""
+    host_blocks = worker["kv_host_blocks"]
+    in_host = f", host {worker['kv_host_blocks_cached'] / host_blocks:.0%}" if host_blocks else ""
     return [
         f"{worker['kv_blocks_in_use']}/{blocks}",
-        f"{worker['kv_blocks_cached'] / blocks:.0%}",
+        f"{worker['kv_blocks_cached'] / blocks:.0%}{in_host}",
         f"{counters['cached_tokens'] / prompt_tokens:.0%}" if prompt_tokens else "-",
         f"{counters['handoffs'] + counters['prefilled']} {transports}".strip() + failed,
     ]

@@ -199,8 +199,8 @@ class WorkerSettings(ModelSettings, InnerSettings):
     kv_host_mb: int | None = Field(
         None,
         ge=0,
-        description="Host memory for the KV that the pool evicts; 0 is off. "
-        "Default: for a decode worker on a GPU, a share of the memory that it may use; else off.",
+        description="MiB of host memory in which a decode worker keeps the KV that its pool evicts; 0 is off. "
+        "Default: on a GPU, a sixteenth of the memory, up to 4 GiB; else off.",
     )
     max_running: int | None = Field(
         None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU, fewer on a small MIG slice."

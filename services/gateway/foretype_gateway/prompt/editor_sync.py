@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from foretype.broker import directory
+from foretype.broker.directory import EditorDirectory
 from foretype.broker.errors import BrokerError, Lapsed
 from foretype.broker.link import Link
 from foretype.broker.links import Links
@@ -63,6 +63,7 @@ class EditorSync:
         self._editors = editors
         self._suggestions = suggestions
         self._timeout_s = _TIMEOUT_SHARE * lease_s
+        self._directory = EditorDirectory()
         self._questions: dict[str, asyncio.Future[bytes]] = {}
 
     async def fetch(self, signature: WindowSignature) -> Elsewhere:
@@ -72,7 +73,7 @@ class EditorSync:
         found = Elsewhere([], False, link)
         with suppress(*BrokerError, Lapsed, msgspec.MsgspecError):
             async with asyncio.timeout(self._timeout_s):
-                holders = await directory.look_up(link, signature.fingerprints, signature.digest)
+                holders = await self._directory.look_up(link, signature.fingerprints, signature.digest)
                 found = Elsewhere([], holders.was_sent_elsewhere, None if holders.is_all_ours else link)
                 alive = [each for each in holders.gateways if self._peers.has(each, link.partition) or each == link.id]
                 if alive and alive[0] != link.id:
@@ -82,10 +83,11 @@ class EditorSync:
     def claim(self, signature: WindowSignature, found: Elsewhere) -> None:
         """Call it after `Editors.visit`, so that a gateway which then asks for the editor is answered at once."""
         if found.claim_in:
-            directory.claim(found.claim_in, signature.fingerprints)
+            self._directory.claim(found.claim_in, signature.fingerprints)
 
     def on_message(self, message: FindEditor | EditorFound) -> None:
         if isinstance(message, FindEditor):
+            self._directory.on_asked(message.fingerprints)
             states = self._editors.candidates(message.fingerprints)[:_STATES_SENT]
             suggestions = self._suggestions.export(key for state in states for key in state.suggestions)
             memories = msgspec.msgpack.encode(Memories(states, suggestions))

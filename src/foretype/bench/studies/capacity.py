@@ -5,6 +5,7 @@ where they have to share cores with the load generator, too.
 """
 
 import asyncio
+import math
 import random
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -23,6 +24,7 @@ from foretype.bench.studies.simulated_gateway import SimulatedGateway
 from foretype.bench.studies.simulated_workers import SLOTS, STEPS, TOKENS_A_STEP, SimulatedWorker
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Plan, Workloads
+from foretype.broker.seats import partitions_of_seat
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
@@ -35,7 +37,7 @@ from foretype.text.vocabulary import Vocabulary
 
 PROMPT_TOKENS = 3500
 _STEP_S = 0.01
-_GATEWAYS, _EDITORS_EACH = 4, 100
+_GATEWAYS = 4
 _LONG_BACKLOG = 10_000
 _BACKLOG_WORKERS = 64
 _PATIENCE_S = 120
@@ -53,7 +55,8 @@ def measure(
             stack.wait_until_joined()
             figures[f"requests_per_core_second_over_{protocol}"] = uvloop.run(_whole_path(stack, protocol, plan))
     figures["busiest_microseconds_a_request"] = {
-        f"{count} partitions": measure_partitions(model, count, rate, workers, seconds) for count in partitions
+        f"{count} partitions": measure_partitions(model, count, max(partitions), rate, workers, seconds)
+        for count in partitions
     }
     costs = {}
     for queued in (100, _LONG_BACKLOG):
@@ -67,15 +70,20 @@ def measure(
     return Results(workload="Capacity, with SIMULATED workers", options=options, figures=figures)
 
 
-def measure_partitions(model: str, partitions: int, rate: float, workers: int, seconds: float) -> dict[str, int]:
-    """The busiest scheduler's and Redis's time for each request of the whole load. Each partition has its own."""
+def measure_partitions(
+    model: str, partitions: int, nodes: int, rate: float, workers: int, seconds: float
+) -> dict[str, int]:
+    """The busiest scheduler's and Redis's time for each request of the whole load.
+
+    Each partition has a scheduler of its own. Several `nodes` are a Redis Cluster.
+    """
     console.print(f"{partitions} partitions, with {workers} simulated workers and {rate:g} requests a second ...")
     with private_stack(model=model, partitions=partitions) as stack:
-        if partitions > 1:
+        if nodes > 1:
             stack.group.children.pop().kill()  # the single Redis
             password = secrets.token_hex(24)
-            nodes = uvloop.run(start_redis_cluster(stack.group, password, primaries=partitions))
-            stack.settings.redis_url = f"redis://:{password}@127.0.0.1:{nodes[0].port}"
+            first, *_ = uvloop.run(start_redis_cluster(stack.group, password, primaries=nodes))
+            stack.settings.redis_url = f"redis://:{password}@127.0.0.1:{first.port}"
         for _ in range(partitions):
             stack.spawn("scheduler")
         stack.wait_until_joined()
@@ -106,7 +114,8 @@ async def _whole_path(stack: Stack, protocol: str, plan: Plan) -> dict[str, int]
 
 
 async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float) -> dict[str, int]:
-    gateways = [_gateway(stack, _EDITORS_EACH, PROMPT_TOKENS, seed) for seed in range(_GATEWAYS)]
+    editors = math.ceil(rate / _GATEWAYS)  # a person who types makes about a request a second
+    gateways = [_gateway(stack, editors, PROMPT_TOKENS, seed) for seed in range(_GATEWAYS)]
 
     async def keep_typing() -> None:
         """At random times, whether or not earlier requests have been answered."""
@@ -130,7 +139,7 @@ async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float)
 async def _cost_with_backlog(stack: Stack, queued: int, rate: float, seconds: float) -> int:
     """The prompts are short, so that the whole backlog fits into the private Redis."""
     slots = (_BACKLOG_WORKERS - _BACKLOG_WORKERS // 4) * SLOTS
-    gateway = _gateway(stack, _GATEWAYS * _EDITORS_EACH, 512, 0)
+    gateway = _gateway(stack, math.ceil(rate), 512, 0)
     gateway.on_answer = gateway.submit
     async with _workers(stack, _BACKLOG_WORKERS, step_s=slots / STEPS / rate), _running([gateway.links.run()]):
         await until(lambda: gateway.is_ready)
@@ -183,10 +192,15 @@ async def _workers(stack: Stack, count: int, step_s: float) -> AsyncIterator[Non
     roles = [Role.PREFILL] * (count // 4) + [Role.DECODE] * (count - count // 4)
     tokenizer = checkpoint.tokenizer_fingerprint
     workers = [SimulatedWorker(settings, role, spec.name, tokenizer, word, step_s) for role in roles]
+
+    def has_settled(worker: SimulatedWorker) -> bool:
+        served = len(partitions_of_seat(0, roles.count(worker.role), settings.partitions))
+        return sum(link.connected for link in worker.links) == served
+
     async with _running(worker.serve() for worker in workers):
-        await until(lambda: all(worker.links.connected for worker in workers))
-        # The first to come serve more partitions than they will, and take two leases to leave those.
-        await asyncio.sleep(0.6 + (2.5 * settings.lease_s if settings.partitions > 1 else 0))
+        # The first to come serve more partitions than they will once they know of the others.
+        await until(lambda: all(map(has_settled, workers)))
+        await asyncio.sleep(1)  # until the schedulers have heard
         yield
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from foretype.bench.studies.simulated_workers import REVISION, STEPS, TOKENS_A_STEP
-from foretype.broker import directory
 from foretype.broker.cluster import Cluster
+from foretype.broker.directory import EditorDirectory
 from foretype.broker.errors import BrokerError
 from foretype.broker.links import Links
 from foretype.broker.queues import QueueEntry, enqueue
@@ -22,6 +22,7 @@ from foretype.startup.settings import ServiceSettings
 
 _TENANTS = 20
 _JUMP_SHARE = 0.05  # of the keystrokes, as in the recorded edits
+_NEW_LINE_SHARE = 0.05
 _VOCABULARY = 49_152
 _FINGERPRINTS = 8  # of a window
 
@@ -48,6 +49,7 @@ class SimulatedGateway:
         self._text = self._random.choices(range(_VOCABULARY), k=64 * prompt_tokens)
         self._serials = (f"{seed}-{serial}" for serial in itertools.count())
         self._editors = [_Editor(f"{seed}-{each}", str(each % _TENANTS), [], []) for each in range(editors)]
+        self._directory = EditorDirectory()
         self._lookups: set[asyncio.Task[None]] = set()
 
     @property
@@ -85,14 +87,16 @@ class SimulatedGateway:
             start = self._random.randrange(len(self._text) - self._prompt_tokens)
             editor.prompt = self._text[start : start + self._prompt_tokens]
             editor.fingerprints = [self._random.randbytes(12) for _ in range(_FINGERPRINTS)]
+        elif self._random.random() < _NEW_LINE_SHARE:
+            editor.fingerprints = [*editor.fingerprints[1:], self._random.randbytes(12)]
         editor.prompt.append(self._random.randrange(_VOCABULARY))
         return editor
 
     async def _look_up_and_submit(self, editor: _Editor) -> None:
         link = self.links[partition_for(f"key of {editor.name}".encode(), len(self.links))]
         with suppress(*BrokerError):
-            if not (await directory.look_up(link, editor.fingerprints, secrets.token_bytes(12))).is_all_ours:
-                directory.claim(link, editor.fingerprints)
+            if not (await self._directory.look_up(link, editor.fingerprints, secrets.token_bytes(12))).is_all_ours:
+                self._directory.claim(link, editor.fingerprints)
         self.submit(editor)
 
     def _on_submitted(self, result: QueueEntry | RequestError) -> None:
