@@ -110,7 +110,9 @@ class Pipeline:
         request = listed.request
         usage = self._usage.of(key)
         await self._wait_until_served(listed)
-        async with self.limits.for_key(key, request.session):
+        left_s = request.seconds_left()
+        patience_s = self._settings.recovery_s if left_s is None else min(left_s, self._settings.recovery_s)
+        async with self.limits.for_key(key, request.session, patience_s):
             editor, revision, cut, prefix = await self._find_editor(listed, key)
             began = time.monotonic()
             inputs = await self._tokenize(request, revision, cut)

@@ -16,7 +16,9 @@ def describe_isolation(cluster: Cluster, redis_address: str) -> str:
         return f"{theirs}; every service needs the same"
     if len(cluster.alive) == 1:
         [member] = cluster.alive
-        return f"{member} is alone in Redis at {redis_address}; every service needs the same --redis-url"
+        return (
+            f"{member} is alone in Redis at {redis_address}; every service needs the same --redis-url and --partitions"
+        )
     if not cluster.alive:
         return f"no service has joined Redis at {redis_address}"
     return "" if cluster.leader else f"no scheduler is running in Redis at {redis_address}"

@@ -9,6 +9,7 @@ from foretype.protocol.errors import Fault, RequestError
 from foretype.startup.settings import ServiceSettings
 
 BrokerError = (RedisError, OSError)
+_FAILOVER_ERRORS = ("MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN", "READONLY", "LOADING", "MASTERDOWN")
 
 
 class Lapsed(Exception):
@@ -21,6 +22,11 @@ class SteppingDown(Lapsed):
 
 class OtherVersion(Lapsed):
     """It stays out of a cluster that another version of Foretype runs."""
+
+
+def is_failover(error: BaseException) -> bool:
+    """Whether the same call may well succeed on another server, or in a moment."""
+    return not isinstance(error, ResponseError) or str(error).startswith(_FAILOVER_ERRORS)
 
 
 def _without_password(url: str) -> str:

@@ -1,10 +1,12 @@
 """Rate and concurrency limits of keys and tenants, counted in Redis so that they hold across gateways."""
 
+import asyncio
 import itertools
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foretype.broker.errors import BrokerError, Lapsed, as_refusal
+from foretype.broker.errors import BrokerError, as_refusal, is_failover
 from foretype.broker.link import Link
 from foretype.broker.links import Links
 from foretype.keys.file import Quota
@@ -64,6 +66,8 @@ return {}
 """
 _MOST_SUPERSEDED = 64  # of a session's requests that may still be open when another arrives
 _IDLE_S = 3600
+_RETRY_S = 0.1
+_UNCHECKED = "this key's limits cannot be checked"
 
 
 class Account(NamedTuple):
@@ -87,19 +91,20 @@ class Limiter:
         self._links = links
         self._serials = itertools.count()
 
-    async def enter(self, accounts: Sequence[Account], session: str) -> Admission:
+    async def enter(self, accounts: Sequence[Account], session: str, patience_s: float) -> Admission:
         """Counts one request against all of the accounts, or raises. They are kept where the last one is."""
-        problem: object = self._links.problem
-        fault = Fault.UNAVAILABLE
-        for link in self._links.connected_from(partition_for(accounts[-1].digest, len(self._links))):
-            try:
-                return await self._enter(link, accounts, session)
-            except (*BrokerError, Lapsed) as error:
-                problem = refusal = as_refusal(error)
-                fault = refusal.fault
-                if fault is Fault.OVERLOADED:
-                    break  # the partition is there, and goes on counting
-        raise RequestError(fault, f"this key's limits cannot be checked: {problem}", 1)
+        give_up_at = time.monotonic() + patience_s
+        while True:
+            for link in self._links.connected_from(partition_for(accounts[-1].digest, len(self._links))):
+                try:
+                    return await self._enter(link, accounts, session)
+                except BrokerError as error:
+                    if not is_failover(error):
+                        refusal = as_refusal(error)
+                        raise RequestError(refusal.fault, f"{_UNCHECKED}: {refusal}", 1) from None
+            if time.monotonic() >= give_up_at:
+                raise RequestError(Fault.UNAVAILABLE, f"{_UNCHECKED}: {self._links.problem}", 1)
+            await asyncio.sleep(_RETRY_S)
 
     async def _enter(self, link: Link, accounts: Sequence[Account], session: str) -> Admission:
         gateway, keys = link.id, link.keys

@@ -48,6 +48,7 @@ _REJOIN_S = 0.1
 _OTHER_VERSION_PAUSE_S = 0.5
 _READ_BLOCK_MS = 2000
 _ISOLATED_FOR_LEASES = 3  # before it is logged, as services rarely start at the same moment
+_SEARCH_S = 2.0
 _MAX_UNSENT_BYTES = 256 << 20
 
 # The first key counts each member's calls of this script, and the others are all that the commands name.
@@ -101,6 +102,7 @@ class Link:
         self._first_unread = b""  # set while the inbox has entries that have been read
         self._members = 0
         self._isolated_since = 0.0
+        self._other_partitions, self._searched_at = 0, -math.inf
         self._log_suffix = f" (partition {partition})" if settings.partitions > 1 else ""
         self.partition = partition
         self.id = ""
@@ -133,7 +135,7 @@ class Link:
         """Until Redis has all that was sent, or the connection is lost."""
         if self.connected:
             self._send_unsent()
-            with suppress(*BrokerError, Lapsed):
+            with suppress(*BrokerError):
                 await self.channel.call("TIME")
 
     async def open_reader(self) -> Channel:
@@ -190,7 +192,7 @@ class Link:
             self.connected = False
             self.isolation = ""
             self._member.on_disconnect(self.partition)
-            with suppress(*BrokerError, Lapsed):
+            with suppress(*BrokerError):
                 await self._membership.leave(self.channel, self.keys, self.id)
 
     def _status(self) -> MemberStatus:
@@ -223,11 +225,18 @@ class Link:
             raise Lapsed("unread entries were removed from its inbox")
         refuse_other_version(cluster)
         if not cluster.leader and self.partition == 0:
-            counts = await partitions_in_use(self.channel, self._location.is_cluster)
-            cluster = replace(cluster, other_partitions=max(set(counts) - {self._settings.partitions}, default=0))
+            cluster = replace(cluster, other_partitions=await self._find_other_partitions())
         self._members = len(cluster.alive)
         self._note_isolation(cluster)
         self._member.on_cluster(cluster)
+
+    async def _find_other_partitions(self) -> int:
+        """Services that differ in --partitions have different keys, and would otherwise not know why they are alone."""
+        if time.monotonic() - self._searched_at > _SEARCH_S:
+            self._searched_at = time.monotonic()
+            counts = await partitions_in_use(self.channel, self._location.is_cluster)
+            self._other_partitions = max(set(counts) - {self._settings.partitions}, default=0)
+        return self._other_partitions
 
     def _note_isolation(self, cluster: Cluster) -> None:
         is_isolated = not cluster.leader or len(cluster.alive) == 1

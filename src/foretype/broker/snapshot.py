@@ -82,8 +82,8 @@ async def _add_partition(snapshot: Snapshot, locator: Locator, partition: int) -
         streams: list[str | bytes] = [*queues, *await _scan(channel, f"{keys.inbox_prefix}*")]
         replies = await asyncio.gather(*(channel.call("XLEN", key) for key in streams), return_exceptions=True)
     lengths = [reply if isinstance(reply, int) else 0 for reply in replies]  # a key may be of another type
-    leader = view.leader if view.leader in view.members else None
     alive = frozenset(view.members.keys() | view.other_versions.keys())
+    leader = view.leader if view.leader in alive else None
     snapshot.partitions.append(replace(view, leader=leader, alive=alive, partition=partition))
     for (key, (model, priority)), length in zip(queues.items(), lengths, strict=False):
         snapshot.queue_lengths.append(QueueLength(partition, model, priority, key, length))

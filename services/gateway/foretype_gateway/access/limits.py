@@ -31,7 +31,7 @@ class Limits:
             self.open_requests -= 1
 
     @asynccontextmanager
-    async def for_key(self, key: ApiKey, session: str) -> AsyncIterator[None]:
+    async def for_key(self, key: ApiKey, session: str, patience_s: float) -> AsyncIterator[None]:
         """Counts a request against its key's and its tenant's limits, which all gateways share through Redis."""
         accounts = [
             Account("this key", key.digest, key.quota),
@@ -41,7 +41,7 @@ class Limits:
         if not limited:
             yield
             return
-        entering = asyncio.create_task(self._limiter.enter(limited, session))
+        entering = asyncio.create_task(self._limiter.enter(limited, session, patience_s))
 
         def leave(entered: asyncio.Task[Admission]) -> None:
             if not entered.cancelled() and entered.exception() is None:

@@ -3,7 +3,7 @@
 import itertools
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from foretype.broker import diagnosis
@@ -125,8 +125,13 @@ class Availability:
         if name not in self._warnings:
             models = {name} if name else self._catalog.served_by_workers
             problems = diagnosis.find_problems(self._cluster or Cluster(), models)
-            self._warnings[name] = list(itertools.islice(problems, _MOST_WARNINGS))
+            self._warnings[name] = list(itertools.islice(itertools.chain(self._outages(), problems), _MOST_WARNINGS))
         return self._warnings[name]
+
+    def _outages(self) -> Iterator[str]:
+        away = [str(partition) for partition in range(self._partitions) if partition not in self._views]
+        if away and self._views:
+            yield f"other partitions stand in for those that are out of reach: {', '.join(away)}"
 
 
 def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) -> list[Revision]:

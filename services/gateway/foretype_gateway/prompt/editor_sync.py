@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, field
 
 from foretype.broker.directory import EditorDirectory
-from foretype.broker.errors import BrokerError, Lapsed
+from foretype.broker.errors import BrokerError
 from foretype.broker.link import Link
 from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor
@@ -71,7 +71,7 @@ class EditorSync:
         if link is None or not self._peers.are_in(link.partition):
             return Elsewhere([], False, None)
         found = Elsewhere([], False, link)
-        with suppress(*BrokerError, Lapsed, msgspec.MsgspecError):
+        with suppress(*BrokerError, msgspec.MsgspecError):
             async with asyncio.timeout(self._timeout_s):
                 holders = await self._directory.look_up(link, signature.fingerprints, signature.digest)
                 found = Elsewhere([], holders.was_sent_elsewhere, None if holders.is_all_ours else link)
