@@ -11,4 +11,4 @@ spec:
           args: [up, --workers-only, --log-level, info]
           ports: [{name: prefill-metrics, containerPort: 9101}]
           resources:
-            requests: {cpu: "4", memory: 16Gi}  # with two GPUs as the limit, each worker gets its own
+            requests: {cpu: "4", memory: 20Gi}  # with two GPUs as the limit, each worker gets its own

@@ -51,7 +51,7 @@ class Pipeline:
         self.member: ClusterMember = ClusterMember(
             settings, self.authenticator, self.availability, self._editors, self._suggestions, self._usage
         )
-        self.limits = Limits(settings.max_open_requests, self.member.links)
+        self.limits = Limits(settings.max_open_requests, self.member.links, settings.recovery_s)
         self.acceptance = self.member.acceptance
         self._editor_sync = self.member.editor_sync
         self._dispatcher = self.member.dispatcher
@@ -110,9 +110,7 @@ class Pipeline:
         request = listed.request
         usage = self._usage.of(key)
         await self._wait_until_served(listed)
-        left_s = request.seconds_left()
-        patience_s = self._settings.recovery_s if left_s is None else min(left_s, self._settings.recovery_s)
-        async with self.limits.for_key(key, request.session, patience_s):
+        async with self.limits.for_key(key, request.session, request.seconds_left()):
             editor, revision, cut, prefix = await self._find_editor(listed, key)
             began = time.monotonic()
             inputs = await self._tokenize(request, revision, cut)

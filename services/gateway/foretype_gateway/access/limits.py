@@ -12,7 +12,8 @@ from foretype_gateway import metrics
 
 
 class Limits:
-    def __init__(self, max_open_requests: int, links: Links) -> None:
+    def __init__(self, max_open_requests: int, links: Links, recovery_s: float) -> None:
+        self._recovery_s = recovery_s
         self._max_open_requests = max_open_requests
         self._limiter = Limiter(links)
         self.open_requests = 0
@@ -31,7 +32,7 @@ class Limits:
             self.open_requests -= 1
 
     @asynccontextmanager
-    async def for_key(self, key: ApiKey, session: str, patience_s: float) -> AsyncIterator[None]:
+    async def for_key(self, key: ApiKey, session: str, seconds_left: float | None = None) -> AsyncIterator[None]:
         """Counts a request against its key's and its tenant's limits, which all gateways share through Redis."""
         accounts = [
             Account("this key", key.digest, key.quota),
@@ -41,6 +42,7 @@ class Limits:
         if not limited:
             yield
             return
+        patience_s = self._recovery_s if seconds_left is None else min(seconds_left, self._recovery_s)
         entering = asyncio.create_task(self._limiter.enter(limited, session, patience_s))
 
         def leave(entered: asyncio.Task[Admission]) -> None:
