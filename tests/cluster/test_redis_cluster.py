@@ -17,7 +17,8 @@ def test_every_node_carries_traffic_and_a_primarys_death_loses_no_request(tmp_pa
     (tmp_path / "keys.toml").write_text('[[key]]\ntenant = "a"\nsecret = "k"\nmax_concurrent = 100')
     with ProcessGroup() as group:
         nodes = asyncio.run(start_redis_cluster(group, "p", primaries=3, with_replicas=True, node_timeout_ms=2000))
-        settings = {"redis_url": f"redis://:p@127.0.0.1:{nodes[0].port}", "api_keys": tmp_path / "keys.toml"}
+        url = f"redis://:p@127.0.0.1:{group.reserve_port()},127.0.0.1:{nodes[0].port}"  # the first is down
+        settings = {"redis_url": url, "api_keys": tmp_path / "keys.toml"}
         with running_cluster(partitions=6, type_through_mb=0, **settings) as cluster:
             cluster.use_key("k")
 
@@ -54,7 +55,7 @@ def test_every_node_carries_traffic_and_a_primarys_death_loses_no_request(tmp_pa
                 editors = [pool.submit(keep_asking, editor) for editor in range(EDITORS)]
                 try:
                     wait_for_answers()
-                    nodes[0].child.kill()  # the one at --redis-url
+                    nodes[0].child.kill()  # the only one that --redis-url leads to
                     replica = nodes[3]
                     with redis.Redis("127.0.0.1", replica.port, password="p") as client:
                         eventually(lambda: client.info("replication")["role"] == "master")

@@ -10,7 +10,9 @@ from redis.exceptions import ConnectionError, InvalidResponse, ResponseError
 
 from foretype.broker.keys import keys_of
 from foretype.broker.locator import Locator
+from foretype.broker.requirements import check_redis
 from foretype.broker.seats import WORKERS_PER_PARTITION, partitions_of_seat
+from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Priority
 from foretype.protocol.names import member_id, name_of, new_name, partition_of
 from foretype.startup.settings import MAX_PARTITIONS, ServiceSettings
@@ -80,6 +82,12 @@ async def test_what_is_not_redis_is_named():
         settings = ServiceSettings(redis_url=f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
         with pytest.raises(InvalidResponse, match="not Redis"):
             await Locator(settings).open(0, 1)
+
+
+async def test_several_addresses_are_refused_unless_they_are_of_a_cluster(cluster):
+    settings = ServiceSettings(redis_url=f"{cluster.settings.redis_url},127.0.0.1:{cluster.reserve_port()}")
+    with pytest.raises(StartupError, match="only for a Redis Cluster"):
+        await check_redis(settings, may_be_away=True)
 
 
 def test_one_partition_has_the_documented_keys():

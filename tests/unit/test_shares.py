@@ -120,6 +120,21 @@ def test_one_busy_partition_gets_nearly_all_of_the_worker_and_gives_way_to_anoth
     assert len(set(flood) - set(worker.finished)) > 200
 
 
+def test_a_dead_schedulers_slots_are_not_given_away_while_its_requests_run():
+    worker = SharedWorker(partitions=2, slots=4)
+    for partition in (0, 1) * 5:
+        worker.submit(partition)
+    for tick in range(100):
+        if tick == 50:
+            del worker.dispatchers["scheduler@0"]
+            worker.in_transit.pop("scheduler@0")
+            worker.in_transit.pop("decode@0")
+            for to, share in worker.shares.drop(0):
+                worker.send(to, share)
+        worker.tick(steps=(10_000, 10_000))
+    assert worker.most_running == 4 and worker.count()[0][0] > 0
+
+
 def test_partitions_take_turns_at_a_single_slot():
     worker = SharedWorker(partitions=3, slots=1)
     partitions = {worker.submit(partition): partition for partition in range(3) for _ in range(100)}

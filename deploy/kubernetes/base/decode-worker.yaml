@@ -9,7 +9,8 @@ spec:
       labels: {app: decode-worker}
     spec:
       containers:
-        - {name: main, args: [decode-worker]}
+        # Up to 4 GiB of it are for evicted KV (--kv-host-mb).
+        - {name: main, args: [decode-worker], resources: {requests: {memory: 12Gi}}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -20,7 +20,7 @@ spec:
             - {name: FORETYPE_CLUSTER_SECRET, valueFrom: {secretKeyRef: {name: foretype, key: cluster-secret}}}
           ports: [{name: metrics, containerPort: 9100}]
           resources:
-            requests: {cpu: "2", memory: 12Gi}  # with up to 4 GiB for a decode worker's evicted KV
+            requests: {cpu: "2"}
             limits: {nvidia.com/gpu: 1}
           # A worker whose step hangs exits by itself, and one that has only lost Redis must keep its weights loaded.
           startupProbe: {httpGet: {path: /metrics, port: metrics}, periodSeconds: 5, failureThreshold: 360}

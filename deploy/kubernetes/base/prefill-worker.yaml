@@ -9,7 +9,7 @@ spec:
       labels: {app: prefill-worker}
     spec:
       containers:
-        - {name: main, args: [prefill-worker]}
+        - {name: main, args: [prefill-worker], resources: {requests: {memory: 8Gi}}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -12,4 +12,4 @@ spec:
             - {name: FORETYPE_BACKEND, value: cpu}
             # Or a worker would take every core of its node, and contend with its neighbours.
             - {name: FORETYPE_THREADS, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
-          resources: {limits: null}
+          resources: {limits: null, requests: {memory: 8Gi}}

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from foretype.protocol.messages import Priority, Role, Share
 from foretype.protocol.status import MemberStatus
@@ -42,13 +43,10 @@ class WorkerLoad:
     def step_timer(self) -> StepTimer:
         return StepTimer(self.status.step_s, self.status.token_s)
 
-    def sort_keys(self) -> list[_SortKey]:
-        """For each priority: those with a free slot first, by the load at this priority, and then by the total load."""
+    def sort_key(self, priority: int) -> _SortKey:
+        """Those with a free slot first, then by the load at this priority, and then by the total load."""
         loads = self.sizes if self.status.role is Role.PREFILL else self.counts
-        return [
-            (count >= slots, load, loads[ALL_PRIORITIES], self.id)
-            for count, slots, load in zip(self.counts, self.slots, loads, strict=True)
-        ]
+        return self.counts[priority] >= self.slots[priority], loads[priority], loads[ALL_PRIORITIES], self.id
 
     def sharing(self, priority: int) -> int:
         """The requests of all partitions that one of this priority would share the worker with."""
@@ -94,6 +92,14 @@ class WorkerLoad:
         return tokens_in_line < part * (_PREFILL_STEPS_AHEAD + self.status.stages - 1) * self.status.step_tokens
 
 
+class _Order(NamedTuple):
+    """A fleet's workers by their load at one priority."""
+
+    sorted_keys: list[_SortKey]
+    keys: dict[str, _SortKey]  # by id
+    moved: set[WorkerLoad]  # since they were last sorted
+
+
 class Fleet:
     """The workers are kept sorted by load and indexed by prefix, so choosing one does not have to scan them."""
 
@@ -102,17 +108,16 @@ class Fleet:
         self.contended: set[WorkerLoad] = set()  # those of them that serve other partitions too
         self.prefix_index = PrefixIndex()
         self.counts = [0] * len(Priority)  # the sums of its workers' `counts`
-        self._by_load: list[list[_SortKey]] = [[] for _ in Priority]  # of the accepting workers
-        self._sort_keys: dict[str, list[_SortKey]] = {}  # as they are in there, by id
+        self._orders = [_Order([], {}, set()) for _ in Priority]
         self._placements: dict[ScheduledRequest, WorkerLoad] = {}
 
     def add(self, worker: WorkerLoad) -> None:
         self.accepting[worker.id] = worker
-        self._sort(worker)
+        self._note_moved(worker)
 
     def set_share(self, worker: WorkerLoad, share: Share) -> None:
         worker.slots, worker.others, worker.share_serial = share.slots, share.others, share.serial
-        self._sort(worker)
+        self._note_moved(worker)
         if share.is_contended and worker.id in self.accepting:
             self.contended.add(worker)
         else:
@@ -122,7 +127,7 @@ class Fleet:
         """The worker gets no new work. What has been placed on it stays there until it is released."""
         self.accepting.pop(worker.id, None)
         self.contended.discard(worker)
-        self._sort(worker)
+        self._note_moved(worker)
         self.prefix_index.forget(worker.id)
 
     def place(self, scheduled: ScheduledRequest, worker: WorkerLoad) -> None:
@@ -153,7 +158,7 @@ class Fleet:
         return self.prefix_index.best_holders(scheduled.prefix_hashes)
 
     def least_loaded(self, priority: int, count: int = 1) -> list[WorkerLoad]:
-        return [self.accepting[worker_id] for *_, worker_id in islice(self._by_load[priority], count)]
+        return [self.accepting[worker_id] for worker_id in islice(self._by_load(priority), count)]
 
     def candidates(self, scheduled: ScheduledRequest, preferred_ids: Iterable[str] = ()) -> list[WorkerLoad]:
         """The preferred workers, those with the most of the prompt, and the least loaded, each once."""
@@ -169,7 +174,7 @@ class Fleet:
             workers = (self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting)
             return (worker for worker in workers if worker.status.can_hand_off_to(receiver.status))
 
-        by_load = (worker_id for *_, worker_id in self._by_load[scheduled.request.priority])
+        by_load = self._by_load(scheduled.request.priority)
         least_loaded = islice(able(by_load), _LEAST_LOADED_CANDIDATES)
         return list(dict.fromkeys((*able(self.best_holders(scheduled)), *least_loaded)))
 
@@ -179,13 +184,22 @@ class Fleet:
             self.counts[priority] += sign
             worker.counts[priority] += sign
             worker.sizes[priority] += sign * size
-        self._sort(worker)
+        self._note_moved(worker)
 
-    def _sort(self, worker: WorkerLoad) -> None:
-        """Puts it in its place by its present load, or takes it out if it accepts no work."""
-        for keys, key in zip(self._by_load, self._sort_keys.pop(worker.id, ()), strict=False):
-            del keys[bisect_left(keys, key)]
-        if worker.id in self.accepting:
-            self._sort_keys[worker.id] = worker.sort_keys()
-            for keys, key in zip(self._by_load, self._sort_keys[worker.id], strict=True):
-                insort(keys, key)
+    def _by_load(self, priority: int) -> Iterator[str]:
+        """The accepting workers' ids. They are sorted only when asked for, which most keystrokes never do."""
+        order, keys, moved = self._orders[priority]
+        for worker in moved:
+            if key := keys.pop(worker.id, None):
+                del order[bisect_left(order, key)]
+            if worker.id in self.accepting:
+                keys[worker.id] = worker.sort_key(priority)
+                insort(order, keys[worker.id])
+        moved.clear()
+        return (worker_id for *_, worker_id in order)
+
+    def _note_moved(self, worker: WorkerLoad) -> None:
+        for priority, order in enumerate(self._orders):
+            order.moved.add(worker)
+            if worker.id not in self.accepting:  # so that it is not kept for a priority that nobody uses
+                self._by_load(priority)

@@ -70,7 +70,7 @@ def blocking_role(no_room: NoRoom, priority: int, decoders: Fleet, prefillers: F
 def _choose_decode_worker(
     scheduled: ScheduledRequest, decoders: Fleet, prefillers: Fleet, editors_worker: str
 ) -> WorkerLoad | None:
-    receivers = _receivers_of_same_prompt(scheduled, prefillers)
+    receivers: list[str] = []
 
     def cost_then_load(worker: WorkerLoad) -> tuple[int, int]:
         cost = _COST_PER_SEQUENCE * worker.sharing(scheduled.request.priority)
@@ -80,6 +80,11 @@ def _choose_decode_worker(
             cost -= _EDITOR_DISCOUNT
         return cost, worker.sharing(ALL_PRIORITIES)
 
+    # Only its editor's worker can cost less than nothing, which it does for most keystrokes.
+    usual = decoders.accepting.get(editors_worker)
+    if usual and cost_then_load(usual)[0] < 0 and usual.has_room_to_decode(scheduled):
+        return usual
+    receivers += _receivers_of_same_prompt(scheduled, prefillers)
     candidates = decoders.candidates(scheduled, [editors_worker, *receivers])
     with_room = [worker for worker in candidates if worker.has_room_to_decode(scheduled)]
     return min(with_room, key=cost_then_load, default=None)

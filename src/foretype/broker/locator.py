@@ -37,11 +37,11 @@ class Location(NamedTuple):
 class Locator:
     def __init__(self, settings: ServiceSettings) -> None:
         try:
-            self._pool, self._given_nodes = _parse(settings)
+            self._pool, self.given_nodes = _parse(settings)
             self._template: Any = self._pool.make_connection()  # it holds the options, and is never connected
         except ValueError as error:
             raise StartupError(f"--redis-url is not valid: {error}") from None
-        self._nodes = self._given_nodes  # in the order in which they are asked
+        self._nodes = self.given_nodes  # in the order in which they are asked
 
     async def open(self, partition: int, partitions: int) -> tuple[Channel, Location]:
         """It looks anew each time, as a failover may have moved the partition."""
@@ -93,7 +93,7 @@ class Locator:
             return (node[0].decode() if node[0] else asked[0]), node[1]
 
         listed = [address_of(node) for _, _, *nodes in ranges for node in nodes]
-        self._nodes = list(dict.fromkeys((asked, *listed, *self._given_nodes)))
+        self._nodes = list(dict.fromkeys((asked, *listed, *self.given_nodes)))
         for first, last, primary, *_ in ranges:
             if first <= slot <= last:
                 return address_of(primary)

@@ -14,8 +14,8 @@ from foretype.broker.link import Link
 from foretype.broker.streams import BODY_FIELD, StreamReader, parse
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Priority, QueuedRequest, Request
-from foretype.protocol.prompts import decode_queued, for_scheduler
+from foretype.protocol.messages import Priority, QueuedRequest
+from foretype.protocol.prompts import decode_queued
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class QueueEntry(NamedTuple):
     entry_id: bytes
 
 
-def enqueue(link: Link, request: Request, on_submitted: Callable[[QueueEntry | RequestError], None]) -> None:
+def enqueue(link: Link, request: QueuedRequest, on_submitted: Callable[[QueueEntry | RequestError], None]) -> None:
     """The link must be connected. If it then loses its connection, `on_submitted` is not called."""
     queue = link.keys.queue(request.model, request.priority)
 
@@ -56,8 +56,8 @@ def enqueue(link: Link, request: Request, on_submitted: Callable[[QueueEntry | R
             raise reply  # such as that the partition has moved, so the link joins again
 
     readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "key", request.key_name)
-    readable += ("prompt_tokens", len(request.prompt), "max_tokens", request.stopping.max_tokens)
-    body = (BODY_FIELD, messages.encode(for_scheduler(request)))
+    readable += ("prompt_tokens", request.prompt_tokens, "max_tokens", request.stopping.max_tokens)
+    body = (BODY_FIELD, messages.encode(request))
     # Not through a script, where Redis would copy and hash the prompt, and would take it even when it is full.
     link.channel.post(("XADD", queue, "*", *readable, *body), on_reply)
     link.channel.tell(("PEXPIRE", queue, _QUEUE_TTL_MS))

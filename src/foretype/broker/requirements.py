@@ -33,8 +33,11 @@ return denied
 async def check_redis(settings: ServiceSettings, may_be_away: bool = False) -> None:
     """With `may_be_away`, an unreachable Redis is no error: a service waits for it. An unfit one always is."""
     try:
-        channel, location = await Locator(settings).open(0, settings.partitions)
+        locator = Locator(settings)
+        channel, location = await locator.open(0, settings.partitions)
         with channel:
+            if len(locator.given_nodes) > 1 and not location.is_cluster:
+                raise StartupError("--redis-url has several addresses, which is only for a Redis Cluster or Sentinel")
             problem = _unfit_server(location.version) or await _unfit_user(channel, location.keys)
     except BrokerError as error:
         if may_be_away and not isinstance(error, NoPermissionError):

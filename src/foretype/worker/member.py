@@ -60,13 +60,9 @@ class WorkerMember(ABC):
     def on_message(self, message: Message, partition: int) -> None:
         """An Offer is left to the decode worker, once its times have been converted."""
         if isinstance(message, Microbatch):
-            prompts = self._prompts[partition]
             for assignment in message.assignments:
                 request = assignment.request
-                try:
-                    request.prompt = prompts.apply(request.attempt, assignment.prompt)
-                except MissingPrompt as error:
-                    raise Lapsed(str(error)) from None
+                request.prompt = self.prompt_of(assignment, partition)
                 assignment.request = self._shifted(request, -1)
                 self.take(assignment)
         elif isinstance(message, Offer):
@@ -74,6 +70,12 @@ class WorkerMember(ABC):
         elif isinstance(message, Demand):
             self._demanded_at[partition] = time.monotonic()
             self._send_all(self._shares.on_demand(message, self.links[partition].id))
+
+    def prompt_of(self, assignment: Assignment, partition: int) -> list[int]:
+        try:
+            return self._prompts[partition].apply(assignment.request.attempt, assignment.prompt)
+        except MissingPrompt as error:
+            raise Lapsed(str(error)) from None
 
     def send_offer(self, decode_worker: str, offer: Offer) -> None:
         self.links.send(decode_worker, replace(offer, request=self._shifted(offer.request, +1)))

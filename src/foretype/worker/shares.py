@@ -68,8 +68,8 @@ class Shares:
             return []
         by_partition = self._running()
         running = [by_partition.get(partition) or _zeros() for partition in self._claims]
-        granted = [self._grant(claims, [each[priority] for each in running], priority) for priority in Priority]
         totals = [sum(each[priority] for each in by_partition.values()) for priority in Priority]
+        granted = [self._grant(claims, [each[level] for each in running], totals[level], level) for level in Priority]
         messages: list[tuple[str, Message]] = []
         for claim, own, *slots in zip(claims, running, *granted, strict=True):
             last, is_contended = claim.share, len(claims) > 1
@@ -81,10 +81,11 @@ class Shares:
                 messages.append((claim.scheduler, claim.share))
         return messages
 
-    def _grant(self, claims: list[_Claim], running: list[int], priority: Priority) -> list[int]:
+    def _grant(self, claims: list[_Claim], running: list[int], total: int, priority: Priority) -> list[int]:
         """As near to each one's due as the slots that nobody may be filling allow."""
         due = divide(self._slots, [claim.needed[priority] for claim in claims], running)
-        free = max(self._slots - sum(claim.held[priority] for claim in claims), 0)
+        leaderless = total - sum(running)  # requests of partitions that have no claim just now
+        free = max(self._slots - leaderless - sum(claim.held[priority] for claim in claims), 0)
         granted = []
         for claim, slots in zip(claims, due, strict=True):
             more = min(max(slots - claim.held[priority], 0), free)

@@ -66,7 +66,7 @@ class Dispatcher:
             choice.move_to(revision)
         request = choice.next_attempt(link, self._leaders[link.partition])
         self._in_flight[request.attempt] = choice
-        enqueue(link, request, partial(self._on_enqueued, request))
+        enqueue(link, for_scheduler(request), partial(self._on_enqueued, request))
 
     def withdraw(self, choice: Choice) -> None:
         self._parked.pop(choice, None)

@@ -131,7 +131,7 @@ async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float)
         await until(lambda: all(gateway.is_ready for gateway in gateways))
         freeze_heap()
         async with _running([keep_typing()]):
-            await asyncio.sleep(min(seconds, 4))  # until the editors have opened their files
+            await asyncio.sleep(min(seconds, 6))  # until the editors have opened their files
             costs = await _seconds_a_request(stack, lambda: _count_answers(gateways, seconds))
     return {name: round(1e6 * cost) for name, cost in costs.items()}
 

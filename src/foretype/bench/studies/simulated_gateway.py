@@ -6,7 +6,10 @@ import random
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec import Raw, msgpack
+from msgspec.structs import replace
 
 from foretype.bench.studies.simulated_workers import REVISION, STEPS, TOKENS_A_STEP
 from foretype.broker.cluster import Cluster
@@ -14,9 +17,21 @@ from foretype.broker.directory import EditorDirectory
 from foretype.broker.errors import BrokerError
 from foretype.broker.links import Links
 from foretype.broker.queues import QueueEntry, enqueue
+from foretype.kv import BLOCK_TOKENS
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Message, Priority, Refused, Request, Role, SamplingParams, StopConditions, Tokens
+from foretype.protocol.messages import (
+    Message,
+    Priority,
+    QueuedRequest,
+    Refused,
+    Request,
+    Role,
+    SamplingParams,
+    StopConditions,
+    Tokens,
+)
 from foretype.protocol.names import partition_for
+from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 
@@ -33,6 +48,7 @@ class _Editor:
     tenant: str
     prompt: list[int]
     fingerprints: list[bytes]
+    request: QueuedRequest = field(init=False)  # for that prompt
 
 
 class SimulatedGateway:
@@ -65,19 +81,12 @@ class SimulatedGateway:
     def submit(self, editor: _Editor | None = None) -> None:
         editor = editor or self._next_editor()
         link = self.links[partition_for(editor.name.encode(), len(self.links))]
-        request = Request(
+        request = replace(
+            editor.request,
             attempt=f"{next(self._serials)}.0.1",
             gateway=link.id,
             epoch=self._leaders[link.partition] or "",
-            model=self._model,
-            revision=REVISION,
-            tenant=editor.tenant,
-            priority=Priority.INTERACTIVE,
             created=link.now(),
-            editor=editor.name,
-            prompt=editor.prompt,
-            sampling=SamplingParams(),
-            stopping=StopConditions(STEPS * TOKENS_A_STEP, 1024),
         )
         enqueue(link, request, self._on_submitted)
 
@@ -87,10 +96,33 @@ class SimulatedGateway:
             start = self._random.randrange(len(self._text) - self._prompt_tokens)
             editor.prompt = self._text[start : start + self._prompt_tokens]
             editor.fingerprints = [self._random.randbytes(12) for _ in range(_FINGERPRINTS)]
-        elif self._random.random() < _NEW_LINE_SHARE:
+            editor.request = self._request_of(editor)
+            return editor
+        if self._random.random() < _NEW_LINE_SHARE:
             editor.fingerprints = [*editor.fingerprints[1:], self._random.randbytes(12)]
         editor.prompt.append(self._random.randrange(_VOCABULARY))
+        if len(editor.prompt) % BLOCK_TOKENS:
+            editor.request = _extended(editor.request, editor.prompt[-1])
+        else:
+            editor.request = self._request_of(editor)
         return editor
+
+    def _request_of(self, editor: _Editor) -> QueuedRequest:
+        request = Request(
+            attempt="",
+            gateway="",
+            epoch="",
+            model=self._model,
+            revision=REVISION,
+            tenant=editor.tenant,
+            priority=Priority.INTERACTIVE,
+            created=0,
+            editor=editor.name,
+            prompt=editor.prompt,
+            sampling=SamplingParams(),
+            stopping=StopConditions(STEPS * TOKENS_A_STEP, 1024),
+        )
+        return for_scheduler(request)
 
     async def _look_up_and_submit(self, editor: _Editor) -> None:
         link = self.links[partition_for(f"key of {editor.name}".encode(), len(self.links))]
@@ -116,3 +148,10 @@ class SimulatedGateway:
 
     def on_disconnect(self, partition: int) -> None:
         self.refused += 1
+
+
+def _extended(request: QueuedRequest, token: int) -> QueuedRequest:
+    """By a token that completes no block. Encoding it all again would take cores from what is being measured."""
+    tokens, encoded = request.prompt_tokens + 1, bytes(request.prompt)
+    prompt = encoded[:1] + tokens.to_bytes(2) + encoded[3:] + msgpack.encode(token)  # an array of 16 to 65,535
+    return replace(request, prompt=Raw(prompt), prompt_tokens=tokens)

@@ -77,6 +77,10 @@ class SimulatedWorker(WorkerMember):
     def requests(self) -> Iterable[Request]:
         return (request for request, _ in self._running)
 
+    def prompt_of(self, assignment: Assignment, partition: int) -> list[int]:
+        """Only a prefill worker passes it on. Decoding the others would take cores from what is being measured."""
+        return super().prompt_of(assignment, partition) if self.role is Role.PREFILL else []
+
     def take(self, assignment: Assignment) -> None:
         self._start(assignment.request, assignment.decode_worker)
 
