@@ -22,6 +22,10 @@ class Demands:
         self._sent: dict[WorkerLoad, Demand] = {}
         self._unsettled: set[WorkerLoad] = set()  # those that may have to be told something
 
+    @property
+    def are_settled(self) -> bool:
+        return not (self._shortages or self._unsettled)
+
     def add(self, worker: WorkerLoad) -> None:
         self._unsettled.add(worker)
 

@@ -84,6 +84,12 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self._waiting_by_expiry)
 
+    @property
+    def needs_a_round(self) -> bool:
+        """Whether `dispatch` might do anything."""
+        has_demands = self._demands is not None and not self._demands.are_settled
+        return bool(self.waiting or self._arrivals or self._microbatches.are_pending or has_demands)
+
     def on_request(self, request: QueuedRequest, entry: QueueEntry, now: float, is_alone: bool = False) -> None:
         """`is_alone` if no other request came with it, which it might have to let pass."""
         for worker_id in request.lost_workers:
@@ -224,7 +230,8 @@ class Dispatcher:
             return False
         if admission.check_route(scheduled, route, now):
             return False
-        self._session_of(request).open_requests.add(scheduled)
+        if request.session:
+            self._session_of(request).open_requests.add(scheduled)
         self._place(scheduled, deployment, route, now)
         deployment.backlog.charge(scheduled, now)
         self._observer.on_wait_ended(scheduled, Delay())
@@ -346,6 +353,8 @@ class Dispatcher:
 
     def _supersede_with(self, request: Request, now: float) -> bool:
         """Returns whether it is its session's newest."""
+        if not request.session:
+            return True
         session = self._session_of(request)
         self._supersede(session, request.created, now)
         return request.created >= session.newest_created
@@ -381,7 +390,8 @@ class Dispatcher:
             deployment.prefillers.release(scheduled)
             self._microbatches.discard(scheduled, scheduled.prefill_worker)
         del self.requests[scheduled.request.attempt]
-        self._session_of(scheduled.request).open_requests.discard(scheduled)
+        if scheduled.request.session:
+            self._session_of(scheduled.request).open_requests.discard(scheduled)
         self._remove_queue_entry(scheduled)
 
     def _remove_queue_entry(self, scheduled: ScheduledRequest) -> None:

@@ -83,7 +83,8 @@ class Partition:
     def on_message(self, message: Message) -> None:
         if self.dispatcher:
             self.dispatcher.on_message(message, self._link.now())
-            self._wake.set()
+            if self.dispatcher.needs_a_round:
+                self._wake.set()
 
     def on_disconnect(self) -> None:
         self.dispatcher = self._members = None
@@ -99,7 +100,8 @@ class Partition:
     def _on_request(self, request: QueuedRequest, entry: QueueEntry, is_alone: bool) -> None:
         assert self.dispatcher  # only a leader follows queues
         self.dispatcher.on_request(request, entry, self._link.now(), is_alone)
-        self._wake.set()
+        if self.dispatcher.needs_a_round:
+            self._wake.set()
 
 
 class Scheduler:

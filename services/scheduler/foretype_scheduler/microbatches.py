@@ -33,6 +33,10 @@ class Microbatcher:
         self._open: dict[_Group, PendingBatch] = {}  # the earliest to close first
         self._closed: list[PendingBatch] = []
 
+    @property
+    def are_pending(self) -> bool:
+        return bool(self._open or self._closed)
+
     def add(self, scheduled: ScheduledRequest, worker: WorkerLoad, now: float) -> None:
         settings = self._settings
         group = (worker.id, _length_bucket(scheduled))

@@ -30,8 +30,10 @@ class Sessions:
         """An empty name gives a new session that is not kept."""
         if not name:
             return Session()
-        session = self._sessions.setdefault((tenant, name), Session())
-        self._sessions.move_to_end((tenant, name))
+        if session := self._sessions.get((tenant, name)):
+            self._sessions.move_to_end((tenant, name))
+            return session
+        session = self._sessions[tenant, name] = Session()
         if len(self._sessions) > MAX_SESSIONS:
             self._sessions.popitem(last=False)
         return session

@@ -86,6 +86,12 @@ class Channel(asyncio.Protocol):
             await self.call("SCRIPT", "LOAD", script)
             return await self.call(*command)
 
+    def flush(self) -> None:
+        """Writes now, and not at the next turn of the event loop."""
+        if self._unwritten and not self._transport.is_closing():
+            self._transport.write(b"".join(self._unwritten))
+        self._unwritten.clear()
+
     async def watch(self) -> None:
         """Raises whatever breaks the connection."""
         await self._broken.wait()
@@ -142,13 +148,8 @@ class Channel(asyncio.Protocol):
 
     def _write(self, packed: bytes) -> None:
         if not self._unwritten:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._unwritten.append(packed)
-
-    def _flush(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(b"".join(self._unwritten))
-        self._unwritten.clear()
 
     def _count_silence(self) -> None:
         """It counts its own calls, so that a pause of this process is not taken for Redis's silence."""

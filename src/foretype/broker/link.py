@@ -10,7 +10,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -32,7 +32,7 @@ from foretype.broker.errors import (
 from foretype.broker.keys import Keys
 from foretype.broker.locator import Locator, partitions_in_use
 from foretype.broker.membership import Beat, Membership, look_at, refuse_other_version
-from foretype.broker.streams import StreamReader, entry_fields, parse
+from foretype.broker.streams import Entry, StreamReader, entry_fields, parse
 from foretype.protocol import messages
 from foretype.protocol.messages import Message, Role
 from foretype.protocol.names import member_id
@@ -99,7 +99,8 @@ class Link:
         self._joinings = 0
         self._unsent: list[Command] = []
         self._entries_read = 0
-        self._first_unread = b""  # set while the inbox has entries that have been read
+        self._last_read = b""  # the id of an entry in the inbox, until it has been deleted
+        self._readers = ExitStack()
         self._members = 0
         self._isolated_since = 0.0
         self._other_partitions, self._searched_at = 0, -math.inf
@@ -139,8 +140,11 @@ class Link:
                 await self.channel.call("TIME")
 
     async def open_reader(self) -> Channel:
-        """Another connection to the same server, for blocking reads."""
-        return await self._locator.connect(self._location.address)
+        """Another connection to the same server, for blocking reads. It lasts as long as this id, and no less."""
+        channel = await self._locator.connect(self._location.address)
+        self._readers.enter_context(channel)
+        self._tasks.create_task(channel.watch())
+        return channel
 
     async def run(self, *companions: Companion) -> None:
         """Stays a member until cancelled. Companions run for as long as each id lasts, and may use Redis too."""
@@ -178,12 +182,15 @@ class Link:
         new_id = member_id(self._name, self._joinings, self.partition, self._settings.partitions)
         beat = await self._membership.beat(self.channel, self.keys, new_id, self._status(), replacing=self.id)
         self.id, self.connected = new_id, True
-        self._entries_read, self._first_unread = 0, b""
+        self._entries_read, self._last_read = 0, b""
         log.info("joined the cluster as %s, in Redis at %s", self.id, describe_address(self._settings))
         await self._on_beat(beat)
-        async with asyncio.TaskGroup() as tasks:
-            for task in (self.channel.watch, self._keep_beating, self._keep_reading, *companions):
-                tasks.create_task(task())
+        with self._readers:
+            async with asyncio.TaskGroup() as self._tasks:
+                for task in (self.channel.watch, self._keep_beating, *companions):
+                    self._tasks.create_task(task())
+                inbox = StreamReader(await self.open_reader(), "owner", _READ_BLOCK_MS, self._on_entries)
+                inbox.follow([self.keys.inbox(self.id)])
 
     async def _leave(self) -> None:
         """If Redis can still be told, the others need not wait for the lease to run out."""
@@ -213,8 +220,8 @@ class Link:
             is_due = time.monotonic() + tick_s > due  # it would be late at the next turn
             if is_due or status.role is Role.SCHEDULER or self._membership.has_news(status):
                 due = time.monotonic() + min(self._members / _BEATS_PER_S, slowest_s)
-                first_unread, self._first_unread = self._first_unread, b""
-                beat = await self._membership.beat(self.channel, self.keys, self.id, status, first_unread)
+                last_read, self._last_read = self._last_read, b""
+                beat = await self._membership.beat(self.channel, self.keys, self.id, status, last_read)
                 await self._on_beat(beat)
 
     async def _on_beat(self, beat: Beat) -> None:
@@ -247,21 +254,13 @@ class Link:
             log.warning("%s%s", isolation, self._log_suffix)
             self._isolated_since = math.inf  # once is enough
 
-    async def _keep_reading(self) -> None:
-        """The next heartbeat deletes what has been read."""
-        inbox = [self.keys.inbox(self.id)]
-        with await self.open_reader() as channel:
-            reader = StreamReader(channel, "owner", _READ_BLOCK_MS)
-            while True:
-                entries = await reader.read(inbox)
-                if not entries:
-                    continue
-                milliseconds, _, number = entries[-1][1].partition(b"-")
-                self._first_unread = b"%b-%d" % (milliseconds, int(number) + 1)
-                self._entries_read += len(entries)
-                for _, _, body in entries:
-                    if message := parse(body, messages.decode):
-                        self._member.on_message(message, self.partition)
+    def _on_entries(self, entries: list[Entry]) -> None:
+        """The next heartbeat deletes them."""
+        self._last_read = entries[-1][1]
+        self._entries_read += len(entries)
+        for _, _, body in entries:
+            if message := parse(body, messages.decode):
+                self._member.on_message(message, self.partition)
 
     def _send_unsent(self) -> None:
         commands, self._unsent = self._unsent, []
@@ -274,3 +273,4 @@ class Link:
             names[command[2 if command[0] == "XGROUP" else 1]] = None
             arguments += (len(command), *command)
         self.channel.tell(script_call(_SEND, list(names), arguments))
+        self.channel.flush()

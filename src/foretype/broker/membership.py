@@ -189,10 +189,10 @@ class Membership:
         keys: Keys,
         member: str,
         status: MemberStatus,
-        first_unread: bytes = b"",
+        last_read: bytes = b"",
         replacing: str | None = None,
     ) -> Beat:
-        """To join, give `replacing`: the former id, or "". What the inbox has before `first_unread` is deleted."""
+        """To join, give `replacing`: the former id, or "". The inbox is deleted up to `last_read`."""
         joining = replacing is not None
         may_lead = status.role is Role.SCHEDULER and not (status.draining or status.leads_its_share)
         wants_statuses = status.role in (Role.GATEWAY, Role.SCHEDULER)
@@ -201,6 +201,8 @@ class Membership:
         asked = time.monotonic()
         is_stale = asked - self._seen_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
         seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen
+        milliseconds, _, number = last_read.partition(b"-")
+        first_unread = last_read and b"%b-%d" % (milliseconds, int(number) + 1)
         arguments: Command = (msgspec.json.encode(status), self._lease_ms, *flags, seen, first_unread, self.sends)
         reply = await _run(channel, keys, member, replacing or "", *arguments)
         if isinstance(reply, bytes):

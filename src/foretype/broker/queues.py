@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from redis.exceptions import NoPermissionError, OutOfMemoryError, ResponseError
@@ -11,7 +11,7 @@ from redis.exceptions import NoPermissionError, OutOfMemoryError, ResponseError
 from foretype.broker.channel import Command
 from foretype.broker.errors import Lapsed, as_refusal
 from foretype.broker.link import Link
-from foretype.broker.streams import BODY_FIELD, StreamReader, parse
+from foretype.broker.streams import BODY_FIELD, Entry, StreamReader, parse
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Priority, QueuedRequest
@@ -83,13 +83,14 @@ class QueueConsumer:
         self._link = link
         self._deliver = deliver
         self._wanted: set[str] = set()
-        self._has_queues = asyncio.Event()
+        self._has_changed = asyncio.Event()
 
     def follow(self, models: Iterable[str]) -> None:
         """These, and no others."""
-        self._wanted = {self._link.keys.queue(model, priority) for model in models for priority in Priority}
-        if self._wanted:
-            self._has_queues.set()
+        wanted = {self._link.keys.queue(model, priority) for model in models for priority in Priority}
+        if wanted != self._wanted:
+            self._wanted = wanted
+            self._has_changed.set()
 
     def remove(self, entry: QueueEntry) -> None:
         self._link.execute(("XDEL", entry.queue, entry.entry_id))
@@ -97,43 +98,39 @@ class QueueConsumer:
     async def run(self) -> None:
         taken_over: set[str] = set()
         unusable: set[str] = set()
-        renewed_at = 0.0
-        with await self._link.open_reader() as channel:
-            reader = StreamReader(channel, self._link.id, _READ_BLOCK_MS)
-            while True:
-                renewal_is_due = time.monotonic() - renewed_at > _RENEW_S
-                taken_over &= self._wanted
-                for queue in self._wanted - taken_over - (set() if renewal_is_due else unusable):
-                    if await self._take_over(queue):
-                        taken_over.add(queue)
-                        unusable.discard(queue)
-                    elif queue not in unusable:
-                        log.error("%s is not a stream, so its requests are refused; delete it", queue)
-                        unusable.add(queue)
-                if renewal_is_due:
-                    renewed_at = time.monotonic()
-                    for queue in taken_over:
-                        self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
-                if not taken_over:
-                    self._has_queues.clear()
-                    await self._has_queues.wait()
-                elif not await self._read(reader, list(taken_over)):
-                    taken_over.clear()
 
-    async def _read(self, reader: StreamReader, queues: list[str]) -> bool:
-        """Returns False if one of the queues has lost its group. The gateways find out which entries went with it."""
-        try:
-            entries = await reader.read(queues)
-        except ResponseError as error:
-            if not str(error).startswith(_QUEUE_IS_GONE):
-                raise
-            return False
+        def survives(error: Exception) -> bool:
+            """If a queue has lost its group, the gateways find out which entries went with it."""
+            taken_over.clear()
+            reader.follow(())
+            self._has_changed.set()
+            return str(error).startswith(_QUEUE_IS_GONE)
+
+        await self._has_changed.wait()  # a standby needs no reader
+        reader = StreamReader(await self._link.open_reader(), self._link.id, _READ_BLOCK_MS, self._on_entries, survives)
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RENEW_S):
+                    await self._has_changed.wait()
+            self._has_changed.clear()
+            taken_over &= self._wanted
+            for queue in taken_over:
+                self._link.execute(("PEXPIRE", queue, _QUEUE_TTL_MS))
+            for queue in self._wanted - taken_over:
+                if await self._take_over(queue):
+                    taken_over.add(queue)
+                    unusable.discard(queue)
+                elif queue not in unusable:
+                    log.error("%s is not a stream, so its requests are refused; delete it", queue)
+                    unusable.add(queue)
+            reader.follow(taken_over)
+
+    def _on_entries(self, entries: list[Entry]) -> None:
         for queue, entry_id, body in entries:
             if isinstance(request := parse(body, decode_queued), QueuedRequest):
                 self._deliver(request, QueueEntry(queue, entry_id), len(entries) == 1)
             else:
                 self.remove(QueueEntry(queue, entry_id))
-        return True
 
     async def _take_over(self, queue: str) -> bool:
         """Returns False if its key is not a stream."""

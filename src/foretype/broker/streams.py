@@ -1,9 +1,7 @@
 """The entries of queues and inboxes, and how they are read."""
 
-import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -27,31 +25,43 @@ class StreamReader:
     So while entries keep coming, it asks for several reads at once, and each entry then costs one trip instead of two.
     """
 
-    def __init__(self, channel: Channel, group: str, block_ms: int) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        group: str,
+        block_ms: int,
+        on_entries: Callable[[list[Entry]], None],
+        survives: Callable[[Exception], bool] = lambda _: False,
+    ) -> None:
+        """An error that it does not survive breaks the channel, as does one that `on_entries` raises."""
         self._channel = channel
-        self._read: Command = (
-            "XREADGROUP",
-            "GROUP",
-            group,
-            "reader",
-            "COUNT",
-            _ENTRIES_A_READ,
-            "BLOCK",
-            block_ms,
-            "NOACK",
-        )
-        self._replies: deque[asyncio.Future[Any]] = deque()
-        self._is_busy = False
+        self._read: Command = ("XREADGROUP", "GROUP", group, "reader", "COUNT", _ENTRIES_A_READ, "BLOCK", block_ms)
+        self._on_entries = on_entries
+        self._survives = survives
+        self._command: Command | None = None
+        self._unanswered = 0
 
-    async def read(self, streams: Sequence[str]) -> list[Entry]:
-        """Reads that were asked for earlier come first, with the streams that they named."""
-        if not self._replies:
-            command: Command = (*self._read, "STREAMS", *streams, *">" * len(streams))
-            self._replies.extend(self._channel.call(*command) for _ in range(READS_AHEAD if self._is_busy else 1))
-        self._is_busy = False
-        entries = stream_entries(await self._replies.popleft())
-        self._is_busy = bool(entries)
-        return entries
+    def follow(self, streams: Collection[str]) -> None:
+        """Reads that have been asked for already still name the earlier streams."""
+        self._command = (*self._read, "NOACK", "STREAMS", *streams, *">" * len(streams)) if streams else None
+        self._ask(1)
+
+    def _ask(self, reads: int) -> None:
+        if self._command and not self._unanswered:
+            self._unanswered = reads
+            for _ in range(reads):
+                self._channel.post(self._command, self._on_reply)
+
+    def _on_reply(self, reply: Any) -> None:
+        self._unanswered -= 1
+        entries = []
+        if not isinstance(reply, Exception):
+            entries = stream_entries(reply)
+        elif not self._survives(reply):
+            raise reply
+        if entries:
+            self._on_entries(entries)
+        self._ask(READS_AHEAD if entries else 1)
 
 
 def stream_entries(reply: Any) -> list[Entry]:

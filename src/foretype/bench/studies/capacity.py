@@ -6,9 +6,12 @@ where they have to share cores with the load generator, too.
 
 import asyncio
 import math
+import os
 import random
 import secrets
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -87,7 +90,25 @@ def measure_partitions(
         for _ in range(partitions):
             stack.spawn("scheduler")
         stack.wait_until_joined()
-        return uvloop.run(_cost_at_rate(stack, rate, workers, seconds))
+        return _run_at_low_priority(_cost_at_rate(stack, rate, workers, seconds))
+
+
+def _run_at_low_priority(load: Coroutine[Any, Any, dict[str, int]]) -> dict[str, int]:
+    """A service with a core of its own never waits for the load generator, and so gets no batches out of that.
+
+    It takes a thread, as only root may raise a priority again and later processes would inherit it.
+    """
+    result: Future[dict[str, int]] = Future()
+
+    def run() -> None:
+        try:
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+            result.set_result(uvloop.run(load))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result.result()
 
 
 def _edits(workloads: Workloads, seconds: float) -> Plan:
@@ -117,12 +138,15 @@ async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float)
     editors = math.ceil(rate / _GATEWAYS)  # a person who types makes about a request a second
     gateways = [_gateway(stack, editors, PROMPT_TOKENS, seed) for seed in range(_GATEWAYS)]
 
+    warm_up_s = min(seconds, 10)
+
     async def keep_typing() -> None:
         """At random times, whether or not earlier requests have been answered."""
         clock, chance = asyncio.get_running_loop().time, random.Random(0)
-        due = clock()
+        began = due = clock()
         while True:
-            due += chance.expovariate(rate)
+            # The rate rises gradually, or all editors would open their files at once, and swamp the prefill workers.
+            due += chance.expovariate(rate * min(0.1 + 1.5 * (due - began) / warm_up_s, 1))
             if due > clock():
                 await asyncio.sleep(due - clock())
             chance.choice(gateways).type_key()
@@ -131,7 +155,7 @@ async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float)
         await until(lambda: all(gateway.is_ready for gateway in gateways))
         freeze_heap()
         async with _running([keep_typing()]):
-            await asyncio.sleep(min(seconds, 6))  # until the editors have opened their files
+            await asyncio.sleep(warm_up_s)
             costs = await _seconds_a_request(stack, lambda: _count_answers(gateways, seconds))
     return {name: round(1e6 * cost) for name, cost in costs.items()}
 
