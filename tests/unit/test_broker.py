@@ -10,11 +10,13 @@ from redis.exceptions import ConnectionError, InvalidResponse, ResponseError
 
 from foretype.broker.keys import keys_of
 from foretype.broker.locator import Locator
+from foretype.broker.membership import Membership
 from foretype.broker.requirements import check_redis
 from foretype.broker.seats import WORKERS_PER_PARTITION, partitions_of_seat
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Priority
+from foretype.protocol.messages import Priority, Role
 from foretype.protocol.names import member_id, name_of, new_name, partition_of
+from foretype.protocol.status import THIS_VERSION, MemberStatus
 from foretype.startup.settings import MAX_PARTITIONS, ServiceSettings
 from support.cluster import running_cluster
 
@@ -88,6 +90,33 @@ async def test_several_addresses_are_refused_unless_they_are_of_a_cluster(cluste
     settings = ServiceSettings(redis_url=f"{cluster.settings.redis_url},127.0.0.1:{cluster.reserve_port()}")
     with pytest.raises(StartupError, match="only for a Redis Cluster"):
         await check_redis(settings, may_be_away=True)
+
+
+async def test_a_heartbeat_brings_only_the_statuses_that_have_changed(channel):
+    keys = keys_of(0, 1, is_cluster=False)
+    memberships = {name: Membership(0, lease_s=60) for name in ("gateway-a", "decode-a", "decode-b")}
+
+    async def beat(name, replacing=None, **fields):
+        status = MemberStatus(role=Role(name.partition("-")[0]), version=THIS_VERSION, **fields)
+        return (await memberships[name].beat(channel, keys, name, status, replacing=replacing)).cluster.members
+
+    for name in memberships:
+        await beat(name, replacing="")
+    first = await beat("gateway-a")
+    await beat("decode-a", running=5)
+    assert first.keys() == memberships.keys() and await beat("gateway-a") is first
+
+    await beat("decode-b", draining=True)
+    second = await beat("gateway-a")
+    assert second["decode-b"].draining and second["decode-a"] is first["decode-a"]
+
+    await beat("decode-a", draining=True)
+    await channel.call("DEL", keys.changed)
+    assert (await beat("gateway-a"))["decode-a"].draining
+    for name, membership in reversed(memberships.items()):
+        assert name in await beat("gateway-a")
+        await membership.leave(channel, keys, name)
+    assert await channel.call("KEYS", "foretype:*") == []
 
 
 def test_one_partition_has_the_documented_keys():

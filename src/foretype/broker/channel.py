@@ -137,6 +137,8 @@ class Channel(asyncio.Protocol):
                     _fail(receiver, reply)
                 else:
                     receiver.set_result(reply)
+            if not self._awaited and self._parser.has_data():  # later replies would go to the wrong calls
+                raise exceptions.InvalidResponse("it sent a reply that nobody had asked for")
         except hiredis.ProtocolError:
             self.close(exceptions.InvalidResponse("what answers there is not Redis"))
         except Exception as error:

@@ -1,7 +1,7 @@
 """Who is alive in a partition, and which scheduler leads it.
 
-One script renews a lease, removes dead members and elects a leader. It lists the members only if they have changed
-since the caller last saw them, so a heartbeat costs the same in a cluster of any size.
+One script renews a lease, removes dead members and elects a leader. It gives only the statuses that have changed
+since the caller's last heartbeat, so that costs the same in a cluster of any size.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ _BEAT = """#!lua flags=allow-oom
 local members, leases, leader_key, changed, sends, inbox, former_inbox = unpack(KEYS)
 local id, former, status, lease_ms, joining, has_news, may_lead, wants_statuses, seen, first_unread, sent = unpack(ARGV)
 if joining == '1' then
-    for index, wanted in ipairs({'hash', 'zset', 'string', 'string', 'hash'}) do
+    for index, wanted in ipairs({'hash', 'zset', 'string', 'zset', 'hash'}) do
         local key = KEYS[index]
         local found = redis.call('TYPE', key).ok
         if found ~= wanted and found ~= 'none' then
@@ -49,6 +49,7 @@ for _, member in ipairs(dead) do
     redis.call('ZREM', leases, member)
     redis.call('HDEL', members, member)
     redis.call('HDEL', sends, member)
+    redis.call('ZREM', changed, member)
 end
 local leader = redis.call('GET', leader_key)
 -- Workers are many, so they leave the upkeep to the others where they can.
@@ -57,10 +58,13 @@ if leader and keeps_house and not (redis.call('ZSCORE', leases, leader) and stri
     leader = false
     redis.call('DEL', leader_key)
 end
-local stamp = #dead == 0 and has_news == '0' and redis.call('GET', changed)
-if not stamp then
-    stamp = time[1] .. '.' .. time[2]
-    redis.call('SET', changed, stamp, 'PX', 5 * lease_ms)
+-- Changes are numbered. `changed` has the number of each member's latest, and under the empty name the latest of all.
+local change = redis.call('ZSCORE', changed, '')
+if not change then
+    change = redis.call('ZADD', changed, 'INCR', now, '')  -- above any number from before the key was lost
+    redis.call('PEXPIRE', changed, 5 * lease_ms)
+elseif #dead > 0 or has_news == '1' then
+    change = redis.call('ZADD', changed, 'INCR', 1, '')
 end
 if id == '' then
     if redis.call('HLEN', members) == 0 then redis.call('DEL', changed) end
@@ -85,6 +89,7 @@ if stream.err then return 'its inbox was removed' end
 for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
 local removed = facts['entries-added'] - facts['length']
 
+if has_news == '1' then redis.call('ZADD', changed, change, id) end
 if not leader and may_lead == '1' then
     leader = id
     redis.call('SET', leader_key, id)
@@ -94,14 +99,22 @@ for _, key in ipairs(keeps_house and {members, leases, leader_key, changed, send
     redis.call('PEXPIRE', key, 5 * lease_ms)
 end
 
--- The count and the leader also show what other programs have done, which set no stamp.
-local state = stamp .. ' ' .. redis.call('HLEN', members) .. ' ' .. (leader or '')
+-- The count and the leader also show what other programs have done, which number no changes.
+local count = redis.call('HLEN', members)
+local state = change .. ' ' .. count .. ' ' .. (leader or '')
 if state == seen then return {now, removed, dead} end
-local statuses = {}
-if wants_statuses == '1' then
-    statuses = redis.call('HGETALL', members)
-elseif leader then
-    statuses = {leader, redis.call('HMGET', members, leader)[1] or ''}
+local statuses, wanted = {}, {leader or nil}
+if wants_statuses == '1' and (seen == '' or redis.call('ZCARD', changed) ~= count + 1) then
+    statuses, wanted = redis.call('HGETALL', members), {}
+elseif wants_statuses == '1' then
+    wanted = redis.call('ZRANGEBYSCORE', changed, '(' .. string.match(seen, '%S+'), '+inf')
+end
+for _, member in ipairs(wanted) do
+    local its_status = redis.call('HMGET', members, member)[1]
+    if its_status then
+        table.insert(statuses, member)
+        table.insert(statuses, its_status)
+    end
 end
 return {now, removed, dead, state, leader or '', redis.call('ZRANGE', leases, 0, -1), statuses}
 """
@@ -112,7 +125,7 @@ _STATUSES_READ_PER_S = 200  # by a leader, which needs the workers' changing spe
 _decode_status = msgspec.json.Decoder(MemberStatus).decode
 
 
-def read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | None, as_of: float) -> Cluster:
+def _read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | None, earlier: Cluster) -> Cluster:
     """`stored` alternates ids and statuses. Anybody with redis-cli may have put something else among them."""
     statuses = {}
     for name, value in zip(stored[::2], stored[1::2], strict=True):
@@ -124,10 +137,10 @@ def read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | No
     members: dict[str, MemberStatus] = {}
     other_versions: dict[str, MemberStatus] = {}
     for name, member in ids.items():
-        if status := statuses.get(name):
+        if status := statuses.get(name) or earlier.members.get(member):
             (members if status.version.mixes_with(THIS_VERSION) else other_versions)[member] = status
     leader_id = (leader or b"").decode(errors="replace") or None
-    return Cluster(leader_id, members, as_of, frozenset(ids.values()), other_versions=other_versions)
+    return Cluster(leader_id, members, earlier.as_of, frozenset(ids.values()), earlier.partition, other_versions)
 
 
 async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, float]]:
@@ -141,7 +154,7 @@ async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, floa
     )
     now_ms = int(seconds) * 1000 + int(microseconds) / 1000
     alive = {name: end for name, end in sorted(zip(leases[::2], map(float, leases[1::2]), strict=True)) if end > now_ms}
-    cluster = read_cluster(statuses, alive, leader if leader in alive else None, asked)
+    cluster = _read_cluster(statuses, alive, leader if leader in alive else None, Cluster(as_of=asked))
     return cluster, {name.decode(errors="replace"): end for name, end in alive.items()}
 
 
@@ -174,7 +187,7 @@ class Membership:
         self._lease_ms = round(lease_s * 1000)
         self._cluster = Cluster(partition=partition)
         self._seen = b""
-        self._seen_at = 0.0
+        self._all_read_at = 0.0
         self._profile: MemberStatus | None = None
         self.sends = 1  # the number of the link's latest. It starts at 1, so that a missing count matches none.
         self.clock_offset = time.time() - time.monotonic()
@@ -199,7 +212,7 @@ class Membership:
         flags = map(int, (joining, joining or self.has_news(status), may_lead, wants_statuses))
         self._profile = status.profile()
         asked = time.monotonic()
-        is_stale = asked - self._seen_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
+        is_stale = asked - self._all_read_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
         seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen
         milliseconds, _, number = last_read.partition(b"-")
         first_unread = last_read and b"%b-%d" % (milliseconds, int(number) + 1)
@@ -210,12 +223,12 @@ class Membership:
         now_ms, removed_from_inbox, dead, *changes = reply
         if joining or time.monotonic() - asked < _MAX_CLOCK_ROUND_TRIP_S:
             self.clock_offset = now_ms / 1000 - asked
-        cluster = self._cluster
+        self._cluster = replace(self._cluster, as_of=asked)
         if changes:
             self._seen, leader, alive, statuses = changes
-            self._seen_at = asked
-            cluster = read_cluster(statuses, alive, leader, asked)
-        self._cluster = replace(cluster, as_of=asked, partition=self._cluster.partition)
+            self._cluster = _read_cluster(statuses, alive, leader, self._cluster)
+        if not seen:
+            self._all_read_at = asked
         return Beat(self._cluster, removed_from_inbox, dead)
 
     async def leave(self, channel: Channel, keys: Keys, member: str) -> None:

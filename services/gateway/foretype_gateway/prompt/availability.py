@@ -15,6 +15,7 @@ from foretype_gateway.prompt.catalog import Catalog
 from foretype_gateway.prompt.served_model import ServedModel
 
 _MOST_WARNINGS = 8
+_RECOUNT_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Availability:
         self._views: dict[int, Cluster] = {}  # of the partitions that this gateway has joined
         self._served: dict[int, set[tuple[str, str]]] = {}  # the models and revisions in each of those
         self._cluster: Cluster | None = None  # all of them together
+        self._is_counted, self._counted_at = True, 0.0  # whether that has all their changes, and since when
         self._draining: set[str] = set()  # the models that have a draining worker
         self._redis_problem = redis_problem
         self._redis_address = describe_address(settings)
@@ -49,10 +51,17 @@ class Availability:
         if view:
             self._views[partition] = view
         has_changed = view is None or earlier is None or view.differs_from(earlier)
+        is_urgent = self._partitions == 1
         if has_changed:
-            served = view or Cluster()
-            self._served[partition] = {(name, each) for name in self._catalog.models for each in served.revisions(name)}
+            listed = view or Cluster()
+            served = {(name, revision) for name in self._catalog.models for revision in listed.revisions(name)}
+            is_urgent |= served != self._served.get(partition)
+            self._served[partition] = served
+            self._is_counted = False
+        # A member that joins changes every partition at once, which is not worth counting all of them each time.
+        if not self._is_counted and (is_urgent or time.monotonic() - self._counted_at > _RECOUNT_S):
             self._recount()
+            has_changed = True
         for name, revisions in self.revisions.items():
             # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
             if revisions or name in self._draining:
@@ -62,6 +71,7 @@ class Availability:
     def _recount(self) -> None:
         views = [self._views[partition] for partition in sorted(self._views)]
         cluster = self._cluster = merge(views, self._partitions) if views else None
+        self._is_counted, self._counted_at = True, time.monotonic()
         self._warnings.clear()
         statuses = cluster.members.values() if cluster else ()
         self._draining = {status.model for status in statuses if status.draining}
