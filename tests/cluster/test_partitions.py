@@ -121,6 +121,7 @@ def test_a_keys_limit_holds_over_all_partitions_and_gateways_and_scripts_declare
             with pytest.raises(ForetypeError, match="its limit of 3 requests"):
                 other.complete([5], session=f"further {number}")
         assert len(json.loads(cluster.command("cancel", "--tenant", "b", "--json").stdout)["requests"]) == 3
+        eventually(lambda: any(is_in_script and ":seats:" in str(words) for is_in_script, words in list(commands)))
 
     touched = set()
     for is_in_script, (name, *arguments) in commands:
