@@ -140,7 +140,7 @@ class Link:
                 await self.channel.call("TIME")
 
     async def open_reader(self) -> Channel:
-        """Another connection to the same server, for blocking reads. It lasts as long as this id, and no less."""
+        """Another connection to the same server, for blocking reads. If it breaks, the link joins again."""
         channel = await self._locator.connect(self._location.address)
         self._readers.enter_context(channel)
         self._tasks.create_task(channel.watch())

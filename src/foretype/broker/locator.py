@@ -47,11 +47,11 @@ class Locator:
         """It looks anew each time, as a failover may have moved the partition."""
         if isinstance(self._pool, SentinelConnectionPool):
             self._nodes = [await _master_of(self._pool)]
-        *first_tried, last = self._nodes
-        for node in first_tried:
-            with suppress(*BrokerError):
-                return await self._open_through(node, partition, partitions)
-        return await self._open_through(last, partition, partitions)
+        channel, asked, location = await self._ask_any(partition, partitions)
+        if location.address != asked:
+            channel.close()
+            channel = await self.connect(location.address)
+        return channel, location
 
     async def connect(self, address: Address) -> Channel:
         options, loop = self._template, asyncio.get_running_loop()
@@ -71,20 +71,27 @@ class Locator:
             raise
         return channel
 
-    async def _open_through(self, node: Address, partition: int, partitions: int) -> tuple[Channel, Location]:
+    async def _ask_any(self, partition: int, partitions: int) -> tuple[Channel, Address, Location]:
+        *first_tried, last = self._nodes
+        for node in first_tried:
+            with suppress(*BrokerError):
+                return await self._ask(node, partition, partitions)
+        return await self._ask(last, partition, partitions)
+
+    async def _ask(self, node: Address, partition: int, partitions: int) -> tuple[Channel, Address, Location]:
         channel = await self.connect(node)
         try:
             server = await _greet(channel)
             is_cluster = server.get(b"mode") == b"cluster"
             keys = keys_of(partition, partitions, is_cluster)
-            address = self._primary_of(keys.slot, await channel.call("CLUSTER", "SLOTS"), node) if is_cluster else node
+            address = node
+            if is_cluster:
+                await _check_in_touch(channel, keys)
+                address = self._primary_of(keys.slot, await channel.call("CLUSTER", "SLOTS"), node)
         except BaseException:
             channel.close()
             raise
-        if address != node:
-            channel.close()
-            channel = await self.connect(address)
-        return channel, Location(address, keys, is_cluster, server.get(b"version", b"").decode())
+        return channel, node, Location(address, keys, is_cluster, server.get(b"version", b"").decode())
 
     def _primary_of(self, slot: int, ranges: list[Any], asked: Address) -> Address:
         """It also notes the other nodes, so that the one at --redis-url may die."""
@@ -113,6 +120,15 @@ async def _authenticate(channel: Channel, user: str | None, password: str) -> No
         await channel.call("AUTH", *filter(None, [user]), password)
     except ResponseError as error:  # such as that this server has no password
         raise AuthenticationError(str(error)) from None
+
+
+async def _check_in_touch(channel: Channel, keys: Keys) -> None:
+    """A node that is cut off from the others would go on naming a primary that they have replaced."""
+    try:
+        await channel.call("TYPE", keys.leader)
+    except ResponseError as error:
+        if str(error).startswith("CLUSTERDOWN"):
+            raise
 
 
 async def _greet(channel: Channel) -> dict[bytes, Any]:
