@@ -227,12 +227,17 @@ def capacity(
         list[int] | None,
         typer.Option(min=1, max=MAX_PARTITIONS, help="Repeat it for several. Default: 1 and 4."),
     ] = None,
+    quiet_machine: Annotated[
+        bool, typer.Option(help="Nothing else runs here, so the load generator can take the lowest priority.")
+    ] = True,
 ) -> None:
     """What a gateway, a scheduler and Redis can each carry, with simulated workers."""
     require_extra("bench")
     from foretype.bench.studies.capacity import measure
 
-    settings.report(measure(settings.model, settings.workloads, seconds, rate, workers, partitions or [1, 4]))
+    settings.report(
+        measure(settings.model, settings.workloads, seconds, rate, workers, partitions or [1, 4], quiet_machine)
+    )
 
 
 @_study

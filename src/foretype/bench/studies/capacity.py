@@ -47,7 +47,13 @@ _PATIENCE_S = 120
 
 
 def measure(
-    model: str, workloads: Callable[[str], Workloads], seconds: float, rate: float, workers: int, partitions: list[int]
+    model: str,
+    workloads: Callable[[str], Workloads],
+    seconds: float,
+    rate: float,
+    workers: int,
+    partitions: list[int],
+    is_quiet: bool,
 ) -> Results:
     figures: dict[str, object] = {}
     plan = _edits(workloads("capacity"), seconds)
@@ -58,7 +64,7 @@ def measure(
             stack.wait_until_joined()
             figures[f"requests_per_core_second_over_{protocol}"] = uvloop.run(_whole_path(stack, protocol, plan))
     figures["busiest_microseconds_a_request"] = {
-        f"{count} partitions": measure_partitions(model, count, max(partitions), rate, workers, seconds)
+        f"{count} partitions": measure_partitions(model, count, max(partitions), rate, workers, seconds, is_quiet)
         for count in partitions
     }
     costs = {}
@@ -74,14 +80,14 @@ def measure(
 
 
 def measure_partitions(
-    model: str, partitions: int, nodes: int, rate: float, workers: int, seconds: float
+    model: str, partitions: int, nodes: int, rate: float, workers: int, seconds: float, is_quiet: bool
 ) -> dict[str, int]:
     """The busiest scheduler's and Redis's time for each request of the whole load.
 
     Each partition has a scheduler of its own. Several `nodes` are a Redis Cluster.
     """
     console.print(f"{partitions} partitions, with {workers} simulated workers and {rate:g} requests a second ...")
-    with private_stack(model=model, partitions=partitions) as stack:
+    with private_stack(model=model, partitions=partitions, lease_s=2 if is_quiet else 10) as stack:
         if nodes > 1:
             stack.group.children.pop().kill()  # the single Redis
             password = secrets.token_hex(24)
@@ -90,7 +96,8 @@ def measure_partitions(
         for _ in range(partitions):
             stack.spawn("scheduler")
         stack.wait_until_joined()
-        return _run_at_low_priority(_cost_at_rate(stack, rate, workers, seconds))
+        load = _cost_at_rate(stack, rate, workers, seconds)
+        return _run_at_low_priority(load) if is_quiet else uvloop.run(load)
 
 
 def _run_at_low_priority(load: Coroutine[Any, Any, dict[str, int]]) -> dict[str, int]:
