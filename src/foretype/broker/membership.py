@@ -61,7 +61,8 @@ end
 -- Changes are numbered. `changed` has the number of each member's latest, and under the empty name the latest of all.
 local change = redis.call('ZSCORE', changed, '')
 if not change then
-    change = redis.call('ZADD', changed, 'INCR', now, '')  -- above any number from before the key was lost
+    -- In microseconds, as no change is that quick: so it is above any number from before the key was lost.
+    change = redis.call('ZADD', changed, 'INCR', time[1] * 1000000 + time[2], '')
     redis.call('PEXPIRE', changed, 5 * lease_ms)
 elseif #dead > 0 or has_news == '1' then
     change = redis.call('ZADD', changed, 'INCR', 1, '')
