@@ -50,7 +50,6 @@ class Telemetry:
     def __init__(self, partitions: int = 1) -> None:
         self._partitions = partitions
         self._views: list[Cluster] = []
-        self._cluster = Cluster()  # merged from those
         self._named_models: set[str] = set()
         self._worker_counts: Tally[tuple[str, Role]] = Tally()
         self._models: dict[str, float] = {}  # those that have series, and when a gateway or a worker last named each
@@ -97,12 +96,13 @@ class Telemetry:
         _LEADER.set(bool(dispatchers))
         _PARTITIONS.set(len(dispatchers))
         if not have_same_members(views, self._views):
-            self._views, self._cluster = views, merge(views, self._partitions)
-            self._named_models = self._cluster.models
-            statuses = self._cluster.members.values()
+            self._views = views
+            cluster = merge(views, self._partitions)
+            self._named_models = cluster.models
+            statuses = cluster.members.values()
             self._worker_counts = Tally((status.model, status.role) for status in statuses if not status.draining)
             if dispatchers:
-                self._log_workers(self._cluster)
+                self._log_workers(cluster)
         self._follow_models(self._named_models, max(view.as_of for view in views))
         depths: Tally[tuple[str, Priority]] = Tally()
         for deployment in (each for dispatcher in dispatchers for each in dispatcher.deployments):

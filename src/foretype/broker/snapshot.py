@@ -12,6 +12,7 @@ from foretype.broker.locator import Locator, partitions_in_use
 from foretype.broker.membership import look_at
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Priority
+from foretype.startup.network import join_address
 from foretype.startup.settings import ServiceSettings
 
 
@@ -90,7 +91,7 @@ async def _add_partition(snapshot: Snapshot, locator: Locator, partition: int) -
     snapshot.unread += sum(lengths[len(queues) :])
     snapshot.leases |= leases
     if location.is_cluster:
-        snapshot.nodes[partition] = "{}:{}".format(*location.address)
+        snapshot.nodes[partition] = join_address(*location.address)
 
 
 async def _scan(channel: Channel, pattern: str) -> set[bytes]:

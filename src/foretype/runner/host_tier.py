@@ -10,7 +10,7 @@ from foretype.runner.base import Runner
 from foretype.startup.settings import WorkerSettings
 
 _DEFAULT_SHARE = 16  # so eight workers pin half of their host, or of the container that they share
-_MOST_DEFAULT_BYTES = 4 << 30  # a pod cannot see its memory request, which is 8 GiB in our manifests
+_MOST_DEFAULT_BYTES = 4 << 30  # a pod cannot see its memory request, and our manifests allow for this much
 _RESERVE_BYTES = 256 << 20  # for the worker's own growth once it serves
 
 

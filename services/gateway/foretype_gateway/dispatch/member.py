@@ -64,9 +64,8 @@ class ClusterMember:
         self._has_news.clear()
 
     def status(self, partition: int) -> MemberStatus:
-        if (
-            time.monotonic() - self._status_made_at > BEAT_S / 2
-        ):  # its figures are too costly to make for each partition
+        # Its figures are too costly to make for each partition.
+        if time.monotonic() - self._status_made_at > BEAT_S / 2:
             self._status_made_at, self._status = time.monotonic(), self._make_status()
         return self._status
 
