@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foretype.kernels import fp8
+from foretype.kernels.card import card_of
 from foretype.kernels.packed import PackedMatrix, pack
 from foretype.model.config import Experts
 from foretype.model.tensors import Quantized
@@ -73,9 +74,9 @@ def at_real_sizes(report: Report) -> None:
 
 
 def _check_dense(report: Report, name: str, matrix: PackedMatrix, tokens: int, limits: Limits) -> None:
-    from foretype.kernels.cuda import operations, products
+    from foretype.kernels.cuda import products
 
-    x, programs, in_fp8 = _random_rows(tokens, matrix.inputs), operations.programs_to_fill(DEVICE), _in_fp8(matrix)
+    x, programs, in_fp8 = _random_rows(tokens, matrix.inputs), card_of(DEVICE).programs, _in_fp8(matrix)
     product = products.linear(x, matrix, None, programs, in_fp8)
     _compare(report, name, product, x.float() @ matrix.rows(slice(None)).T, in_fp8)
     copies = [copy.deepcopy(matrix) for _ in range(1 if report.small else _DENSE_COPIES)]

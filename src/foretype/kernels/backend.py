@@ -1,5 +1,6 @@
 """What a runner asks of the CPU and reference back ends."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -27,6 +28,12 @@ class Capacity:
     blocks: int
     shareable: bool = False  # whether peers will map the cache
     host_blocks: int = 0  # of the second tier, which keeps what the cache evicts
+    sampled_limit: int = sys.maxsize  # on a step's rows with logits, which take most of a GPU's workspace
+
+    @property
+    def sampled_rows(self) -> int:
+        """The most wanted rows in a step. It is never less than `sequences`."""
+        return max(min(self.sampled_limit, self.step_tokens), self.sequences)
 
 
 class Backend(Protocol):

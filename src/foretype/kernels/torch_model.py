@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foretype.kernels import fp8
+from foretype.kernels.card import INTERPRETER, Card, card_of
 from foretype.kernels.packed import PackedMatrix, pack
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import as_tensor
@@ -36,6 +37,7 @@ class TorchModel:
     packed: dict[str, PackedMatrix] = field(default_factory=dict)
     fp8_kv: bool = False
     has_fp8: bool = False  # whether the device computes in e4m3
+    card: Card = INTERPRETER
 
     @property
     def layout(self) -> str:
@@ -136,6 +138,7 @@ def load_torch_model(
         packed=packed,
         fp8_kv=fp8_kv,
         has_fp8=fp8.has_fp8(device),
+        card=card_of(device),
     )
 
 

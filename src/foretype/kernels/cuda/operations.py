@@ -9,8 +9,6 @@ from foretype.kernels.cuda.inputs import StepView
 from foretype.kernels.torch_model import TorchModel
 from foretype.model.decoder import decode
 
-_PROGRAMS_IN_INTERPRETER = 8  # few, but enough that small steps are split there too
-
 
 def forward(model: TorchModel, cache: Tensor, step: StepView, received: Tensor | None = None) -> Tensor:
     """Queues a step, and gives what `decode` does. It never waits for the device, so it can be recorded.
@@ -18,12 +16,6 @@ def forward(model: TorchModel, cache: Tensor, step: StepView, received: Tensor |
     `received` is the residual from a pipeline's previous stage. It may be overwritten.
     """
     return decode(model.config, _Operations(model, cache, step, received))
-
-
-def programs_to_fill(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _PROGRAMS_IN_INTERPRETER
-    return 2 * torch.cuda.get_device_properties(device).multi_processor_count
 
 
 class _Operations:
@@ -34,7 +26,7 @@ class _Operations:
         self.step = step
         self._received = received
         self.tables = step.tables  # of the rows that are still computed
-        self.programs = programs_to_fill(model.device)
+        self.programs = model.card.programs
         self.split_plans = {
             window: attention.plan_splits(step, self.config, window, model.dtype, self.programs)
             for window in set(self.config.windows)
