@@ -86,10 +86,11 @@ def make_engine(
     precision="fast",
     host_blocks=0,
     fp8_kv=False,
+    sampled_limit=Capacity.sampled_limit,
     **features,
 ):
     """With its `runner`. `overlap` makes the CPU kernels take steps as a GPU does."""
-    capacity = Capacity(context, step_tokens, max_running, blocks)
+    capacity = Capacity(context, step_tokens, max_running, blocks, sampled_limit=sampled_limit)
     backend = make_backend(kind, model, capacity, threads=1, device=device, precision=precision, fp8_kv=fp8_kv)
     if kind == "cuda":
         runner, timer = backend.runner, StepTimer(1.0, 1e-3)

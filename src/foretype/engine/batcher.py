@@ -43,6 +43,7 @@ class Batcher:
         self._stages = stages
         self._pool = pool
         self._step_tokens = capacity.step_tokens
+        self._sampled_rows = capacity.sampled_rows
         self._free_slots = list(reversed(range(capacity.sequences)))
         self._counters = counters
         self.sequences: dict[str, Sequence] = {}  # by attempt, in order of arrival
@@ -199,6 +200,12 @@ class Batcher:
                 count = sequence.pending if sequence.table else 0
             if count or (sequence.suspect and sequence.table):  # a suspect keeps the others out while it waits
                 ready[sequence] = count
+        # Any sequence may sample one row. Those that score their prompt sample every row, and share what is left.
+        spare_rows = self._sampled_rows - len(ready)
+        for sequence, count in ready.items():
+            if sequence.prompt_logprobs is not None and count > 1:
+                ready[sequence] = min(count, 1 + spare_rows)
+                spare_rows -= ready[sequence] - 1
         return ready
 
     def _ready_beyond_step(self, sequence: Sequence) -> int:

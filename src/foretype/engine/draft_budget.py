@@ -14,6 +14,7 @@ from foretype.engine.proposals import (
     from_source,
 )
 from foretype.protocol.step_timer import StepTimer
+from foretype.runner.base import Capacity
 
 _LEARNING_RATE = 0.02
 _ATTENTION_SAVED = 1.3  # an accepted token also saves a pass over its sequence's cache
@@ -24,9 +25,9 @@ _LONG_DRAFT = 64  # tokens. Where rows are not nearly free, more would lose more
 class DraftBudget:
     """Learns how often each kind of token holds, and drafts only what is likely to repay its row in the step."""
 
-    def __init__(self, step_timer: StepTimer, step_tokens: int, padded_sizes: Sequence[int]) -> None:
+    def __init__(self, step_timer: StepTimer, capacity: Capacity, padded_sizes: Sequence[int]) -> None:
         self._step_timer = step_timer
-        self._step_tokens = step_tokens
+        self._capacity = capacity
         self._padded_sizes = padded_sizes
         self._hit_rates = [_first_hit_rate(kind) for kind in KINDS]
         # Healing reads a stem's rows whether or not its tokens are chosen, so their rate stays at 1.
@@ -41,8 +42,8 @@ class DraftBudget:
         sizes = [size for size in SIZES[:-1] if self._chance(from_source([0, 0], "ngram", size)) >= least_chance]
         return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]))
 
-    def lengths(self, proposals: list[tuple[bytes, int]], rows: int) -> list[int]:
-        """For a step that has `rows` already. A proposal is its kinds, and how many the step before covers."""
+    def lengths(self, proposals: list[tuple[bytes, int]], rows: int, sampled_rows: int) -> list[int]:
+        """For a step that has these rows already. A proposal is its kinds, and how many the step before covers."""
         alike: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
         for index, proposal in enumerate(proposals):
             if proposal[0]:
@@ -53,14 +54,14 @@ class DraftBudget:
 
         seconds = self._step_timer.seconds
         saving = self._saving(len(proposals))
-        # Drafts never make a step outgrow the largest size that can be launched cheaply.
-        limit = max((size for size in self._padded_sizes if size >= rows), default=self._step_tokens)
+        # Every drafted row is sampled.
+        limit = min(self._capacity.step_tokens, rows + self._capacity.sampled_rows - sampled_rows)
         is_filling_padding = False
         for chance, indexes in self._by_chance(alike):
             gain = chance * saving * len(indexes)
             if not is_filling_padding and gain < seconds(rows + len(indexes)) - seconds(rows):
                 is_filling_padding = True  # those rows are computed anyway
-                limit = min((size for size in self._padded_sizes if size >= rows), default=rows)
+                limit = min(limit, next((size for size in self._padded_sizes if size >= rows), rows))
             if rows >= limit:
                 break
             for index in indexes[: limit - rows]:

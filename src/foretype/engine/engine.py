@@ -38,7 +38,7 @@ class Engine:
         self.pool = BlockPool(capacity.blocks, self._queue_copy, capacity.host_blocks)
         self.batcher = Batcher(self.pool, capacity, features, self.counters, stages)
         proposer = DraftProposer(vocabulary) if features.speculate else None
-        budget = DraftBudget(step_timer, capacity.step_tokens, sorted(padded_sizes))
+        budget = DraftBudget(step_timer, capacity, sorted(padded_sizes))
         self._planner = Planner(self.pool, vocabulary, proposer, budget)
         self._committer = Committer(self.batcher, vocabulary, proposer, budget, self.counters)
         self.in_flight: deque[Step] = deque()  # the oldest first

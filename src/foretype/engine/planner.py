@@ -91,7 +91,8 @@ class Planner:
             sequence.proposal = proposal
             sequences.append(sequence)
             proposals.append((proposal.kinds[: ahead + limits.longest], ahead))
-        lengths = self._budget.lengths(proposals, rows)
+        sampled_rows = sum([1 if sequence.prompt_logprobs is None else count for sequence, count in batch.items()])
+        lengths = self._budget.lengths(proposals, rows, sampled_rows)
         return {
             sequence: sequence.proposal.tokens[ahead : ahead + length]
             for sequence, (_, ahead), length in zip(sequences, proposals, lengths, strict=True)
