@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.kernels.backend import Capacity
+from foretype.kernels.cuda.attention_tiles import Tile, Tiles
 from foretype.protocol.errors import StartupError
 from foretype.runner.cuda.graphs import buckets
 from foretype.runner.cuda.slots import DeviceSlots
@@ -16,21 +17,21 @@ from foretype.runner.plan import BlockUpdate, SlotSpan, StepPlan
 from foretype.startup.gpus import pool_bytes, spread
 
 CAPACITY, CPU = Capacity(context=160, step_tokens=40, sequences=4, blocks=16), torch.device("cpu")
-STAGING, SLOTS = Staging(CAPACITY, CPU), DeviceSlots(CAPACITY, CPU)
+SLOTS = DeviceSlots(CAPACITY, CPU)
 # A span's rows, start, wanted rows, blocks, and how many of its drafted tokens hold.
 spans = st.tuples(
     st.integers(1, 10), st.integers(0, 100), st.integers(1, 3), st.permutations(range(16)), st.integers(0, 2)
 )
 
 
-def run(recorded, step, run_tokens):
-    STAGING.fill([SlotSpan(slot, 100, [99] * 10, 10) for slot in range(4)], 1)  # none of which may remain
-    STAGING.fill(step, run_tokens, len(recorded.tokens))
-    return SLOTS.begin_step(recorded, run_tokens)
+def run(staging, recorded, step):
+    staging.fill([SlotSpan(slot, 100, [99] * (10 - 3 * slot), 10 - 3 * slot) for slot in range(4)])  # none may remain
+    return staging.fill(step), SLOTS.begin_step(recorded)
 
 
-@given(st.lists(spans, min_size=1, max_size=4), st.permutations(range(4)), st.integers(1, 5))
-def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draft(drawn, slots, run_tokens):
+@given(st.lists(spans, min_size=1, max_size=4), st.permutations(range(4)), st.integers(1, 3), st.integers(0, 4))
+def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draft(drawn, slots, narrow, wider):
+    staging = Staging(CAPACITY, Tiles(Tile(narrow, *[0] * 5), Tile(narrow + wider, *[1] * 5)), CPU)
     step, plan, samples, left_off = [], StepPlan(), [], []
     for slot, (count, start, wanted, blocks, holds) in zip(slots, drawn, strict=False):
         span = SlotSpan(slot, start, list(range(1, count + 1)), min(wanted, count))
@@ -45,12 +46,13 @@ def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draf
         plan.block_updates.append(BlockUpdate(slot, 0, blocks[:4]))
     SLOTS.update(plan)
     rows = sum(len(span.tokens) for span in step)
-    bucket = min(size for size in buckets(40, 4) if size >= rows)
-    recorded = STAGING.view(bucket, bucket, bucket)
-    view = run(recorded, step, run_tokens)
+    room = staging.room_for(min(size for size in buckets(40) if size >= rows))
+    recorded, sampled = staging.rows(room), staging.samples(room.wanted)
+    shape, view = run(staging, recorded, step)
+    assert all(needed <= available for needed, available in zip(shape, room, strict=True))
 
-    tokens, positions, tables, wanted, runs, blocks = (each.tolist() for each in view[:6])
-    assert [len(each) for each in (tokens, positions, tables, wanted, runs)] == [bucket] * 4 + [bucket + 1]
+    tokens, positions, tables, wanted, blocks = (each.tolist() for each in (*view[:4], view.blocks))
+    assert [len(each) for each in (tokens, positions, tables, wanted)] == [room.rows] * 4
     assert [(tokens[row], positions[row], blocks[tables[row] :][:4]) for row in range(rows)] == [
         (token, span.start + i, update.blocks)
         for span, update in zip(step, plan.block_updates, strict=True)
@@ -60,15 +62,31 @@ def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draf
     assert [tokens[row] for row in wanted[: len(samples)]] == [
         token for span in step for token in span.tokens[len(span.tokens) - span.wanted :]
     ]
-    assert max(wanted) < rows and (runs[0], runs[-1]) == (0, rows)
-    assert all(0 <= end - first <= run_tokens and len(set(tables[first:end])) <= 1 for first, end in pairwise(runs))
-    assert all(each.data_ptr() % 16 == 0 for each in recorded)
+    assert max(wanted) < rows
+    covered = []
+    for tile, firsts, counts in view.runs:
+        for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
+            if count:
+                covered += range(first, first + count)
+                assert count <= tile.tokens and len(set(tables[first : first + count])) == 1
+                assert (tile is view.runs[0].tile) == (tables.count(tables[first]) <= narrow)
+    assert sorted(covered) == list(range(rows))
+    views = [*recorded[:-1], *sampled, *(line for runs in recorded.runs for line in runs[1:])]
+    assert all(each.data_ptr() % 16 == 0 for each in views)
 
-    SLOTS.end_step(recorded, view, torch.tensor([*samples, 0], dtype=torch.int32))
-    following = run(STAGING.view(8, 8, 8), [SlotSpan(span.slot, None, [55], 2) for span in step], run_tokens)
+    SLOTS.end_step(sampled, SLOTS.positions_of(sampled), torch.tensor([*samples, 0], dtype=torch.int32))
+    continuing = [SlotSpan(span.slot, None, [55], 2) for span in step]
+    _, following = run(staging, staging.rows(staging.room_for(8)), continuing)
     assert list(zip(following.tokens.tolist(), following.positions.tolist(), strict=True))[: 2 * len(step)] == [
         row for token, position in left_off for row in ((token, position), (55, position + 1))
     ]
+
+
+@given(st.integers(1, 20_000))
+def test_buckets_reach_the_largest_step_and_pad_a_large_one_little(most_rows):
+    sizes = buckets(most_rows)
+    assert sizes == sorted(set(sizes)) and sizes[-1] == most_rows and len(sizes) <= 60
+    assert all(larger - smaller <= max(64, smaller // 8) for smaller, larger in pairwise(sizes))
 
 
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 4))

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
-from foretype.kernels.backend import Span
-from foretype.kernels.cpu.flatten import flatten
+from foretype.kernels.backend import Capacity, Span
+from foretype.kernels.card import Card
+from foretype.kernels.cuda.attention_tiles import choose_tiles
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.model.families import parse_config
+from foretype.runner.cuda.staging import Staging
+from foretype.runner.plan import BlockUpdate, SlotSpan, StepPlan
 from support.devices import DEVICE, DTYPES, TRITON
 
 pytestmark = TRITON
@@ -16,7 +19,8 @@ CONFIG = parse_config(
     SHAPE | {"model_type": "qwen2", "vocab_size": 8, "intermediate_size": 8, "max_position_embeddings": 8192}
 )
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-H100_PROGRAMS = 264
+H100 = Card(90, 132)
+NARROW, WIDE = 0, 1
 
 
 def make_spans(sequences):
@@ -29,33 +33,23 @@ def make_spans(sequences):
     return spans
 
 
-def make_step(spans, bucket):
+def make_step(spans, bucket, card):
     """Padded as a graph's inputs are."""
-    from foretype.kernels.cuda.attention import run_tokens
-    from foretype.kernels.cuda.inputs import StepView
+    from foretype.runner.cuda.slots import DeviceSlots
 
-    tokens_in_a_run = run_tokens(CONFIG, is_large=False)
-    flat = flatten(spans, tokens_in_a_run, CONFIG.context)
-    rows = len(flat.tokens)
-
-    def padded(values, filler, length=bucket):
-        return torch.tensor(values + [filler] * (length - len(values)), dtype=torch.int32, device=DEVICE)
-
-    return StepView(
-        tokens=padded(flat.tokens, 0),
-        positions=padded(flat.positions, 0),
-        tables=padded(flat.tables, -1),
-        wanted=padded(flat.wanted, 0),
-        runs=padded(flat.runs, rows, bucket + 1),
-        blocks=padded(flat.blocks, 0),
-        run_tokens=tokens_in_a_run,
-    )
+    capacity, device = Capacity(CONFIG.context, bucket, min(bucket, 320), 1), torch.device(DEVICE)
+    staging = Staging(capacity, choose_tiles(CONFIG, torch.float16, card), device)
+    slots = DeviceSlots(capacity, device)
+    slots.update(StepPlan(block_updates=[BlockUpdate(slot, 0, list(span.blocks)) for slot, span in enumerate(spans)]))
+    staging.fill([SlotSpan(slot, span.start, span.tokens, 0) for slot, span in enumerate(spans)])
+    return slots.begin_step(staging.rows(staging.room_for(bucket)))
 
 
-def make_plan(sequences, bucket, window=0):
-    from foretype.kernels.cuda.attention import plan_splits
+def make_plan(sequences, bucket, window=0, tile=NARROW):
+    from foretype.kernels.cuda.attention_splits import plan_splits
 
-    return plan_splits(make_step(make_spans(sequences), bucket), CONFIG, window, torch.float16, H100_PROGRAMS)
+    step = make_step(make_spans(sequences), bucket, H100)
+    return plan_splits(step.runs[tile], step.positions, CONFIG, window)
 
 
 def plain_attention(qkv, cache, spans, window):
@@ -96,23 +90,27 @@ def test_every_part_of_every_split_run_is_listed_once():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [0, 130])
-def test_split_and_whole_runs_attend_together(window, dtype):
-    from foretype.kernels.cuda.attention import attend, plan_splits
+def test_split_and_whole_runs_of_both_tiles_attend_together(window, dtype):
+    from foretype.kernels.cuda.attention import attend
+    from foretype.kernels.cuda.attention_splits import plan_splits
 
-    # A whole run, a draft whose last part is hidden from its first tokens, a first chunk, and a decode token.
-    spans = make_spans([(20, 1), (254, 4), (0, 3), (400, 1)])
-    step = make_step(spans, bucket=16)
+    # For each tile a whole run, and one whose last part is hidden from its first tokens. The last span has two runs.
+    spans = make_spans([(20, 1), (254, 4), (0, 3), (400, 1), (0, 20), (250, 70)])
+    rows, bucket = 99, 128
+    step = make_step(spans, bucket, Card(80, 16))
     torch.manual_seed(0)
-    qkv = torch.randn(16, (CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_dim).to(dtype)
-    cache = torch.randn(24, 2, BLOCK_TOKENS, CONFIG.kv_heads, CONFIG.head_dim).to(dtype)
-    out = torch.zeros(16, CONFIG.heads * CONFIG.head_dim, dtype=dtype, device=DEVICE)
+    qkv = torch.randn(bucket, (CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_dim).to(dtype)
+    cache = torch.randn(36, 2, BLOCK_TOKENS, CONFIG.kv_heads, CONFIG.head_dim).to(dtype)
+    out = torch.zeros(bucket, CONFIG.heads * CONFIG.head_dim, dtype=dtype, device=DEVICE)
 
-    plan = plan_splits(step, CONFIG, window, dtype, programs=32)
-    assert [splits > 1 for splits in plan.splits[:4].tolist()] == [False, True, False, True]
-    plan.partial_results.fill_(torch.nan)
-    plan.log_sums.fill_(torch.nan)
-    attend(qkv.to(DEVICE), cache.to(DEVICE), out, step, CONFIG, plan)
+    plans = [plan_splits(runs, step.positions, CONFIG, window) for runs in step.runs]
+    is_split = [[splits > 1 for splits in plan.splits.tolist() if splits] for plan in plans]
+    assert is_split == [[False, True, False, True], [False, True, True]]
+    for plan in plans:
+        plan.partial_results.fill_(torch.nan)
+        plan.log_sums.fill_(torch.nan)
+        attend(qkv.to(DEVICE), cache.to(DEVICE), out, step, CONFIG, plan)
 
     expected = plain_attention(qkv, cache, spans, window)
-    torch.testing.assert_close(out[:9].float().cpu(), expected, atol=TOLERANCES[dtype], rtol=0)
-    assert not out[9:].any()
+    torch.testing.assert_close(out[:rows].float().cpu(), expected, atol=TOLERANCES[dtype], rtol=0)
+    assert not out[rows:].any()

@@ -7,7 +7,16 @@ from foretype.model.config import ModelConfig
 Rows = TypeVar("Rows")
 
 
-class Operations(Protocol[Rows]):
+class HeadOperations(Protocol[Rows]):
+    """Those that know nothing of the step."""
+
+    def norm(self, x: Rows, weight: str) -> Rows: ...
+
+    def linear(self, x: Rows, weight: str, add_to: Rows | None = None) -> Rows:
+        """May overwrite `add_to`."""
+
+
+class Operations(HeadOperations[Rows], Protocol):
     """What a back end provides. `Rows` holds one vector for each token of the step; weights go by name."""
 
     def embed(self) -> Rows:
@@ -15,11 +24,6 @@ class Operations(Protocol[Rows]):
 
     def received(self) -> Rows:
         """What the pipeline's previous stage gave for this step."""
-
-    def norm(self, x: Rows, weight: str) -> Rows: ...
-
-    def linear(self, x: Rows, weight: str, add_to: Rows | None = None) -> Rows:
-        """May overwrite `add_to`."""
 
     def activated_linear(self, x: Rows, weight: str) -> Rows:
         """The MLP's first half, gate included."""
@@ -36,6 +40,12 @@ class Operations(Protocol[Rows]):
 
 def decode(config: ModelConfig, ops: Operations[Rows]) -> Rows:
     """Gives the wanted rows' logits. A stage that is not the last gives every row's residual."""
+    x = run_layers(config, ops)
+    return run_head(config, ops, x) if config.is_last_stage else x
+
+
+def run_layers(config: ModelConfig, ops: Operations[Rows]) -> Rows:
+    """Gives the residual: of the wanted rows in the last stage, and of every row in the others."""
     x = ops.embed() if config.is_first_stage else ops.received()  # [tokens, hidden]
     for layer in range(config.layers):
         qkv = ops.linear(ops.norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")  # [tokens, (heads + 2 kv) * dim]
@@ -49,6 +59,8 @@ def decode(config: ModelConfig, ops: Operations[Rows]) -> Rows:
             x = ops.mix_experts(normed, layer, add_to=x)
         else:
             x = ops.linear(ops.activated_linear(normed, f"{layer}.up"), f"{layer}.down", add_to=x)
-    if not config.is_last_stage:
-        return x
+    return x
+
+
+def run_head(config: ModelConfig, ops: HeadOperations[Rows], x: Rows) -> Rows:
     return ops.linear(ops.norm(x, "final_norm"), config.head_name)  # [wanted, vocabulary]

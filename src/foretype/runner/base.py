@@ -28,7 +28,7 @@ class Runner(ABC):
     stages = 1
     """Of a pipeline, where each step in flight is at another stage, and no span may continue the step before."""
     padded_sizes: Sequence[int] = ()
-    """In rising order. A step is padded to the next of these, and one that exceeds them all is slower to launch."""
+    """In rising order. A step is padded to the next of these. The last, if there are any, is the largest step."""
 
     @abstractmethod
     def submit(self, plan: StepPlan) -> None: ...

@@ -94,16 +94,12 @@ class _MeasuredLoop(StepLoop):
             "device_works_ms": 1000 * device_s / _STEPS,
             "drafted": counts["drafted_tokens"] / _STEPS,
             "generated": counts["generated_tokens"] / _STEPS,
-            "share_without_graph": counts["without_graph"] / _STEPS,
         }
 
     def plan(self, batch: dict[Sequence, int]) -> Step | None:
         step = super().plan(batch)
         if step is None:
             return None
-        wanted = sum(part.wanted for part in step.parts)
-        if not self.runner.graph_for(step.tokens, wanted):
-            self.engine.counters["without_graph"] += 1
         if self._cached == len(self._scripts):
             self._steps += 1
             if self._steps in (_WARM_UP_STEPS, _WARM_UP_STEPS + _STEPS):

@@ -4,6 +4,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from foretype.kernels.cuda.attention_tiles import Tile
+
+
+class Runs(NamedTuple):
+    """A run is adjacent rows of one sequence that attend together, and so read its context once."""
+
+    tile: Tile
+    firsts: Tensor  # each one's first row
+    counts: Tensor  # of its rows, at most the tile's tokens
+
 
 class StepView(NamedTuple):
     """Integers on the device. A padding row has table -1 and a padding run is empty; kernels skip both."""
@@ -12,6 +22,5 @@ class StepView(NamedTuple):
     positions: Tensor
     tables: Tensor  # for each row, where its sequence's block table begins in `blocks`
     wanted: Tensor  # the rows that need logits
-    runs: Tensor  # the first row of each run of one sequence's rows that attends together, and then the end
+    runs: tuple[Runs, ...]  # for each tile that the step uses
     blocks: Tensor
-    run_tokens: int  # the most rows in a run

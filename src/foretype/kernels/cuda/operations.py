@@ -5,45 +5,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretype.kernels.cuda import attention, experts, fused, products
+from foretype.kernels.cuda.attention_splits import plan_splits
 from foretype.kernels.cuda.inputs import StepView
 from foretype.kernels.torch_model import TorchModel
-from foretype.model.decoder import decode
+from foretype.model.decoder import run_head, run_layers
 
 
-def forward(model: TorchModel, cache: Tensor, step: StepView, received: Tensor | None = None) -> Tensor:
-    """Queues a step, and gives what `decode` does. It never waits for the device, so it can be recorded.
+def layers(model: TorchModel, cache: Tensor, step: StepView, received: Tensor) -> Tensor:
+    """Queues `run_layers`. Neither this nor `head` waits for the device, so both can be recorded.
 
     `received` is the residual from a pipeline's previous stage. It may be overwritten.
     """
-    return decode(model.config, _Operations(model, cache, step, received))
+    return run_layers(model.config, _Operations(model, cache, step, received))
 
 
-class _Operations:
-    def __init__(self, model: TorchModel, cache: Tensor, step: StepView, received: Tensor | None) -> None:
+def head(model: TorchModel, residual: Tensor) -> Tensor:
+    return run_head(model.config, _HeadOperations(model), residual)
+
+
+class _HeadOperations:
+    def __init__(self, model: TorchModel) -> None:
         self.model = model
         self.config = model.config
-        self.cache = cache
-        self.step = step
-        self._received = received
-        self.tables = step.tables  # of the rows that are still computed
         self.programs = model.card.programs
-        self.split_plans = {
-            window: attention.plan_splits(step, self.config, window, model.dtype, self.programs)
-            for window in set(self.config.windows)
-        }
-        width = self.config.heads * self.config.head_dim
-        # Zeros, as attention leaves padding rows alone.
-        self.attended = torch.zeros(len(step.tokens), width, dtype=self.model.dtype, device=self.model.device)
-
-    def embed(self) -> Tensor:
-        x = self.model.rows("embed", self.step.tokens)
-        if self.config.embedding_scale != 1:
-            x = x * self.config.embedding_scale
-        return x if self.config.rope else x + self.model.rows("positions", self.step.positions)
-
-    def received(self) -> Tensor:
-        assert self._received is not None
-        return self._received
 
     def norm(self, x: Tensor, weight: str) -> Tensor:
         return fused.norm(x, self.model.weights[weight], self.model.weights.get(f"{weight}.bias"), self.config)
@@ -57,6 +41,31 @@ class _Operations:
         if add_to is not None and bias is None and not self.model.sum_over_ranks:
             return add_to.addmm_(x, matrix.T)
         return self.model.add(add_to, functional.linear(x, matrix, bias))
+
+
+class _Operations(_HeadOperations):
+    def __init__(self, model: TorchModel, cache: Tensor, step: StepView, received: Tensor) -> None:
+        super().__init__(model)
+        self.cache = cache
+        self.step = step
+        self._received = received
+        self.tables = step.tables  # of the rows that are still computed
+        self.split_plans = {
+            window: [plan_splits(runs, step.positions, self.config, window) for runs in step.runs]
+            for window in set(self.config.windows)
+        }
+        width = self.config.heads * self.config.head_dim
+        # Zeros, as attention leaves padding rows alone.
+        self.attended = torch.zeros(len(step.tokens), width, dtype=self.model.dtype, device=self.model.device)
+
+    def embed(self) -> Tensor:
+        x = self.model.rows("embed", self.step.tokens)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
+        return x if self.config.rope else x + self.model.rows("positions", self.step.positions)
+
+    def received(self) -> Tensor:
+        return self._received
 
     def activated_linear(self, x: Tensor, weight: str) -> Tensor:
         return fused.activate(self.linear(x, weight), self.config, self.model.weights.get(f"{weight}.gains"))
@@ -80,8 +89,8 @@ class _Operations:
         key_norm = self.model.weights.get(f"{layer}.key_norm")
         window = self.config.windows[layer]
         fused.rotate_and_store(qkv, cache, self.step, self.config, self.model.rotary.get(window), query_norm, key_norm)
-        plan = self.split_plans[window]
-        attention.attend(qkv, cache, self.attended, self.step, self.config, plan, self.model.has_fp8)
+        for plan in self.split_plans[window]:
+            attention.attend(qkv, cache, self.attended, self.step, self.config, plan, self.model.has_fp8)
         return self.attended
 
     def wanted(self, x: Tensor) -> Tensor:

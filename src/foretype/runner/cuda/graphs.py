@@ -4,21 +4,20 @@ from collections.abc import Callable
 
 import torch
 
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024)
-SMALL_STEP = 256  # rows, up to which every step is replayed
-_ROWS_PER_SEQUENCE = 4  # that the largest graph has for a full batch: the latest token, and a draft
-_PROMPT_ROWS_PER_SAMPLE = 8
+# Up to a few hundred rows a step's time goes into reading the weights, and padding is nearly free. Beyond that it is
+# paid for, so the buckets stay close.
+_SMALL_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+SMALL_STEP = _SMALL_BUCKETS[-1]
 
 
-def buckets(step_tokens: int, sequences: int) -> list[int]:
+def buckets(most_rows: int) -> list[int]:
     """The numbers of rows that graphs are recorded for."""
-    largest = min(step_tokens, max(SMALL_STEP, _ROWS_PER_SEQUENCE * sequences), _BUCKETS[-1])
-    return [bucket for bucket in _BUCKETS if bucket < largest] + [largest]
-
-
-def is_mostly_prompt(rows: int, wanted: int) -> bool:
-    """Such a step is not replayed, as a graph computes logits for all its rows."""
-    return rows > SMALL_STEP and rows > _PROMPT_ROWS_PER_SAMPLE * wanted
+    sizes = [size for size in _SMALL_BUCKETS if size < most_rows]
+    size = SMALL_STEP + 64
+    while size < most_rows:
+        sizes.append(size)
+        size += max(1 << size.bit_length() - 4, 64)  # eight for each doubling, so padding is an eighth at most
+    return [*sizes, most_rows]
 
 
 class Recorder:

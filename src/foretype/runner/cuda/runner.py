@@ -1,4 +1,8 @@
-"""Queues a step on the GPU without waiting for it. Inputs, model, sampling and the check of drafts are one graph."""
+"""Queues a step on the GPU without waiting for it.
+
+A step is two graphs. The layers' graph is chosen by the step's rows. That of the head, the sampler and the check of
+drafts is chosen by its wanted rows, so that a prompt pays for the logits of only a few.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,14 +15,15 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from foretype.kernels.backend import Capacity
-from foretype.kernels.cuda import attention, operations, sampling
+from foretype.kernels.cuda import operations, sampling
+from foretype.kernels.cuda.attention_tiles import choose_tiles
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv.device_memory import upload
 from foretype.kv.memory import BlockMemory
 from foretype.runner.base import Runner
-from foretype.runner.cuda.graphs import SMALL_STEP, Recorder, buckets, is_mostly_prompt
+from foretype.runner.cuda.graphs import SMALL_STEP, Recorder, buckets
 from foretype.runner.cuda.slots import DeviceSlots
-from foretype.runner.cuda.staging import StagedStep, Staging
+from foretype.runner.cuda.staging import Shape, StagedRows, StagedSamples, Staging
 from foretype.runner.plan import MAX_RULES, SampleRule, SlotSetup, SlotSpan, StepPlan, StepResult
 from foretype.runner.torch_team import TensorNeighbors
 
@@ -57,27 +62,24 @@ class CudaRunner(Runner):
         self.layout = model.layout
         self.memory = memory
         self.capacity = capacity
-        self.padded_sizes = buckets(capacity.step_tokens, capacity.sequences) if graphs else ()
+        self.padded_sizes = buckets(capacity.step_tokens) if graphs else ()
         self.model = model
         self.cache = model.cache_in(memory)
         self._setups: dict[int, SlotSetup] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._masks: LRUCache[int, tuple[np.ndarray, Tensor]] = LRUCache(_KEPT_MASK_TOKENS, _mask_size)
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._layer_graphs: dict[Shape, Callable[[], None]] = {}
+        self._head_graphs: dict[int, Callable[[], None]] = {}
         with model.computing():
-            self._staging = Staging(capacity, model.device)
+            self._staging = Staging(capacity, choose_tiles(model.config, model.dtype, model.card), model.device)
             self._slots = DeviceSlots(capacity, model.device)
-            self._sampler = sampling.Sampler(capacity.step_tokens, MAX_RULES, model.config.vocab_size, model.device)
+            self._sampler = sampling.Sampler(capacity.sampled_rows, MAX_RULES, model.config.vocab_size, model.device)
             self.logits = torch.zeros(kept_logits, model.config.vocab_size, dtype=model.dtype, device=model.device)
-            # What a stage receives, and then what it sends. Both happen outside its graphs.
-            rows = 0 if model.config.is_first_stage and model.config.is_last_stage else capacity.step_tokens
-            self._residual = torch.zeros(rows, model.config.hidden, dtype=model.dtype, device=model.device)
-            recorder = Recorder(model.device)
-            for bucket in reversed(self.padded_sizes):
-                run_tokens = self._run_tokens(bucket)
-                self._staging.fill([], run_tokens, bucket)
-                staged = self._staging.view(bucket, bucket, bucket)
-                self._graphs[bucket] = recorder.record(partial(self._launch, staged, run_tokens))
+            # What the layers take from a pipeline's previous stage, and what they give to the next or to the head.
+            residual_shape = capacity.step_tokens, model.config.hidden
+            self._residual = torch.zeros(residual_shape, dtype=model.dtype, device=model.device)
+            if graphs:
+                self._record_graphs()
 
     def submit(self, plan: StepPlan) -> None:
         # The pool counts on these copies, so their failure must end the worker, and not pass for a dropped step.
@@ -96,11 +98,17 @@ class CudaRunner(Runner):
         logprobs = {report.sample: sampling.read_logprob(table[report.sample], *report[1:]) for report in step.reports}
         return StepResult(step.tokens.tolist(), logprobs, lambda row: rankings[row].copy())
 
-    def graph_for(self, rows: int, wanted: int) -> int | None:
-        """The size of the graph that replays such a step. None if it is launched piece by piece."""
-        if is_mostly_prompt(rows, wanted):
-            return None
-        return next((size for size in self.padded_sizes if size >= rows), None)
+    def _record_graphs(self) -> None:
+        recorder = Recorder(self.model.device)
+        self._staging.fill([])
+        for rows in reversed(self.padded_sizes):
+            shape = self._staging.room_for(rows)
+            # In a small step of decoding, launching the wide tile for no run would be a noticeable part of the time.
+            for each in dict.fromkeys([shape, shape._replace(wide_runs=0)] if rows <= SMALL_STEP else [shape]):
+                self._layer_graphs[each] = recorder.record(partial(self._launch_layers, self._staging.rows(each)))
+        if self.model.config.is_last_stage:
+            for wanted in reversed(buckets(self.capacity.sampled_rows)):
+                self._head_graphs[wanted] = recorder.record(partial(self._launch_head, self._staging.samples(wanted)))
 
     def _queue(self, plan: StepPlan) -> _InFlight:
         for setup in plan.setups:
@@ -113,46 +121,49 @@ class CudaRunner(Runner):
         wanted = sum([span.wanted for span in spans])
         masks = self._send_rules([rule for span in spans if span.rules for row in span.rules for rule in row])
         if spans:
-            self._start(spans, wanted)
+            self._start(self._staging.fill(spans))
         samples, reports = self._reports(spans) if self.model.config.is_last_stage else (0, [])
         tokens = _download(sampler.tokens[:samples])
         rankings = _download(sampler.rankings[:wanted])
         logprobs = _download(sampler.logprobs[: samples if reports else 0])
         return _InFlight(self._mark_queue(), tokens, rankings, logprobs, reports, masks)
 
-    def _start(self, spans: list[SlotSpan], wanted: int) -> None:
-        rows = sum([len(span.tokens) + (span.start is None) for span in spans])
-        bucket, config = self.graph_for(rows, wanted), self.model.config
+    def _start(self, shape: Shape) -> None:
+        config = self.model.config
         if self.neighbors and not config.is_first_stage:
-            self._residual[rows : bucket or rows] = 0  # or padding would add up from step to step, and overflow
-            self.neighbors.receive_into(self._residual[:rows])
-        if bucket:
-            self._staging.fill(spans, self._run_tokens(bucket), bucket)
-            self._graphs[bucket]()
-        else:
-            run_tokens = self._run_tokens(rows)
-            runs = self._staging.fill(spans, run_tokens)
-            self._launch(self._staging.view(rows, wanted, runs), run_tokens)
+            self._residual[shape.rows :] = 0  # or padding would add up from step to step, and overflow
+            self.neighbors.receive_into(self._residual[: shape.rows])
+        self._layers_for(shape)()
+        if config.is_last_stage and shape.wanted:
+            self._head_for(shape.wanted)()
         if self.neighbors and not config.is_last_stage:
-            self.neighbors.send_from(self._residual[:rows])
+            self.neighbors.send_from(self._residual[: shape.rows])
 
-    def _run_tokens(self, rows: int) -> int:
-        return attention.run_tokens(self.model.config, is_large=rows > SMALL_STEP)
+    def _layers_for(self, shape: Shape) -> Callable[[], None]:
+        if not self._layer_graphs:
+            return partial(self._launch_layers, self._staging.rows(shape))
+        smallest_first = reversed(self._layer_graphs.items())
+        return next(
+            graph for room, graph in smallest_first if room.rows >= shape.rows and room.wide_runs >= shape.wide_runs
+        )
 
-    def _launch(self, staged: StagedStep, run_tokens: int) -> None:
-        """All of a step's work on the device. Nothing here may read a value back, or it could not be recorded."""
-        step = self._slots.begin_step(staged, run_tokens)
-        residual = self._residual[: len(step.tokens)]
-        if not self.model.config.is_last_stage:
-            residual.copy_(operations.forward(self.model, self.cache, step, residual))
-            return
-        logits = operations.forward(self.model, self.cache, step, residual)
-        if not len(logits):
-            return
-        positions = step.positions.index_select(0, staged.wanted)
-        rows = sampling.Rows(staged.wanted_slots, positions, staged.first_samples, staged.first_rules)
+    def _head_for(self, wanted: int) -> Callable[[], None]:
+        if not self._head_graphs:
+            return partial(self._launch_head, self._staging.samples(wanted))
+        return next(graph for room, graph in reversed(self._head_graphs.items()) if room >= wanted)
+
+    def _launch_layers(self, staged: StagedRows) -> None:
+        """Nothing here or in `_launch_head` may read a value back, or it could not be recorded."""
+        step = self._slots.begin_step(staged)
+        residual = operations.layers(self.model, self.cache, step, self._residual[: len(step.tokens)])
+        self._residual[: len(residual)] = residual
+
+    def _launch_head(self, staged: StagedSamples) -> None:
+        logits = operations.head(self.model, self._residual[: len(staged.wanted)])
+        positions = self._slots.positions_of(staged)
+        rows = sampling.Rows(staged.slots, positions, staged.first_samples, staged.first_rules)
         self._sampler.sample(logits, rows, self._slots.table)
-        self._slots.end_step(staged, step, self._sampler.tokens)
+        self._slots.end_step(staged, positions, self._sampler.tokens)
         self.model.take_from_first_rank(self._slots.next)
         kept = min(len(logits), len(self.logits))
         self.logits[:kept] = logits[:kept]

@@ -13,7 +13,7 @@ from foretype.model.config import ModelConfig
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
 from foretype.runner.cuda.runner import CudaRunner
-from foretype.runner.cuda.staging import StagedStep
+from foretype.runner.cuda.staging import StagedRows, StagedSamples
 from foretype.runner.plan import StepPlan
 
 # Assumed, for a model of 1.5B parameters on an H100: the time to read its weights, and to multiply for each row.
@@ -27,7 +27,7 @@ class _ModelWithoutWeights(TorchModel):
 
 
 class SleepingRunner(CudaRunner):
-    """Only the launch and the wait are replaced. The model "samples" the next token of a script, chosen by the seed.
+    """Only the launches and the wait are replaced. The model "samples" the next token of a script, chosen by the seed.
 
     Working that out takes the host a few array operations for each step, which count as its time.
     """
@@ -36,6 +36,7 @@ class SleepingRunner(CudaRunner):
         self._scripts = scripts
         self._script_of_slot = np.zeros(capacity.sequences + 1, np.int64)
         self._next_positions = np.zeros(capacity.sequences + 1, np.int64)
+        self._positions = np.zeros(0, np.int64)  # of the latest step's rows
         self._timer = StepTimer(STEP_S, TOKEN_S)
         self._busy_until = 0.0
         self.busy_s = 0.0
@@ -48,22 +49,24 @@ class SleepingRunner(CudaRunner):
             self._script_of_slot[setup.slot] = setup.sampling.seed
         super().submit(plan)
 
-    def _launch(self, staged: StagedStep, run_tokens: int) -> None:
-        tokens, offsets, continues, slots, wanted, wanted_slots, _, first_samples, _ = (each.numpy() for each in staged)
-        samples_per_row = np.diff(first_samples)
-        wanted, wanted_slots = wanted[samples_per_row > 0], wanted_slots[samples_per_row > 0]
-        next_positions = (offsets + continues * self._next_positions[slots])[wanted] + 1
-        sampled = self._scripts[self._script_of_slot[wanted_slots], next_positions]
-        self._sampler.tokens.numpy()[: first_samples[-1]] = np.repeat(sampled, samples_per_row[: len(sampled)])
-
-        next_rows = (wanted + 1) % len(tokens)
-        is_last = (slots[next_rows] != wanted_slots) | (next_rows == 0) | (tokens[next_rows] != sampled)
-        self._next_positions[wanted_slots] = self._scripts.shape[1]
-        np.minimum.at(self._next_positions, wanted_slots[is_last], next_positions[is_last])
-
-        seconds = self._timer.seconds(len(tokens))  # padding included
+    def _launch_layers(self, staged: StagedRows) -> None:
+        offsets, continues, slots = staged.offsets.numpy(), staged.continues.numpy(), staged.slots.numpy()
+        self._positions = offsets + continues * self._next_positions[slots]
+        seconds = self._timer.seconds(len(slots))  # padding included
         self._busy_until = max(self._busy_until, time.perf_counter()) + seconds
         self.busy_s += seconds
+
+    def _launch_head(self, staged: StagedSamples) -> None:
+        wanted, slots, drafted, _, first_samples = (each.numpy() for each in staged)
+        samples_per_row = np.diff(first_samples)
+        count = np.count_nonzero(samples_per_row)  # the rest is padding
+        slots, next_positions = slots[:count], self._positions[wanted[:count]] + 1
+        sampled = self._scripts[self._script_of_slot[slots], next_positions]
+        self._sampler.tokens.numpy()[: first_samples[-1]] = np.repeat(sampled, samples_per_row[:count])
+
+        is_last = drafted[:count] != sampled
+        self._next_positions[slots] = self._scripts.shape[1]
+        np.minimum.at(self._next_positions, slots[is_last], next_positions[is_last])
 
     def _mark_queue(self) -> Callable[[], None]:
         done_at = self._busy_until

@@ -11,7 +11,7 @@ from foretype.kernels.cuda.inputs import StepView
 from foretype.kv import blocks_for
 from foretype.kv.device_memory import upload
 from foretype.protocol.errors import StartupError
-from foretype.runner.cuda.staging import ON_DEVICE, StagedStep
+from foretype.runner.cuda.staging import ON_DEVICE, StagedRows, StagedSamples
 from foretype.runner.plan import StepPlan
 
 _TOKEN_BITS = 32
@@ -32,6 +32,7 @@ class DeviceSlots:
         self._words = self.table.view(-1)
         # Where each slot's latest span left off: the next position in the high half, and its token in the low half.
         self.next = torch.zeros(lines, dtype=torch.int64, device=device)
+        self._positions = torch.zeros(capacity.step_tokens, dtype=torch.int32, device=device)  # of the step's rows
 
     def update(self, plan: StepPlan) -> None:
         """Writes all of a plan's changes with one copy and one launch."""
@@ -50,22 +51,23 @@ class DeviceSlots:
         both = upload(np.stack([np.concatenate(places), np.concatenate(values)]), torch.int64, self.table.device)
         self._words.index_copy_(0, both[0], both[1].int())
 
-    def begin_step(self, staged: StagedStep, run_tokens: int) -> StepView:
+    def begin_step(self, staged: StagedRows) -> StepView:
         """Fills in what the host could not know, and records the step's tokens for the penalties."""
         left_off = self.next.index_select(0, staged.slots)
-        positions = staged.offsets + staged.continues * (left_off >> _TOKEN_BITS).int()
+        positions = self._positions[: len(staged.tokens)]
+        torch.add(staged.offsets, staged.continues * (left_off >> _TOKEN_BITS).int(), out=positions)
         tokens = torch.where(staged.tokens == ON_DEVICE, left_off.int(), staged.tokens)
         lines = staged.slots * self._width
         self._words.index_copy_(0, (lines + positions + slot_options.OPTION_WORDS).long(), tokens)
         tables = torch.where(staged.slots == self._spare, -1, lines + self._blocks_at)
-        return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words, run_tokens)
+        return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words)
 
-    def end_step(self, staged: StagedStep, step: StepView, samples: Tensor) -> None:
+    def positions_of(self, staged: StagedSamples) -> Tensor:
+        """In the step that began last."""
+        return self._positions.index_select(0, staged.wanted)
+
+    def end_step(self, staged: StagedSamples, positions: Tensor, samples: Tensor) -> None:
         """Each slot goes on after its first row whose sample was not drafted."""
         sampled = samples.index_select(0, staged.first_samples[:-1])
-        next_rows = (staged.wanted + 1) % len(step.tokens)
-        is_same_span = (staged.slots.index_select(0, next_rows) == staged.wanted_slots) & (next_rows > 0)
-        was_drafted = is_same_span & (step.tokens.index_select(0, next_rows) == sampled)
-        next_positions = step.positions.index_select(0, staged.wanted).long() + 1
-        candidates = torch.where(was_drafted, _NEVER, (next_positions << _TOKEN_BITS) + sampled)
-        self.next.scatter_reduce_(0, staged.wanted_slots.long(), candidates, "amin", include_self=False)
+        candidates = torch.where(sampled == staged.drafted, _NEVER, ((positions.long() + 1) << _TOKEN_BITS) + sampled)
+        self.next.scatter_reduce_(0, staged.slots.long(), candidates, "amin", include_self=False)

@@ -9,42 +9,83 @@ import torch
 from torch import Tensor
 
 from foretype.kernels.backend import Capacity
+from foretype.kernels.cuda.attention_tiles import Tiles
+from foretype.kernels.cuda.inputs import Runs
 from foretype.kv.device_memory import upload
 from foretype.runner.plan import SlotSpan
 
 ON_DEVICE = -1  # in place of a token that the step before has yet to sample
+_NOT_DRAFTED = -1
 
 
-class StagedStep(NamedTuple):
-    """Views of the buffer. Padding belongs to the spare slot, and has no samples."""
+class Shape(NamedTuple):
+    """How many of each a step has, or a graph has room for."""
 
-    # For each row.
+    rows: int
+    narrow_runs: int
+    wide_runs: int
+    wanted: int
+
+
+class StagedRows(NamedTuple):
+    """Views of the buffer, for the layers. Padding belongs to the spare slot."""
+
     tokens: Tensor
-    offsets: Tensor  # its position; in a span that continues the step before, counted from that span's start
+    offsets: Tensor  # a row's position; in a span that continues the step before, counted from that span's start
     continues: Tensor  # 1 in such a span
     slots: Tensor
-    # For each wanted row.
-    wanted: Tensor  # its number among all rows
-    wanted_slots: Tensor
+    wanted: Tensor  # the numbers of the rows that are sampled
+    runs: tuple[Runs, ...]
+
+
+class StagedSamples(NamedTuple):
+    """Views of the buffer, for the head and the sampler, with an entry for each wanted row. Padding has no samples."""
+
+    wanted: Tensor
+    slots: Tensor
+    drafted: Tensor  # the token that its span has next, or _NOT_DRAFTED
     first_rules: Tensor  # where its rules begin, or -1 for one ordinary sample
     first_samples: Tensor  # the number of its first sample; one more entry gives the end
-    runs: Tensor  # as in StepView
+
+
+_ROW_LINES, _RUN_LINES, _SAMPLE_LINES = slice(0, 4), slice(4, 8), slice(8, 13)
 
 
 class Staging:
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        self._spare_slot = capacity.sequences
-        # Triton compiles a kernel again for a pointer that is aligned differently, so every row starts on 16 bytes.
+    def __init__(self, capacity: Capacity, tiles: Tiles, device: torch.device) -> None:
+        self._capacity = capacity
+        self._tiles = tiles
+        # Triton compiles a kernel again for a pointer that is aligned differently, so every line starts on 16 bytes.
         width = -(-(capacity.step_tokens + 1) // 4) * 4
-        self._host = np.zeros((len(StagedStep._fields), width), np.int32)
+        self._host = np.zeros((_SAMPLE_LINES.stop, width), np.int32)
         self._buffer = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
 
-    def view(self, rows: int, wanted: int, runs: int) -> StagedStep:
-        lengths = (rows, rows, rows, rows, wanted, wanted, wanted, wanted + 1, runs + 1)
-        return StagedStep(*(line[:length] for line, length in zip(self._buffer, lengths, strict=True)))
+    def room_for(self, rows: int) -> Shape:
+        """What a step of up to so many rows can have."""
+        narrow, wide = self._tiles
+        sequences = self._capacity.sequences
+        long_spans = min(rows // (narrow.tokens + 1), sequences)
+        wide_runs = long_spans and long_spans + (rows - long_spans) // wide.tokens
+        return Shape(rows, min(rows, sequences), wide_runs, min(rows, self._capacity.sampled_rows))
 
-    def fill(self, spans: Sequence[SlotSpan], run_tokens: int, padded_rows: int = 0) -> int:
-        """Queues the copy to the device, and returns the number of runs."""
+    def rows(self, shape: Shape) -> StagedRows:
+        tokens, offsets, continues, slots = self._buffer[_ROW_LINES, : shape.rows]
+        narrow_firsts, narrow_counts, wide_firsts, wide_counts = self._buffer[_RUN_LINES]
+        both = (
+            Runs(self._tiles.narrow, narrow_firsts[: shape.narrow_runs], narrow_counts[: shape.narrow_runs]),
+            Runs(self._tiles.wide, wide_firsts[: shape.wide_runs], wide_counts[: shape.wide_runs]),
+        )
+        runs = tuple(each for each in both if len(each.firsts))
+        return StagedRows(tokens, offsets, continues, slots, self.samples(shape.wanted).wanted, runs)
+
+    def samples(self, count: int) -> StagedSamples:
+        wanted, slots, drafted, first_rules, first_samples = self._buffer[_SAMPLE_LINES]
+        return StagedSamples(
+            wanted[:count], slots[:count], drafted[:count], first_rules[:count], first_samples[: count + 1]
+        )
+
+    def fill(self, spans: Sequence[SlotSpan]) -> Shape:
+        """Queues the copy to the device. The rest of each line is padding, so that any larger graph can read it."""
         continues = np.array([span.start is None for span in spans], np.int32)
         counts = np.array([len(span.tokens) for span in spans], np.int32) + continues
         starts = np.array([span.start or 0 for span in spans], np.int32)
@@ -53,35 +94,50 @@ class Staging:
 
         span_of_row = np.repeat(np.arange(len(spans)), counts)
         rows = len(span_of_row)
-        index_in_span = np.arange(rows) - (np.cumsum(counts) - counts)[span_of_row]
+        first_rows = np.cumsum(counts) - counts
+        index_in_span = np.arange(rows) - first_rows[span_of_row]
+        left_in_span = counts[span_of_row] - index_in_span
         slots = span_slots[span_of_row]
         tokens = np.full(rows, ON_DEVICE, np.int32)
         tokens[index_in_span >= continues[span_of_row]] = list(chain.from_iterable([span.tokens for span in spans]))
+
+        narrow, wide = self._tiles
+        is_short = counts <= narrow.tokens
+        narrow_firsts = first_rows[is_short]
+        wide_firsts = np.flatnonzero(~is_short[span_of_row] & (index_in_span % wide.tokens == 0))
+
         wanted = np.flatnonzero(index_in_span >= unwanted[span_of_row])
-        runs = np.flatnonzero(index_in_span % run_tokens == 0)
+        if len(wanted) > self._capacity.sampled_rows:
+            raise ValueError(f"a step samples {len(wanted)} rows, and there is room for {self._capacity.sampled_rows}")
+        drafted = np.where(left_in_span[wanted] > 1, tokens.take(wanted + 1, mode="clip"), _NOT_DRAFTED)
         first_rules, first_samples = _number_samples(spans, len(wanted))
 
-        values_and_padding: tuple[tuple[np.ndarray, int], ...] = (  # in the order of StagedStep
+        spare_slot = self._capacity.sequences
+        values_and_padding: tuple[tuple[np.ndarray, int], ...] = (  # in the order of the buffer's lines
             (tokens, 0),
             (starts[span_of_row] + index_in_span, 0),
             (continues[span_of_row], 0),
-            (slots, self._spare_slot),
+            (slots, spare_slot),
+            (narrow_firsts, 0),
+            (counts[is_short], 0),
+            (wide_firsts, 0),
+            (np.minimum(left_in_span[wide_firsts], wide.tokens), 0),
             (wanted, 0),
-            (slots[wanted], self._spare_slot),
+            (slots[wanted], spare_slot),
+            (drafted, _NOT_DRAFTED),
             (first_rules, -1),
             (first_samples, first_samples[-1]),
-            (runs, rows),
         )
         for line, (values, padding) in zip(self._host, values_and_padding, strict=True):
             line[: len(values)] = values
-            line[len(values) : max(padded_rows, len(values)) + 1] = padding
+            line[len(values) :] = padding
         # `upload` takes a copy in pinned memory, so the next step may be laid out before this one has been read.
         self._buffer.copy_(upload(self._host, torch.int32, self._buffer.device))
-        return len(runs)
+        return Shape(rows, len(narrow_firsts), len(wide_firsts), len(wanted))
 
 
 def _number_samples(spans: Sequence[SlotSpan], wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """StagedStep's `first_rules` and `first_samples`."""
+    """StagedSamples' `first_rules` and `first_samples`."""
     first_rules = np.full(wanted, -1, np.int32)
     samples = np.ones(wanted + 1, np.int32)  # of the row before
     samples[0] = 0
