@@ -19,13 +19,14 @@ from hypothesis import strategies as st
 
 from foretype.handoff import receiver as receiving
 from foretype.handoff import wire
-from foretype.handoff.config import HandoffConfig
+from foretype.handoff.config import HandoffConfig, make_handoff_config
 from foretype.handoff.peers import Peers
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
 from foretype.handoff.transports import TRANSPORTS
 from foretype.kv import device_memory
 from foretype.protocol.messages import Address
+from foretype.startup.settings import WorkerSettings
 from support.cluster import eventually
 from support.devices import needs_gpus
 from support.doomed_sender import BLOCK_BYTES, make_memory
@@ -92,6 +93,23 @@ def pair(request):
 @pytest.fixture
 def flexible_pair():
     yield from paired(["shm", "gloo", "tcp"], ["host", "host"])
+
+
+@pytest.mark.parametrize(
+    ("given", "transports"),
+    [
+        ({}, ["cuda-ipc", "nccl", "tcp"]),
+        ({"tensor_parallel": 2}, ["cuda-ipc", "tcp"]),
+        ({"pipeline_parallel": 2}, ["cuda-ipc", "tcp"]),
+        ({"pipeline_parallel": 2, "pipeline_leader": "7100", "node_rank": 1}, ["cuda-ipc", "tcp"]),
+        ({"tensor_parallel": 2, "transport": "nccl,tcp"}, ["nccl", "tcp"]),
+    ],
+)
+def test_a_worker_whose_steps_use_nccl_hands_off_over_it_only_when_told_to(given, transports):
+    memory = make_memory("cpu")
+    memory.device = "cuda:0"
+    settings = WorkerSettings(cluster_secret="secret", **given)
+    assert make_handoff_config(settings, "revision", "rows", memory).transports == transports
 
 
 def test_only_the_missing_blocks_move(pair):

@@ -30,14 +30,20 @@ def make_handoff_config(
     settings: WorkerSettings, revision: str, block_layout: str, memory: BlockMemory, rank: int = 0
 ) -> HandoffConfig:
     layout = f"{revision}/{block_layout}/{rank} of {settings.ranks}"
-    return HandoffConfig(cluster_secret(settings), layout, memory, usable_transports(settings.transport, memory))
+    transports = usable_transports(settings.transport, memory, settings.ranks)
+    return HandoffConfig(cluster_secret(settings), layout, memory, transports)
 
 
-def usable_transports(setting: str, memory: BlockMemory) -> list[str]:
+def usable_transports(setting: str, memory: BlockMemory, ranks: int = 1) -> list[str]:
+    """`ranks` counts the worker's processes, in all its stages."""
     usable = [name for name, kind in TRANSPORTS.items() if memory.device.partition(":")[0] in kind.devices]
     if memory.is_on_slice:
         usable = ["tcp"]  # the others are not even tried, as NCCL would take long to fail
     if setting == "auto":
+        # Ranks and stages use NCCL in every step. NCCL can deadlock unless every card launches the work of all its
+        # communicators in one order, and hand-offs start from threads of their own, at any time.
+        if ranks > 1:
+            usable = [name for name in usable if name != "nccl"]
         return usable[: usable.index("tcp") + 1]  # where TCP fails, nothing works
     names = [name.strip().lower() for name in setting.split(",")]
     if unusable := [name for name in names if name not in usable]:
