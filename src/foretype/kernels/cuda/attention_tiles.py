@@ -13,6 +13,7 @@ from foretype.kernels.card import Card
 from foretype.model.config import ModelConfig
 
 _LEAST_SIDE = 16  # of a product on the matrix units
+_PLAIN_TILE_BYTES = 16 << 10  # of keys
 
 
 class Tile(NamedTuple):
@@ -37,8 +38,16 @@ class _Shape(NamedTuple):
     blocks_on_sm: int
 
 
-_NARROW = _Shape(32, 32, 4, 5, 2)
-_WIDE = _Shape(128, 32, 8, 5, 1)
+# The narrow and the wide shape in 16 bits, by the size of a head. They were chosen from the machine code, and not by
+# timing: none spills, each fits 99 KiB of shared memory, and the wide ones have as many rows as that allows. With at
+# least as many rows as a head has numbers, each warp has rows of its own, and a tile of keys takes 2 barriers, not 9.
+_SHAPES = {
+    64: (_Shape(32, 64, 4, 5, 2), _Shape(128, 64, 8, 5, 1)),
+    128: (_Shape(32, 32, 4, 5, 2), _Shape(128, 32, 8, 5, 1)),
+    256: (_Shape(32, 32, 8, 5, 1), _Shape(64, 32, 8, 3, 1)),
+}
+# Hopper has more shared memory, and its matrix units read their operands from there and not from registers.
+_WIDE_ON_HOPPER = {128: _Shape(128, 64, 8, 5, 1), 256: _Shape(128, 32, 8, 5, 1)}
 
 
 def choose_tiles(config: ModelConfig, dtype: torch.dtype, card: Card) -> Tiles:
@@ -46,11 +55,20 @@ def choose_tiles(config: ModelConfig, dtype: torch.dtype, card: Card) -> Tiles:
 
     def tile(shape: _Shape) -> Tile:
         rows = max(shape.rows, _power_of_two(group))
-        return Tile(
-            rows // group, rows, shape.keys, shape.warps, shape.stages, shape.blocks_on_sm * card.multiprocessors
-        )
+        programs = shape.blocks_on_sm * card.multiprocessors
+        return Tile(rows // group, rows, shape.keys, shape.warps, shape.stages, programs)
 
-    return Tiles(tile(_NARROW), tile(_WIDE))
+    return Tiles(*map(tile, _shapes(padded_dim(config), dtype, card)))
+
+
+def _shapes(dim: int, dtype: torch.dtype, card: Card) -> tuple[_Shape, _Shape]:
+    dim = max(dim, min(_SHAPES))
+    if dtype.itemsize == 2 and dim in _SHAPES:
+        narrow, wide = _SHAPES[dim]
+        return narrow, _WIDE_ON_HOPPER.get(dim, wide) if card.architecture == 90 else wide
+    # Anything else need only fit shared memory.
+    keys = max(_PLAIN_TILE_BYTES // (dim * dtype.itemsize), _LEAST_SIDE)
+    return _Shape(16, keys, 4, 1, 2), _Shape(64 if dim <= 128 else 32, keys, 4, 1, 1)
 
 
 def padded_dim(config: ModelConfig) -> int:
