@@ -1,9 +1,6 @@
 """MIG slices and GPUs named by UUID. NVML and the driver are stand-ins, so none of this has met a real slice."""
 
 import os
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +10,8 @@ from foretype.handoff.config import HandoffConfig, usable_transports
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
 from foretype.kv.device_memory import DeviceMemory
-from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
-from foretype.runner.sizing import choose_backend, plan_capacity
+from foretype.runner.sizing import choose_backend
 from foretype.runner.torch_loading import _gpu_uuids
 from foretype.stack.stack import Stack
 from foretype.startup import gpus
@@ -24,60 +19,13 @@ from foretype.startup.settings import StackSettings, WorkerSettings
 from foretype.startup.slices import visible_gpus
 from foretype.worker.gpu_readings import GpuReadings
 from support.programs import foretype
-
-GIB = 1 << 30
-
-
-class Nvml:
-    """A handle is a UUID. As in a container, a card in MIG mode does not tell its memory."""
-
-    NVML_DEVICE_MIG_ENABLE = 1
-
-    class NVMLError(Exception):
-        pass
-
-    def __init__(self):
-        # A split card's slices by their places, with their GiB.
-        self.cards = {
-            "GPU-aa": {0: ("MIG-a0", 10), 2: ("MIG-a2", 20), 3: ("MIG-a3", 40)},
-            "GPU-bb": None,
-            "GPU-cc": None,
-        }
-        self.nvmlInit = self.nvmlShutdown = lambda: None
-        self.nvmlDeviceGetUUID = self.nvmlDeviceGetHandleByUUID = lambda handle: handle
-        self.nvmlDeviceGetCount = lambda: len(self.cards)
-        self.nvmlDeviceGetHandleByIndex = lambda index: list(self.cards)[index]
-        self.nvmlDeviceGetMaxMigDeviceCount = lambda card: 7
-
-    def nvmlDeviceGetMigMode(self, card):
-        if self.cards[card] is None:
-            raise self.NVMLError("not supported")
-        return [1, 1]
-
-    def nvmlDeviceGetMigDeviceHandleByIndex(self, card, index):
-        if index not in self.cards[card]:
-            raise self.NVMLError("not found")
-        return self.cards[card][index][0]
-
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        sizes = dict(each for slices in self.cards.values() if slices for each in slices.values())
-        if handle not in sizes:
-            raise self.NVMLError("insufficient permissions")
-        return SimpleNamespace(total=sizes[handle] * GIB, used=GIB)
-
-    def nvmlDeviceGetUtilizationRates(self, handle):
-        raise self.NVMLError("not supported")
+from support.stand_in_nvml import GIB, Nvml
 
 
 @pytest.fixture
 def nvml(monkeypatch):
-    nvml = Nvml()
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "CUDA" not in name})
-    monkeypatch.setattr(gpus, "_DRIVERS", [Path(__file__)])
-    monkeypatch.setattr(gpus, "_driver_cuda_version", lambda: None)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(nvml.cards))
-    return nvml
+    slices = {0: ("MIG-a0", 10), 2: ("MIG-a2", 20), 3: ("MIG-a3", 40)}
+    return Nvml({"GPU-aa": slices, "GPU-bb": None, "GPU-cc": None}).install(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -148,10 +96,14 @@ def test_the_flag_takes_a_slices_name_and_says_when_there_is_no_gpu(tiny):
     assert result.returncode == 1 and "--device MIG-a0 needs an NVIDIA GPU" in result.stderr
 
 
-@pytest.mark.parametrize(("device", "sizes"), [(0, (64, 512)), (1, (128, 1024)), (2, (256, 2048)), (3, (256, 2048))])
-def test_a_small_slice_gets_smaller_steps(nvml, tiny, device, sizes):
-    capacity = plan_capacity(WorkerSettings(device=device), Role.DECODE, Checkpoint(str(tiny)).config, "cuda", True)
-    assert (capacity.sequences, capacity.step_tokens) == sizes
+def test_each_slices_memory_is_known_before_cuda_starts(nvml):
+    memories = gpus.gpu_memories("MIG-a2")
+    assert [(each.total // GIB, each.is_slice) for each in memories] == [
+        (20, True),
+        (40, True),
+        (80, False),
+        (80, False),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_large_model_is_sized_without_its_weights(large):
     assert report(large, "--gpu", "H100", "--kv-dtype", "fp8")["editors"] > 1.8 * on_h100["editors"]
 
     too_small = run(large, "--gpu", "L40S")
-    assert too_small.exit_code == 1 and "None. Try a quantized download" in too_small.stdout
+    assert too_small.exit_code == 1 and "None; try --quantize int8" in too_small.stdout
     for split in ("--tensor-parallel", "--pipeline-parallel"):
         assert run(large, "--gpu", "L40S", split, 2).exit_code == 0
 

@@ -8,16 +8,19 @@ import msgspec
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from foretype.cli.tables import console, plain
-from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.runner.fit import Fit, fit_on
+from foretype.runner.advice import Advice, Outcome, count_editors, find_advice, in_words
+from foretype.runner.fit import Fit, WhatIf, editors_in, fit_on_gpus, fit_on_host
+from foretype.stack.arrangement import advise_stack, arrange
+from foretype.startup.gpus import GpuMemory
 from foretype.startup.resources import usable_memory
-from foretype.startup.settings import WorkerSettings
+from foretype.startup.settings import StackSettings
 from foretype.text.detection import detect_family
 from foretype.text.vocabulary import Vocabulary
 
+_MIG_PROFILE = re.compile(r"(?:mig-)?\d+g\.(\d+gb)", re.IGNORECASE)
 _CARDS_MIB = {
     "A10G": 23_028,
     "L4": 23_034,
@@ -30,6 +33,16 @@ _CARDS_MIB = {
     "H100": 81_559,
     "H200": 143_771,
 }
+
+
+class UpReport(msgspec.Struct):
+    """What `foretype up` does with one such device, or one for each rank."""
+
+    starts: bool
+    prefill: int
+    decode: int
+    editors: int  # of all decode workers
+    advice: list[Advice] = []
 
 
 class Report(msgspec.Struct):
@@ -45,17 +58,20 @@ class Report(msgspec.Struct):
     editors: int
     editors_by_default: int
     fit: Fit
+    advice: list[Advice]  # if no editor fits
+    up: UpReport
 
 
 def show_inspection(
-    settings: WorkerSettings, gpu: str | None, host: str | None, editor_tokens: int, as_json: bool
+    settings: StackSettings, gpu: str | None, host: str | None, editor_tokens: int, as_json: bool
 ) -> bool:
     """Returns whether the model is supported, and at least one editor's context fits."""
     if gpu and host:
         raise StartupError("give --gpu or --host, not both")
     memory = _card_bytes(gpu) if gpu else _size("--host", host) if host else usable_memory()
+    card = GpuMemory.before_start(memory, memory, bool(_MIG_PROFILE.fullmatch(gpu.strip()))) if gpu else None
     try:
-        report = _inspect(settings, memory, bool(gpu), editor_tokens)
+        report = _inspect(settings, memory, card, editor_tokens)
     except StartupError as refusal:
         if not as_json:
             raise
@@ -69,14 +85,30 @@ def show_inspection(
     return report.editors > 0
 
 
-def _inspect(settings: WorkerSettings, memory: int, on_gpu: bool, editor_tokens: int) -> Report:
+def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, editor_tokens: int) -> Report:
     spec = parse_model(settings.model)
     checkpoint = Checkpoint(spec.source, spec.revision)
     config = checkpoint.config
-    fit = fit_on(settings, checkpoint, memory, on_gpu)
-    family = detect_family("auto", spec, checkpoint, Vocabulary(checkpoint))
     editor_tokens = min(editor_tokens, config.context)
-    held_tokens = blocks_for(editor_tokens) * BLOCK_TOKENS
+
+    def fit_with(changed: StackSettings, what_if: WhatIf) -> Fit:
+        if card:
+            return fit_on_gpus(changed, checkpoint, [card] * changed.ranks, what_if)
+        return fit_on_host(changed, checkpoint, memory, what_if)
+
+    def size(changed: StackSettings, what_if: WhatIf) -> Outcome:
+        if not card and changed.ranks > settings.ranks:
+            raise StartupError("a host's processes share its memory")
+        tokens = fit_with(changed, what_if).kv_tokens
+        return Outcome(tokens, editors_in(tokens, editor_tokens))
+
+    fit = fit_with(settings, WhatIf())
+    editors, by_default = editors_in(fit.kv_tokens, editor_tokens), editors_in(fit.default_kv_tokens, editor_tokens)
+    if card:
+        up = _up_on_gpu(settings, checkpoint, card, editor_tokens)
+    else:  # they share one copy of the weights
+        up = UpReport(bool(editors), settings.prefill, settings.decode, min(settings.decode * by_default, editors))
+    family = detect_family("auto", spec, checkpoint, Vocabulary(checkpoint))
     return Report(
         model=spec.name,
         supported=True,
@@ -84,13 +116,26 @@ def _inspect(settings: WorkerSettings, memory: int, on_gpu: bool, editor_tokens:
         format=_format_of(checkpoint),
         fim=family.name if family else None,
         context=config.context,
-        on="gpu" if on_gpu else "host",
+        on="gpu" if card else "host",
         memory_bytes=memory,
         editor_tokens=editor_tokens,
-        editors=fit.kv_tokens // held_tokens,
-        editors_by_default=fit.default_kv_tokens // held_tokens,
+        editors=editors,
+        editors_by_default=by_default,
         fit=fit,
+        advice=[] if editors else find_advice(settings, size),
+        up=up,
     )
+
+
+def _up_on_gpu(settings: StackSettings, checkpoint: Checkpoint, card: GpuMemory, editor_tokens: int) -> UpReport:
+    settings = settings.model_copy(update={"model": "model"})  # a path may have commas, which would make it several
+    checkpoints = {settings.model: checkpoint}
+    arrangement = arrange(settings, checkpoints, [card] * settings.ranks)
+    if not arrangement.fits:
+        advice = advise_stack(settings, checkpoints, lambda changed: [card] * changed.ranks)
+        return UpReport(False, arrangement.prefill, settings.decode, 0, advice)
+    editors = sum(editors_in(worker.kv_tokens, editor_tokens) for worker in arrangement.workers if worker.decodes)
+    return UpReport(True, arrangement.prefill, settings.decode, editors)
 
 
 def _format_of(checkpoint: Checkpoint) -> str:
@@ -101,15 +146,16 @@ def _format_of(checkpoint: Checkpoint) -> str:
     return "safetensors"
 
 
-def _lines(report: Report, settings: WorkerSettings) -> list[tuple[str, str]]:
+def _lines(report: Report, settings: StackSettings) -> list[tuple[str, str]]:
     fit = report.fit
     device = f"{'a GPU' if report.on == 'gpu' else 'a host'} with {_readable(report.memory_bytes)}"
     each = f" on the fullest of {settings.ranks} ranks, each on {device}" if settings.ranks > 1 else ""
     editors = f"{report.editors:,} contexts of {report.editor_tokens:,} tokens"
     if not report.editors:
-        editors = "None. Try a quantized download, --quantize, --tensor-parallel or --pipeline-parallel."
+        editors = f"None; {in_words(report.advice)}"
     elif report.editors_by_default < report.editors:
         editors += f" with --kv-cache-tokens {fit.kv_tokens}, and {report.editors_by_default:,} by default"
+    step = f"Up to {fit.step_tokens:,} tokens, {fit.sampled_rows:,} of them sampled, for {fit.sequences:,} sequences"
     return [
         ("Model", report.model),
         ("Supported", f"Yes: {report.family} in {report.format}, on the {fit.backend} back end"),
@@ -119,14 +165,27 @@ def _lines(report: Report, settings: WorkerSettings) -> list[tuple[str, str]]:
         ("KV for a token", _readable(fit.token_bytes)),
         ("Room for KV", f"{_readable(fit.kv_tokens * fit.token_bytes)} on {device}"),
         ("Editors that fit", editors),
+        *[("A step", step)] * bool(fit.kv_tokens),
+        ("foretype up", _up_in_words(report)),
     ]
+
+
+def _up_in_words(report: Report) -> str:
+    up = report.up
+    workers = f"{up.decode} decode worker{'s' * (up.decode > 1)} and {up.prefill or 'no'} prefill worker"
+    workers += "s" * (up.prefill > 1)
+    if up.starts:
+        return f"Starts {workers}, with room for {count_editors(up.editors)}"
+    if up.advice == report.advice or report.on == "host":
+        return "Has no room either"
+    return f"Has no room for {workers}; {in_words(up.advice)}"
 
 
 def _card_bytes(text: str) -> int:
     for name, mebibytes in _CARDS_MIB.items():
         if re.sub(r"\W|_", "", text).upper() == name.replace("-", ""):
             return mebibytes << 20
-    profile = re.fullmatch(r"(?:mig-)?\d+g\.(\d+gb)", text.strip(), re.IGNORECASE)
+    profile = _MIG_PROFILE.fullmatch(text.strip())
     return _size("--gpu", profile[1] if profile else text, f", a MIG profile, or one of {', '.join(_CARDS_MIB)}")
 
 

@@ -35,6 +35,12 @@ _SIZING_SETTINGS = (
     "pipeline_parallel",
     "gpu_memory_fraction",
     "max_context",
+    "max_running",
+    "step_tokens",
+    "kv_cache_tokens",
+    "prefill",
+    "decode",
+    "disaggregation",
 )
 Ids = Annotated[list[str] | None, typer.Argument(help="Request ids, or clients' own x-request-id.", show_default=False)]
 KeyName = Annotated[str | None, typer.Option(help="Only those of the API keys with this name.")]
@@ -91,9 +97,9 @@ def complete(
 
 
 @app.command()
-@with_settings(WorkerSettings, only=_SIZING_SETTINGS)
+@with_settings(StackSettings, only=_SIZING_SETTINGS)
 def inspect(
-    settings: WorkerSettings,
+    settings: StackSettings,
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file, as for --model.")],
     gpu: Annotated[
         str | None, typer.Option(help="A card such as H100 or L4, a MIG profile such as 1g.10gb, or a size.")

@@ -15,11 +15,14 @@ from foretype.broker.diagnosis import find_problems
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model, split_models
 from foretype.protocol.errors import StartupError
+from foretype.runner.advice import count_editors, in_words
 from foretype.runner.sizing import settings_for
+from foretype.stack.arrangement import advise_stack, arrange
 from foretype.stack.discovery import advertised
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 from foretype.stack.supervisor import supervised
+from foretype.startup.gpus import count_gpus, gpu_memories
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import StackSettings
 
@@ -35,8 +38,10 @@ def run_stack(settings: StackSettings) -> None:
         stack.start_redis()
         if private_redis:
             cleanup.enter_context(advertised(stack.settings))
-        _fetch_models(settings)
-        stack.start_services(may_fork="torch" not in sys.modules)  # its threads would not survive a fork
+        checkpoints = _open_models(settings)
+        fractions = _fit_workers(stack.settings, checkpoints)
+        _fetch_weights(checkpoints)
+        stack.start_services("torch" not in sys.modules, fractions)  # its threads would not survive a fork
         with supervised(stack, console.print):
             _wait_until_ready(stack)
             with suppress(KeyboardInterrupt):
@@ -67,13 +72,48 @@ def _check(settings: StackSettings) -> None:
         pass
 
 
-def _fetch_models(settings: StackSettings) -> None:
+def _open_models(settings: StackSettings) -> dict[str, Checkpoint]:
+    """By their entries in --model. What cannot be served is refused before any weights download."""
+    checkpoints = {}
+    for model in split_models(settings.model):
+        spec = parse_model(model)
+        checkpoints[model] = Checkpoint(spec.source, spec.revision)
+        settings_for(settings, checkpoints[model])
+    return checkpoints
+
+
+def _fit_workers(settings: StackSettings, checkpoints: dict[str, Checkpoint]) -> list[float]:
+    """On GPUs it may lower `settings.prefill`, and gives each worker's share of its card."""
+    if settings.backend == "cpu" or not count_gpus():
+        return []
+    if not (gpus := gpu_memories(settings.device)):
+        console.print(
+            "Starting the workers without checking that they fit: NVML does not tell each one's memory. With cards of "
+            "several kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID. If two workers are too many for a card, give --prefill 0."
+        )
+        return []
+    arrangement = arrange(settings, checkpoints, gpus)
+    if not arrangement.fits:
+        workers = len(arrangement.workers)
+        what = f"{workers} workers do not fit" if workers > 1 else "the model does not fit"
+        free = " + ".join(f"{gpu.free / 2**30:.1f}" for gpu in gpus)
+        advice = advise_stack(settings, checkpoints, lambda _: gpus)
+        raise StartupError(f"{what} in the {free} GiB of GPU memory that are free; {in_words(advice)}")
+    if crowded := arrangement.rejected:
+        reason = f"leave room for only {count_editors(crowded.editors)}" if crowded.fits else "not fit"
+        console.print(
+            f"Starting no prefill worker, as it would {reason}. Decode workers compute their own prompts, "
+            f"and have room for {count_editors(arrangement.editors)}." + " Give --prefill 1 to have one." * crowded.fits
+        )
+        settings.prefill = 0
+    return [worker.fraction for worker in arrangement.workers]
+
+
+def _fetch_weights(checkpoints: dict[str, Checkpoint]) -> None:
     """Here, and not in each worker, so that there is one download with one progress bar."""
-    for spec in map(parse_model, split_models(settings.model)):
-        checkpoint = Checkpoint(spec.source, spec.revision)
-        settings_for(settings, checkpoint)  # refuses what cannot be served, before its weights download
-        files = checkpoint.weight_files
-        console.print(f"Model {spec.name}: {sum(path.stat().st_size for path in files) / 1e6:.0f} MB of weights.")
+    for model, checkpoint in checkpoints.items():
+        size = sum(path.stat().st_size for path in checkpoint.weight_files)
+        console.print(f"Model {parse_model(model).name}: {size / 1e6:.0f} MB of weights.")
 
 
 def _wait_until_ready(stack: Stack) -> None:

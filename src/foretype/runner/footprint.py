@@ -3,15 +3,24 @@
 import math
 from typing import NamedTuple
 
-from foretype.kernels.backend import Capacity
+from foretype.kv import blocks_for
+from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
 from foretype.model.tensor_names import expected_shape, sources_of_tensors
 from foretype.model.transformers_support import count_parameters
-from foretype.startup.settings import WorkerSettings
+from foretype.runner.gpu_capacity import Workspace
 
-_FIXED_WORKSPACE = 3 << 29  # the CUDA context, cuBLAS, attention's scratch and staged transfers
-_MOST_GRAPH_ROWS = 1024
+# Allowances, of which none has been measured on a card.
+_LIBRARIES = 768 << 20  # the CUDA context, cuBLAS and loaded kernels
+_SERVING = 768 << 20  # recorded graphs, attention's scratch, healing masks and staged transfers
+_ALLOCATOR_SLACK = 1.5  # on activations, as freed blocks do not always suit the next tensor
+_SAMPLER_BYTES = 8 << 10  # a row's results and ranking
+_WIDENED_SLICE = 128 << 20  # of a quantized matrix, for a large step's product: WIDENED_BYTES in kernels/packed.py
+_SCORED_CONTEXT = 4096  # that plain torch has room to attend over in a full step
+# Of the self-check's run in float32.
+_CHECKED_TOKENS = 320
+_CHECKED_OUTPUTS = 16384  # of a matrix, that the reference back end widens at once
 
 
 class _Stored(NamedTuple):
@@ -37,10 +46,23 @@ _GGUF_TYPES = {
 _IN_8_BITS = _Stored(8, 32)  # any other type
 
 
-def weight_bytes(
-    checkpoint: Checkpoint, stage: ModelConfig, settings: WorkerSettings, backend: str, number_bytes: int
-) -> int:
-    """For one rank of the stage. `number_bytes` is the size of --dtype."""
+class Loading(NamedTuple):
+    """The settings on which the weights' size depends."""
+
+    backend: str
+    number_bytes: int  # of --dtype
+    arithmetic: Arithmetic
+    ranks: int  # of a stage
+
+
+def is_quantized(checkpoint: Checkpoint, loading: Loading) -> bool:
+    types = set(checkpoint.stored_types().values()) - {"F32", "F16", "BF16"}
+    return bool(types or checkpoint.quantization) or loading.arithmetic.quantize != "none"
+
+
+def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -> int:
+    """For one rank of the stage."""
+    backend, number_bytes, arithmetic, ranks = loading
     if backend == "transformers":
         return count_parameters(checkpoint) * number_bytes
     types = checkpoint.stored_types()
@@ -52,24 +74,50 @@ def weight_bytes(
             continue
         stored = _stored_as(checkpoint, types, name, sources)
         if backend == "cpu":
-            bits = _bits_on_cpus(stage, name, stored, settings)
+            bits = _bits_on_cpus(stage, name, stored, arithmetic)
         else:
-            bits = _bits_in_torch(stored, settings, number_bytes)
-        total += math.prod(shape) * bits / 8 / (settings.tensor_parallel if name[0].isdigit() else 1)
+            bits = _bits_in_torch(stored, arithmetic, number_bytes)
+        total += math.prod(shape) * bits / 8 / (ranks if name[0].isdigit() else 1)
     return int(total)
 
 
-def gpu_workspace_bytes(config: ModelConfig, capacity: Capacity, number_bytes: int) -> int:
-    """All that a rank needs on its card beside weights and KV."""
-    widest_row = 2 * config.intermediate
-    if experts := config.experts:
-        widest_row = max(widest_row, experts.active * max(2 * experts.width, config.hidden))
-    # A row has its activations, its logits, and a float32 copy of those for penalties. Graphs keep their own rows.
-    logits = config.vocab_size if config.is_last_stage else 0
-    row_bytes = number_bytes * (logits + 4 * widest_row) + 4 * logits
-    rows = capacity.step_tokens + min(capacity.step_tokens, _MOST_GRAPH_ROWS)
-    slot_bytes = 4 * capacity.sequences * capacity.context
-    return _FIXED_WORKSPACE + rows * row_bytes + slot_bytes
+def rotary_bytes(config: ModelConfig, context: int) -> int:
+    return 4 * context * config.head_dim * len(set(config.windows)) if config.rope else 0
+
+
+def gpu_workspace(config: ModelConfig, backend: str, number_bytes: int, context: int, is_quantized: bool) -> Workspace:
+    """`config` is that of the rank's shard."""
+    # An MLP's two halves and their product are held at once, beside the residual and the attention's rows.
+    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    mlp, experts = 3 * config.intermediate, config.experts
+    if experts:
+        dense = mlp if len(experts.layers) < config.layers else 0
+        mlp = max(dense, experts.active * (3 * experts.width + config.hidden))
+    activations = int(_ALLOCATOR_SLACK * (mlp + attention + 4 * config.hidden))
+    vocabulary = config.vocab_size if config.is_last_stage else 0
+    fixed = _LIBRARIES + _SERVING
+    if backend != "cuda":
+        # Plain torch keeps more copies of everything, and attention's scores in float32.
+        scores = 3 * 4 * config.heads * min(context, _SCORED_CONTEXT)
+        fixed += _widened_bytes(config, is_quantized) if is_quantized else 0
+        return Workspace(fixed, 2 * number_bytes * activations + scores, (2 * number_bytes + 4) * vocabulary, 0, 0)
+    checked_kv = 2 * config.layers * config.kv_heads * config.head_dim
+    self_check = _widened_bytes(config, is_quantized) + 4 * _CHECKED_TOKENS * (2 * activations + checked_kv)
+    return Workspace(
+        fixed=fixed + _WIDENED_SLICE * is_quantized,
+        for_token=number_bytes * activations + _SAMPLER_BYTES,
+        # Its logits, a copy in float32 for the penalties, and the sampler's summaries of that.
+        for_sampled_row=int((number_bytes + 4.5) * vocabulary),
+        for_sequence=4 * (context + blocks_for(context)),
+        at_start=_LIBRARIES + self_check,
+    )
+
+
+def _widened_bytes(config: ModelConfig, is_quantized: bool) -> int:
+    """What the reference back end takes to have the largest part of a matrix in float32."""
+    inner = max(config.intermediate, config.heads * config.head_dim)
+    weights = config.hidden * max(inner, min(max(2 * inner, config.vocab_size), _CHECKED_OUTPUTS))
+    return weights * (8 if is_quantized else 4)  # unpacking also holds the codes, and a scale for each
 
 
 def _stored_as(checkpoint: Checkpoint, gguf_types: dict[str, str], name: str, sources: list[str]) -> _Stored:
@@ -87,25 +135,25 @@ def _stored_as(checkpoint: Checkpoint, gguf_types: dict[str, str], name: str, so
     return _Stored(32 if (raw.get("dtype") or raw.get("torch_dtype") or "float32") == "float32" else 16)
 
 
-def _bits_on_cpus(config: ModelConfig, name: str, stored: _Stored, settings: WorkerSettings) -> float:
+def _bits_on_cpus(config: ModelConfig, name: str, stored: _Stored, arithmetic: Arithmetic) -> float:
     """For each weight, with its share of the scales. It follows kernels/cpu/strips.py."""
     eight = 8 + 32 / 192
-    is_exact, is_in_a_layer = settings.precision == "exact", name[0].isdigit()
+    is_exact, is_in_a_layer = arithmetic.precision == "exact", name[0].isdigit()
     if stored.bits < 16:
         if is_exact:
             return 32
         is_in_blocks = is_in_a_layer and stored.bits <= 5 and stored.group % 32 == 0
         return max(stored.bits, 4) + 1 if is_in_blocks else eight
-    if settings.quantize != "none":
-        return 4.5 if settings.quantize == "int4" and name.endswith((".up", ".down")) else eight
+    if arithmetic.quantize != "none":
+        return 4.5 if arithmetic.quantize == "int4" and name.endswith((".up", ".down")) else eight
     if name == config.head_name:
         return eight + (stored.bits if is_exact else eight)
     return stored.bits if is_exact or not is_in_a_layer else 32 / 3 + 32 / 192
 
 
-def _bits_in_torch(stored: _Stored, settings: WorkerSettings, number_bytes: int) -> float:
+def _bits_in_torch(stored: _Stored, arithmetic: Arithmetic, number_bytes: int) -> float:
     """It follows kernels/packed.py."""
     if stored.bits >= 16:
-        return 8 if settings.quantize == "int8" else 8 * number_bytes
+        return 8 if arithmetic.quantize == "int8" else 8 * number_bytes
     factor_bits = 8 * number_bytes * (1 + stored.has_offsets)
     return (4 if stored.bits <= 4 else 8) + (factor_bits / stored.group if stored.group else 0)

@@ -1,7 +1,6 @@
 """Which back end a worker runs, and how large its steps and its pool are."""
 
 import logging
-import math
 import os
 
 from foretype.kernels.backend import Capacity
@@ -12,11 +11,12 @@ from foretype.model.shards import shard_config, stage_config
 from foretype.model.transformers_support import transformers_config
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
+from foretype.runner.gpu_capacity import BATCHES
 from foretype.runner.team import shard_of
 from foretype.startup.gpus import count_gpus
 from foretype.startup.resources import usable_memory
 from foretype.startup.settings import WorkerSettings
-from foretype.startup.slices import Gpu, named_gpus, number_of
+from foretype.startup.slices import named_gpus, number_of
 
 log = logging.getLogger(__name__)
 
@@ -73,24 +73,24 @@ def _check_devices(settings: WorkerSettings, gpus: int) -> None:
         raise StartupError(f"--device {settings.device} needs an NVIDIA GPU and a CUDA build of torch, and finds none")
     if not gpus:
         return
-    if settings.tensor_parallel > 1 and _slices(settings):
-        raise StartupError(
-            "--tensor-parallel does not work over MIG slices, as NCCL does not; use whole cards, or --pipeline-parallel"
-        )
+    check_slices(settings, any(gpu.is_slice for gpu in named_gpus(settings.device, settings.local_ranks)))
     if number_of(settings.device) + settings.local_ranks > gpus:
         raise StartupError(
             f"--device, --tensor-parallel and --pipeline-parallel ask for a GPU beyond the {gpus} that are visible"
         )
 
 
-def _slices(settings: WorkerSettings) -> list[Gpu]:
-    return [gpu for gpu in named_gpus(settings.device, settings.local_ranks) if gpu.is_slice]
+def check_slices(settings: WorkerSettings, has_slices: bool) -> None:
+    if settings.tensor_parallel > 1 and has_slices:
+        raise StartupError(
+            "--tensor-parallel does not work over MIG slices, as NCCL does not; use whole cards, or --pipeline-parallel"
+        )
 
 
 def plan_capacity(
     settings: WorkerSettings, role: Role, config: ModelConfig, backend: str, on_gpu: bool, memory: int = 0
 ) -> Capacity:
-    """`memory` is another host's. On a GPU, the default pool is set again once the weights are on the card."""
+    """`memory` is another host's. On a GPU, `fit_capacity` sets the sizes again once the weights are on the card."""
     memory = memory or usable_memory()
     if settings.pipeline_leader:  # otherwise all stages draw on this host's memory
         shard = shard_of(settings.node_rank, 1, settings.pipeline_parallel)
@@ -99,16 +99,10 @@ def plan_capacity(
     token_bytes = host_token_bytes(settings, config, backend)
     tokens = settings.kv_cache_tokens or _default_pool_tokens(role, config, context, token_bytes, on_gpu, memory)
     context = min(context, tokens)  # any one request must fit
-    usual_sequences, usual_step_tokens = _usual_gpu_batch(settings) if on_gpu else (32, 128)
+    usual_sequences, usual_step_tokens = (BATCHES[0].sequences, BATCHES[0].step_tokens) if on_gpu else (32, 128)
     sequences = settings.max_running or usual_sequences
     step_tokens = max(settings.step_tokens or usual_step_tokens, sequences)
     return Capacity(context, step_tokens, sequences, blocks_for(tokens), shareable=role is Role.PREFILL)
-
-
-def _usual_gpu_batch(settings: WorkerSettings) -> tuple[int, int]:
-    """Sequences, and tokens in a step. A full step's logits take several GiB, which a small slice needs for KV."""
-    gib = min((gpu.memory for gpu in _slices(settings) if gpu.memory), default=math.inf) / 2**30
-    return (64, 512) if gib <= 12 else (128, 1024) if gib <= 24 else (256, 2048)
 
 
 def host_token_bytes(settings: WorkerSettings, config: ModelConfig, backend: str) -> int:

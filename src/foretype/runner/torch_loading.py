@@ -14,14 +14,17 @@ from foretype.kv.device_memory import DeviceMemory
 from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
+from foretype.runner.advice import Outcome, find_advice, in_words
 from foretype.runner.base import Runner
 from foretype.runner.cuda.self_check import checked_runner
-from foretype.runner.footprint import gpu_workspace_bytes
+from foretype.runner.fit import WhatIf, estimate_ranks, fit_on_gpus, usual_editors
+from foretype.runner.footprint import gpu_workspace
+from foretype.runner.gpu_capacity import RankMemory, Wishes, fit_capacity
 from foretype.runner.host import HostRunner
 from foretype.runner.sizing import choose_backend
 from foretype.runner.team import Team
 from foretype.runner.torch_team import Group, GroupNeighbors, HostNeighbors, TensorNeighbors
-from foretype.startup.gpus import pool_bytes, require_usable_gpu, take_gpu
+from foretype.startup.gpus import GpuMemory, gpu_memories, require_usable_gpu, take_gpu
 from foretype.startup.resources import usable_cores
 from foretype.startup.settings import WorkerSettings
 from foretype.startup.slices import Gpu, named_gpus
@@ -71,7 +74,7 @@ def load_rank(settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capaci
             model = load_torch_model(checkpoint, capacity.context, device, dtype, int8, shard, fp8_kv)
             model = replace(model, sum_over_ranks=group.add_up if group else None)
         if on_gpu:
-            capacity = _with_blocks_that_fit(model, capacity, settings, team)
+            capacity = _capacity_that_fits(model, name, capacity, settings, checkpoint, team)
         memory: BlockMemory
         if name != "cuda" and not on_gpu:
             memory = HostMemory(capacity.blocks, model.block_bytes, capacity.shareable)
@@ -85,10 +88,11 @@ def load_rank(settings: WorkerSettings, checkpoint: Checkpoint, capacity: Capaci
             return Rank(checked_runner(model, memory, capacity, settings.cuda_graphs, on_any_rank, neighbors), gpus)
         return Rank(HostRunner(ReferenceBackend(model, memory), capacity, neighbors, team.is_last_stage), gpus)
     except (torch.OutOfMemoryError, MemoryError):
-        raise StartupError(
-            f"{device} lacks free memory; try --quantize int8, --tensor-parallel, --pipeline-parallel or a smaller "
-            "--kv-cache-tokens"
-        ) from None
+        if not on_gpu:
+            raise StartupError("this host lacks the memory for the model and its KV; see foretype inspect") from None
+        free, total = torch.cuda.mem_get_info(device)
+        own = GpuMemory(total, free + torch.cuda.memory_reserved(device), is_on_slice)
+        raise StartupError(f"{device} ran out of memory while loading; {_advice(settings, checkpoint, own)}") from None
 
 
 def _gpu_uuids(settings: WorkerSettings) -> list[str]:
@@ -113,19 +117,49 @@ def _dtype(settings: WorkerSettings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def _with_blocks_that_fit(
-    model: "TorchModel | PagedModel", capacity: Capacity, settings: WorkerSettings, team: Team
+def _capacity_that_fits(
+    model: "TorchModel | PagedModel",
+    backend: str,
+    planned: Capacity,
+    settings: WorkerSettings,
+    checkpoint: Checkpoint,
+    team: Team,
 ) -> Capacity:
-    """All ranks use the same block numbers, so the one with room for the fewest decides."""
-    if any(team.gather(bool(settings.kv_cache_tokens))):
-        return capacity
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(model.device)
-    workspace = gpu_workspace_bytes(model.config, capacity, model.dtype.itemsize)
-    room = pool_bytes(total, free, torch.cuda.memory_reserved(model.device), settings.gpu_memory_fraction, workspace)
-    blocks = min(team.gather(room // model.block_bytes))
-    if not blocks:
-        raise StartupError("no GPU memory is left for KV; raise --gpu-memory-fraction, or try --quantize int8")
-    if blocks * BLOCK_TOKENS < capacity.context:
-        log.warning("the KV pool holds only %d tokens, so that is this worker's context", blocks * BLOCK_TOKENS)
-    return replace(capacity, blocks=blocks, context=min(capacity.context, blocks * BLOCK_TOKENS))
+    is_quantized = isinstance(model, TorchModel) and bool(model.packed)
+    workspace = gpu_workspace(model.config, backend, model.dtype.itemsize, planned.context, is_quantized)
+    weights = torch.cuda.memory_reserved(model.device)
+    ranks = team.gather(RankMemory(total, free, weights, model.block_bytes, workspace, Wishes.of(settings)))
+    capacity = fit_capacity(planned, ranks)
+    if not capacity.blocks:
+        is_slice = any(gpu.is_slice for gpu in named_gpus(settings.device, settings.local_ranks))
+        least = GpuMemory(min(rank.total for rank in ranks), min(rank.free + rank.weights for rank in ranks), is_slice)
+        pool = f"--kv-cache-tokens {settings.kv_cache_tokens}" if settings.kv_cache_tokens else "KV"
+        advice = _advice(settings, checkpoint, least, max(rank.weights for rank in ranks))
+        raise StartupError(f"no GPU memory is left for {pool}; {advice}")
+    if not team.number:
+        sizes = capacity.blocks * BLOCK_TOKENS, capacity.sequences, capacity.step_tokens, capacity.sampled_rows
+        log.info("the GPU holds %d tokens of KV, %d sequences, and steps of %d tokens with %d sampled", *sizes)
+    if capacity.context < planned.context:
+        log.warning("the KV pool holds only %d tokens, so that is this worker's context", capacity.context)
+    return capacity
+
+
+def _advice(settings: WorkerSettings, checkpoint: Checkpoint, own: GpuMemory, loaded_weights: int = 0) -> str:
+    """`own` is what each of the worker's cards has, without the worker."""
+    others = [] if settings.pipeline_leader else gpu_memories(settings.device)[settings.ranks :]
+    gpus = [own] * settings.ranks + others
+    estimated = max(rank.weights for rank in estimate_ranks(settings, checkpoint, gpus))
+    unforeseen = max(loaded_weights - estimated, 0)
+
+    def size(changed: WorkerSettings, what_if: WhatIf) -> Outcome:
+        what_if = what_if._replace(extra_bytes=what_if.extra_bytes + unforeseen)
+        tokens = fit_on_gpus(changed, checkpoint, gpus, what_if).kv_tokens
+        return Outcome(tokens, usual_editors(tokens, changed, checkpoint))
+
+    memory = f"{own.free / 2**30:.1f} of the card's {own.total / 2**30:.1f} GiB were free"
+    if size(settings, WhatIf()).editors:
+        return f"{memory}, which should be enough, so see in nvidia-smi whether another process took some meanwhile"
+    share = f"this worker's --gpu-memory-fraction is {settings.gpu_memory_fraction:.2g}"
+    return f"{memory}, and {share}; {in_words(find_advice(settings, size))}"

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, Self, TypeVar
 
@@ -21,7 +21,7 @@ from foretype.protocol.messages import Role
 from foretype.stack.forking import import_what_services_share
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import OWNER, redis_command
-from foretype.startup.gpus import count_gpus, spread
+from foretype.startup.gpus import Placement, count_gpus, spread
 from foretype.startup.network import listen
 from foretype.startup.settings import StackSettings
 from foretype.startup.slices import number_of, visible_gpus
@@ -31,6 +31,12 @@ _Result = TypeVar("_Result")
 _REDIS_START_S = 10.0
 _STATUS_READERS = (Role.GATEWAY, Role.SCHEDULER)
 _STOP_ORDER = (("gateway",), ("prefill-worker", "decode-worker", "scheduler"), ("redis",))
+
+
+def list_workers(settings: StackSettings) -> list[tuple[str, str]]:
+    """Each one's service and model, in the order in which they are spread over the GPUs."""
+    services = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
+    return [(service, model) for model in split_models(settings.model) for service in services]
 
 
 class Stack:
@@ -65,18 +71,19 @@ class Stack:
                     raise StartupError(f"redis-server did not start; run {redis.command[0]} to see why") from None
                 time.sleep(0.02)
 
-    def start_services(self, may_fork: bool = False) -> None:
-        """`may_fork` if this process has nothing else to do, so that the services can start as copies of it."""
+    def start_services(self, may_fork: bool = False, fractions: Sequence[float] = ()) -> None:
+        """`may_fork` if this process has nothing else to do, so that the services can start as copies of it.
+
+        `fractions` are the workers' shares of their cards. By default, those on one card have equal shares.
+        """
         settings = self.settings
-        workers = [
-            (service, model)
-            for model in split_models(settings.model)
-            for service in ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
-        ]
+        workers = list_workers(settings)
         places: list[dict[str, Any]] = [{}] * len(workers)
         if settings.backend != "cpu" and (gpus := count_gpus()):
             devices = range(number_of(settings.device), gpus)
             shares = spread(len(workers), devices, settings.ranks, settings.gpu_memory_fraction)
+            if fractions:
+                shares = [Placement(share.device, own) for share, own in zip(shares, fractions, strict=True)]
             places = [share._asdict() for share in shares]
             if isinstance(settings.device, str):  # CUDA may number the cards in another order than NVML
                 uuids = [gpu.uuid for gpu in visible_gpus()]

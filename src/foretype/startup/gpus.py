@@ -7,15 +7,44 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foretype.protocol.errors import StartupError
-from foretype.startup.slices import named_gpus, show, visible_gpus
+from foretype.startup.slices import has_nvmls_order, named_gpus, number_of, show, using_nvml, visible_gpus
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 _OLDEST_CAPABILITY = (8, 0)  # Ampere, the oldest that Triton supports
+_CONTEXT_BYTES = 512 << 20  # allowed for what CUDA takes when a process first uses a card
 
 
 class Placement(NamedTuple):
     device: int
     gpu_memory_fraction: float
+
+
+class GpuMemory(NamedTuple):
+    """In bytes, as a worker finds it once CUDA has started."""
+
+    total: int
+    free: int
+    is_slice: bool = False
+
+    @classmethod
+    def before_start(cls, total: int, free: int, is_slice: bool) -> "GpuMemory":
+        return cls(total, max(free - _CONTEXT_BYTES, 0), is_slice)
+
+
+def gpu_memories(device: int | str) -> list[GpuMemory]:
+    """Of the GPUs from --device on. Empty if NVML cannot tell. It does not start CUDA, which would take memory."""
+    memories = []
+    with using_nvml() as nvml:
+        if not nvml:
+            return []
+        try:
+            for gpu in visible_gpus()[number_of(device) :] if has_nvmls_order(device) else []:
+                memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(gpu.uuid), nvml.nvmlMemory_v2)
+                # CUDA's total leaves out what the driver reserves.
+                memories.append(GpuMemory.before_start(memory.total - memory.reserved, memory.free, gpu.is_slice))
+        except nvml.NVMLError:
+            return []
+    return memories
 
 
 def count_gpus() -> int:

@@ -203,13 +203,13 @@ class WorkerSettings(ModelSettings, InnerSettings):
         "Default: on a GPU, a sixteenth of the memory, up to 4 GiB; else off.",
     )
     max_running: int | None = Field(
-        None, ge=1, description="Sequences in the running batch. Default: 32; 256 on a GPU, fewer on a small MIG slice."
+        None, ge=1, description="Sequences in the running batch. Default: 32; on a GPU, 16 to 256 by its memory."
     )
     step_tokens: int | None = Field(
         None,
         ge=1,
         description="Tokens in one step; longer prompts are chunked. "
-        "Default: 128; 2048 on a GPU, fewer on a small MIG slice.",
+        "Default: 128; on a GPU, 256 to 2048 by its memory.",
     )
     batching: Literal["continuous", "static"] = Field(
         "continuous", description="static lets nobody join a running batch. It is only for comparison."
@@ -286,7 +286,9 @@ def _split_leader(address: str) -> tuple[str, int]:
 class StackSettings(GatewaySettings, SchedulerSettings, WorkerSettings):
     """`foretype up` hands each setting that was given on to the services."""
 
-    prefill: int = Field(1, ge=0, le=64, description="Prefill workers for each model.")
+    prefill: int = Field(
+        1, ge=0, le=64, description="Prefill workers for each model. Unless given, none if GPU memory is too short."
+    )
     decode: int = Field(1, ge=1, le=64, description="Decode workers for each model.")
     workers_only: bool = Field(False, description="Start no gateway and no scheduler; join those at --redis-url.")
     redis_port: int | None = Field(None, ge=1, le=65535, description="Port of the private Redis. Default: a free one.")

@@ -5,7 +5,8 @@ its card's place, and a process is shown its own through CUDA_VISIBLE_DEVICES be
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from foretype.protocol.errors import StartupError
@@ -18,7 +19,6 @@ class Gpu(NamedTuple):
     """A whole card, or a slice of one."""
 
     uuid: str
-    memory: int = 0  # a slice's, in bytes; 0 if it is not known
 
     @property
     def is_slice(self) -> bool:
@@ -60,6 +60,16 @@ def named_gpus(device: int | str, count: int) -> list[Gpu]:
     return gpus[first : first + count] if isinstance(device, str) or any(gpu.is_slice for gpu in gpus) else []
 
 
+def has_nvmls_order(device: int | str) -> bool:
+    """Whether workers number the GPUs as `visible_gpus` does. Left to itself, CUDA puts the fastest kind first."""
+    if named_gpus(device, 1) or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return True
+    if os.environ.get(_VISIBLE, "").startswith("GPU-"):
+        return True
+    with using_nvml() as nvml:
+        return len({nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByUUID(uuid)) for uuid, _ in _cards()}) == 1
+
+
 def show(gpu: Gpu) -> int:
     """Call it before CUDA starts. It gives CUDA's number for the GPU. Whole cards stay visible to each other."""
     gpus = visible_gpus()
@@ -73,26 +83,35 @@ def _is_named(uuid: str, name: str) -> bool:
     return name.startswith(("GPU-", "MIG-")) and uuid.startswith(name)
 
 
-def _cards() -> list[tuple[str, list[Gpu]]]:
-    """Each card's UUID, with its slices if it is in MIG mode, and otherwise itself."""
+@contextmanager
+def using_nvml() -> Iterator[Any]:
+    """The module, or None if it is not usable. It leaves nothing on a card."""
     try:
         import pynvml as nvml
     except ImportError:
-        return []
+        yield None
+        return
     try:
         nvml.nvmlInit()
     except nvml.NVMLError:
-        return []
+        yield None
+        return
     try:
-        cards = []
-        for index in range(nvml.nvmlDeviceGetCount()):
+        yield nvml
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _cards() -> list[tuple[str, list[Gpu]]]:
+    """Each card's UUID, with its slices if it is in MIG mode, and otherwise itself."""
+    cards = []
+    with using_nvml() as nvml:
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
             with suppress(nvml.NVMLError):  # a card that this process may not use
                 card = nvml.nvmlDeviceGetHandleByIndex(index)
                 uuid = nvml.nvmlDeviceGetUUID(card)
                 cards.append((uuid, _slices_of(nvml, card) if _is_split(nvml, card) else [Gpu(uuid)]))
-        return cards
-    finally:
-        nvml.nvmlShutdown()
+    return cards
 
 
 def _is_split(nvml: Any, card: Any) -> bool:
@@ -109,5 +128,4 @@ def _slices_of(nvml: Any, card: Any) -> list[Gpu]:
         with suppress(nvml.NVMLError):  # an empty place, or another container's slice
             handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
             slices.append(Gpu(nvml.nvmlDeviceGetUUID(handle)))
-            slices[-1] = slices[-1]._replace(memory=nvml.nvmlDeviceGetMemoryInfo(handle).total)
     return slices
