@@ -1,4 +1,4 @@
-"""Checks and times the CUDA path on a card, offline, in parts. See docs/gpu.md."""
+"""Checks and times the CUDA path on a card, offline, in parts. See docs/gpu-check.md."""
 
 from pathlib import Path
 

@@ -1,6 +1,7 @@
 """Packs the GPU check, with Foretype, its dependencies and Redis, for a Linux machine with no network."""
 
 import argparse
+import json
 import platform
 import re
 import shutil
@@ -9,16 +10,21 @@ import sys
 import tarfile
 import tempfile
 import tomllib
-from importlib.metadata import distributions
+from collections.abc import Iterable
+from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from foretype.bench.recordings import read_recording
 from foretype.protocol.errors import StartupError
 from foretype.stack.redis_server import find_redis_server
 from gpu_check import ROOT
 from gpu_check.requirements import ASSUMED_PACKAGES
 
 MOST_BYTES = 60 << 20
-_TEST_PACKAGES = ["hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout"]
+_TEST_PACKAGES = ["hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 _GLIBC_MINORS = range(17, 29)  # up to 2.28, which torch's own wheels need
 _GLIBC_LIBRARIES = ("libc.so", "libm.so", "libdl.so", "libpthread.so", "librt.so")  # must match the machine's loader
 _REDIS_LAUNCHER = """#!/bin/sh
@@ -27,12 +33,21 @@ LD_LIBRARY_PATH=$redis exec "$redis/redis-server" "$@"
 """
 
 
-def carried_requirements() -> list[str]:
+def _requirements() -> dict[str, Requirement]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    wanted = [*project["dependencies"], *extras["cpu"], *extras["worker"], *_TEST_PACKAGES]
-    left_out = {"foretype", *ASSUMED_PACKAGES}
-    return [each for each in wanted if re.split(r"[^\w-]", each)[0].replace("-", "_") not in left_out]
+    wanted = map(Requirement, [*project["dependencies"], *extras["cpu"], *extras["worker"], *_TEST_PACKAGES])
+    return {each.name.replace("-", "_"): each for each in wanted if each.name != "foretype"}
+
+
+def carried_requirements() -> list[str]:
+    return [str(each) for name, each in _requirements().items() if name not in ASSUMED_PACKAGES]
+
+
+def pinned_versions(installed: Iterable[Distribution], python_version: str) -> list[str]:
+    """pip resolves for release 3.N.0. It is left to find an older version of a package that needs a later Python."""
+    suitable = (each for each in installed if python_version in SpecifierSet(each.metadata.get("Requires-Python", "")))
+    return sorted({f"{each.name}=={each.version}" for each in suitable})
 
 
 def add_packages(tree: Path, python_version: str) -> None:
@@ -43,7 +58,7 @@ def add_packages(tree: Path, python_version: str) -> None:
     shutil.rmtree(tree / "packages/bin")  # its scripts name this machine's interpreter
 
     constraints = tree / "constraints.txt"
-    constraints.write_text("".join(sorted({f"{each.name}=={each.version}\n" for each in distributions()})))
+    constraints.write_text("\n".join(pinned_versions(distributions(), python_version)))
     platforms = [f"manylinux2014_{machine}", *(f"manylinux_2_{minor}_{machine}" for minor in _GLIBC_MINORS)]
     install += ["--only-binary=:all:", f"--python-version={python_version}", f"--constraint={constraints}"]
     install += [f"--platform={name}" for name in platforms]
@@ -51,7 +66,6 @@ def add_packages(tree: Path, python_version: str) -> None:
     shutil.rmtree(tree / "packages/bin")
     remove_assumed_packages(tree / "packages")
     constraints.unlink()
-    (tree / "python-version").write_text(python_version)
 
 
 def remove_assumed_packages(folder: Path) -> None:
@@ -84,17 +98,28 @@ def add_sources(tree: Path) -> None:
     shutil.copy(ROOT / "pyproject.toml", tree)  # for pytest's settings
 
 
-def pack(tree: Path, folder: Path, most_bytes: int = MOST_BYTES) -> int:
+def add_recording(tree: Path, path: Path) -> None:
+    read_recording(path)  # so that a bad one is refused here, and not on the GPU machine
+    (tree / "recording").mkdir()
+    shutil.copyfile(path, tree / "recording" / path.name.lstrip("."))
+
+
+def pack(tree: Path, folder: Path, python_version: str, most_bytes: int = MOST_BYTES) -> int:
     """Returns the bundle's size. One that is too large is not kept."""
     folder.mkdir(parents=True, exist_ok=True)
     archive = folder / "bundle.tar.gz"
     with tarfile.open(archive, "w:gz", compresslevel=6) as file:
         file.add(tree, ".")
-    launcher = Path(shutil.copy(ROOT / "scripts/gpu_check/run.sh", folder))
-    size = archive.stat().st_size + launcher.stat().st_size
+    # These stay outside the archive, so that the machine is checked before anything is unpacked.
+    scripts = [Path(shutil.copy(ROOT / "scripts/gpu_check" / name, folder)) for name in ("run.sh", "requirements.py")]
+    versions = {name: str(each.specifier) for name, each in _requirements().items() if name in ASSUMED_PACKAGES}
+    needs = folder / "needs.json"
+    needs.write_text(json.dumps({"python": python_version, "versions": versions}))
+    files = [archive, needs, *scripts]
+    size = sum(path.stat().st_size for path in files)
     if size > most_bytes:
-        archive.unlink()
-        launcher.unlink()
+        for path in files:
+            path.unlink()
         raise StartupError(f"the bundle takes {size / 2**20:.1f} MiB, and may take {most_bytes / 2**20:g}")
     return size
 
@@ -103,20 +128,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="gpu-bundle", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("gpu-bundle"), help="default: %(default)s")
     parser.add_argument("--python-version", default="3.12", help="the GPU machine's; default: %(default)s")
+    parser.add_argument("--recording", type=Path, metavar="FILE", help="of edits, to carry; default: none")
     arguments = parser.parse_args()
-    if not re.fullmatch(r"3\.\d+", arguments.python_version):
-        parser.error("--python-version takes a version such as 3.12")
+    if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", arguments.python_version):
+        parser.error("--python-version takes a version such as 3.12, from 3.11 on")
     if sys.platform != "linux":
         parser.error("the bundle carries this machine's redis-server, so make it on Linux")
     try:
         with tempfile.TemporaryDirectory() as scratch:
             tree = Path(scratch)
+            if arguments.recording:
+                add_recording(tree, arguments.recording)
             add_redis(tree)
             add_packages(tree, arguments.python_version)
             add_sources(tree)
-            size = pack(tree, arguments.folder)
-    except (StartupError, subprocess.CalledProcessError) as error:
+            size = pack(tree, arguments.folder, arguments.python_version)
+    except (StartupError, OSError) as error:
         sys.exit(f"gpu-bundle: {error}")
+    except subprocess.CalledProcessError:
+        sys.exit(f"gpu-bundle: cannot gather what Python {arguments.python_version} needs; the reason is above")
     print(f"{arguments.folder} takes {size / 2**20:.1f} MiB. Copy it to the GPU machine, and run: sh run.sh")
 
 

@@ -1,6 +1,7 @@
-"""A part's own process. Usage: child.py NAME FUNCTION SIZE RESULTS SCRATCH. The supervisor starts it."""
+"""A part's own process. The supervisor starts it, and gives it one argument, in JSON."""
 
 import faulthandler
+import json
 import os
 import pkgutil
 import signal
@@ -9,7 +10,7 @@ import threading
 from pathlib import Path
 
 from foretype.protocol.errors import StartupError
-from gpu_check.report import Report, Skipped
+from gpu_check.report import Inputs, Report, Skipped
 from gpu_check.results import EXIT_STATUSES, Outcome, Results
 
 
@@ -21,11 +22,11 @@ def end_with_the_supervisor() -> None:
 
 
 def main() -> Outcome:
-    name, function, size, folder, scratch = sys.argv[1:]
+    name, function, small, folder, scratch, deadline, inputs = json.loads(sys.argv[1])
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)  # shows where a part was when it ran out of time
     threading.Thread(target=end_with_the_supervisor, daemon=True).start()
-    report = Report(Results(Path(folder), size == "small"), name, Path(scratch))
+    report = Report(Results(Path(folder), small), name, Path(scratch), deadline, Inputs(*inputs))
     try:
         pkgutil.resolve_name(function)(report)
     except Skipped as reason:

@@ -67,15 +67,13 @@ def running_cluster(
     common: dict[str, Any] = {
         "model": f"generated={model}",
         "backend": "cuda",
-        "step_tokens": size.step_tokens,
-        "max_running": size.max_running,
         "disaggregation": "always",
         "log_level": "info",
         # Neither a busy machine nor the first compilation of a kernel may pass for a death.
         "lease_s": 10,
         "hang_s": 60,
     }
-    with private_stack(**common | settings) as stack:
+    with private_stack(**common | size.worker_settings | settings) as stack:
         cluster = Cluster(stack)
         stack.spawn("gateway")
         stack.spawn("scheduler")

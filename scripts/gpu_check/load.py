@@ -5,7 +5,8 @@ import random
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,18 +36,18 @@ def make_rounds(size: Size) -> list[list[Request]]:
     return [[request() for _ in range(size.clients)] for _ in range(1 + size.requests_each)]
 
 
-def timed_cluster(report: Report, size: Size, variables: Mapping[str, str]) -> AbstractContextManager[Cluster]:
-    model = generated_model(report.scratch, size)
-    pool: dict[str, float] = {"kv_cache_tokens": 1024}
+def timed_cluster(
+    report: Report, size: Size, variables: Mapping[str, str], model: Path | None = None, **settings: Any
+) -> AbstractContextManager[Cluster]:
+    # Random weights repeat themselves, which drafts would turn into a gain that real text does not give.
+    settings |= {"transport": LOCAL_TRANSPORT, "speculate": bool(model), "log_level": "warning"}
+    model = model or generated_model(report.scratch, size)
     if not report.small:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(0)
-        pool = {"gpu_memory_fraction": WORKER_SHARE * free / total}
+        settings["gpu_memory_fraction"] = WORKER_SHARE * free / total
     placement = Placement(0, variables)
-    # Random weights repeat themselves, which drafts would turn into a gain that real text does not give.
-    return running_cluster(
-        model, size, placement, placement, transport=LOCAL_TRANSPORT, speculate=False, log_level="warning", **pool
-    )
+    return running_cluster(model, size, placement, placement, **settings)
 
 
 def measure_requests_per_second(report: Report, cluster: Cluster, size: Size) -> float:

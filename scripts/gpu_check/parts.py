@@ -1,4 +1,4 @@
-"""The parts, the most valuable first."""
+"""The parts, the most valuable first, in three calls that each fit into ten minutes."""
 
 from typing import NamedTuple
 
@@ -10,16 +10,25 @@ class Part(NamedTuple):
     summary: str
 
 
-PARTS = [
-    Part("pipeline", "gpu_check.pipeline:over_cuda_ipc", 240, "one request through every service, over CUDA IPC"),
-    Part("nccl", "gpu_check.pipeline:over_nccl", 300, "the same over NCCL, and again after the peer is killed"),
-    Part("steps", "gpu_check.steps:plain", 300, "the self-check at full size, and the speed of single steps"),
-    Part("kernels", "gpu_check.suites:kernels", 500, "the tests of the kernels, the runner and the host tier"),
-    Part("models", "gpu_check.suites:models", 500, "the tests of every family, of experts and of FP8 KV"),
-    Part("packed", "gpu_check.suites:packed", 500, "the tests of quantized and grouped products"),
-    Part("serving", "gpu_check.serving:against_transformers", 420, "the speed of the pipeline and of a hand-off"),
-    Part("workers", "gpu_check.suites:workers", 480, "the tests of transports and workers"),
-    Part("products", "gpu_check.products:at_real_sizes", 420, "products with experts and quantized weights"),
-    Part("int8", "gpu_check.steps:int8", 300, "`steps` with 8-bit weights"),
-    Part("mps", "gpu_check.mps:with_and_without", 420, "two workers on one card, with and without MPS"),
+# Parts that need the same kernels or the same generated model share a call, as a call starts with empty caches.
+CALLS = [
+    [
+        Part("steps", "gpu_check.steps:plain", 170, "the self-check at full size, and the steps that users cause"),
+        Part("pipeline", "gpu_check.pipeline:over_cuda_ipc", 100, "one request through every service, over CUDA IPC"),
+        Part("kernels", "gpu_check.suites:kernels", 150, "the tests of the kernels, the sampler and the runner"),
+        Part("int8", "gpu_check.steps:int8", 100, "`steps` with 8-bit weights"),
+    ],
+    [
+        Part("models", "gpu_check.suites:models", 150, "the tests of every family, of quantized products and of FP8"),
+        Part("ranks", "gpu_check.ranks:in_graphs", 70, "two tensor-parallel ranks, with NCCL inside their graphs"),
+        Part("nccl", "gpu_check.pipeline:over_nccl", 130, "a hand-off over NCCL, and again after the peer is killed"),
+        Part("products", "gpu_check.products:at_real_sizes", 90, "products with experts and quantized weights"),
+        Part("workers", "gpu_check.suites:workers", 80, "the tests of transports and workers"),
+    ],
+    [
+        Part("serving", "gpu_check.serving:against_transformers", 150, "the speed of the pipeline and of a hand-off"),
+        Part("mps", "gpu_check.mps:with_and_without", 100, "two workers on one card, with and without MPS"),
+        Part("edits", "gpu_check.edits:through_the_pipeline", 210, "a programmer's edits through every service"),
+    ],
 ]
+PARTS = [part for call in CALLS for part in call]

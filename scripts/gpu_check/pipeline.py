@@ -21,7 +21,7 @@ _FORGETTING_S = 60
 
 def over_cuda_ipc(report: Report) -> None:
     check_machine(report)
-    model = _tiny_model(report.scratch)
+    model = tiny_model(report.scratch)
     with running_cluster(model, SMALL if report.small else FULL, transport=LOCAL_TRANSPORT, **_SETTINGS) as cluster:
         cluster.check_back_ends(report)
         _check_request(report, cluster, model, LOCAL_TRANSPORT, seed=0)
@@ -29,9 +29,9 @@ def over_cuda_ipc(report: Report) -> None:
 
 def over_nccl(report: Report) -> None:
     check_machine(report)
-    model = _tiny_model(report.scratch)
+    model = tiny_model(report.scratch)
     transport = "nccl" if GPUS else "gloo"
-    prefill, decode = _nccl_placements(report)
+    prefill, decode = nccl_placements(report)
     size = SMALL if report.small else FULL
     with running_cluster(model, size, prefill, decode, transport=transport, **_SETTINGS) as cluster:
         _form_pair(report, cluster)
@@ -51,17 +51,17 @@ def over_nccl(report: Report) -> None:
         _check_request(report, cluster, model, transport, seed=2)
 
 
-def _nccl_placements(report: Report) -> tuple[Placement, Placement]:
-    """The prefill worker's and the decode worker's."""
+def nccl_placements(report: Report) -> tuple[Placement, Placement]:
+    """For two processes that NCCL is to connect."""
     variables = {"NCCL_DEBUG": "WARN"}
     if GPUS > 1:
         report.note("path", "NCCL between two cards")
         return Placement(0, variables), Placement(1, variables)
     # NCCL refuses two ranks with the same host and bus id, and takes the host from NCCL_HOSTID.
-    one_card = "NCCL over loopback sockets, with each worker posing as a host; that leaves out NVLink and PCIe"
+    one_card = "NCCL over loopback sockets, with each process posing as a host; that leaves out NVLink and PCIe"
     report.note("path", one_card if GPUS else "gloo, in place of NCCL")
     variables |= {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_MNNVL_ENABLE": "0"}
-    return Placement(0, variables | {"NCCL_HOSTID": "prefill"}), Placement(0, variables | {"NCCL_HOSTID": "decode"})
+    return Placement(0, variables | {"NCCL_HOSTID": "first"}), Placement(0, variables | {"NCCL_HOSTID": "second"})
 
 
 def _form_pair(report: Report, cluster: Cluster) -> None:
@@ -84,13 +84,16 @@ def _check_request(report: Report, cluster: Cluster, model: Path, transport: str
     computed = counted["prompt_tokens_computed"]
     text = f"{moved} bytes came by {transport}, and the decode worker computed {computed} prompt tokens"
     report.check("hand-off", moved > 0 and computed == 0, text)
+    check_answer(report, model, prompt, answer, new_tokens)
 
+
+def check_answer(report: Report, model: Path, prompt: list[int], answer: list[int], new_tokens: int) -> None:
     rows = checkpoints.oracle_logits(checkpoints.load_oracle(model), prompt + answer)[len(prompt) - 1 : -1]
     agreed = sum(bool(row.max() - row[token] <= _NEAR_TIE) for row, token in zip(rows, answer, strict=True))
     report.check("answer", agreed == new_tokens, f"{agreed} of {new_tokens} tokens are transformers' first choice")
 
 
-def _tiny_model(scratch: Path) -> Path:
+def tiny_model(scratch: Path) -> Path:
     """Each of its tokens depends on the whole prompt, so damaged KV shows."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     tokenizer = checkpoints.byte_level_tokenizer()

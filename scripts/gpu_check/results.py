@@ -4,7 +4,6 @@ import json
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
 
 class Outcome(StrEnum):
@@ -13,11 +12,17 @@ class Outcome(StrEnum):
     MISSED_TARGET = "missed a target"
     FAILED = "failed"
     TIMED_OUT = "timed out"
-    INTERRUPTED = "interrupted"  # before its own limit, so it is still to be done
+    INTERRUPTED = "interrupted"  # before its own limit, by --minutes or by a signal
 
 
 # How a part's process tells its outcome. Any other status is a failure.
-EXIT_STATUSES = {Outcome.PASSED: 0, Outcome.FAILED: 1, Outcome.MISSED_TARGET: 10, Outcome.SKIPPED: 11}
+EXIT_STATUSES = {
+    Outcome.PASSED: 0,
+    Outcome.FAILED: 1,
+    Outcome.MISSED_TARGET: 10,
+    Outcome.SKIPPED: 11,
+    Outcome.TIMED_OUT: 12,
+}
 
 
 class Results:
@@ -32,13 +37,3 @@ class Results:
         record = {"time": time.strftime("%FT%TZ", time.gmtime()), "part": part, "small": self.small, **fields}
         with self._records.open("a") as file:
             print(json.dumps(record), file=file)
-
-    def outcomes(self) -> dict[str, Outcome]:
-        """Each part's latest. A rehearsal at the small size does not count for the full one."""
-        lines = self._records.read_text().splitlines() if self._records.exists() else []
-        records: list[dict[str, Any]] = [json.loads(line) for line in lines]
-        return {
-            record["part"]: Outcome(record["outcome"])
-            for record in records
-            if "outcome" in record and record["small"] == self.small
-        }

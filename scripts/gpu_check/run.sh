@@ -1,18 +1,26 @@
 #!/bin/sh
-# Unpacks the bundle beside this file, once, and runs the GPU check from it. Usage: sh run.sh --help
+# Checks this machine, unpacks the bundle into a temporary folder, and runs the GPU check. Usage: sh run.sh --help
 # PYTHON names the interpreter that has torch. The default is python3.
 set -eu
-archive=$(dirname "$0")/bundle.tar.gz
-folder=${XDG_CACHE_HOME:-$HOME/.cache}/foretype/gpu-bundle-$(sha256sum <"$archive" | cut -c1-12)
+here=$(dirname "$0")
 python=${PYTHON:-python3}
+fail() {
+  echo "gpu-check: $1" >&2
+  exit 1
+}
 
-if [ ! -d "$folder" ]; then
-  mkdir -p "$folder.part"
-  tar --no-same-owner -xzf "$archive" -C "$folder.part"
-  mv "$folder.part" "$folder"
+command -v "$python" >/dev/null || fail "$python is not on PATH; name the interpreter that has torch in PYTHON"
+"$python" "$here/requirements.py"
+
+folder=$(mktemp -d "${TMPDIR:-/tmp}/gpu-bundle-XXXXXX")
+trap 'rm -rf "$folder"' EXIT
+trap 'exit 1' HUP INT TERM
+tar --no-same-owner -xzf "$here/bundle.tar.gz" -C "$folder"
+"$folder/bin/redis-server" --version >/dev/null ||
+  fail "the bundle's redis-server does not run here; it needs a glibc as new as the bundle's, and a TMPDIR without noexec"
+
+if [ -d "$folder/recording" ]; then
+  set -- --recording "$folder"/recording/* "$@" # a later --recording overrides it
 fi
-"$python" "$folder/scripts/gpu_check/requirements.py" "$(cat "$folder/python-version")"
-
-export PATH="$folder/bin:$PATH" PYTHONPATH="$folder/scripts:$folder/packages"
-# Nine minutes, for machines that are lent for ten. A later --minutes overrides it.
-exec "$python" -P -m gpu_check --minutes 9 "$@"
+export PATH="$folder/bin:$PATH" PYTHONPATH="$folder/scripts:$folder/packages${PYTHONPATH:+:$PYTHONPATH}"
+"$python" -P -m gpu_check "$@"

@@ -1,6 +1,6 @@
 """How large the timed model and its load are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,10 +18,12 @@ class Size(NamedTuple):
     layers: int
     heads: int
     kv_heads: int
-    step_tokens: int
-    max_running: int  # in the pipeline
-    decode_context: int
-    decode_batches: tuple[int, ...]
+    worker_settings: dict[str, Any]
+    step_tokens: int  # of a large step
+    context: int  # the cached tokens of an editor
+    tails: tuple[int, ...]  # the new tokens after those, in rising order
+    editors: tuple[int, ...]  # in one step
+    draft_tokens: int
     clients: int
     requests_each: int
     prompt_tokens: range
@@ -39,10 +41,12 @@ FULL = Size(  # the shape of Qwen2.5-Coder-1.5B
     layers=28,
     heads=12,
     kv_heads=2,
+    worker_settings={},  # workers size themselves, as they would for a user
     step_tokens=2048,
-    max_running=64,
-    decode_context=1024,
-    decode_batches=(32, 256),
+    context=3500,
+    tails=(2, 8, 32, 100, 250, 300),
+    editors=(1, 32, 256),
+    draft_tokens=3,
     clients=32,
     requests_each=3,
     prompt_tokens=range(512, 2049),
@@ -50,7 +54,7 @@ FULL = Size(  # the shape of Qwen2.5-Coder-1.5B
     handoff_tokens=4064,
     matrix_side=8192,
     copy_bytes=1 << 30,
-    runs=30,
+    runs=15,
 )
 SMALL = Size(
     vocabulary=320,
@@ -59,10 +63,12 @@ SMALL = Size(
     layers=1,
     heads=2,
     kv_heads=1,
+    worker_settings={"step_tokens": 8, "max_running": 2, "kv_cache_tokens": 1024},
     step_tokens=8,
-    max_running=2,
-    decode_context=8,
-    decode_batches=(2,),
+    context=12,
+    tails=(2, 3),
+    editors=(1, 2),
+    draft_tokens=1,
     clients=2,
     requests_each=1,
     prompt_tokens=range(4, 9),

@@ -9,12 +9,12 @@ from foretype.runner.base import Runner
 from foretype.runner.plan import BlockUpdate, SlotSetup, SlotSpan, StepPlan
 
 
-def time_step(runner: Runner, tokens: int, start: int, runs: int) -> float:
-    """The seconds of the fastest run of one greedy step, for a sequence that has `start` tokens of KV already."""
+def _time_step(runner: Runner, tokens: int, runs: int) -> float:
+    """The seconds of the fastest run of one greedy step, from the start of a sequence."""
     plan = StepPlan(
-        spans=[SlotSpan(0, start, [0] * tokens, wanted=1)],
+        spans=[SlotSpan(0, 0, [0] * tokens, wanted=1)],
         setups=[SlotSetup(0, SamplingParams(), 0, None, [])],
-        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(start + tokens))))],
+        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(tokens))))],
     )
     times = []
     for _ in range(runs):
@@ -29,4 +29,4 @@ def time_step(runner: Runner, tokens: int, start: int, runs: int) -> float:
 def measure_step_timer(runner: Runner) -> StepTimer:
     """This also brings the weights into memory before the first request."""
     large = min(max(runner.capacity.step_tokens // 2, 1), runner.capacity.context)
-    return StepTimer(step_s=time_step(runner, 1, 0, runs=4), token_s=time_step(runner, large, 0, runs=2) / large)
+    return StepTimer(step_s=_time_step(runner, 1, runs=4), token_s=_time_step(runner, large, runs=2) / large)
