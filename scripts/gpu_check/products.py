@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,9 @@ from gpu_check.sizes import FULL, SMALL
 
 _TOLERANCE = 0.02  # of the results' spread
 _FP8_TOLERANCE = 0.06  # rounding a row to e4m3 costs about 0.027
-_DENSE_COPIES = 32  # taken in turn, so that the card's cache holds none of them
+_DENSE_COPIES = 16  # taken in turn, so that the card's cache holds none of them
+
+Product = Callable[[Tensor, PackedMatrix, None], Tensor]
 
 
 class Format(NamedTuple):
@@ -40,6 +43,7 @@ FORMATS = {
     "Q6_K": Format(6, 16),
     "int8": Format(8, 0),
     "FP8": Format(8, 128, is_fp8=True),
+    "FP8 by row": Format(8, 0, is_fp8=True),
 }
 MIXTURES = {
     "Qwen3-Coder-30B-A3B": Mixture(2048, Experts(128, 8, 768, True, frozenset())),
@@ -63,8 +67,8 @@ def at_real_sizes(report: Report) -> None:
     torch.manual_seed(0)
     for name, kind in FORMATS.items():
         matrix = _random_matrix(2 * size.intermediate, size.hidden, kind)
-        for tokens in token_counts:
-            _check_dense(report, f"{name} matrix, {tokens} tokens", matrix, tokens, limits)
+        copies = [copy.deepcopy(matrix) for _ in range(1 if report.small else _DENSE_COPIES)]
+        _check_dense(report, f"{name} matrix", copies, token_counts, limits)
     for model, (hidden, experts) in (_SMALL_MIXTURES if report.small else MIXTURES).items():
         for name in ("floats", "Q4_K", "FP8"):
             shape = experts.count * 2 * experts.width, hidden
@@ -73,15 +77,41 @@ def at_real_sizes(report: Report) -> None:
                 _check_experts(report, f"{name} experts of {model}, {tokens} tokens", stacked, experts, tokens, limits)
 
 
-def _check_dense(report: Report, name: str, matrix: PackedMatrix, tokens: int, limits: Limits) -> None:
-    from foretype.kernels.cuda import products
+def _check_dense(
+    report: Report, name: str, copies: list[PackedMatrix], token_counts: tuple[int, ...], limits: Limits
+) -> None:
+    """By our kernel, and by torch where that can multiply too: also around the size from which steps go to torch."""
+    from foretype.kernels.cuda import fp8 as device_fp8
+    from foretype.kernels.cuda import products, widening
 
-    x, programs, in_fp8 = _random_rows(tokens, matrix.inputs), card_of(DEVICE).programs, _in_fp8(matrix)
-    product = products.linear(x, matrix, None, programs, in_fp8)
-    _compare(report, name, product, x.float() @ matrix.rows(slice(None)).T, in_fp8)
-    copies = [copy.deepcopy(matrix) for _ in range(1 if report.small else _DENSE_COPIES)]
-    seconds = _seconds(lambda: [products.linear(x, each, None, programs, in_fp8) for each in copies], limits.runs)
-    _measure(report, name, seconds / len(copies), matrix.nbytes, 2 * product.numel() * matrix.inputs, limits)
+    matrix, card, in_fp8 = copies[0], card_of(DEVICE), _in_fp8(copies[0])
+    ways: dict[str, Product] = {"our kernel": partial(products.tiled_linear, card=card, in_fp8=in_fp8)}
+    threshold = products.TORCH_FP8_FROM if in_fp8 else products.widened_from(card)
+    if not in_fp8:
+        ways["widened for torch"] = widening.linear
+    elif device_fp8.torch_multiplies(matrix, DTYPE, card) or (not machine.GPUS and matrix.scales is None):
+        ways["torch's FP8"] = device_fp8.linear
+    if len(ways) > 1 and not report.small:
+        token_counts += (threshold // 2, threshold * 3 // 4, threshold, threshold * 3 // 2, threshold * 2)
+
+    exact, torch_wins = matrix.rows(slice(None)), []
+    for tokens in sorted(set(token_counts)):
+        x, seconds = _random_rows(tokens, matrix.inputs), []
+        for way, multiply in ways.items():
+            case = f"{name}, {tokens} tokens, {way}"
+            _compare(report, case, multiply(x, matrix, None), x.float() @ exact.T, in_fp8)
+            seconds.append(_seconds(partial(_multiply_each, multiply, x, copies), limits.runs) / len(copies))
+            _measure(report, case, seconds[-1], matrix.nbytes, 2 * tokens * exact.numel(), limits)
+        if seconds[-1] < seconds[0]:
+            torch_wins.append(tokens)
+    if len(ways) > 1:
+        text = f"steps go to torch from {threshold} tokens, and it was quicker at {torch_wins or 'no size'}"
+        report.note(f"{name}: threshold", text, threshold=threshold, torch_wins=torch_wins)
+
+
+def _multiply_each(multiply: Product, x: Tensor, matrices: list[PackedMatrix]) -> None:
+    for matrix in matrices:
+        multiply(x, matrix, None)
 
 
 def _check_experts(
@@ -93,12 +123,13 @@ def _check_experts(
 
     outputs, hidden, in_fp8 = 2 * experts.width, stacked.shape[1], _in_fp8(stacked)
     x, tables = _random_rows(tokens, hidden), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
+    card = card_of(DEVICE)
     # Each turn routes to other experts, so that the card's cache does not hold them.
     turns = torch.randn(1 if report.small else 16, tokens, experts.count, device=DEVICE)
 
     def mix(logits: Tensor) -> Tensor:
         routing = route(logits, tables, experts)
-        return combine(products.grouped_linear(x, stacked, routing.groups, in_fp8), routing)
+        return combine(products.grouped_linear(x, stacked, routing.groups, card, in_fp8), routing)
 
     best, chosen = turns.topk(experts.active)
     expected = torch.zeros(tokens, outputs, device=DEVICE)

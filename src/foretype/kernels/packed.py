@@ -8,12 +8,15 @@ from torch import Tensor
 
 from foretype.model.tensors import Floats, Quantized
 
+WIDENED_BYTES = 128 << 20  # the most of a matrix that the CUDA back end holds in floats, for a large step's product
+
 
 @dataclass(frozen=True)
 class PackedMatrix:
     """A weight is ((code - zero) * scale + offset) * its row's scale.
 
     The row's scale takes the magnitude out of the others, so that float16 has the range for them.
+    Scales and offsets are column-major, so that those of a tile of outputs are read in one piece.
     """
 
     codes: Tensor  # uint8 [outputs, bytes]. Of two 4-bit codes in a byte, the first is in the low half.
@@ -68,7 +71,7 @@ def pack(matrix: Quantized, device: torch.device, dtype: torch.dtype) -> PackedM
     def compact(by_group: Floats) -> Tensor:
         exact = by_group / row_scales[:, None]
         rounded = exact.astype(np.float16)
-        return upload(rounded if dtype.itemsize == 2 or np.array_equal(rounded, exact) else exact)
+        return upload((rounded if dtype.itemsize == 2 or np.array_equal(rounded, exact) else exact).T).T
 
     codes, inputs, bits = matrix.codes, matrix.shape[1], 4 if matrix.bits <= 4 else 8
     if bits == 4:

@@ -6,27 +6,51 @@ import triton.language as tl
 from torch import Tensor
 
 from foretype.kernels import fp8
+from foretype.kernels.card import Card
+from foretype.kernels.packed import PackedMatrix
 
 LARGEST = tl.constexpr(fp8.LARGEST)
 _LEAST_PEAK = tl.constexpr(fp8.LEAST_PEAK)
+_ENCODED_CHUNK = 2048
+
+
+def torch_multiplies(matrix: PackedMatrix, dtype: torch.dtype, card: Card) -> bool:
+    """Whether `linear` can take this FP8 matrix. torch's scales for blocks need Hopper, and a layout of their own."""
+    # Before 2.12, torch's kernel for sm_89 queues part of its work on the default stream, and can hang.
+    is_sound = card.architecture == 90 or (card.architecture == 89 and torch.__version__ >= "2.12")
+    is_aligned = all(size % 16 == 0 for size in matrix.shape)
+    return is_sound and is_aligned and matrix.scales is None and dtype == torch.bfloat16
+
+
+def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
+    """torch's product in e4m3, with a scale for each row of `x` and for each output."""
+    codes, scales = encode_rows(x)
+    rows, weights = codes.view(torch.float8_e4m3fn), matrix.codes.view(torch.float8_e4m3fn)
+    return torch._scaled_mm(rows, weights.T, scales[:, None], matrix.row_scales[None], bias, out_dtype=x.dtype)
 
 
 def encode_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Their bytes and their scales."""
     codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(len(x), dtype=torch.float32)
-    padded = triton.next_power_of_2(x.shape[1])
-    _encode_rows[len(x),](x, codes, scales, WIDTH=x.shape[1], PADDED=padded, num_warps=4 if padded <= 4096 else 16)
+    _encode_rows[len(x),](x, codes, scales, x.shape[1], CHUNK=_ENCODED_CHUNK, num_warps=8)
     return codes, scales
 
 
 @triton.jit
-def _encode_rows(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> None:
+def _encode_rows(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """Reads its row twice, as a wide one does not fit in registers."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, PADDED)
-    values = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    scale = scale_for(tl.max(tl.abs(values), 0))
-    tl.store(codes + row * WIDTH + columns, narrow(values / scale), mask=columns < WIDTH)
+    peaks = tl.zeros([CHUNK], tl.float32)
+    for first in range(0, width, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        values = tl.load(x + row * width + columns, mask=columns < width, other=0.0).to(tl.float32)
+        peaks = tl.maximum(peaks, tl.abs(values))
+    scale = scale_for(tl.max(peaks, 0))
     tl.store(scales + row, scale)
+    for first in range(0, width, CHUNK):
+        columns = first + tl.arange(0, CHUNK)
+        values = tl.load(x + row * width + columns, mask=columns < width, other=0.0).to(tl.float32)
+        tl.store(codes + row * width + columns, narrow(values / scale), mask=columns < width)
 
 
 @triton.jit

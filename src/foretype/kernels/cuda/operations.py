@@ -36,7 +36,7 @@ class _HeadOperations:
         bias = self.model.weights.get(f"{weight}.bias")
         if packed := self.model.packed.get(weight):
             in_fp8 = self.model.multiplies_in_fp8(weight)
-            return self.model.add(add_to, products.linear(x, packed, bias, self.programs, in_fp8))
+            return self.model.add(add_to, products.linear(x, packed, bias, self.model.card, in_fp8))
         matrix = self.model.weights[weight]
         if add_to is not None and bias is None and not self.model.sum_over_ranks:
             return add_to.addmm_(x, matrix.T)
@@ -78,7 +78,7 @@ class _Operations(_HeadOperations):
 
         def multiply(rows: Tensor, name: str) -> Tensor:
             in_fp8 = self.model.multiplies_in_fp8(name)
-            return products.grouped_linear(rows, self.model.matrix(name), routing.groups, in_fp8)
+            return products.grouped_linear(rows, self.model.matrix(name), routing.groups, self.model.card, in_fp8)
 
         inner = fused.activate(multiply(x, f"{layer}.experts.up"), self.config)
         return self.model.add(add_to, experts.combine(multiply(inner, f"{layer}.experts.down"), routing))
