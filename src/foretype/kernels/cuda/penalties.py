@@ -24,9 +24,9 @@ def adjust(
     slots: tl.tensor,
     slot_words: tl.tensor,
     row_slots: tl.tensor,
-    positions: tl.tensor,
     first_samples: tl.tensor,
-    VOCABULARY: tl.constexpr,
+    vocabulary: tl.tensor,
+    positions: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """Writes a row's logits with penalties and biases, if it has any."""
@@ -35,9 +35,9 @@ def adjust(
     is_padding = tl.load(first_samples + row) == tl.load(first_samples + row + 1)
     if is_padding | (tl.load(options + IS_ADJUSTED) == 0):
         return
-    source, target, lanes = logits + row * VOCABULARY, adjusted + row * VOCABULARY, tl.arange(0, TILE)
-    for first in range(0, VOCABULARY, TILE):
-        inside = first + lanes < VOCABULARY
+    source, target, lanes = logits + row * vocabulary, adjusted + row * vocabulary, tl.arange(0, TILE)
+    for first in range(0, vocabulary, TILE):
+        inside = first + lanes < vocabulary
         tl.store(target + first + lanes, tl.load(source + first + lanes, mask=inside).to(tl.float32), mask=inside)
 
     end = tl.load(positions + row) + 1
