@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foretype.kernels.cuda import fp8
 from foretype.kernels.packed import WIDENED_BYTES, PackedMatrix
 
 _COLUMNS, _DEPTH, _WARPS = 32, 256, 8  # a program's outputs and inputs
@@ -118,7 +117,10 @@ def load_tile(
 def unpack(stored: tl.tensor, PER_BYTE: tl.constexpr, ZERO: tl.constexpr, IS_FP8: tl.constexpr) -> tl.tensor:
     """Each code less the zero, in float32."""
     if IS_FP8:
-        values = fp8.widen(stored, False).to(tl.float32)
+        # The sign, and the other bits at the end of float32's exponent. The biases are 127 and 7.
+        # e4m3's subnormals become float32's, which cards multiply at full speed.
+        bits = (stored.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x780FFFFF
+        values = bits.to(tl.float32, bitcast=True) * 2.0**120
     else:
         # As the low bits of 2 ** 23, which is several times faster than a conversion.
         bits = stored.to(tl.int32) | 0x4B000000
