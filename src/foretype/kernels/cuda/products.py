@@ -85,8 +85,8 @@ def _tile(rows: int, matrix: Tensor | PackedMatrix, dtype: torch.dtype, card: Ca
     if isinstance(matrix, PackedMatrix):
         if in_fp8:  # a group's scale multiplies a tile's sums
             depth = 128 if matrix.scales is None else math.gcd(128, matrix.group)
-        elif rows == MANY_ROWS and card.architecture < 90:
-            # Only so does Triton give each warp its own weights there. Otherwise two warps widen the same ones.
+        elif rows == MANY_ROWS and card.architecture < 90 and dtype.itemsize == 2:
+            # On older cards this gives each warp its own weights. With them on the left, two warps widen the same.
             warps, weights_on_left = 4, False
     return _Tile(rows, columns, depth, warps, weights_on_left)
 
