@@ -68,22 +68,22 @@ def through_the_pipeline(report: Report) -> None:
             point = _measure(report, cluster, f"{run.editors} x {run.plugin}, {pace}", plan)
             if run.seconds and point.in_time_share < _IN_TIME_SHARE:
                 break  # more editors would only be later
+        counters = cluster.decode_counters()
+        text = f"{counters['handoffs']} hand-offs succeeded and {counters['handoffs_failed']} failed"
+        report.note("decode worker", text, counters=counters)
 
 
 def _measure(report: Report, cluster: Cluster, name: str, plan: Plan) -> Point:
     # With a salt of its own, a run finds nothing cached by the one before, which may have had the same stretch.
     fields: dict[str, Any] = {"cache_salt": name} | (_SMALL_FIELDS if report.small else {})
     target = Target("foretype", f"grpc://{cluster.address}", API_KEY, extra=fields)
-    before = cluster.decode_counters()
     point = summarize(asyncio.run(run_plan(target, plan)), _IN_TIME_S)
-    counted = cluster.decode_counters() - before
-
     text = (
         f"{point.requests_per_s:g} answers/s; first text after {point.first_p50_ms} ms, all after {point.total_p50_ms} "
         f"(p95 {point.total_p95_ms}); {point.in_time_share:.0%} within {1e3 * _IN_TIME_S:g} ms; "
         f"{point.computed_tokens} of {point.prompt_tokens} prompt tokens computed"
     )
-    report.note(name, text, **msgspec.structs.asdict(point), decode_counters=counted)
+    report.note(name, text, **msgspec.structs.asdict(point))
     text = f"{point.answered} answered, {point.refused} refused, {point.failed} failed {point.first_failure or ''}"
     report.check(f"{name}: answers", point.answered > 0 and not point.failed, text.strip())
     return point

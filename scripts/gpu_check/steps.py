@@ -80,7 +80,8 @@ def _time_steps(report: Report, quantize: Literal["none", "int8"], target: float
             report.note(case.name, "not timed, as it exceeds this worker's step")
             continue
         plan = editors.step(case._replace(tails=case.tails[:count]))
-        _run(runner, StepPlan(setups=plan.setups))  # not timed, as a sequence sends its setup only once
+        # These are not timed, as a sequence sends them only once.
+        _run(runner, StepPlan(setups=plan.setups, block_updates=plan.block_updates))
         name = case.name if count == len(case.tails) else f"{case.name} (only {count} fit)"
         result = measure(name, [StepPlan(plan.spans)], plan.spans, target if case.name == "decode of 1" else None)
         if not _follows_rules(plan, result):
@@ -114,7 +115,7 @@ class Editors:
         """Copies the first editor's KV to the others. Zeros would flatter the card, which draws less power on them."""
         for slot in range(1, self.count):
             copies = list(zip(self._table(0), self._table(slot), strict=True))
-            _run(self._runner, StepPlan(block_updates=[BlockUpdate(slot, 0, self._table(slot))], block_copies=copies))
+            _run(self._runner, StepPlan(block_copies=copies))
 
     def step(self, case: Case) -> StepPlan:
         plan, start = StepPlan(), len(self.context)
@@ -124,6 +125,7 @@ class Editors:
             tokens = random_prompt(self._chance, self._size, tail + case.draft_tokens)
             rules = [healing, *[[SampleRule(None, alternatives)]] * case.draft_tokens] if case.heals else None
             plan.setups.append(SlotSetup(slot, case.sampling, start + tail, alternatives, [], prefixes))
+            plan.block_updates.append(BlockUpdate(slot, 0, self._table(slot)))
             plan.spans.append(SlotSpan(slot, start, tokens, 1 + case.draft_tokens, rules))
         return plan
 
