@@ -21,7 +21,7 @@ from gpu_check.load import timed_cluster
 from gpu_check.machine import check_machine
 from gpu_check.model import generated_model
 from gpu_check.report import Report
-from gpu_check.sizes import choose_size
+from gpu_check.sizes import FULL, choose_size
 
 _IN_TIME_S, _IN_TIME_SHARE = 0.2, 0.95  # as `foretype bench editors` has them
 _PLUGINS = PLUGINS | {"tiny": Plugin(16, 4, by_lines=False)}
@@ -47,8 +47,8 @@ _SMALL_RUNS = [Run("tiny", 2, edits=2), Run("tiny", 1, seconds=0.1)]
 
 def through_the_pipeline(report: Report) -> None:
     check_machine(report)
-    size = choose_size(report)
     path, real_model = (Path(each) if each else None for each in (report.inputs.recording, report.inputs.model))
+    size = FULL if real_model and not report.small else choose_size(report)  # a real model's workers size themselves
     recording = read_recording(path) if path else None
     report.note("edits", f"recorded, from {path.name}" if path else "made up from Python's library; give --recording")
     caveat = f"random, so without drafts or type-through, and nearly every answer runs to {SUGGESTION_TOKENS} tokens"

@@ -7,7 +7,7 @@ import torch
 from gpu_check.report import Report, Skipped
 
 WORKER_SHARE = 0.42  # of the free memory, for each of two workers
-_WORKER_FIXED_BYTES = 4_700_000_000  # the embeddings, and the workspace that a worker keeps out of its pool
+_WORKER_FIXED_BYTES = 3_200_000_000  # the embeddings, and the workspace that a worker keeps out of its pool
 _WORKER_LAYER_BYTES = 165_000_000  # a layer's weights, and its KV for every client's longest request
 
 

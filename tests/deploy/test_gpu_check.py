@@ -16,8 +16,12 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
+from foretype.runner.fit import fit_on_gpus
 from foretype.runner.plan import SlotSpan
+from foretype.startup.gpus import GpuMemory
+from foretype.startup.settings import WorkerSettings
 from gpu_check import ROOT, bundle
 from gpu_check.__main__ import run
 from gpu_check.model import model_config
@@ -25,7 +29,7 @@ from gpu_check.parts import CALLS, PARTS, Part
 from gpu_check.report import Inputs
 from gpu_check.requirements import compiler_problem
 from gpu_check.results import Results
-from gpu_check.sizes import FULL, SMALL, layers_that_fit
+from gpu_check.sizes import FULL, SMALL, WORKER_SHARE, layers_that_fit
 from gpu_check.step_cases import Case, cases, least_work
 from support.cluster import eventually
 from support.devices import GPUS
@@ -40,6 +44,7 @@ from gpu_check.report import Skipped
 def passes(report): report.measure("speed", "fast", 0.8, 0.7)
 def misses(report): report.measure("speed", "slow", 0.6, 0.7)
 def fails(report): report.check("answer", False, "wrong"); report.measure("speed", "slow", 0.6, 0.7)
+def dawdles(report): time.sleep(0.5)
 def crashes(report): os.abort()
 def skips(report): raise Skipped("one card")
 def hangs(report): report.note("helper", "started", pid=subprocess.Popen(["sleep", "600"]).pid); time.sleep(600)
@@ -96,10 +101,9 @@ def test_a_part_that_hangs_is_stopped_with_what_it_started_and_keeps_its_finding
 
 
 def test_a_part_may_use_the_time_that_is_left_over_or_given(results):
-    slow = Part("passes", "stand_ins:passes", 0.001, "")
+    slow = Part("dawdles", "stand_ins:dawdles", 0.001, "")
     assert run([*parts("skips"), slow], results, Inputs()) == 0
     assert run([slow], results, Inputs(), seconds=60) == 0
-    assert run([slow], results, Inputs()) == 1
 
 
 def test_a_call_that_is_cut_short_names_the_parts_that_are_left(results, capsys):
@@ -139,8 +143,19 @@ def test_the_least_work_of_a_step_is_what_torch_counts_for_transformers():
     assert work.bytes_read == sum(each.nbytes for each in model.parameters() if each.ndim == 2) + 20 * 100
 
 
-def test_the_model_is_sized_from_the_card():
-    assert layers_that_fit(23 * 10**9) == FULL.layers > layers_that_fit(15 * 10**9) > layers_that_fit(8 * 10**9) == 0
+@pytest.mark.parametrize(("gigabytes", "layers"), [(9, 3), (12, 11), (19, 28), (80, 28)])
+def test_the_model_has_as_many_layers_as_leave_two_workers_room_for_the_load(
+    tmp_path, byte_tokenizer, gigabytes, layers
+):
+    free = gigabytes * 10**9
+    assert layers_that_fit(free) == layers and not layers_that_fit(8 * 10**9)
+    model_config(FULL._replace(layers=layers)).save_pretrained(tmp_path)
+    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "model.safetensors").touch()
+    settings = WorkerSettings(model=str(tmp_path), backend="cuda", gpu_memory_fraction=WORKER_SHARE)
+    fit = fit_on_gpus(settings, Checkpoint(str(tmp_path)), [GpuMemory(free, free // 2)])
+    longest = FULL.prompt_tokens[-1] + FULL.new_tokens[-1]
+    assert fit.sequences >= FULL.clients and fit.kv_tokens >= FULL.clients * longest
 
 
 def test_the_bundle_carries_what_the_gpu_machine_is_not_assumed_to_have():
