@@ -1,9 +1,12 @@
 """Batching, caching, preemption and drafts change no token."""
 
+import gc
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from foretype.engine.sequence import Sequence
 from foretype.protocol.messages import Priority, SamplingParams, StopConditions
 from support import checkpoints
 from support.engines import add, generate, make_engine, make_request, outputs_of, step
@@ -263,3 +266,14 @@ def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny, overlap):
     prompts = [[7] * 500, [7] * 490 + [8] * 10]
     answers = generate(engine, *(make_request(prompt, stopping=StopConditions(99, room=12)) for prompt in prompts))
     assert [len(answer) for answer in answers] == [12, 12]
+
+
+def test_a_finished_sequence_is_freed_without_the_garbage_collector(tiny):
+    """A collection visits every token of every new prompt, and holds up a step for as long as several take."""
+    engine, request = drafting_engine(tiny, overlap=True), make_request([5, 6, 7], tail=b" gamm")
+    gc.disable()
+    try:
+        generate(engine, request)
+        assert not [each for each in gc.get_objects() if type(each) is Sequence and each.request is request]
+    finally:
+        gc.enable()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from foretype.kv import blocks_for
+from foretype.kv import as_text, blocks_for
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
@@ -121,7 +121,7 @@ def test_the_paths_share_the_prompt_and_run_together(opinionated, ask):
     assert engine.counters["prompt_tokens_computed"] == len(request.prompt) > 100
     assert engine.counters["largest_batch"] >= 5 and engine.counters["steps"] <= 12
     assert engine.pool.cached <= blocks_for(len(request.prompt)) + 1  # the paths' blocks are free again
-    assert engine.pool.cached_length(request.cache_scope, request.prompt) == len(request.prompt)
+    assert engine.pool.cached_length(request.cache_scope, as_text(request.prompt)) == len(request.prompt)
 
 
 def test_unlikely_entries_are_left_out(opinionated, ask):

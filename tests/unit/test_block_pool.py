@@ -1,13 +1,21 @@
 from os.path import commonprefix
 
+import numpy as np
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from foretype.kv import BLOCK_TOKENS
+from foretype.kv import BLOCK_TOKENS, as_text, text_as_words
 from foretype.kv.pool import BlockPool
 
 runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 5, 31, 32, 40])), min_size=1, max_size=4)
 texts = runs.map(lambda runs: [token for token, count in runs for _ in range(count)])
+
+
+@given(st.lists(st.integers(0, 300_000) | st.sampled_from([0, 0xD800, 0xDC00, 0xFEFF])))
+def test_every_token_is_one_character_even_where_unicode_has_none(tokens):
+    text = as_text(tokens)
+    assert list(map(ord, text)) == tokens == np.frombuffer(text_as_words(text), np.int32).tolist()
 
 
 class PoolMachine(RuleBasedStateMachine):
@@ -26,7 +34,7 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(tenant=st.sampled_from("ab"), tokens=texts)
     def acquire(self, tenant, tokens):
         available = self.pool.available
-        table = self.pool.acquire(tenant, tokens[:-1], len(tokens))
+        table = self.pool.acquire(tenant, as_text(tokens[:-1]), len(tokens))
         if table is None:
             assert self.pool.available == available and self.holders
             return
@@ -51,7 +59,7 @@ class PoolMachine(RuleBasedStateMachine):
                     table.scope,
                     *tokens[: position + 1],
                 )
-            self.pool.commit(table, tokens, end)
+            self.pool.commit(table, as_text(tokens), end)
 
     @precondition(lambda self: self.holders)
     @rule(data=st.data(), answered=st.sampled_from([0, 3, 40]), expendable_from=st.sampled_from([None, 0, 1]))
@@ -59,13 +67,13 @@ class PoolMachine(RuleBasedStateMachine):
         table, tokens = self.holders.pop(data.draw(st.integers(0, len(self.holders) - 1)))
         computed = tokens[: table.length]
         self.pool.release(table, max(table.length - answered, 0), expendable_from)
-        assert self.pool.cached_length(table.scope, computed) == len(computed)
+        assert self.pool.cached_length(table.scope, as_text(computed)) == len(computed)
 
     @rule(tenant=st.sampled_from("ab"), prompt=texts)
     def drop_answers(self, tenant, prompt):
-        cached, in_use = self.pool.cached_length(tenant, prompt), self.pool.in_use
-        self.pool.drop_answers(tenant, prompt)
-        assert (self.pool.cached_length(tenant, prompt), self.pool.in_use) == (cached, in_use)
+        cached, in_use = self.pool.cached_length(tenant, as_text(prompt)), self.pool.in_use
+        self.pool.drop_answers(tenant, as_text(prompt))
+        assert (self.pool.cached_length(tenant, as_text(prompt)), self.pool.in_use) == (cached, in_use)
 
     @invariant()
     def every_holder_reads_its_own_kv(self):
@@ -93,8 +101,8 @@ TestPool = PoolMachine.TestCase
 
 
 def cache(pool, tokens, prompt_length=None, expendable_from=None):
-    table = pool.acquire("t", tokens, len(tokens))
-    pool.commit(table, tokens, len(tokens))
+    table = pool.acquire("t", as_text(tokens), len(tokens))
+    pool.commit(table, as_text(tokens), len(tokens))
     ids = table.ids
     pool.release(table, prompt_length, expendable_from)
     return ids
@@ -109,7 +117,7 @@ def test_expendable_blocks_are_overwritten_before_more_memory_is_taken():
         used += cache(pool, header + [token] * 64, expendable_from=1)
     assert set(used) == set(range(8))
     prompts = cancelled, header + [3] * 64, header + [28] * 64
-    assert [pool.cached_length("t", tokens) for tokens in prompts] == [64, 32, 96]
+    assert [pool.cached_length("t", as_text(tokens)) for tokens in prompts] == [64, 32, 96]
     assert len(set(cache(pool, [0] * 3200))) == 100
 
 
@@ -117,7 +125,7 @@ def test_the_least_recently_used_prompt_loses_its_end_first():
     pool = BlockPool(4, lambda *_: None)
     for tokens in ([1] * 64, [2] * 64, [1] * 64, [3] * 32):
         cache(pool, tokens)
-    assert [pool.cached_length("t", [token] * 64) for token in (1, 2, 3)] == [64, 32, 32]
+    assert [pool.cached_length("t", as_text([token] * 64)) for token in (1, 2, 3)] == [64, 32, 32]
 
 
 def test_typing_does_not_fill_the_pool_with_near_copies():
@@ -134,4 +142,4 @@ def test_a_keystroke_overwrites_the_rest_of_an_answer_but_not_of_a_prompt():
     cache(pool, [1] * 40 + [2, 3] + [4] * 8, prompt_length=42)
     assert (copies, pool.cached) == ([], 2)
     cache(pool, [1] * 36 + [5] * 4)
-    assert len(copies) == 1 and pool.cached_length("t", [1] * 40 + [2, 3, 4]) == 43
+    assert len(copies) == 1 and pool.cached_length("t", as_text([1] * 40 + [2, 3, 4])) == 43

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.kv import BLOCK_TOKENS, as_text, blocks_for
 from foretype.kv.pool import BlockPool
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Role
@@ -33,11 +33,11 @@ class Model:
         ids, values = table.ids, kv_of(table.scope, tokens)
         for position in range(table.length, end):
             self.memory[ids[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = values[position]
-        self.pool.commit(table, tokens, end)
+        self.pool.commit(table, as_text(tokens), end)
 
     def cache(self, tokens, scope="t"):
         """Returns how much of it was cached already."""
-        table = self.pool.acquire(scope, tokens, len(tokens))
+        table = self.pool.acquire(scope, as_text(tokens), len(tokens))
         cached = table.length
         self.compute(table, tokens, len(tokens))
         self.pool.release(table)
@@ -48,7 +48,7 @@ class Model:
 
         def visit(scope, blocks, before, is_below_saved):
             for block in blocks:
-                tokens, is_saved = [*before, *block.tokens], block.id >= pool.size
+                tokens, is_saved = [*before, *map(ord, block.tokens)], block.id >= pool.size
                 assert self.memory[block.id][: len(block.tokens)] == kv_of(scope, tokens)[len(before) :]
                 assert is_saved or not is_below_saved
                 indexed.append(block.id)
@@ -85,15 +85,18 @@ def test_whatever_happens_every_block_has_its_own_kv_and_none_leaks(host_blocks)
             tokens = start + [chance.randrange(3)] * chance.choice([1, 5, 31, 32, 40])
             texts.append(tokens)
             reusable = tokens[: chance.choice([0, -1, -1, -1, -1])]  # with none, it computes what the tier has
-            cached, before = pool.cached_length(scope, reusable), (pool.available, pool.host_cached, +model.moves)
-            if table := pool.acquire(scope, reusable, len(tokens)):
+            cached, before = (
+                pool.cached_length(scope, as_text(reusable)),
+                (pool.available, pool.host_cached, +model.moves),
+            )
+            if table := pool.acquire(scope, as_text(reusable), len(tokens)):
                 assert cached // BLOCK_TOKENS * BLOCK_TOKENS <= table.length <= cached
                 holders.append((table, tokens))
             else:
                 assert (pool.available, pool.host_cached, +model.moves) == before
                 assert blocks_for(len(tokens)) > pool.available
         elif action == "drop":
-            pool.drop_answers(scope, text[: chance.choice([20, 32, 70])])
+            pool.drop_answers(scope, as_text(text[: chance.choice([20, 32, 70])]))
         elif holders and action == "compute":
             table, tokens = chance.choice(holders)
             model.compute(table, tokens, min(table.length + chance.choice([7, 200, 200]), len(tokens)))
@@ -109,9 +112,9 @@ def test_the_tiers_add_up_and_the_least_recently_used_prompt_loses_its_end_first
     for token in (1, 2, 3, 4, 1):
         model.cache([token] * 64)
     # The oldest was restored from a full tier, whose next oldest block made room for the first to be saved.
-    assert [model.pool.cached_length("t", [token] * 64) for token in (1, 2, 3, 4)] == [64, 32, 64, 64]
+    assert [model.pool.cached_length("t", as_text([token] * 64)) for token in (1, 2, 3, 4)] == [64, 32, 64, 64]
     model.cache([5] * 96)
-    assert [model.pool.cached_length("t", [token] * 64) for token in (1, 2, 3, 4, 5)] == [64, 0, 32, 64, 64]
+    assert [model.pool.cached_length("t", as_text([token] * 64)) for token in (1, 2, 3, 4, 5)] == [64, 0, 32, 64, 64]
 
 
 def test_a_saved_prompt_is_reused_down_to_the_token_and_only_in_its_own_scope():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from foretype.engine.microbatches import microbatch
@@ -41,6 +42,8 @@ class Batcher:
     ) -> None:
         self.features = features
         self._stages = stages
+        # A pipeline's first stage cannot go on from a token that the last has yet to sample.
+        self._continues = features.decodes and stages == 1
         self._pool = pool
         self._step_tokens = capacity.step_tokens
         self._sampled_rows = capacity.sampled_rows
@@ -57,7 +60,7 @@ class Batcher:
         for each in (sequence, *sequence.branches):
             self._release(each)
         if sequence.search:  # it has left a block for each path, which would push other prompts out of the cache
-            self._pool.drop_answers(sequence.request.cache_scope, sequence.request.prompt)
+            self._pool.drop_answers(sequence.scope, sequence.text[: sequence.prompt_length])
 
     def set_aside(self, sequence: Sequence) -> None:
         """A sequence of a search has had its step. The next round's branches will find its KV in the cache."""
@@ -82,11 +85,11 @@ class Batcher:
         assert sequence.table
         length = min(sequence.computed, sequence.reusable) if sequence.healing else sequence.computed
         if length > sequence.table.length:
-            self._pool.commit(sequence.table, sequence.tokens, length)
+            self._pool.commit(sequence.table, sequence.text, length)
 
     def age(self, now: float, patience_s: float) -> None:
-        """The oldest sequence of each class becomes urgent once it has stood still for too long."""
-        oldest = {sequence.request.priority: sequence for sequence in reversed(self._runnable())}
+        """The oldest sequence of each lower class becomes urgent once it has stood still for too long."""
+        oldest = {each.request.priority: each for each in reversed(self._runnable()) if each.request.priority}
         for sequence in oldest.values():
             if sequence.still_since is None:
                 sequence.still_since = now
@@ -99,7 +102,7 @@ class Batcher:
         waiting = self._ranked(State.WAITING)
         if not waiting or (not self.features.continuous and self._ranked(State.RUNNING)):
             return awaiting
-        prefilling = [sequence for sequence in self.sequences.values() if sequence.table and sequence.pending > 1]
+        prefilling = [each for each in self.sequences.values() if each.table and len(each.tokens) - each.computed > 1]
         for sequence in waiting:
             if self.features.prefix_cache and self._can_follow_another(sequence, prefilling):
                 continue
@@ -121,7 +124,7 @@ class Batcher:
         first = next(iter(ready))
         if first.suspect:  # it runs alone, so that a crash can be blamed on it
             return {} if steps_in_flight else _share({first: ready[first]}, self._step_tokens)
-        urgent, *others = ({each: ready[each] for each in equals} for _, equals in groupby(ready, _rank))
+        urgent, *others = _by_rank(ready)
         if self._stages == 1:
             batch = _share(urgent, self._step_tokens)
         elif not (batch := self._urgent_microbatch(urgent, step_timer, steps_in_flight)):
@@ -149,7 +152,10 @@ class Batcher:
 
     def _runnable(self) -> list[Sequence]:
         """In order of arrival, with a search's branches in its place."""
-        return [each for sequence in self.sequences.values() for each in sequence.branches or (sequence,)]
+        sequences = self.sequences.values()
+        if not any(map(_branches, sequences)):
+            return list(sequences)
+        return [each for sequence in sequences for each in sequence.branches or (sequence,)]
 
     def _ranked(self, state: State) -> list[Sequence]:
         return sorted([sequence for sequence in self._runnable() if sequence.state is state], key=_rank)
@@ -157,12 +163,12 @@ class Batcher:
     def _try_to_admit(self, sequence: Sequence) -> bool:
         if not self._free_slots:
             return False
-        scope, reusable = sequence.request.cache_scope, sequence.tokens[: sequence.reusable]
+        scope, reusable = sequence.scope, sequence.text[: sequence.reusable]
         if not self.features.prefix_cache and sequence.root is sequence:
-            reusable = []
+            reusable = ""
         elif sequence.offered_tokens:  # a hand-off brings whole blocks
             reusable = reusable[: self._pool.cached_length(scope, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
-        table = self._pool.acquire(scope, reusable, len(sequence.tokens), len(sequence.request.prompt))
+        table = self._pool.acquire(scope, reusable, len(sequence.tokens), sequence.prompt_length)
         if table is None:
             return False
         sequence.table, sequence.computed = table, table.length
@@ -175,23 +181,22 @@ class Batcher:
 
     def _can_follow_another(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Whether its next tokens are on their way into the cache, so that identical prompts share one prefill."""
-        scope = sequence.request.cache_scope
+        scope = sequence.scope
         leaders = [
-            other
-            for other in prefilling
-            if other.table and other.request.cache_scope == scope and _rank(other) <= _rank(sequence)
+            other for other in prefilling if other.table and other.scope == scope and _rank(other) <= _rank(sequence)
         ]
         if not leaders:
             return False
-        end = self._pool.cached_length(scope, sequence.tokens) + _WORTH_WAITING_FOR
-        return end < len(sequence.tokens) and any(other.tokens[:end] == sequence.tokens[:end] for other in leaders)
+        text = sequence.text
+        end = self._pool.cached_length(scope, text) + _WORTH_WAITING_FOR
+        return end < len(text) and any(other.text.startswith(text[:end]) for other in leaders)
 
     def _ready_tokens(self) -> Batch:
         """What each running sequence could compute in the next step, the most urgent first."""
         ready: Batch = {}
         running = self._ranked(State.RUNNING)
         for sequence in running:
-            if sequence.in_flight:
+            if sequence.parts_in_flight:
                 count = self._ready_beyond_step(sequence)
             else:
                 # When blocks run out, the least urgent and youngest give theirs up, so the oldest always gets on.
@@ -210,20 +215,17 @@ class Batcher:
 
     def _ready_beyond_step(self, sequence: Sequence) -> int:
         """For a sequence whose last step is still running. With 0 it waits for that step's result."""
-        part = sequence.in_flight
-        assert part and sequence.table
+        assert sequence.table
+        part, transcript = sequence.parts_in_flight[-1], sequence.transcript
         if not part.reaches_end:
             return sequence.unplanned
-        # A pipeline's first stage cannot go on from a token that the last has yet to sample.
-        if self._stages > 1 or sequence.prompt_logprobs is not None:
+        if not self._continues or transcript.left <= 1 or transcript.finish:
             return 0
-        transcript = sequence.transcript
-        will_end = transcript.count + 1 >= sequence.request.stopping.max_tokens
-        if will_end or transcript.finish or sequence.search or not self.features.decodes:
+        if sequence.search or sequence.prompt_logprobs is not None:
             return 0
         # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
-        furthest = sequence.furthest
-        return int(furthest < sequence.longest and self._pool.grow(sequence.table, furthest))
+        furthest = len(sequence.tokens) + part.wanted
+        return 1 if furthest < sequence.longest and self._pool.grow(sequence.table, furthest) else 0
 
     def _preempt(self, sequence: Sequence) -> None:
         """It resumes from whatever the cache still has, and computes the rest again."""
@@ -233,11 +235,21 @@ class Batcher:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.table:
-            self._pool.release(self.take_table(sequence), len(sequence.request.prompt))
+            self._pool.release(self.take_table(sequence), sequence.prompt_length)
+
+
+_branches = attrgetter("branches")
 
 
 def _rank(sequence: Sequence) -> int:
     return -1 if sequence.suspect else sequence.priority
+
+
+def _by_rank(ready: Batch) -> list[Batch]:
+    """It is in order of rank, and mostly has only one."""
+    if _rank(next(iter(ready))) == _rank(next(reversed(ready))):
+        return [ready]
+    return [{each: ready[each] for each in equals} for _, equals in groupby(ready, _rank)]
 
 
 def _share(ready: Batch, budget: int) -> Batch:

@@ -1,8 +1,7 @@
 """Turns a step's samples into each sequence's new tokens, and its output for the gateway."""
 
 from collections import Counter
-from collections.abc import Iterable
-from itertools import count, takewhile
+from itertools import count
 
 from foretype.engine.batcher import Batcher
 from foretype.engine.draft_budget import DraftBudget
@@ -18,6 +17,7 @@ from foretype.text.vocabulary import Vocabulary
 
 NamedSamples = dict[str, int]  # one row's, each by its number in the step
 _NO_TOKEN = -1
+_LINE_BREAK = ord("\n")
 
 
 class Committer:
@@ -37,65 +37,69 @@ class Committer:
 
     def commit(self, parts: list[Part], result: StepResult) -> list[tuple[Sequence, Output]]:
         outputs = []
-        first_row = first_sample = 0
+        first_row = first_sample = generated = 0
         for part in parts:
             if not part.is_void and (output := self._commit_part(part, result, first_row, first_sample)):
-                outputs.append((part.sequence.root, output))
+                root = part.sequence.root
+                if root.transcript.finish or not root.has_reported:
+                    self._complete_output(root, output)
+                outputs.append((root, output))
+                generated += len(output.tokens)
             first_row += part.wanted
             first_sample += sum(map(len, part.rule_names)) if part.rule_names else part.wanted
-        self._counters["generated_tokens"] += sum([len(output.tokens) for _, output in outputs])
+        self._counters["generated_tokens"] += generated
         return outputs
 
     def _commit_part(self, part: Part, result: StepResult, first_row: int, first_sample: int) -> Output | None:
         sequence = part.sequence
-        assert sequence.table
         sequence.parts_in_flight.remove(part)
-        start, prompt_length = sequence.computed, len(sequence.request.prompt)
-        sequence.computed += part.count
         sequence.still_since = None
-        if start < prompt_length:
-            self._counters["prompt_tokens_computed"] += min(sequence.computed, prompt_length) - start
+        prompt_left = sequence.prompt_length - sequence.computed
+        sequence.computed += part.count
+        if prompt_left > 0:
+            self._counters["prompt_tokens_computed"] += min(part.count, prompt_left)
 
         output = None
         if part.rule_names:
             output = self._commit_with_rules(part, result, first_row, _name_samples(part.rule_names, first_sample))
         elif part.reaches_end:
-            output = self._extend(part, result, first_row, range(first_sample, first_sample + part.wanted))
-        if output:
-            self._finish_output(sequence.root, output)
-        if not sequence.table:  # a search has set it aside
-            return output
+            output = self._extend(part, result, first_row, first_sample)
         # Indexing a block costs about as much as the rest of this, so an answer's block waits until it is full.
-        if start < prompt_length or sequence.computed // BLOCK_TOKENS > sequence.table.length // BLOCK_TOKENS:
+        table = sequence.table  # None if a search has set it aside
+        if table and (prompt_left > 0 or sequence.computed // BLOCK_TOKENS > table.length // BLOCK_TOKENS):
             self._batcher.publish_kv(sequence)
         return output
 
-    def _extend(self, part: Part, result: StepResult, first_row: int, samples: Iterable[int]) -> Output:
+    def _extend(self, part: Part, result: StepResult, row: int, sample: int) -> Output:
         sequence = part.sequence
         output = _new_output(sequence)
-        self._accept(part, result, output, first_row, samples, 0)
+        self._accept(sequence, part.draft, result, output, row, sample)
         if output.tokens:  # the last of them is computed in the next step even if it was drafted, for its logits
             sequence.computed = len(sequence.tokens) - 1
-        self._review_draft(part, output.tokens)
+        if part.draft or sequence.proposal is not NOTHING:
+            self._review_draft(part, output.tokens)
         return output
 
     def _accept(
-        self, part: Part, result: StepResult, output: Output, first_row: int, samples: Iterable[int], skipped: int
+        self, sequence: Sequence, draft: list[int], result: StepResult, output: Output, row: int, sample: int
     ) -> None:
-        """Takes the ordinary samples of row after row, from `skipped` on, for as long as they equal the draft."""
-        sequence, draft = part.sequence, part.draft
-        # Only a plug-in that stops in mid-word will come back to these places with other letters.
-        proposer = self._proposer if sequence.request.tail else None
-        for index, sample in enumerate(samples, start=skipped):
-            if sequence.transcript.finish:
-                return
-            # A ranking takes longer than all else for a token, and few users type on beyond a suggestion's first line.
-            if proposer and b"\n" not in sequence.transcript.text.lstrip():
-                proposer.remember_ranking(sequence, result.ranking(first_row + index))
-            token = result.tokens[sample]
-            _push(sequence, output, token, result.logprobs.get(sample))
+        """Takes the ordinary samples of row after row, for as long as they equal the draft."""
+        transcript, index = sequence.transcript, 0
+        while not transcript.finish:
+            if sequence.needs_rankings:
+                self._remember_ranking(sequence, result, row + index)
+            token = result.tokens[sample + index]
+            _push(sequence, output, token, result.logprobs.get(sample + index) if result.logprobs else None)
             if index == len(draft) or token != draft[index]:
                 return
+            index += 1
+
+    def _remember_ranking(self, sequence: Sequence, result: StepResult, row: int) -> None:
+        # A ranking takes longer than all else for a token, and few users type on beyond a suggestion's first line.
+        if self._proposer and _LINE_BREAK not in sequence.transcript.text.lstrip():
+            self._proposer.remember_ranking(sequence, result.ranking(row))
+        else:
+            sequence.needs_rankings = False
 
     def _commit_with_rules(
         self, part: Part, result: StepResult, first_row: int, rows: list[NamedSamples]
@@ -103,7 +107,7 @@ class Committer:
         """For a part that scores the prompt, heals its tail, or belongs to a search."""
         sequence = part.sequence
         if sequence.prompt_logprobs is not None:
-            scored = min(sequence.computed, len(sequence.request.prompt) - 1) - len(sequence.prompt_logprobs)
+            scored = min(sequence.computed, sequence.prompt_length - 1) - len(sequence.prompt_logprobs)
             sequence.prompt_logprobs += [result.logprobs[row[ORDINARY]] for row in rows[:scored]]
             rows, first_row = rows[scored:], first_row + scored
         if not part.reaches_end:
@@ -112,7 +116,7 @@ class Committer:
             return self._search(sequence, {name: result.sample(number) for name, number in rows[0].items()})
         if sequence.healing:
             return self._heal(part, result, first_row, rows)
-        return self._extend(part, result, first_row, [row[ORDINARY] for row in rows])
+        return self._extend(part, result, first_row, rows[0][ORDINARY])
 
     def _search(self, sequence: Sequence, samples: dict[str, Sample]) -> Output | None:
         root, search = sequence.root, sequence.search
@@ -164,9 +168,8 @@ class Committer:
                 _push(sequence, output, token, logprob)
             # If the draft began with this spelling, the rows after it are the answer's next tokens.
             used = len(output.tokens) - len(stem)
-            if used >= 0 and in_cache[: len(output.tokens)] == output.tokens:
-                ordinary = [row[ORDINARY] for row in takewhile(lambda row: ORDINARY in row, rows[used:])]
-                self._accept(part, result, output, first_row, ordinary, used)
+            if used >= 0 and in_cache[: len(output.tokens)] == output.tokens and ORDINARY in rows[used]:
+                self._accept(sequence, part.draft[used:], result, output, first_row + used, rows[used][ORDINARY])
 
         spelled = sequence.tokens[healing.start :]
         sequence.computed = min(healing.start + common_length(in_cache, spelled), len(sequence.tokens) - 1)
@@ -189,7 +192,8 @@ class Committer:
             self._counters["drafted_tokens"] += len(part.draft)
             self._counters["accepted_tokens"] += common_length(part.draft, new[:-1])
 
-    def _finish_output(self, sequence: Sequence, output: Output) -> None:
+    def _complete_output(self, sequence: Sequence, output: Output) -> None:
+        """Adds what only a first or a last output has."""
         if sequence.transcript.finish:
             output.done = True
             sequence.disown_step()
@@ -207,8 +211,7 @@ def _name_samples(rule_names: list[list[str]], first_sample: int) -> list[NamedS
 
 
 def _new_output(sequence: Sequence) -> Output:
-    request = sequence.request
-    return Output(request.attempt, sequence.transcript.total, [], None if request.alternatives is None else [])
+    return Output(sequence.request.attempt, sequence.transcript.total, [], [] if sequence.reports_logprobs else None)
 
 
 def _push(sequence: Sequence, output: Output, token: int, logprob: Logprob | None) -> None:

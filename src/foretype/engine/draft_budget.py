@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from heapq import heapify, heappop, heappush
 
 from foretype.engine.proposals import (
     KINDS,
@@ -42,18 +43,17 @@ class DraftBudget:
         sizes = [size for size in SIZES[:-1] if self._chance(from_source([0, 0], "ngram", size)) >= least_chance]
         return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]))
 
-    def lengths(self, proposals: list[tuple[bytes, int]], rows: int, sampled_rows: int) -> list[int]:
-        """For a step that has these rows already. A proposal is its kinds, and how many the step before covers."""
+    def lengths(self, proposals: list[tuple[bytes, int]], sequences: int, rows: int, sampled_rows: int) -> list[int]:
+        """For a step that has these already. A proposal is its kinds, and how many the step before covers."""
         alike: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
         for index, proposal in enumerate(proposals):
-            if proposal[0]:
-                alike[proposal].append(index)
+            alike[proposal].append(index)
         lengths = [0] * len(proposals)
         if not proposals:
             return lengths
 
         seconds = self._step_timer.seconds
-        saving = self._saving(len(proposals))
+        saving = self._saving(sequences)
         # Every drafted row is sampled.
         limit = min(self._capacity.step_tokens, rows + self._capacity.sampled_rows - sampled_rows)
         is_filling_padding = False
@@ -85,19 +85,23 @@ class DraftBudget:
     def _chance(self, proposal: Proposal) -> float:
         return math.prod(self._hit_rates[kind] for kind in proposal.kinds)
 
-    def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> list[tuple[float, list[int]]]:
-        """Each further token of each group of proposals, with the chance that it and all before it hold."""
-        chances = []
-        for (kinds, covered), indexes in alike.items():
-            chance = 1.0
-            for number, kind in enumerate(kinds):
-                chance *= self._hit_rates[kind]
-                if chance < _LEAST_CHANCE:
-                    break
-                if number >= covered:
-                    chances.append((chance, indexes))
-        chances.sort(key=lambda entry: entry[0], reverse=True)
-        return chances
+    def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> Iterator[tuple[float, list[int]]]:
+        """Each further token of each group of proposals, with the chance that it and all before it hold.
+
+        The likeliest comes first. A full batch takes only a few, so a token is not looked at until its turn may come.
+        """
+        rate_of = self._hit_rates.__getitem__
+        heap = [
+            (-math.prod(map(rate_of, kinds[: covered + 1])), order, kinds, covered + 1, indexes)
+            for order, ((kinds, covered), indexes) in enumerate(alike.items())
+            if covered < len(kinds)
+        ]
+        heapify(heap)
+        while heap and -heap[0][0] >= _LEAST_CHANCE:
+            negated, order, kinds, following, indexes = heappop(heap)
+            yield -negated, indexes
+            if following < len(kinds):
+                heappush(heap, (negated * rate_of(kinds[following]), order, kinds, following + 1, indexes))
 
 
 def _first_hit_rate(kind: Kind) -> float:

@@ -84,15 +84,22 @@ class Healing:
 
     def unspelled(self, stem: Stem) -> bytes | None:
         """The rest of the tail; None unless these tokens are a stem."""
-        spelled = b"".join(self._pieces[token] for token in stem)
-        is_stem = len(spelled) < len(self._tail) and self._tail.startswith(spelled) and len(stem) <= self._longest_stem
-        return self._tail[len(spelled) :] if is_stem and all(self._pieces[token] for token in stem) else None
+        rest = self._tail
+        for token in stem:
+            piece = self._pieces[token]
+            if not (piece and rest.startswith(piece)):
+                return None
+            rest = rest[len(piece) :]
+        return rest if rest and len(stem) <= self._longest_stem else None
+
+    def masks(self, rest: bytes) -> Masks:
+        return self._masks(rest, is_indentation(self._tail))
 
     def rules(self, stem: Stem) -> dict[str, SampleRule]:
         """The samples to take from the row after a stem, by name. The first one needs as much of the row as any."""
         request, rest = self._request, self.unspelled(stem)
         assert rest
-        masks = self._masks(rest, is_indentation(self._tail))
+        masks = self.masks(rest)
         if self._is_first_look:
             return {"agreeing": SampleRule(masks.agreeing, request.alternatives)}
         alternatives = request.logprobs or 0  # spellings are compared by their log-probabilities

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
+from foretype.kv import as_text
 
 _LONG_RUN = 8  # tokens copied in a row, from which a draft may grow and a lost place is looked for again
 _GROWTH = 4  # a draft may be this many times as long as the run so far
@@ -16,15 +17,11 @@ _RESUME_BONUS = 2  # a match just after that place beats one elsewhere that is u
 _OWN_TEXT = None  # as a source. It grows with every step, so no copy of it is held.
 
 
-def as_text(tokens: list[int]) -> str:
-    return "".join(map(chr, tokens))
-
-
-def places_after(source: str, token: str) -> Iterator[int]:
-    """The places in `source` that follow this token, the latest first."""
-    end = len(source) - 1
-    while end > 0 and (end := source.rfind(token, 0, end)) >= 0:
-        yield end + 1
+def places_after(source: str, ngram: str, end: int) -> Iterator[int]:
+    """The places in `source`, up to `end`, that follow this n-gram. The latest comes first."""
+    while (found := source.rfind(ngram, 0, end)) >= 0:
+        yield found + len(ngram)
+        end = found + len(ngram) - 1
 
 
 @dataclass(slots=True)
@@ -43,10 +40,10 @@ class CopyTracker:
 
     __slots__ = ("_at", "_evidence", "_kind", "_line_ends", "_lost", "_run", "_source", "given", "text")
 
-    def __init__(self, given: list[int], line_ends: frozenset[str]) -> None:
+    def __init__(self, tokens: list[int], given: list[int], line_ends: frozenset[str]) -> None:
         self._line_ends = line_ends
         self.given = as_text(given)
-        self.text = ""  # the sequence's tokens, as far as `read` has seen them
+        self.text = as_text(tokens)  # the sequence's tokens, as far as `read` has seen them
         self._source: str | None = _OWN_TEXT
         self._at = -1  # where the next token is in the source; -1 if no place is being followed
         self._kind = "ngram"
@@ -54,12 +51,19 @@ class CopyTracker:
         self._run = 0  # how many tokens in a row the sequence has copied
         self._lost: _LostCopy | None = None
 
-    def read(self, tokens: list[int]) -> None:
-        """Takes in the sequence's new tokens."""
-        new = as_text(tokens[len(self.text) :])
-        self.text += new
-        if self._at < 0 or not new:
-            return
+    def read(self, tokens: list[int]) -> str:
+        """Takes in the sequence's new tokens, and gives the text of all."""
+        text = self.text
+        if len(tokens) > len(text):
+            new = as_text(tokens[len(text) :])
+            self.text = ""  # a string with no other reference grows without being copied
+            text += new
+            self.text = text
+            if self._at >= 0:
+                self._follow(new)
+        return text
+
+    def _follow(self, new: str) -> None:
         source = self._source or self.text
         if source.startswith(new, self._at):
             self._at += len(new)
@@ -103,26 +107,34 @@ class CopyTracker:
 
     def propose_after(self, word: list[int], answers: str) -> Proposal:
         """What would follow a word that the sequence does not have yet."""
-        trial = CopyTracker([], self._line_ends)
+        trial = CopyTracker([], [], self._line_ends)
         trial.given, trial.text = self.given, self.text + as_text(word)
         return trial.propose(answers, DraftLimits(SHORT_DRAFT, SIZES))
 
     def _search(self, answers: str, sizes: tuple[int, ...]) -> None:
         """Takes the longest match of the latest tokens; of equals, the last one in the first source."""
-        text = self.text
         self._at, self._kind, self._evidence = -1, "ngram", 0
+        text = self.text
+        shortest = text[-sizes[0] :]
         for source in (self.given, text, answers) if self.given else (text, answers):
-            end = len(source) - 1
-            for size in sizes:
-                if size <= self._evidence:
-                    continue
-                if end < size or len(text) < size or (found := source.rfind(text[-size:], 0, end)) < 0:
-                    break
-                end = found + size  # a longer match cannot end later than a shorter one
-                self._source = _OWN_TEXT if source is text else source
-                self._at, self._evidence = end, size
+            if (found := source.rfind(shortest, 0, -1)) >= 0:  # in a full batch, most searches end here
+                self._lengthen(source, found + len(shortest), sizes)
         if self._lost:
             self._resume(self._lost, sizes)
+
+    def _lengthen(self, source: str, at: int, sizes: tuple[int, ...]) -> None:
+        """`at` follows the last match of the shortest size. A longer match cannot end later than a shorter one."""
+        text, matched = self.text, 0
+        for size in sizes:
+            if size > len(text):
+                break
+            if matched:
+                if (found := source.rfind(text[-size:], 0, at)) < 0:
+                    break
+                at = found + size
+            matched = size
+        if matched > self._evidence:
+            self._source, self._at, self._evidence = _OWN_TEXT if source is text else source, at, matched
 
     def _resume(self, lost: _LostCopy, sizes: tuple[int, ...]) -> None:
         """After an edit, a rewrite goes on a little beyond where it broke off."""

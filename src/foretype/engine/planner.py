@@ -12,7 +12,7 @@ from foretype.engine.proposer import DraftProposer
 from foretype.engine.search import Search
 from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
-from foretype.kv import common_length
+from foretype.kv import common_length, text_as_words
 from foretype.kv.pool import BlockPool
 from foretype.runner.plan import BlockUpdate, PrefixIndex, SampleRule, SlotSetup, SlotSpan, StepPlan
 from foretype.text.vocabulary import Vocabulary
@@ -45,10 +45,16 @@ class Planner:
         for sequence, count in batch.items():
             before = sequence.in_flight
             if before and before.reaches_end:
-                part, span = self._continue_on_device(sequence, drafts[sequence])
+                part, span = self._continue_on_device(sequence, drafts.get(sequence, []))
             else:
-                part, span = self._from_known_tokens(sequence, count, drafts.get(sequence))
-            self._note_slot_changes(plan, sequence, span)
+                part, span = self._from_known_tokens(sequence, count, drafts.get(sequence, []))
+            if sequence.is_new_to_slot:
+                plan.setups.append(self._slot_setup(sequence, span))
+                sequence.is_new_to_slot = False
+            table = sequence.table
+            assert table
+            if table.unchanged < len(table.held):
+                plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
             sequence.parts_in_flight.append(part)
             plan.spans.append(span)
             parts.append(part)
@@ -57,7 +63,7 @@ class Planner:
     def _begin(self, sequence: Sequence) -> None:
         if sequence.healing or sequence.search or sequence.transcript.finish:
             return
-        masks = partial(self._masks_in, sequence.request.cache_scope)
+        masks = partial(self._masks_in, sequence.scope)
         if sequence.request.ranked:
             sequence.search = Search(sequence.request, self._vocabulary, masks)
         elif tail := sequence.transcript.unspelled:
@@ -68,10 +74,10 @@ class Planner:
         return self._masks(scope if len(rest) > 1 and rest.strip() else "", rest, in_indentation)
 
     def _drafts(self, batch: Batch) -> dict[Sequence, list[int]]:
-        """For the sequences that reach the end of their tokens in this step."""
+        """Only a sequence that reaches the end of its tokens in this step can have one."""
         rows = sum(batch.values())
         limits = self._budget.limits(len(batch), rows)
-        sequences, proposals = [], []
+        sequences, proposals, ending = [], [], 0
         for sequence, count in batch.items():
             before = sequence.in_flight
             if before and before.reaches_end:
@@ -80,22 +86,26 @@ class Planner:
                 ahead = 0
             else:
                 continue
+            ending += 1
             proposal = NOTHING
             if ahead and sequence.healing:
                 proposal = sequence.proposal  # nothing has been learned since it was made
             elif self._proposer and not (sequence.transcript.finish or sequence.suspect or sequence.search):
                 proposal = self._proposer.propose(sequence, limits, ahead)
+            sequence.proposal = proposal
+            if proposal is NOTHING:
+                continue
             if before and ahead > 1:
                 # If the proposal is right, the running step gives this many of its tokens, and this step the next.
                 ahead = common_length(before.draft, proposal.tokens) + 1
-            sequence.proposal = proposal
             sequences.append(sequence)
             proposals.append((proposal.kinds[: ahead + limits.longest], ahead))
         sampled_rows = sum([1 if sequence.prompt_logprobs is None else count for sequence, count in batch.items()])
-        lengths = self._budget.lengths(proposals, rows, sampled_rows)
+        lengths = self._budget.lengths(proposals, ending, rows, sampled_rows)
         return {
             sequence: sequence.proposal.tokens[ahead : ahead + length]
             for sequence, (_, ahead), length in zip(sequences, proposals, lengths, strict=True)
+            if length
         }
 
     def _continue_on_device(self, sequence: Sequence, draft: list[int]) -> tuple[Part, SlotSpan]:
@@ -109,13 +119,12 @@ class Planner:
         wanted = 1 + len(draft)
         return Part(sequence, 1, True, draft, wanted), SlotSpan(sequence.slot, None, draft, wanted)
 
-    def _from_known_tokens(self, sequence: Sequence, count: int, draft: list[int] | None) -> tuple[Part, SlotSpan]:
-        """`draft` is None for a chunk in the middle of a prompt."""
+    def _from_known_tokens(self, sequence: Sequence, count: int, draft: list[int]) -> tuple[Part, SlotSpan]:
         assert sequence.table
-        reaches_end = draft is not None
-        if not draft or not self._pool.grow(sequence.table, len(sequence.tokens) + len(draft)):
+        if draft and not self._pool.grow(sequence.table, len(sequence.tokens) + len(draft)):
             draft = []
         start = len(sequence.tokens) - sequence.unplanned
+        reaches_end = start + count == len(sequence.tokens)
         rules = _scoring_rules(sequence, start, start + count)
         # Wanted rows are the last of a span, so those that score a prompt bring its last row with them.
         samples_end = reaches_end and bool(rules or not sequence.transcript.finish)
@@ -128,19 +137,13 @@ class Planner:
             span.rules = [list(row.values()) for row in rules]
         return part, span
 
-    def _note_slot_changes(self, plan: StepPlan, sequence: Sequence, span: SlotSpan) -> None:
-        table = sequence.table
-        assert table
-        if sequence.is_new_to_slot:
-            request = sequence.request
-            history = sequence.tokens[: span.start] if request.sampling.penalizes else []
-            setup = SlotSetup(sequence.slot, request.sampling, len(request.prompt), request.alternatives, history)
-            if request.stopping.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
-                setup.prefixes = self._prefixes
-            plan.setups.append(setup)
-            sequence.is_new_to_slot = False
-        if table.unchanged < len(table.held):
-            plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
+    def _slot_setup(self, sequence: Sequence, span: SlotSpan) -> SlotSetup:
+        request = sequence.request
+        history = text_as_words(sequence.text[: span.start]) if request.sampling.penalizes else b""
+        setup = SlotSetup(sequence.slot, request.sampling, sequence.prompt_length, request.alternatives, history)
+        if request.stopping.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
+            setup.prefixes = self._prefixes
+        return setup
 
 
 def _scoring_rules(sequence: Sequence, start: int, end: int) -> list[RowRules]:
@@ -156,11 +159,9 @@ def _answer_rules(sequence: Sequence, draft: list[int]) -> list[RowRules]:
     """Each row is sampled as if the draft before it held, so that a device need not wait to see whether it does."""
     if sequence.search:
         return [sequence.search.rules(sequence.path)]
-    healing, rules = sequence.healing, []
+    healing, stem, rules = sequence.healing, sequence.stem, []
     for index in range(len(draft) + 1):
-        stem = (*sequence.stem, *draft[:index])
-        if healing and healing.unspelled(stem):
-            rules.append(healing.rules(stem))
-        else:
-            rules.append({ORDINARY: SampleRule(None, sequence.request.alternatives)})
-    return rules
+        if not (healing and healing.unspelled(longer := (*stem, *draft[:index]))):
+            break
+        rules.append(healing.rules(longer))
+    return rules + [{ORDINARY: SampleRule(None, sequence.request.alternatives)}] * (len(draft) + 1 - len(rules))

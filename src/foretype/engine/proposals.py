@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 SHORT_DRAFT = 12  # tokens, until a sequence has copied from one place for a while
 LONGEST_DRAFT = 256
 MOST_EVIDENCE = 32
@@ -44,12 +46,12 @@ _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _BY_EVIDENCE = {source: bytes(_NUMBERS[_kind(source, evidence)] for evidence in _EVIDENCES) for source in _SOURCES}
 
 
-class Proposal(NamedTuple):
+class Proposal(Struct, frozen=True):
     tokens: list[int]
     kinds: bytes  # for each token, its index in KINDS
 
 
-class DraftLimits(NamedTuple):
+class DraftLimits(Struct, frozen=True):
     """What is worth proposing for one step."""
 
     longest: int

@@ -4,9 +4,12 @@ from collections import OrderedDict
 from itertools import islice
 from typing import TypeVar
 
-from foretype.engine.ngrams import as_text, places_after
+import numpy as np
+
+from foretype.engine.ngrams import places_after
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 from foretype.engine.sequence import Sequence
+from foretype.kv import text_as_words
 from foretype.runner.plan import Ranking
 from foretype.text.vocabulary import Vocabulary
 
@@ -16,6 +19,7 @@ _ANSWER_TOKENS = 4096  # for each of them
 _LEAD_IN = 4  # prompt tokens kept before each answer
 _RANKINGS = 8192
 
+_Place = tuple[str, int, str]  # a scope, a position, and the tokens just before it
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
@@ -27,37 +31,34 @@ class DraftProposer:
         self._vocabulary = vocabulary
         _ = vocabulary.line_ends  # found now, not during a request
         self._answers: OrderedDict[str, str] = OrderedDict()
-        self._rankings: OrderedDict[tuple[object, ...], Ranking] = OrderedDict()
+        self._rankings: OrderedDict[_Place, Ranking] = OrderedDict()
 
     def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
-        request, transcript = sequence.request, sequence.transcript
-        answers = self._answers.get(request.cache_scope, "")
+        answers = self._answers.get(sequence.scope, "")
         if sequence.healing:
             proposal = self._while_healing(sequence, answers)
-            left = request.stopping.max_tokens - transcript.count + len(sequence.unspelled)
-            left = min(left, SHORT_DRAFT + 1)
+            left = min(sequence.transcript.left + len(sequence.unspelled), SHORT_DRAFT + 1)
         else:
-            sequence.copies.read(sequence.tokens)
-            if request.draft and (given := request.draft_after(sequence.tokens[request.length :])):
-                sequence.copies.follow_given(len(request.draft) - len(given))
-            proposal = sequence.copies.propose(answers, limits, ahead)
+            copies = sequence.copies
+            copies.read(sequence.tokens)
+            if copies.given and (given := sequence.request.draft_after(sequence.tokens[sequence.request.length :])):
+                copies.follow_given(len(copies.given) - len(given))
+            proposal = copies.propose(answers, limits, ahead)
             if proposal is NOTHING:
                 return proposal
-            left = request.stopping.max_tokens - transcript.count
+            left = sequence.transcript.left
         # The last token of an answer is never fed back, so there is no point in drafting it.
-        length = min(left, sequence.longest - len(sequence.tokens)) - 1
-        length = min(length, transcript.count_before_end(proposal.tokens))
+        room = sequence.longest - len(sequence.tokens)
+        length = min(left - 1, room - 1, sequence.transcript.count_before_end(proposal.tokens))
         if length >= len(proposal.tokens):
             return proposal
         return Proposal(proposal.tokens[:length], proposal.kinds[:length])
 
     def remember_answer(self, sequence: Sequence) -> None:
         """A user who types past a suggestion is often given much of it again."""
-        request = sequence.request
-        answer = sequence.tokens[max(len(request.prompt) - _LEAD_IN, 0) :]
-        answers = self._answers.get(request.cache_scope, "") + as_text(answer)
-        _keep(self._answers, request.cache_scope, answers[-_ANSWER_TOKENS:], _SCOPES)
+        answers = self._answers.get(sequence.scope, "") + sequence.text[max(sequence.prompt_length - _LEAD_IN, 0) :]
+        _keep(self._answers, sequence.scope, answers[-_ANSWER_TOKENS:], _SCOPES)
 
     def remember_ranking(self, sequence: Sequence, ranking: Ranking) -> None:
         """Of the sequence's next token. If the user types another than the best, the model will be asked here again."""
@@ -96,27 +97,32 @@ class DraftProposer:
 
     def _word_seen_before(self, sequence: Sequence, answers: str) -> Proposal | None:
         """A token that completes the tail: after the longest match of the text before it, or else the latest."""
+        assert sequence.healing
         copies, unspelled, pieces = sequence.copies, sequence.unspelled, self._vocabulary.pieces
+        covering = sequence.healing.masks(unspelled).covering
+        if covering is None:
+            return None
         sources = [source for source in (copies.given, copies.text, answers) if source]
         best_size, best = 0, None
         for source in sources:
-            # Every longer match is also a match of the last token, so one pass finds them all.
-            for at in islice(places_after(source, copies.text[-1]), _MOST_MATCHES):
-                if pieces[ord(source[at])].startswith(unspelled):
-                    size = max(size for size in SIZES if source.endswith(copies.text[-size:], 0, at))
-                    if size > best_size:
-                        best_size, best = size, ord(source[at])
+            end = len(source) - 1
+            for size in (size for size in SIZES if best_size < size <= len(copies.text)):
+                places = islice(places_after(source, copies.text[-size:], end), _MOST_MATCHES)
+                at = next((at for at in places if pieces[ord(source[at])].startswith(unspelled)), None)
+                if at is None:
+                    break
+                best_size, best, end = size, ord(source[at]), at  # a longer match cannot end later than a shorter one
         if best is not None:
             return from_source([best], "word", best_size)
         for source in sources:
-            for token in map(ord, dict.fromkeys(source[: -_MOST_MATCHES - 1 : -1])):
-                if pieces[token].startswith(unspelled):
-                    return from_source([token], "word", 0)
+            latest = np.frombuffer(text_as_words(source[-_MOST_MATCHES:]), np.int32)
+            if found := latest[covering.take(covering.searchsorted(latest), mode="clip") == latest][-1:].tolist():
+                return from_source(found, "word", 0)
         return None
 
 
-def _place(sequence: Sequence) -> tuple[object, ...]:
-    return sequence.request.cache_scope, len(sequence.tokens), *sequence.tokens[-SIZES[-1] :]
+def _place(sequence: Sequence) -> _Place:
+    return sequence.scope, len(sequence.tokens), sequence.text[-SIZES[-1] :]
 
 
 def _keep(recent: OrderedDict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:

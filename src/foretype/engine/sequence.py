@@ -1,19 +1,20 @@
 """One attempt inside a worker, and its part in a step."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from enum import Enum, auto
 from itertools import zip_longest
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.engine.healing import Healing, Stem
 from foretype.engine.ngrams import CopyTracker
-from foretype.engine.proposals import NOTHING
+from foretype.engine.proposals import NOTHING, Proposal
 from foretype.engine.ranked_list import Path
 from foretype.engine.search import Search
 from foretype.kv.pool import BlockTable
-from foretype.protocol.messages import Logprob, Request
+from foretype.protocol.messages import Logprob, Priority, Request
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary
 
@@ -25,47 +26,80 @@ class State(Enum):
     SEARCHING = auto()  # holds no blocks: its branches run in its place
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    def __init__(self, request: Request, vocabulary: Vocabulary, offered_tokens: int = 0) -> None:
-        self.request = request
+    """Every step reads each running sequence several times, so it has slots, and keeps what it needs of its request."""
+
+    request: Request
+    vocabulary: InitVar[Vocabulary]
+    offered_tokens: int = 0  # whose KV a prefill worker has ready
+    _: KW_ONLY
+
+    scope: str = field(init=False)
+    tokens: list[int] = field(init=False)
+    prompt_length: int = field(init=False)
+    longest: int = field(init=False)  # that `tokens` may become
+    transcript: Transcript = field(init=False)
+    healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
+    prompt_logprobs: list[Logprob] | None = None  # for a prompt that is scored, until they are reported
+    reports_logprobs: bool = field(init=False)
+    has_reported: bool = False
+    has_sent_text: bool = False
+    cancelled: bool = False
+
+    # Its place in the batch.
+    state: State = State.WAITING
+    arrived: float = field(init=False)
+    priority: Priority = field(init=False)  # the request's, until it ages
+    suspect: bool = field(init=False)
+    still_since: float | None = None
+    table: BlockTable | None = None
+    computed: int = 0  # tokens that have their KV. The pool may not have been told of the last few.
+    slot: int = -1
+    is_new_to_slot: bool = False
+    parts_in_flight: list["Part"] = field(default_factory=list)  # in the steps yet to be committed, the oldest first
+
+    # Drafts.
+    copies: CopyTracker = field(init=False)
+    proposal: Proposal = field(init=False)  # for what follows `tokens`
+    needs_rankings: bool = field(init=False)  # of its next tokens, for later requests
+
+    # A ranked list.
+    search: Search | None = None
+    branches: list["Sequence"] = field(default_factory=list)  # one for each path of the round that is still to be run
+    parent: "Sequence | None" = None  # of a branch
+
+    # The hand-off.
+    decode_worker: str = ""  # on a prefill worker: whom to offer the KV to
+    expendable_from: int | None = None  # and the first block that it need not keep afterwards
+    cached_tokens: int | None = None  # found in this worker's cache when it first ran
+    handoff_s: float | None = None
+
+    def __post_init__(self, vocabulary: Vocabulary) -> None:
+        request = self.request
+        self.scope = request.cache_scope
         self.tokens = request.prompt + request.generated
-        self.longest = request.context  # that `tokens` may become
+        self.prompt_length, self.longest = len(request.prompt), request.context
         self.transcript = Transcript(vocabulary, request.stopping, request.tail)
         for token, logprob in zip_longest(request.generated, request.generated_logprobs):
             self.transcript.push(token, None if logprob is None else Logprob(logprob, []))
-        self.healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
-        self.prompt_logprobs: list[Logprob] | None = [] if request.score_prompt else None  # until they are reported
-        self.has_reported = False
-        self.has_sent_text = False
-        self.cancelled = False
+        if request.score_prompt:
+            self.prompt_logprobs = []
+        self.reports_logprobs = request.alternatives is not None
+        self.arrived, self.priority, self.suspect = time.monotonic(), request.priority, request.suspect
+        self.copies, self.proposal = CopyTracker(self.tokens, request.draft, vocabulary.line_ends), NOTHING
+        # Only a plug-in that stops in mid-word will come back to these places with other letters.
+        self.needs_rankings = bool(request.tail)
 
-        # Its place in the batch.
-        self.state = State.WAITING
-        self.arrived = time.monotonic()
-        self.priority = request.priority  # until it ages
-        self.suspect = request.suspect
-        self.still_since: float | None = None
-        self.table: BlockTable | None = None
-        self.computed = 0  # tokens that have their KV. The pool may not have been told of the last few.
-        self.slot = -1
-        self.is_new_to_slot = False
-        self.parts_in_flight: list[Part] = []  # in the steps that have not been committed, the oldest first
+    @property
+    def text(self) -> str:
+        """`tokens`, as by `as_text`."""
+        return self.copies.read(self.tokens)
 
-        # Drafts.
-        self.copies = CopyTracker(request.draft, vocabulary.line_ends)
-        self.proposal = NOTHING  # for what follows `tokens`
-
-        # A ranked list.
-        self.search: Search | None = None
-        self.branches: list[Sequence] = []  # one for each path of the search's round that is still to be run
-        self.root = self  # of a branch, the sequence that the worker knows
-
-        # The hand-off.
-        self.offered_tokens = offered_tokens  # whose KV a prefill worker has ready
-        self.decode_worker = ""  # on a prefill worker: whom to offer the KV to
-        self.expendable_from: int | None = None  # and the first block that it need not keep afterwards
-        self.cached_tokens: int | None = None  # found in this worker's cache when it first ran
-        self.handoff_s: float | None = None
+    @property
+    def root(self) -> "Sequence":
+        """The sequence that the worker knows. As a field this would be a cycle, which only a slow collection frees."""
+        return self.parent or self
 
     @property
     def reusable(self) -> int:
@@ -80,7 +114,7 @@ class Sequence:
 
     @property
     def path(self) -> Path:
-        return tuple(self.tokens[len(self.request.prompt) :])
+        return tuple(self.tokens[self.prompt_length :])
 
     @property
     def unspelled(self) -> bytes:
@@ -104,8 +138,7 @@ class Sequence:
     @property
     def furthest(self) -> int:
         """How long `tokens` will be after the step in flight, if all of its draft holds."""
-        assert self.in_flight
-        return len(self.tokens) + len(self.in_flight.draft) + 1
+        return len(self.tokens) + len(self.parts_in_flight[-1].draft) + 1
 
     def disown_step(self) -> None:
         """Whatever the steps in flight give for this sequence will be ignored."""
@@ -116,7 +149,7 @@ class Sequence:
         """It finds all but its last token in the cache, where the round before has left them."""
         branch = Sequence(self.request, vocabulary)
         branch.tokens += path
-        branch.root, branch.search, branch.priority = self, self.search, self.priority
+        branch.parent, branch.search, branch.priority = self, self.search, self.priority
         branch.has_reported, branch.suspect, branch.cached_tokens = True, False, 0
         return branch
 
@@ -126,8 +159,7 @@ class Sequence:
         return replace(request, suspect=False, score_prompt=False)
 
 
-@dataclass(slots=True, eq=False)
-class Part:
+class Part(Struct, eq=False):
     """What one step does for one sequence."""
 
     sequence: Sequence

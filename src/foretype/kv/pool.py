@@ -1,4 +1,4 @@
-"""Which blocks are free, held or cached, and which tokens each one holds.
+"""Which blocks are free, held or cached, and which tokens each one holds. Tokens are given as by `as_text`.
 
 Cached blocks form a tree for each scope (by default a key and its salt), in which a block's parent holds the tokens
 just before it. Invariants:
@@ -15,9 +15,10 @@ With a host tier, an evicted block stays in its tree and moves to host memory, w
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
+from operator import attrgetter
 
 from foretype.kv import BLOCK_TOKENS, blocks_for, common_length
 
@@ -26,13 +27,13 @@ from foretype.kv import BLOCK_TOKENS, blocks_for, common_length
 class _Block:
     id: int
     holders: int = 1
-    tokens: tuple[int, ...] = ()
+    tokens: str = ""
     asked: int = 0  # how many of those have been part of a prompt
     siblings: list["_Block"] | None = None  # the list that it is indexed in, if it is
     children: list["_Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class BlockTable:
     """One holder's blocks, in order. The first `length` tokens have their KV."""
 
@@ -81,13 +82,11 @@ class BlockPool:
     def in_use(self) -> int:
         return self.size - self.available
 
-    def cached_length(self, scope: str, tokens: Sequence[int]) -> int:
+    def cached_length(self, scope: str, tokens: str) -> int:
         full, _, extra = self._match(scope, tokens)
         return len(full) * BLOCK_TOKENS + extra
 
-    def acquire(
-        self, scope: str, reusable: Sequence[int], capacity: int, prompt_length: int | None = None
-    ) -> BlockTable | None:
+    def acquire(self, scope: str, reusable: str, capacity: int, prompt_length: int | None = None) -> BlockTable | None:
         """A table with room for `capacity` tokens, which starts with as much of `reusable` as is cached.
 
         None, with nothing changed, if the pool lacks the room. `prompt_length` is as in `release`.
@@ -95,7 +94,7 @@ class BlockPool:
         if len(self._roots) > 2 * (self.size + self.host_size):  # clients choose salts, so scopes have no end
             self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
         full, partial, extra = self._match(scope, reusable)
-        spare = self.available - sum(block.holders == 0 for block in full) - (blocks_for(capacity) - len(full))
+        spare = self.available - [block.holders for block in full].count(0) - (blocks_for(capacity) - len(full))
         if spare < 0:
             return None
         self._hold_in_pool(full, partial)
@@ -116,20 +115,20 @@ class BlockPool:
         return table
 
     def grow(self, table: BlockTable, capacity: int) -> bool:
-        missing = blocks_for(capacity) - len(table.held)
-        if missing <= 0:
+        if capacity <= len(table.held) * BLOCK_TOKENS:
             return True
+        missing = blocks_for(capacity) - len(table.held)
         if missing > self.available:
             return False
         table.held += [self._allocate() for _ in range(missing)]
         return True
 
-    def commit(self, table: BlockTable, tokens: Sequence[int], length: int) -> None:
+    def commit(self, table: BlockTable, tokens: str, length: int) -> None:
         """The table now has the KV of tokens[:length], which others may reuse at once."""
         for index in range(table.length // BLOCK_TOKENS, blocks_for(length)):
             block = table.held[index]
             self._unindex(block)
-            block.tokens = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
+            block.tokens = tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)]
             siblings = table.held[index - 1].children if index else self._roots.setdefault(table.scope, [])
             twin, common = _closest(siblings, block.tokens)
             if twin and common == BLOCK_TOKENS:  # computed twice; keep the one that others know
@@ -151,25 +150,26 @@ class BlockPool:
         The blocks from the index `expendable_from` on stay cached only while that takes no further memory.
         """
         asked = table.length if prompt_length is None else prompt_length
-        while table.held:
-            block = table.held.pop()
-            if block.asked < len(block.tokens):
-                asked_here = min(asked - len(table.held) * BLOCK_TOKENS, len(block.tokens))
-                block.asked = max(block.asked, asked_here)
+        blocks, table.held, table.length = table.held, [], 0
+        for index in reversed(range(len(blocks))):
+            block = blocks[index]
+            if block.asked == BLOCK_TOKENS:  # an earlier release has seen to this block and to those before it
+                break
+            block.asked = max(block.asked, min(asked - index * BLOCK_TOKENS, len(block.tokens)))
             if block.holders == 1:
                 self._drop_redundant(block)
-            self._let_go(block)
-            if expendable_from is not None and len(table.held) >= expendable_from:
+        self._let_go(*reversed(blocks))
+        if expendable_from is not None:
+            for block in reversed(blocks[expendable_from:]):
                 self._mark_expendable(block)
-        table.length = 0
 
-    def drop_answers(self, scope: str, prompt: Sequence[int]) -> None:
+    def drop_answers(self, scope: str, prompt: str) -> None:
         """Frees the blocks that nobody holds and that only add answers to this prompt. The prompt stays cached."""
         full, _, _ = self._match(scope, prompt)
-        rest = tuple(prompt[len(full) * BLOCK_TOKENS :])
+        rest = prompt[len(full) * BLOCK_TOKENS :]
         siblings = full[-1].children if full else self._roots.get(scope, [])
         from_rest = islice(siblings, bisect_left(siblings, (rest, -1), key=_order), None)
-        continuing = takewhile(lambda block: block.tokens[: len(rest)] == rest, from_rest)
+        continuing = takewhile(lambda block: block.tokens.startswith(rest), from_rest)
         answers = [block for block in continuing if not block.holders and block.asked <= len(rest)]
         dropped = answers[1:] if rest else answers
         for block in dropped:
@@ -188,37 +188,38 @@ class BlockPool:
             return
         index = bisect_left(siblings, _order(block), key=_order)
         after = siblings[index + 1] if index + 1 < len(siblings) else None
-        if after and _starts_with(after, block) and not self._is_saved(after):
+        if after and after.tokens.startswith(block.tokens) and not self._is_saved(after):
             self._unindex(block)
-        elif index and not siblings[index - 1].holders and _starts_with(block, siblings[index - 1]):
+        elif index and not siblings[index - 1].holders and block.tokens.startswith(siblings[index - 1].tokens):
             self._evict(siblings[index - 1])
 
-    def _match(self, scope: str, tokens: Sequence[int]) -> tuple[list[_Block], _Block | None, int]:
+    def _match(self, scope: str, tokens: str) -> tuple[list[_Block], _Block | None, int]:
         """The whole blocks that match, then the block that matches the most tokens after them, and how many."""
         full: list[_Block] = []
-        siblings = self._roots.get(scope, [])
+        siblings, start = self._roots.get(scope, []), 0
         while True:
-            start = len(full) * BLOCK_TOKENS
-            block, common = _closest(siblings, tuple(tokens[start : start + BLOCK_TOKENS]))
+            # Nearly all the way along a cached prompt there is one block to try, and as it has children it is full.
+            while len(siblings) == 1 and (only := siblings[0]).children and tokens.startswith(only.tokens, start):
+                full.append(only)
+                siblings, start = only.children, start + BLOCK_TOKENS
+            block, common = _closest(siblings, tokens[start : start + BLOCK_TOKENS])
             if block is None or common < BLOCK_TOKENS:
                 return full, block, common
             full.append(block)
-            siblings = block.children
+            siblings, start = block.children, start + BLOCK_TOKENS
 
     def _hold_in_pool(self, full: list[_Block], partial: _Block | None) -> None:
         """Holds the full blocks. Those in the tier are restored, and so is the partly matching one."""
         # All are held first, or making room for one could push the next out of the tier.
         saved_partial = [partial] if partial and self._is_saved(partial) else []
         blocks = full + saved_partial
-        for block in blocks:
-            self._hold(block)
+        self._hold(*blocks)
         if blocks and self._is_saved(blocks[-1]):
             for block in filter(self._is_saved, blocks):
                 target = self._allocate().id
                 self._copy_block(block.id, target)
                 self._renumber(block, target)
-        for block in saved_partial:
-            self._let_go(block)
+        self._let_go(*saved_partial)
 
     def _allocate(self) -> _Block:
         would_take_memory = len(self._free) == self.size - self._ever_used
@@ -264,17 +265,23 @@ class BlockPool:
     def _is_saved(self, block: _Block) -> bool:
         return block.id >= self.size
 
-    def _hold(self, block: _Block) -> None:
-        (self._saved if block.id >= self.size else self._unheld).pop(block.id, None)
-        self._expendable.pop(block.id, None)
-        block.holders += 1
+    def _hold(self, *blocks: _Block) -> None:
+        for block in blocks:
+            if not block.holders:
+                del (self._saved if block.id >= self.size else self._unheld)[block.id]
+                if self._expendable:
+                    self._expendable.pop(block.id, None)
+            block.holders += 1
 
-    def _let_go(self, block: _Block) -> None:
-        block.holders -= 1
-        if block.holders == 0 and block.siblings is None:
-            self._free.append(block.id)
-        elif block.holders == 0:
-            self._unheld[block.id] = block
+    def _let_go(self, *blocks: _Block) -> None:
+        for block in blocks:
+            block.holders -= 1
+            if block.holders:
+                continue
+            if block.siblings is None:
+                self._free.append(block.id)
+            else:
+                self._unheld[block.id] = block
 
     @staticmethod
     def _unindex(block: _Block) -> None:
@@ -283,17 +290,10 @@ class BlockPool:
             block.siblings = None
 
 
-def _order(block: _Block) -> tuple[tuple[int, ...], int]:
-    return block.tokens, block.id
+_order = attrgetter("tokens", "id")
 
 
-def _starts_with(block: _Block, start: _Block) -> bool:
-    return block.tokens[: len(start.tokens)] == start.tokens
-
-
-def _closest(siblings: list[_Block], tokens: tuple[int, ...]) -> tuple[_Block | None, int]:
-    if len(siblings) == 1 and siblings[0].tokens == tokens:  # as nearly all the way along a cached prompt
-        return siblings[0], len(tokens)
+def _closest(siblings: list[_Block], tokens: str) -> tuple[_Block | None, int]:
     index = bisect_left(siblings, (tokens, -1), key=_order)
     if index < len(siblings) and tokens and siblings[index].tokens == tokens:
         return siblings[index], len(tokens)

@@ -46,7 +46,8 @@ class HostRunner(Runner):
             self.memory.copy_blocks(plan.block_copies)
         for setup in plan.setups:
             tokens = np.empty(self.capacity.context, np.int64)
-            tokens[: len(setup.history)] = setup.history
+            history = np.frombuffer(setup.history or b"", np.int32)
+            tokens[: len(history)] = history
             self._slots[setup.slot] = _Slot(setup, tokens)
         for update in plan.block_updates:
             self._slots[update.slot].blocks[update.first :] = update.blocks

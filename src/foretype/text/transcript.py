@@ -25,11 +25,12 @@ class Transcript:
     def __init__(self, vocabulary: Vocabulary, stopping: StopConditions, tail: bytes = b"") -> None:
         self._pieces = vocabulary.pieces
         self._stopping = stopping
+        self._min_confidence = stopping.min_confidence
         self._outdent = re.compile(rb"\n[ \t]{0,%d}\S" % (stopping.min_indent - 1)) if stopping.min_indent else None
         self.unspelled = tail  # the part of the healed tail that the next tokens must agree with
         self.text = bytearray()  # new text only, cut at the stop
         self.total = 0  # every token
-        self.count = 0  # the tokens that went beyond the tail
+        self.left = stopping.max_tokens  # how many more tokens may go beyond the tail
         self.stop = b""  # the stop string that ended it, if one did
         self.finish = None if stopping.max_tokens else FinishReason.LENGTH
 
@@ -38,6 +39,11 @@ class Transcript:
         self._after_stop = b""  # what stands for a stop string in its eyes: the end of a line, or of a word
         self.logprobs: list[float] = []  # with `min_confidence`: each token's, given what was typed of it
         self._log_confidence = 0.0  # their sum
+
+    @property
+    def count(self) -> int:
+        """The tokens that went beyond the tail."""
+        return self._stopping.max_tokens - self.left
 
     def copy(self) -> "Transcript":
         other = copy(self)
@@ -48,19 +54,21 @@ class Transcript:
     def push(self, token: int, logprob: Logprob | None = None) -> None:
         """`logprob` is needed with `min_confidence`."""
         self.total += 1
-        piece = self._pieces[token]
+        piece, stopping = self._pieces[token], self._stopping
         before = len(self.text)
-        is_confident = self._weigh(piece, logprob)
+        is_confident = not self._min_confidence or self._weigh(piece, logprob)
         if self.unspelled and len(piece) <= len(self.unspelled):
             self.unspelled = self.unspelled[len(piece) :]
         else:
-            self.count += 1
-            if token in self._stopping.stop_tokens:
+            self.left -= 1
+            if token in stopping.stop_tokens:
                 self.finish = FinishReason.STOP
             else:
-                self._append(piece[len(self.unspelled) :])
+                self.text += piece[len(self.unspelled) :]
+                if stopping.stops or self._outdent:
+                    self._cut_at_stop(before)
             self.unspelled = b""
-        if not self.finish and (self.count >= self._stopping.max_tokens or self.total >= self._stopping.room):
+        if (self.left <= 0 or self.total >= stopping.room) and not self.finish:
             self.finish = FinishReason.LENGTH
         if self._trimmer:
             self._trim(self._trimmer, None if is_confident else before)
@@ -89,13 +97,11 @@ class Transcript:
 
     def _weigh(self, piece: bytes, logprob: Logprob | None) -> bool:
         """Whether the answer is still likely enough with this token."""
-        if not self._stopping.min_confidence:
-            return True
         assert logprob
         typed = len(self.unspelled)
         self.logprobs.append(0.0 if len(piece) < typed else logprob.given(typed))
         self._log_confidence += self.logprobs[-1]
-        return self._log_confidence >= math.log(self._stopping.min_confidence)
+        return self._log_confidence >= math.log(self._min_confidence)
 
     def _trim(self, trimmer: Trimmer, unlikely_from: int | None) -> None:
         """A token that is too unlikely only tells whether the word before it has ended, and may lend its space."""
@@ -128,9 +134,8 @@ class Transcript:
             end = min(end, indent.start())
         return end
 
-    def _append(self, piece: bytes) -> None:
-        before = len(self.text)
-        self.text += piece
+    def _cut_at_stop(self, before: int) -> None:
+        """The text had no stop while it was `before` bytes long."""
         matches = []
         for stop in self._stopping.stops:
             if (start := self.text.find(stop, max(before - len(stop) + 1, 0))) >= 0:

@@ -54,7 +54,11 @@ class Vocabulary:
         pieces, tokens = self._sorted
         found: list[int] = []
         for length in range(1, len(text)):
-            found += tokens[bisect_left(pieces, text[:length]) : bisect_left(pieces, text[:length] + b"\0")]
+            start = text[:length]
+            at = bisect_left(pieces, start)
+            while at < len(pieces) and pieces[at] == start:
+                found.append(tokens[at])
+                at += 1
         return found
 
     def starting_with(self, text: bytes) -> list[int]:

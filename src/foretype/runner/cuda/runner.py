@@ -39,13 +39,18 @@ class _Report(NamedTuple):
     by_prefix: bool
 
 
-class _InFlight(NamedTuple):
-    """The tensors are on the host, and hold their values once `wait` has returned."""
+class _Results(NamedTuple):
+    """The sampler's, or room for them on the host."""
 
-    wait: Callable[[], None]
     tokens: Tensor
     rankings: Tensor
     logprobs: Tensor
+
+
+class _InFlight(NamedTuple):
+    wait: Callable[[], None]
+    results: _Results  # on the host. They hold their values once `wait` has returned.
+    samples: int
     reports: list[_Report]
     masks: list[Tensor]  # the kernels know these only by address, so they are held until then
 
@@ -67,6 +72,7 @@ class CudaRunner(Runner):
         self.cache = model.cache_in(memory)
         self._setups: dict[int, SlotSetup] = {}
         self._in_flight: deque[_InFlight] = deque()
+        self._spare_results: list[_Results] = []  # of collected steps, so there are no more than were ever in flight
         self._masks: LRUCache[int, tuple[np.ndarray, Tensor]] = LRUCache(_KEPT_MASK_TOKENS, _mask_size)
         self._layer_graphs: dict[Shape, Callable[[], None]] = {}
         self._head_graphs: dict[int, Callable[[], None]] = {}
@@ -94,9 +100,10 @@ class CudaRunner(Runner):
     def collect(self) -> StepResult:
         step = self._in_flight.popleft()
         step.wait()
-        rankings, table = step.rankings.numpy(), step.logprobs.numpy()
+        self._spare_results.append(step.results)
+        tokens, rankings, table = (each.numpy() for each in step.results)
         logprobs = {report.sample: sampling.read_logprob(table[report.sample], *report[1:]) for report in step.reports}
-        return StepResult(step.tokens.tolist(), logprobs, lambda row: rankings[row].copy())
+        return StepResult(tokens[: step.samples].tolist(), logprobs, lambda row: rankings[row].copy())
 
     def _record_graphs(self) -> None:
         recorder = Recorder(self.model.device)
@@ -117,16 +124,26 @@ class CudaRunner(Runner):
                 self._sampler.set_prefixes(setup.prefixes)
         self._slots.update(plan)
 
-        spans, sampler = plan.spans, self._sampler
+        spans = plan.spans
         wanted = sum([span.wanted for span in spans])
         masks = self._send_rules([rule for span in spans if span.rules for row in span.rules for rule in row])
         if spans:
             self._start(self._staging.fill(spans))
         samples, reports = self._reports(spans) if self.model.config.is_last_stage else (0, [])
-        tokens = _download(sampler.tokens[:samples])
-        rankings = _download(sampler.rankings[:wanted])
-        logprobs = _download(sampler.logprobs[: samples if reports else 0])
-        return _InFlight(self._mark_queue(), tokens, rankings, logprobs, reports, masks)
+        results = self._download(samples, wanted, samples if reports else 0)
+        return _InFlight(self._mark_queue(), results, samples, reports, masks)
+
+    def _download(self, *lengths: int) -> _Results:
+        """Queues copies of so much of each result. Pinned memory is slow to come by, so it is used again."""
+        sources = _Results(self._sampler.tokens, self._sampler.rankings, self._sampler.logprobs)
+        if self._spare_results:
+            targets = self._spare_results.pop()
+        else:
+            targets = _Results(*(torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in sources))
+        for source, target, length in zip(sources, targets, lengths, strict=True):
+            if length:
+                target[:length].copy_(source[:length], non_blocking=True)
+        return targets
 
     def _start(self, shape: Shape) -> None:
         config = self.model.config
@@ -209,8 +226,3 @@ class CudaRunner(Runner):
 
 def _mask_size(entry: tuple[np.ndarray, Tensor]) -> int:
     return max(len(entry[0]), 1024)  # so that the number of entries is bounded too
-
-
-def _download(tensor: Tensor) -> Tensor:
-    """Queues a copy into pinned memory."""
-    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -2,13 +2,12 @@
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cuda import slot_options
 from foretype.kernels.cuda.inputs import StepView
-from foretype.kv import blocks_for
+from foretype.kv import as_words, blocks_for
 from foretype.kv.device_memory import upload
 from foretype.protocol.errors import StartupError
 from foretype.runner.cuda.staging import ON_DEVICE, StagedRows, StagedSamples
@@ -36,20 +35,20 @@ class DeviceSlots:
 
     def update(self, plan: StepPlan) -> None:
         """Writes all of a plan's changes with one copy and one launch."""
-        writes: list[tuple[int, ArrayLike]] = []
+        writes: list[tuple[int, bytes]] = []  # the place of the first word, and the words
         for setup in plan.setups:
             line = setup.slot * self._width
             reporting = setup.alternatives, setup.prefixes is not None
-            writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, *reporting)))
-            writes.append((line + slot_options.OPTION_WORDS, setup.history))
+            writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, *reporting).tobytes()))
+            writes.append((line + slot_options.OPTION_WORDS, setup.history or b""))
         for update in plan.block_updates:
-            writes.append((update.slot * self._width + self._blocks_at + update.first, update.blocks))
+            writes.append((update.slot * self._width + self._blocks_at + update.first, as_words(update.blocks)))
         if not writes:
             return
-        values = [np.asarray(words, np.int32) for _, words in writes]
-        places = [np.arange(at, at + len(words)) for (at, _), words in zip(writes, values, strict=True)]
-        both = upload(np.stack([np.concatenate(places), np.concatenate(values)]), torch.int64, self.table.device)
-        self._words.index_copy_(0, both[0], both[1].int())
+        places = [np.arange(at, at + len(words) // 4, dtype=np.int32).data for at, words in writes]
+        both = np.frombuffer(bytearray().join([*places, *(words for _, words in writes)]), np.int32)
+        indexes, values = upload(both.reshape(2, -1), torch.int32, self.table.device)
+        self._words.index_copy_(0, indexes.long(), values)
 
     def begin_step(self, staged: StagedRows) -> StepView:
         """Fills in what the host could not know, and records the step's tokens for the penalties."""
