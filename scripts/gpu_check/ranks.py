@@ -94,7 +94,7 @@ def _generate(runner: Runner, question: Question) -> list[int]:
     blocks = list(range(blocks_for(len(question.prompt) + question.new_tokens)))
     plan = StepPlan(
         spans=[SlotSpan(0, 0, question.prompt, wanted=1)],
-        setups=[SlotSetup(0, SamplingParams(), len(question.prompt), None, [])],
+        setups=[SlotSetup(0, SamplingParams(), len(question.prompt), None)],
         block_updates=[BlockUpdate(0, 0, blocks)],
     )
     runner.submit(plan)

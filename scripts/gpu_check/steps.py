@@ -107,7 +107,7 @@ class Editors:
             StepPlan([SlotSpan(0, start, self.context[start : start + most], wanted=int(start + most >= length))])
             for start in range(0, length, most)
         ]
-        plans[0].setups = [SlotSetup(0, SamplingParams(), length, None, [])]
+        plans[0].setups = [SlotSetup(0, SamplingParams(), length, None)]
         plans[0].block_updates = [BlockUpdate(0, 0, self._table(0))]
         return plans
 
@@ -124,7 +124,7 @@ class Editors:
         for (slot, tail), healing in zip(enumerate(case.tails), cycle(self._healing_rules)):
             tokens = random_prompt(self._chance, self._size, tail + case.draft_tokens)
             rules = [healing, *[[SampleRule(None, alternatives)]] * case.draft_tokens] if case.heals else None
-            plan.setups.append(SlotSetup(slot, case.sampling, start + tail, alternatives, [], prefixes))
+            plan.setups.append(SlotSetup(slot, case.sampling, start + tail, alternatives, prefixes=prefixes))
             plan.block_updates.append(BlockUpdate(slot, 0, self._table(slot)))
             plan.spans.append(SlotSpan(slot, start, tokens, 1 + case.draft_tokens, rules))
         return plan

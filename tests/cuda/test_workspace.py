@@ -78,7 +78,7 @@ def test_a_full_step_has_room_and_not_three_times_too_much(monkeypatch, name, ki
     memory, slots = DeviceMemory(capacity.blocks, model.block_bytes, model.device), range(batch.sequences)
     tokens, wanted = [0] * (batch.step_tokens // len(slots)), batch.sampled_rows // len(slots)
     plan = StepPlan(
-        setups=[SlotSetup(slot, SamplingParams(), 0, None, []) for slot in slots],
+        setups=[SlotSetup(slot, SamplingParams(), 0, None) for slot in slots],
         block_updates=[BlockUpdate(slot, 0, list(range(capacity.blocks))) for slot in slots],
         spans=[SlotSpan(slot, 2000, tokens, wanted) for slot in slots],
     )

@@ -38,7 +38,7 @@ from support.engines import generate, make_engine, make_request
 PROMPT = list(range(3, 43))
 INTEGERS = (-(2**63), -1, 0, 1, 3, 600, 2**31, 2**63 - 1, 2**64 - 1)
 FLOATS = (-math.inf, -1.0, 0.0, 1e-300, 0.3, 1.0, 5.0, 1e300, math.inf, math.nan)
-TOKENS = ([], [5], [5] * 20, [5] * 600, [-1], [10**6], [0, 1, 2])
+TOKENS = ([], [5], [5] * 20, [5] * 600, [-1], [10**6], [2**32 + 5], [0, 1, 2])
 
 # For each field, values that are odd or at its edge.
 ODD_SAMPLING = {

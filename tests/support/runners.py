@@ -60,7 +60,7 @@ class CudaLogits:
     def forward(self, spans):
         plan = StepPlan()
         for slot, span in enumerate(spans):
-            plan.setups.append(SlotSetup(slot, SamplingParams(), 0, None, []))
+            plan.setups.append(SlotSetup(slot, SamplingParams(), 0, None))
             plan.block_updates.append(BlockUpdate(slot, 0, list(span.blocks)))
             plan.spans.append(SlotSpan(slot, span.start, list(span.tokens), span.wanted))
         self.runner.submit(plan)

@@ -57,7 +57,7 @@ def test_healing_never_takes_back_a_control_token(tokenizer):
 def test_the_agreeing_tokens_are_exactly_those(tokenizer, tail):
     pieces = tokenizer.vocabulary.pieces
     expected = [i for i, piece in enumerate(pieces) if piece and (piece.startswith(tail) or tail.startswith(piece))]
-    assert sorted(tokenizer.vocabulary.starts_of(tail) + tokenizer.vocabulary.starting_with(tail)) == expected
+    assert sorted([*tokenizer.vocabulary.starts_of(tail), *tokenizer.vocabulary.starting_with(tail)]) == expected
 
 
 def test_tokens_and_chat_prompts_equal_transformers():

@@ -1,8 +1,8 @@
 """Decides who holds a slot and blocks, and whose tokens go into the next step. No tensor and no I/O."""
 
 from collections import Counter
+from collections.abc import Reversible
 from itertools import groupby
-from operator import attrgetter
 from typing import NamedTuple
 
 from foretype.engine.microbatches import microbatch
@@ -50,6 +50,7 @@ class Batcher:
         self._free_slots = list(reversed(range(capacity.sequences)))
         self._counters = counters
         self.sequences: dict[str, Sequence] = {}  # by attempt, in order of arrival
+        self._searching: set[Sequence] = set()  # those of them whose branches run in their place
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.request.attempt] = sequence
@@ -57,6 +58,7 @@ class Batcher:
     def remove(self, sequence: Sequence) -> None:
         """Its KV stays cached."""
         del self.sequences[sequence.request.attempt]
+        self._searching.discard(sequence)
         for each in (sequence, *sequence.branches):
             self._release(each)
         if sequence.search:  # it has left a block for each path, which would push other prompts out of the cache
@@ -66,6 +68,7 @@ class Batcher:
         """A sequence of a search has had its step. The next round's branches will find its KV in the cache."""
         self._release(sequence)
         sequence.state = State.SEARCHING
+        self._searching.add(sequence.root)
         if sequence.root is not sequence:
             sequence.root.branches.remove(sequence)
             sequence.root.priority = min(sequence.root.priority, sequence.priority)  # it may have aged
@@ -150,11 +153,11 @@ class Batcher:
         least = int(step_timer.tokens_within(_LEAST_CHUNK_STEPS * step_timer.step_s))
         return _share(chosen, min(max(tokens, least), self._step_tokens))
 
-    def _runnable(self) -> list[Sequence]:
+    def _runnable(self) -> Reversible[Sequence]:
         """In order of arrival, with a search's branches in its place."""
         sequences = self.sequences.values()
-        if not any(map(_branches, sequences)):
-            return list(sequences)
+        if not self._searching:
+            return sequences
         return [each for sequence in sequences for each in sequence.branches or (sequence,)]
 
     def _ranked(self, state: State) -> list[Sequence]:
@@ -236,9 +239,6 @@ class Batcher:
     def _release(self, sequence: Sequence) -> None:
         if sequence.table:
             self._pool.release(self.take_table(sequence), sequence.prompt_length)
-
-
-_branches = attrgetter("branches")
 
 
 def _rank(sequence: Sequence) -> int:

@@ -40,7 +40,7 @@ class Committer:
         first_row = first_sample = generated = 0
         for part in parts:
             if not part.is_void and (output := self._commit_part(part, result, first_row, first_sample)):
-                root = part.sequence.root
+                root = part.sequence.parent or part.sequence
                 if root.transcript.finish or not root.has_reported:
                     self._complete_output(root, output)
                 outputs.append((root, output))
@@ -173,7 +173,7 @@ class Committer:
 
         spelled = sequence.tokens[healing.start :]
         sequence.computed = min(healing.start + common_length(in_cache, spelled), len(sequence.tokens) - 1)
-        if sequence.in_flight and (sequence.healing or spelled != on_device):
+        if sequence.parts_in_flight and (sequence.healing or spelled != on_device):
             # The next step has gone on from the wrong tokens, and overwrites the KV from the last of them on.
             sequence.disown_step()
             sequence.computed = min(sequence.computed, healing.start + len(on_device) - 1)

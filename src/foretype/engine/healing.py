@@ -39,15 +39,16 @@ class Masks(NamedTuple):
 
 
 def find_masks(vocabulary: Vocabulary, rest: bytes, in_indentation: bool) -> Masks:
-    def mask(tokens: list[int]) -> TokenIds | None:
-        # In order of id, so that a tie falls the same way under every mask.
-        return np.sort(np.array(tokens, np.int64)) if tokens else None
-
-    covering = vocabulary.starting_with(rest)
+    found = vocabulary.starting_with(rest)
     if in_indentation:
         too_deep = rest + rest[-1:] * (_MOST_ADDED_INDENTATION + 1)
-        covering = [token for token in covering if not vocabulary.pieces[token].startswith(too_deep)]
-    return Masks(mask(vocabulary.starts_of(rest) + covering), mask(covering))
+        found = [token for token in found if not vocabulary.pieces[token].startswith(too_deep)]
+    covering = np.array(found, np.int64)
+    agreeing = np.concatenate([covering, np.array(vocabulary.starts_of(rest), np.int64)])
+    # In order of id, so that a tie falls the same way under every mask.
+    covering.sort()
+    agreeing.sort()
+    return Masks(agreeing if len(agreeing) else None, covering if len(covering) else None)
 
 
 class Spelling(NamedTuple):

@@ -3,7 +3,6 @@
 Tokens are searched as strings with one character a token, which makes each search one call into C.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
@@ -15,13 +14,6 @@ _EDIT_TOKENS = 128  # how far a copy is looked for beyond where it broke off, an
 _RESUME_BONUS = 2  # a match just after that place beats one elsewhere that is up to this much longer
 
 _OWN_TEXT = None  # as a source. It grows with every step, so no copy of it is held.
-
-
-def places_after(source: str, ngram: str, end: int) -> Iterator[int]:
-    """The places in `source`, up to `end`, that follow this n-gram. The latest comes first."""
-    while (found := source.rfind(ngram, 0, end)) >= 0:
-        yield found + len(ngram)
-        end = found + len(ngram) - 1
 
 
 @dataclass(slots=True)
@@ -93,8 +85,8 @@ class CopyTracker:
 
     def propose(self, answers: str, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """The first `ahead` tokens are for a step that is still running, and do not count towards the limit."""
-        is_trusted = self._evidence >= SIZES[-1] or self._kind in ("given", "next line")
-        if not (is_trusted and 0 <= self._at < len(self._source or self.text)):
+        is_trusted = self._at >= 0 and (self._evidence >= SIZES[-1] or self._kind in ("given", "next line"))
+        if not (is_trusted and self._at < len(self._source or self.text)):
             self._search(answers, limits.sizes_ahead if ahead else SIZES)
             if self._at < 0:
                 return NOTHING

@@ -43,8 +43,8 @@ class Planner:
         drafts = self._drafts(batch)
         parts = []
         for sequence, count in batch.items():
-            before = sequence.in_flight
-            if before and before.reaches_end:
+            in_flight = sequence.parts_in_flight
+            if in_flight and in_flight[-1].reaches_end:
                 part, span = self._continue_on_device(sequence, drafts.get(sequence, []))
             else:
                 part, span = self._from_known_tokens(sequence, count, drafts.get(sequence, []))
@@ -55,7 +55,7 @@ class Planner:
             assert table
             if table.unchanged < len(table.held):
                 plan.block_updates.append(BlockUpdate(sequence.slot, *table.take_changes()))
-            sequence.parts_in_flight.append(part)
+            in_flight.append(part)
             plan.spans.append(span)
             parts.append(part)
         return parts
@@ -79,9 +79,9 @@ class Planner:
         limits = self._budget.limits(len(batch), rows)
         sequences, proposals, ending = [], [], 0
         for sequence, count in batch.items():
-            before = sequence.in_flight
-            if before and before.reaches_end:
-                ahead = len(before.draft) + 1
+            in_flight = sequence.parts_in_flight
+            if in_flight and in_flight[-1].reaches_end:
+                ahead = in_flight[-1].wanted
             elif count == sequence.unplanned:
                 ahead = 0
             else:
@@ -95,9 +95,9 @@ class Planner:
             sequence.proposal = proposal
             if proposal is NOTHING:
                 continue
-            if before and ahead > 1:
+            if ahead > 1:
                 # If the proposal is right, the running step gives this many of its tokens, and this step the next.
-                ahead = common_length(before.draft, proposal.tokens) + 1
+                ahead = common_length(in_flight[-1].draft, proposal.tokens) + 1
             sequences.append(sequence)
             proposals.append((proposal.kinds[: ahead + limits.longest], ahead))
         sampled_rows = sum([1 if sequence.prompt_logprobs is None else count for sequence, count in batch.items()])
@@ -112,7 +112,7 @@ class Planner:
         """The running step samples this span's first token. Its healing, if any, is assumed to end there."""
         assert sequence.table
         if draft:
-            furthest = sequence.furthest
+            furthest = len(sequence.tokens) + sequence.parts_in_flight[-1].wanted  # if all of that step's draft holds
             draft = draft[: sequence.longest - furthest]
             if not self._pool.grow(sequence.table, furthest + len(draft)):
                 draft = []

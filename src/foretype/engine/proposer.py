@@ -1,12 +1,10 @@
 """Chooses the source of each sequence's proposal, and keeps what earlier requests of its cache scope showed."""
 
 from collections import OrderedDict
-from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
-from foretype.engine.ngrams import places_after
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 from foretype.engine.sequence import Sequence
 from foretype.kv import text_as_words
@@ -19,8 +17,6 @@ _ANSWER_TOKENS = 4096  # for each of them
 _LEAD_IN = 4  # prompt tokens kept before each answer
 _RANKINGS = 8192
 
-_Place = tuple[str, int, str]  # a scope, a position, and the tokens just before it
-_Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
@@ -31,7 +27,7 @@ class DraftProposer:
         self._vocabulary = vocabulary
         _ = vocabulary.line_ends  # found now, not during a request
         self._answers: OrderedDict[str, str] = OrderedDict()
-        self._rankings: OrderedDict[_Place, Ranking] = OrderedDict()
+        self._rankings: OrderedDict[str, bytes] = OrderedDict()
 
     def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
@@ -62,7 +58,7 @@ class DraftProposer:
 
     def remember_ranking(self, sequence: Sequence, ranking: Ranking) -> None:
         """Of the sequence's next token. If the user types another than the best, the model will be asked here again."""
-        _keep(self._rankings, _place(sequence), ranking, _RANKINGS)
+        _keep(self._rankings, _place(sequence), ranking.tobytes(), _RANKINGS)
 
     def _while_healing(self, sequence: Sequence, answers: str) -> Proposal:
         assert sequence.healing
@@ -76,10 +72,11 @@ class DraftProposer:
 
     def _completion_of_tail(self, sequence: Sequence, answers: str) -> Proposal:
         request, unspelled = sequence.request, sequence.unspelled
-        draft = request.draft_after(sequence.tokens[request.length :]) or []
-        given = from_source(draft[:SHORT_DRAFT], "tail", len(request.draft) - len(draft))
-        if len(self._vocabulary.spell(given.tokens)) >= len(unspelled):
-            return given
+        given = NOTHING
+        if request.draft and (draft := request.draft_after(sequence.tokens[request.length :])):
+            given = from_source(draft[:SHORT_DRAFT], "tail", len(request.draft) - len(draft))
+            if len(self._vocabulary.spell(given.tokens)) >= len(unspelled):
+                return given
         sequence.copies.read(sequence.tokens)
         word = self._best_ranked(sequence) or self._word_seen_before(sequence, answers)
         if word is None or len(self._vocabulary.spell(word.tokens)) < len(unspelled):
@@ -89,8 +86,7 @@ class DraftProposer:
 
     def _best_ranked(self, sequence: Sequence) -> Proposal | None:
         pieces, unspelled = self._vocabulary.pieces, sequence.unspelled
-        ranking = self._rankings.get(_place(sequence))
-        for token in () if ranking is None else ranking.tolist():
+        for token in memoryview(self._rankings.get(_place(sequence), b"")).cast("i"):
             if pieces[token] and (pieces[token].startswith(unspelled) or unspelled.startswith(pieces[token])):
                 return from_source([token], "ranking", 0)
         return None
@@ -98,34 +94,47 @@ class DraftProposer:
     def _word_seen_before(self, sequence: Sequence, answers: str) -> Proposal | None:
         """A token that completes the tail: after the longest match of the text before it, or else the latest."""
         assert sequence.healing
-        copies, unspelled, pieces = sequence.copies, sequence.unspelled, self._vocabulary.pieces
-        covering = sequence.healing.masks(unspelled).covering
-        if covering is None:
-            return None
+        copies, unspelled = sequence.copies, sequence.unspelled
         sources = [source for source in (copies.given, copies.text, answers) if source]
         best_size, best = 0, None
         for source in sources:
             end = len(source) - 1
-            for size in (size for size in SIZES if best_size < size <= len(copies.text)):
-                places = islice(places_after(source, copies.text[-size:], end), _MOST_MATCHES)
-                at = next((at for at in places if pieces[ord(source[at])].startswith(unspelled)), None)
-                if at is None:
-                    break
-                best_size, best, end = size, ord(source[at]), at  # a longer match cannot end later than a shorter one
+            for size in SIZES:
+                if best_size < size <= len(copies.text):
+                    # A longer match cannot end later than a shorter one.
+                    if (end := self._last_place(source, end, copies.text[-size:], unspelled)) < 0:
+                        break
+                    best_size, best = size, ord(source[end])
         if best is not None:
             return from_source([best], "word", best_size)
+        if (covering := sequence.healing.masks(unspelled).covering) is None:
+            return None
         for source in sources:
             latest = np.frombuffer(text_as_words(source[-_MOST_MATCHES:]), np.int32)
             if found := latest[covering.take(covering.searchsorted(latest), mode="clip") == latest][-1:].tolist():
                 return from_source(found, "word", 0)
         return None
 
+    def _last_place(self, source: str, end: int, ngram: str, start: bytes) -> int:
+        """Up to `end`, where the n-gram is followed by a token that begins with `start`. -1 if there is none."""
+        pieces = self._vocabulary.pieces
+        for _ in range(_MOST_MATCHES):
+            if (found := source.rfind(ngram, 0, end)) < 0:
+                break
+            at = found + len(ngram)
+            if pieces[ord(source[at])].startswith(start):
+                return at
+            end = at - 1
+        return -1
 
-def _place(sequence: Sequence) -> _Place:
-    return sequence.scope, len(sequence.tokens), sequence.text[-SIZES[-1] :]
+
+def _place(sequence: Sequence) -> str:
+    """Its position, the tokens just before that, and its scope. Strings are no work for the garbage collector."""
+    text = sequence.text
+    return f"{len(text)} {text[-SIZES[-1] :]}{sequence.scope}"
 
 
-def _keep(recent: OrderedDict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:
+def _keep(recent: OrderedDict[str, _Value], key: str, value: _Value, limit: int) -> None:
     recent[key] = value
     recent.move_to_end(key)
     if len(recent) > limit:

@@ -126,19 +126,9 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
-    def in_flight(self) -> "Part | None":
-        """Its part in the newest step that has not been committed."""
-        return self.parts_in_flight[-1] if self.parts_in_flight else None
-
-    @property
     def unplanned(self) -> int:
         """How many of its tokens neither have their KV nor are in a step."""
         return len(self.tokens) - self.computed - sum([part.count for part in self.parts_in_flight])
-
-    @property
-    def furthest(self) -> int:
-        """How long `tokens` will be after the step in flight, if all of its draft holds."""
-        return len(self.tokens) + len(self.parts_in_flight[-1].draft) + 1
 
     def disown_step(self) -> None:
         """Whatever the steps in flight give for this sequence will be ignored."""

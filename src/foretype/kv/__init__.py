@@ -31,7 +31,9 @@ def text_as_words(text: str) -> bytes:
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
     """How many tokens both begin with."""
-    length, most = 0, min(len(one), len(other))
-    while length < most and one[length] == other[length]:
+    length = 0
+    for token in one[: len(other)]:
+        if token != other[length]:
+            break
         length += 1
     return length

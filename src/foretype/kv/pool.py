@@ -94,7 +94,8 @@ class BlockPool:
         if len(self._roots) > 2 * (self.size + self.host_size):  # clients choose salts, so scopes have no end
             self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
         full, partial, extra = self._match(scope, reusable)
-        spare = self.available - [block.holders for block in full].count(0) - (blocks_for(capacity) - len(full))
+        held = bisect_left(full, True, key=lambda block: not block.holders)  # whoever holds one holds those before it
+        spare = self.available - (blocks_for(capacity) - held)
         if spare < 0:
             return None
         self._hold_in_pool(full, partial)
@@ -130,8 +131,9 @@ class BlockPool:
             self._unindex(block)
             block.tokens = tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)]
             siblings = table.held[index - 1].children if index else self._roots.setdefault(table.scope, [])
-            twin, common = _closest(siblings, block.tokens)
-            if twin and common == BLOCK_TOKENS:  # computed twice; keep the one that others know
+            at = bisect_left(siblings, (block.tokens, -1), key=_order)
+            twin = siblings[at] if at < len(siblings) and len(block.tokens) == BLOCK_TOKENS else None
+            if twin and twin.tokens == block.tokens:  # computed twice; keep the one that others know
                 self._hold(twin)
                 if self._is_saved(twin):  # its KV is in this block already, so nothing is copied
                     self._renumber(twin, block.id)
@@ -267,11 +269,12 @@ class BlockPool:
 
     def _hold(self, *blocks: _Block) -> None:
         for block in blocks:
-            if not block.holders:
-                del (self._saved if block.id >= self.size else self._unheld)[block.id]
-                if self._expendable:
-                    self._expendable.pop(block.id, None)
+            if not block.holders and self._unheld.pop(block.id, None) is None:
+                del self._saved[block.id]
             block.holders += 1
+        if self._expendable:
+            for block in blocks:
+                self._expendable.pop(block.id, None)
 
     def _let_go(self, *blocks: _Block) -> None:
         for block in blocks:
@@ -295,11 +298,11 @@ _order = attrgetter("tokens", "id")
 
 def _closest(siblings: list[_Block], tokens: str) -> tuple[_Block | None, int]:
     index = bisect_left(siblings, (tokens, -1), key=_order)
-    if index < len(siblings) and tokens and siblings[index].tokens == tokens:
+    if index < len(siblings) and tokens and siblings[index].tokens.startswith(tokens):
         return siblings[index], len(tokens)
     best, most = None, 0
     for block in siblings[max(index - 1, 0) : index + 1]:
-        common = common_length(block.tokens, tokens)
+        common = len(block.tokens) if tokens.startswith(block.tokens) else common_length(block.tokens, tokens)
         if common > most:
             best, most = block, common
     return best, most

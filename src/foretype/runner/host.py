@@ -46,7 +46,7 @@ class HostRunner(Runner):
             self.memory.copy_blocks(plan.block_copies)
         for setup in plan.setups:
             tokens = np.empty(self.capacity.context, np.int64)
-            history = np.frombuffer(setup.history or b"", np.int32)
+            history = np.frombuffer(setup.history, np.int32)
             tokens[: len(history)] = history
             self._slots[setup.slot] = _Slot(setup, tokens)
         for update in plan.block_updates:

@@ -40,7 +40,7 @@ class SlotSetup(Struct, array_like=True):
     sampling: SamplingParams
     prompt_length: int
     alternatives: int | None  # how many to report with each log-probability; None for no log-probabilities
-    history: Any = b""  # the tokens before its first span, as int32. Only penalties read them, so others send none.
+    history: bytes = b""  # the tokens before its first span, as int32. Only penalties read them, so others send none.
     prefixes: Any = None  # the one PrefixIndex of the model, for log-probabilities by prefix
 
 

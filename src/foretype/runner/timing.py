@@ -13,7 +13,7 @@ def _time_step(runner: Runner, tokens: int, runs: int) -> float:
     """The seconds of the fastest run of one greedy step, from the start of a sequence."""
     plan = StepPlan(
         spans=[SlotSpan(0, 0, [0] * tokens, wanted=1)],
-        setups=[SlotSetup(0, SamplingParams(), 0, None, [])],
+        setups=[SlotSetup(0, SamplingParams(), 0, None)],
         block_updates=[BlockUpdate(0, 0, list(range(blocks_for(tokens))))],
     )
     times = []

@@ -54,17 +54,17 @@ class Transcript:
     def push(self, token: int, logprob: Logprob | None = None) -> None:
         """`logprob` is needed with `min_confidence`."""
         self.total += 1
-        piece, stopping = self._pieces[token], self._stopping
+        piece, stopping, unspelled = self._pieces[token], self._stopping, self.unspelled
         before = len(self.text)
         is_confident = not self._min_confidence or self._weigh(piece, logprob)
-        if self.unspelled and len(piece) <= len(self.unspelled):
-            self.unspelled = self.unspelled[len(piece) :]
+        if unspelled and len(piece) <= len(unspelled):
+            self.unspelled = unspelled[len(piece) :]
         else:
             self.left -= 1
             if token in stopping.stop_tokens:
                 self.finish = FinishReason.STOP
             else:
-                self.text += piece[len(self.unspelled) :]
+                self.text += piece[len(unspelled) :] if unspelled else piece
                 if stopping.stops or self._outdent:
                     self._cut_at_stop(before)
             self.unspelled = b""

@@ -2,8 +2,9 @@
 
 import json
 import re
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from foretype.model.checkpoint import Checkpoint
@@ -61,7 +62,7 @@ class Vocabulary:
                 at += 1
         return found
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def starting_with(self, text: bytes) -> Sequence[int]:
         pieces, tokens = self._sorted
         # No token is so long that it would sort after this.
         return tokens[bisect_left(pieces, text) : bisect_left(pieces, text + b"\xff" * 1024)]
@@ -72,9 +73,10 @@ class Vocabulary:
         return frozenset(chr(token) for token, piece in enumerate(self.pieces) if b"\n" in piece)
 
     @cached_property
-    def _sorted(self) -> tuple[list[bytes], list[int]]:
+    def _sorted(self) -> tuple[list[bytes], Sequence[int]]:
+        """Thousands of tokens may start with one text, and an array gives them without an object for each."""
         tokens = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
-        return [self.pieces[token] for token in tokens], tokens
+        return [self.pieces[token] for token in tokens], array("q", tokens)
 
     def _spell(self, piece: str, is_added: bool) -> bytes:
         if not self.is_byte_level:

@@ -48,8 +48,9 @@ class Outbox:
         is_urgent = False
         for sequence, output in outputs:
             self._held[sequence.request.gateway].append(output)
-            is_urgent |= output.done or not sequence.has_sent_text
-            sequence.has_sent_text = sequence.has_sent_text or sequence.transcript.settled() > 0
+            if output.done or not sequence.has_sent_text:
+                is_urgent = True
+                sequence.has_sent_text = sequence.transcript.settled() > 0
         wait_s = self._sent_at + self._interval_s - time.monotonic()
         if is_urgent or wait_s <= 0:
             self._send_held()

@@ -5,6 +5,9 @@ These ranges are what the engine survives. They are wider than the gateway's, wh
 
 import math
 
+import numpy as np
+
+from foretype.kv import as_words
 from foretype.protocol.messages import MAX_LOGIT_BIASES, MAX_LOGPROBS, Request
 from foretype.text.syntax import SYNTAXES
 
@@ -16,8 +19,7 @@ def problem_with(request: Request, context: int, vocabulary: int) -> str | None:
     if not request.prompt or not request.length <= request.context <= context:
         return f"a prompt of {len(request.prompt)} tokens and its answer do not fit this worker's context of {context}"
     biased = [token for token, _ in request.sampling.logit_bias]
-    tokens = request.prompt + request.stem + request.generated + request.draft + biased
-    if min(tokens) < 0 or max(tokens) >= vocabulary:
+    if not _are_below(request.prompt + request.stem + request.generated + request.draft + biased, vocabulary):
         return f"a token id is outside the vocabulary of {vocabulary}"
     if len(biased) > MAX_LOGIT_BIASES:
         return f"logit_bias has more than {MAX_LOGIT_BIASES} tokens"
@@ -25,6 +27,13 @@ def problem_with(request: Request, context: int, vocabulary: int) -> str | None:
         if not low <= value <= high:  # NaN fails every comparison
             return f"{name} must be from {low:g} to {high:g}"
     return _conflict_in(request)
+
+
+def _are_below(tokens: list[int], limit: int) -> bool:
+    try:
+        return bool(np.frombuffer(as_words(tokens), np.uint32).max() < limit)
+    except OverflowError:  # one is negative, or has more than 32 bits
+        return False
 
 
 def _ranges(request: Request) -> list[tuple[str, float, float, float]]:

@@ -21,7 +21,7 @@ def score(runner: Runner, tokens: list[int], candidates: Sequence[Sequence[int]]
     if len(tokens) > capacity.context:
         raise StartupError(f"this study needs a context of {len(tokens)} tokens")
     plan = StepPlan(
-        setups=[SlotSetup(0, SamplingParams(), len(tokens), None, [])],
+        setups=[SlotSetup(0, SamplingParams(), len(tokens), None)],
         block_updates=[BlockUpdate(0, 0, list(range(blocks_for(len(tokens)))))],
     )
     unscored = len(tokens) - len(candidates)

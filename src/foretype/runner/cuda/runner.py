@@ -103,7 +103,7 @@ class CudaRunner(Runner):
         self._spare_results.append(step.results)
         tokens, rankings, table = (each.numpy() for each in step.results)
         logprobs = {report.sample: sampling.read_logprob(table[report.sample], *report[1:]) for report in step.reports}
-        return StepResult(tokens[: step.samples].tolist(), logprobs, lambda row: rankings[row].copy())
+        return StepResult(tokens[: step.samples].tolist(), logprobs, rankings.__getitem__)
 
     def _record_graphs(self) -> None:
         recorder = Recorder(self.model.device)

@@ -147,7 +147,7 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     mask = np.arange(0, runner.model.config.vocab_size, 7)
     rules = [SampleRule(None, None), SampleRule(mask, None), SampleRule(None, None, greedy=True)]
     plan = StepPlan(
-        setups=[SlotSetup(0, _TRIAL_SAMPLING, 0, None, [])], block_updates=[BlockUpdate(0, 0, list(spans[0].blocks))]
+        setups=[SlotSetup(0, _TRIAL_SAMPLING, 0, None)], block_updates=[BlockUpdate(0, 0, list(spans[0].blocks))]
     )
 
     def run(span: SlotSpan) -> tuple[Logits, list[int]]:

@@ -40,15 +40,21 @@ class DeviceSlots:
             line = setup.slot * self._width
             reporting = setup.alternatives, setup.prefixes is not None
             writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, *reporting).tobytes()))
-            writes.append((line + slot_options.OPTION_WORDS, setup.history or b""))
+            writes.append((line + slot_options.OPTION_WORDS, setup.history))
         for update in plan.block_updates:
             writes.append((update.slot * self._width + self._blocks_at + update.first, as_words(update.blocks)))
         if not writes:
             return
-        places = [np.arange(at, at + len(words) // 4, dtype=np.int32).data for at, words in writes]
-        both = np.frombuffer(bytearray().join([*places, *(words for _, words in writes)]), np.int32)
-        indexes, values = upload(both.reshape(2, -1), torch.int32, self.table.device)
-        self._words.index_copy_(0, indexes.long(), values)
+        shifts, counts, written = [], [], 0  # a shift leads from a word's index among all that are written to its place
+        for at, words in writes:
+            shifts.append(at - written)
+            counts.append(len(words) // 4)
+            written += counts[-1]
+        both = np.empty((2, written), np.int32)
+        np.add(np.arange(written, dtype=np.int32), np.array(shifts, np.int32).repeat(counts), out=both[0])
+        both[1] = np.frombuffer(b"".join([words for _, words in writes]), np.int32)
+        places, values = upload(both, torch.int32, self.table.device)
+        self._words.index_copy_(0, places.long(), values)
 
     def begin_step(self, staged: StagedRows) -> StepView:
         """Fills in what the host could not know, and records the step's tokens for the penalties."""

@@ -86,15 +86,15 @@ class Staging:
 
     def fill(self, spans: Sequence[SlotSpan]) -> Shape:
         """Queues the copy to the device. The rest of each line is padding, so that any larger graph can read it."""
-        continues = np.array([span.start is None for span in spans], np.int32)
-        counts = np.array([len(span.tokens) for span in spans], np.int32) + continues
-        starts = np.array([span.start or 0 for span in spans], np.int32)
-        unwanted = counts - np.array([span.wanted for span in spans], np.int32)
-        span_slots = np.array([span.slot for span in spans], np.int32)
+        continues = np.array([span.start is None for span in spans], np.int64)
+        counts = np.array([len(span.tokens) for span in spans], np.int64) + continues
+        starts = np.array([span.start or 0 for span in spans], np.int64)
+        unwanted = counts - np.array([span.wanted for span in spans], np.int64)
+        span_slots = np.array([span.slot for span in spans], np.int64)
 
-        span_of_row = np.repeat(np.arange(len(spans)), counts)
+        span_of_row = np.arange(len(spans)).repeat(counts)
         rows = len(span_of_row)
-        first_rows = np.cumsum(counts) - counts
+        first_rows = counts.cumsum() - counts
         index_in_span = np.arange(rows) - first_rows[span_of_row]
         left_in_span = counts[span_of_row] - index_in_span
         slots = span_slots[span_of_row]
@@ -149,4 +149,4 @@ def _number_samples(spans: Sequence[SlotSpan], wanted: int) -> tuple[np.ndarray,
                 samples[row + 1] = len(rules)
                 rule_count += len(rules)
         first_row += span.wanted
-    return first_rules, np.cumsum(samples)
+    return first_rules, samples.cumsum()
