@@ -45,7 +45,7 @@ class OverlappingRunner(HostRunner):
                 held = common_length(span.tokens[first_row + 1 :], firsts)
                 self._left_off[span.slot] = span.start + first_row + held + 1, firsts[held]
         rankings = [result.ranking(row) for row in range(sum(span.wanted for span in spans))]
-        self._results.append(result._replace(ranking=rankings.__getitem__))
+        self._results.append(replace(result, ranking=rankings.__getitem__))
 
     def collect(self):
         return self._results.popleft()

@@ -11,9 +11,9 @@ The result depends only on the rows that it asks for, and not on which others ha
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from foretype.protocol.messages import Request
@@ -31,7 +31,7 @@ _MOST_ADDED_INDENTATION = 8
 _MOST_ADDED_TOKENS = 12
 
 
-class Masks(NamedTuple):
+class Masks(Struct, frozen=True):
     """The tokens that may come next, given the rest of a tail. None where there are none."""
 
     agreeing: TokenIds | None
@@ -51,12 +51,12 @@ def find_masks(vocabulary: Vocabulary, rest: bytes, in_indentation: bool) -> Mas
     return Masks(agreeing if len(agreeing) else None, covering if len(covering) else None)
 
 
-class Spelling(NamedTuple):
+class Spelling(Struct, frozen=True):
     tokens: list[Sample]
     forced: bool  # the model's own way departed from the tail
 
 
-class NextRow(NamedTuple):
+class NextRow(Struct, frozen=True):
     """The model has to be run after this stem."""
 
     stem: Stem

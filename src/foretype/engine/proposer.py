@@ -36,14 +36,15 @@ class DraftProposer:
             proposal = self._while_healing(sequence, answers)
             left = min(sequence.transcript.left + len(sequence.unspelled), SHORT_DRAFT + 1)
         else:
-            copies = sequence.copies
+            copies, left = sequence.copies, sequence.transcript.left
+            if ahead and left <= 2:  # the running step and this one give those without a draft
+                return NOTHING
             copies.read(sequence.tokens)
             if copies.given and (given := sequence.request.draft_after(sequence.tokens[sequence.request.length :])):
                 copies.follow_given(len(copies.given) - len(given))
             proposal = copies.propose(answers, limits, ahead)
             if proposal is NOTHING:
                 return proposal
-            left = sequence.transcript.left
         # The last token of an answer is never fed back, so there is no point in drafting it.
         room = sequence.longest - len(sequence.tokens)
         length = min(left - 1, room - 1, sequence.transcript.count_before_end(proposal.tokens))

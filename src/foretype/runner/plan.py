@@ -5,7 +5,7 @@ only what has changed.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, field
@@ -94,7 +94,7 @@ class StepPlan(Struct):
     seconds_per_prompt: float = 0.0
 
 
-class StepResult(NamedTuple):
+class StepResult(Struct, frozen=True):
     """Samples are numbered through the whole step, in the order of its spans, rows and rules."""
 
     tokens: list[int]

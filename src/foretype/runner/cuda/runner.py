@@ -125,12 +125,12 @@ class CudaRunner(Runner):
         self._slots.update(plan)
 
         spans = plan.spans
-        wanted = sum([span.wanted for span in spans])
         masks = self._send_rules([rule for span in spans if span.rules for row in span.rules for rule in row])
+        shape = self._staging.fill(spans) if spans else Shape(0, 0, 0, 0)
         if spans:
-            self._start(self._staging.fill(spans))
+            self._start(shape)
         samples, reports = self._reports(spans) if self.model.config.is_last_stage else (0, [])
-        results = self._download(samples, wanted, samples if reports else 0)
+        results = self._download(samples, shape.wanted, samples if reports else 0)
         return _InFlight(self._mark_queue(), results, samples, reports, masks)
 
     def _download(self, *lengths: int) -> _Results:

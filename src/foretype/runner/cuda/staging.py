@@ -128,9 +128,9 @@ class Staging:
             (first_rules, -1),
             (first_samples, first_samples[-1]),
         )
-        for line, (values, padding) in zip(self._host, values_and_padding, strict=True):
-            line[: len(values)] = values
-            line[len(values) :] = padding
+        self._host[:] = [[padding] for _, padding in values_and_padding]
+        for line, (values, _) in enumerate(values_and_padding):
+            self._host[line, : len(values)] = values
         # `upload` takes a copy in pinned memory, so the next step may be laid out before this one has been read.
         self._buffer.copy_(upload(self._host, torch.int32, self._buffer.device))
         return Shape(rows, len(narrow_firsts), len(wide_firsts), len(wanted))
