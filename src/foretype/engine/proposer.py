@@ -37,8 +37,6 @@ class DraftProposer:
             left = min(sequence.transcript.left + len(sequence.unspelled), SHORT_DRAFT + 1)
         else:
             copies, left = sequence.copies, sequence.transcript.left
-            if ahead and left <= 2:  # the running step and this one give those without a draft
-                return NOTHING
             copies.read(sequence.tokens)
             if copies.given and (given := sequence.request.draft_after(sequence.tokens[sequence.request.length :])):
                 copies.follow_given(len(copies.given) - len(given))
