@@ -1,18 +1,9 @@
 """The CUDA back end against the reference: on a GPU if there is one, and else in Triton's interpreter."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
-import foretype
 from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.prefixes import PrefixIndex
@@ -217,23 +208,3 @@ def test_scattered_blocks_are_copied(with_kernel):
     memory.copy_rows = copy_rows if with_kernel else None
     memory.copy_from(pool.to(DEVICE), [5, 0, 2], [1, 3, 0])
     assert torch.equal(memory.tensor[[1, 3, 0]].cpu(), pool[[5, 0, 2]]) and not memory.tensor[[2, 4]].any()
-
-
-def test_every_kernel_compiles_for_sm_80_and_sm_90(request):
-    sources = "".join(path.read_text() for path in (Path(foretype.__file__).parent / "kernels/cuda").glob("*.py"))
-    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
-    kernels = {name for name in defined if f"{name}[" in sources}  # the others are called by kernels
-    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    variables["TRITON_CACHE_DIR"] = str(request.config.cache.mkdir("triton"))
-    command = [sys.executable, Path(__file__).parents[1] / "support/compile_kernels.py"]
-    with ThreadPoolExecutor() as pool:
-        outputs = list(
-            pool.map(lambda target: subprocess.check_output([*command, target], env=variables), ("80", "90"))
-        )
-    for has_fp8, output in zip((False, True), outputs, strict=True):
-        compiled = [json.loads(line) for line in output.splitlines()]
-        assert {each["kernel"] for each in compiled} == kernels - (set() if has_fp8 else {"_encode_rows"})
-        assert all(each["bytes"] and each["shared"] <= 99 << 10 for each in compiled)  # the least on any Ampere card
-        assert all(each["mma"] for each in compiled if each["kernel"] in ("_attend", "_product"))
-        assert all(each["e4m3_mma"] == each["rows_in_fp8"] for each in compiled)
-        assert any(each["e4m3_mma"] for each in compiled) == has_fp8

@@ -6,6 +6,7 @@ import torch
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.card import Card
 from foretype.kernels.cuda.attention_tiles import choose_tiles
+from foretype.kernels.torch_model import TorchModel
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.model.families import parse_config
 from foretype.runner.cuda.staging import Staging
@@ -38,7 +39,7 @@ def make_step(spans, bucket, card):
     from foretype.runner.cuda.slots import DeviceSlots
 
     capacity, device = Capacity(CONFIG.context, bucket, min(bucket, 320), 1), torch.device(DEVICE)
-    staging = Staging(capacity, choose_tiles(CONFIG, torch.float16, card), device)
+    staging = Staging(capacity, choose_tiles(TorchModel(CONFIG, {}, {}, device, torch.float16, card=card)), device)
     slots = DeviceSlots(capacity, device)
     slots.update(StepPlan(block_updates=[BlockUpdate(slot, 0, list(span.blocks)) for slot, span in enumerate(spans)]))
     staging.fill([SlotSpan(slot, span.start, span.tokens, 0) for slot, span in enumerate(spans)])
@@ -70,12 +71,14 @@ def test_splits_follow_the_real_lengths_and_not_the_bucket():
         assert make_plan([(1023, 1)], bucket).splits[:2].tolist() == [16, 0]
     assert make_plan([(1023, 1)], 8, window=128).splits[0] == 2
     assert make_plan([(8000, 1)] + [(60, 1)] * 100, 128).splits[:101].tolist() == [32] + [1] * 100
-    assert make_plan([(1020, 4)] * 256, 1024).splits.tolist() == [1] * 256 + [0] * 768
+    assert make_plan([(1020, 4)] * 256, 1024).splits.tolist() == [1] * 256 + [0] * 64
+    assert make_plan([(3500, 250)], 256, tile=WIDE).splits[:5].tolist() == [14, 15, 15, 15, 0]  # 66 at most
     assert not make_plan([], 8).splits.any()
 
 
-def test_scratch_memory_does_not_grow_with_the_bucket():
-    assert make_plan([], 1024).partial_results.shape == make_plan([], 8).partial_results.shape
+@pytest.mark.parametrize("tile", [NARROW, WIDE])
+def test_scratch_memory_does_not_grow_with_the_bucket(tile):
+    assert make_plan([], 1024, tile=tile).partial_results.shape == make_plan([], 64, tile=tile).partial_results.shape
 
 
 def test_every_part_of_every_split_run_is_listed_once():

@@ -7,9 +7,7 @@ the whole context again.
 
 from typing import NamedTuple
 
-import torch
-
-from foretype.kernels.card import Card
+from foretype.kernels.torch_model import TorchModel
 from foretype.model.config import ModelConfig
 
 _LEAST_SIDE = 16  # of a product on the matrix units
@@ -48,27 +46,32 @@ _SHAPES = {
 }
 # Hopper has more shared memory, and its matrix units read their operands from there and not from registers.
 _WIDE_ON_HOPPER = {128: _Shape(128, 64, 8, 5, 1), 256: _Shape(128, 32, 8, 5, 1)}
+# Where widening FP8 keys has no instruction it is most of the work, and warps with their own rows would each repeat it.
+_WIDE_FOR_EMULATED_FP8 = {128: _Shape(64, 32, 4, 5, 2)}
 
 
-def choose_tiles(config: ModelConfig, dtype: torch.dtype, card: Card) -> Tiles:
-    group = config.heads // config.kv_heads
+def choose_tiles(model: TorchModel) -> Tiles:
+    group = model.config.heads // model.config.kv_heads
 
     def tile(shape: _Shape) -> Tile:
         rows = max(shape.rows, _power_of_two(group))
-        programs = shape.blocks_on_sm * card.multiprocessors
+        programs = shape.blocks_on_sm * model.card.multiprocessors
         return Tile(rows // group, rows, shape.keys, shape.warps, shape.stages, programs)
 
-    return Tiles(*map(tile, _shapes(padded_dim(config), dtype, card)))
+    return Tiles(*map(tile, _shapes(model)))
 
 
-def _shapes(dim: int, dtype: torch.dtype, card: Card) -> tuple[_Shape, _Shape]:
-    dim = max(dim, min(_SHAPES))
-    if dtype.itemsize == 2 and dim in _SHAPES:
-        narrow, wide = _SHAPES[dim]
-        return narrow, _WIDE_ON_HOPPER.get(dim, wide) if card.architecture == 90 else wide
-    # Anything else need only fit shared memory.
-    keys = max(_PLAIN_TILE_BYTES // (dim * dtype.itemsize), _LEAST_SIDE)
-    return _Shape(16, keys, 4, 1, 2), _Shape(64 if dim <= 128 else 32, keys, 4, 1, 1)
+def _shapes(model: TorchModel) -> tuple[_Shape, _Shape]:
+    dim = max(padded_dim(model.config), min(_SHAPES))
+    if model.dtype.itemsize != 2 or dim not in _SHAPES:  # these need only fit shared memory
+        keys = max(_PLAIN_TILE_BYTES // (dim * model.dtype.itemsize), _LEAST_SIDE)
+        return _Shape(16, keys, 4, 1, 2), _Shape(32, keys, 8, 1, 1)
+    narrow, wide = _SHAPES[dim]
+    if model.card.architecture == 90:
+        wide = _WIDE_ON_HOPPER.get(dim, wide)
+    elif model.fp8_kv and not model.has_fp8:
+        wide = _WIDE_FOR_EMULATED_FP8.get(dim, wide)
+    return narrow, wide
 
 
 def padded_dim(config: ModelConfig) -> int:

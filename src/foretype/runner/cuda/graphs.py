@@ -29,14 +29,21 @@ class Recorder:
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(device)  # one for all graphs, as memory is only reused within a stream
 
+    def warm_up(self, run: Callable[[], None]) -> None:
+        """Compiles kernels and sets cuBLAS and NCCL up, none of which can be recorded.
+
+        Do it for every run before recording any, so that its memory is given back before the graphs take theirs.
+        """
+        if self._is_gpu:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                run()
+            torch.cuda.synchronize()
+
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         """`run` must read and write at fixed addresses. A CPU has no graphs, and just calls it again."""
         if not self._is_gpu:
             return run
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()  # compiles the kernels and sets cuBLAS up, neither of which can be recorded
-        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             run()

@@ -77,7 +77,7 @@ class CudaRunner(Runner):
         self._layer_graphs: dict[Shape, Callable[[], None]] = {}
         self._head_graphs: dict[int, Callable[[], None]] = {}
         with model.computing():
-            self._staging = Staging(capacity, choose_tiles(model.config, model.dtype, model.card), model.device)
+            self._staging = Staging(capacity, choose_tiles(model), model.device)
             self._slots = DeviceSlots(capacity, model.device)
             self._sampler = sampling.Sampler(capacity.sampled_rows, MAX_RULES, model.config.vocab_size, model.device)
             self.logits = torch.zeros(kept_logits, model.config.vocab_size, dtype=model.dtype, device=model.device)
@@ -106,16 +106,22 @@ class CudaRunner(Runner):
         return StepResult(tokens[: step.samples].tolist(), logprobs, rankings.__getitem__)
 
     def _record_graphs(self) -> None:
-        recorder = Recorder(self.model.device)
-        self._staging.fill([])
+        """The largest first."""
+        layers, heads = {}, {}
         for rows in reversed(self.padded_sizes):
             shape = self._staging.room_for(rows)
             # In a small step of decoding, launching the wide tile for no run would be a noticeable part of the time.
-            for each in dict.fromkeys([shape, shape._replace(wide_runs=0)] if rows <= SMALL_STEP else [shape]):
-                self._layer_graphs[each] = recorder.record(partial(self._launch_layers, self._staging.rows(each)))
+            for each in (shape, shape._replace(wide_runs=0)) if rows <= SMALL_STEP else (shape,):
+                layers[each] = partial(self._launch_layers, self._staging.rows(each))
         if self.model.config.is_last_stage:
             for wanted in reversed(buckets(self.capacity.sampled_rows)):
-                self._head_graphs[wanted] = recorder.record(partial(self._launch_head, self._staging.samples(wanted)))
+                heads[wanted] = partial(self._launch_head, self._staging.samples(wanted))
+        self._staging.fill([])
+        recorder = Recorder(self.model.device)
+        for run in (*layers.values(), *heads.values()):
+            recorder.warm_up(run)
+        self._layer_graphs = {shape: recorder.record(run) for shape, run in layers.items()}
+        self._head_graphs = {wanted: recorder.record(run) for wanted, run in heads.items()}
 
     def _queue(self, plan: StepPlan) -> _InFlight:
         for setup in plan.setups:

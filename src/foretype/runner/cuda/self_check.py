@@ -87,6 +87,7 @@ def checked_runner(
 
     seeds = range(_TRIALS_WITH_EXPERTS if model.config.experts else 1)
     for with_graphs, seed in product((True, False) if graphs else (False,), seeds):
+        runner = None  # there is no room for one that has failed, beside the next trial
         spans, exact, allowed = trial(seed)
         problem = ""
         try:
@@ -106,6 +107,7 @@ def checked_runner(
         except Exception as error:  # a compiler, a driver or a library may each fail in its own way
             problem = f"{type(error).__name__}: {error}"
         if not on_any_rank(bool(problem)):
+            assert runner
             runner.neighbors = neighbors
             return runner
         if seed != seeds[-1]:
