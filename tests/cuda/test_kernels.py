@@ -10,6 +10,7 @@ from foretype.kernels.prefixes import PrefixIndex
 from foretype.kv.device_memory import DeviceMemory
 from foretype.protocol.messages import SamplingParams
 from support import checkpoints
+from support.device_sampling import sample_on_device
 from support.devices import DEVICE, DTYPES, TRITON
 from support.engines import generate, make_backend, make_engine, make_request
 
@@ -103,42 +104,6 @@ def test_a_whole_model_generates_what_the_cpu_back_end_does(tiny):
     checkpoints.assert_greedy(checkpoints.load_oracle(tiny), tokens(9), expected[0])
 
 
-def sample_on_device(logits, requests):
-    """Each row has a slot of its own, and a rule unless its request allows every token."""
-    from foretype.kernels.cuda import sampling, slot_options
-
-    def on_device(values):
-        return torch.tensor(np.array(values), dtype=torch.int32, device=DEVICE)
-
-    slots = np.zeros((len(requests), slot_options.OPTION_WORDS + 200), np.int32)
-    rules, first_rules = [], []
-    for line, request in zip(slots, requests, strict=True):
-        options = slot_options.pack_options(
-            request.sampling, request.prompt_length, request.alternatives, bool(request.prefixes)
-        )
-        line[: len(options)] = options
-        line[slot_options.OPTION_WORDS :][: len(request.tokens)] = request.tokens
-        first_rules.append(-1 if request.allowed is None else len(rules))
-        if request.allowed is not None:
-            rules.append((on_device(request.allowed), request.alternatives, False, request.ranks_allowed))
-    device = sampling.Sampler(len(requests), 1, logits.shape[1], torch.device(DEVICE))
-    for request in requests:
-        if request.prefixes:
-            device.set_prefixes(request.prefixes)
-    if rules:
-        device.set_rules(rules)
-    positions, numbers = [len(request.tokens) - 1 for request in requests], np.arange(len(requests) + 1)
-    rows = sampling.Rows(*map(on_device, (numbers[:-1], positions, numbers, first_rules)))
-    device.sample(torch.from_numpy(logits).to(DEVICE), rows, on_device(slots))
-    reports = [
-        None
-        if each.alternatives is None
-        else sampling.read_logprob(report, each.alternatives, each.sampling.reports_filtered, bool(each.prefixes))
-        for each, report in zip(requests, device.logprobs.cpu().numpy(), strict=False)
-    ]
-    return device.tokens.tolist()[:-1], reports, device.rankings.cpu().numpy()
-
-
 @pytest.mark.parametrize(("rows", "vocabulary", "has_ties"), [(100, 1500, False), (30, 9000, True)])
 def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
     random = np.random.default_rng(0)
@@ -175,9 +140,9 @@ def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
         )
         for row in range(rows)
     ]
-    sampled, reports, rankings = sample_on_device(logits, requests)
+    samples, rankings = sample_on_device(torch.from_numpy(logits).to(DEVICE), [[request] for request in requests])
     expected = list(map(sampler.sample, logits, requests))
-    assert sampled == [each.token for each in expected]
+    assert [each.token for each in samples] == [each.token for each in expected]
 
     def assert_same(got, wanted):
         assert (got is None) == (wanted is None)
@@ -189,7 +154,7 @@ def test_the_device_samples_what_the_host_does(rows, vocabulary, has_ties):
             np.testing.assert_allclose(got.by_prefix, wanted.by_prefix, atol=1e-4)
             assert_same(got.filtered, wanted.filtered)
 
-    for got, (_, wanted) in zip(reports, expected, strict=True):
+    for (_, got), (_, wanted) in zip(samples, expected, strict=True):
         assert_same(got, wanted)
     ranked = np.take_along_axis(logits, rankings, axis=1)
     assert (np.diff(ranked) <= 0).all()

@@ -9,6 +9,7 @@ from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import DeviceMemory
 from foretype.protocol.messages import SamplingParams
 from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
+from support.device_sampling import counted_loads
 from support.devices import GPUS, TRITON
 from support.real_shapes import CONFIGS, model_without_weights
 
@@ -53,9 +54,7 @@ def tokens_read(runs_by_tile, positions):
 
 
 @pytest.mark.skipif(GPUS, reason="it counts the interpreter's loads")
-def test_the_kernel_loads_what_these_tests_count(monkeypatch):
-    from triton.runtime.interpreter import InterpreterBuilder
-
+def test_the_kernel_loads_what_these_tests_count():
     from foretype.kernels.card import Card
     from foretype.kernels.cuda.attention import attend
     from foretype.kernels.cuda.attention_splits import plan_splits
@@ -71,17 +70,11 @@ def test_the_kernel_loads_what_these_tests_count(monkeypatch):
     step = slots.begin_step(staging.rows(staging.room_for(48)))
     cache = torch.zeros(8, *model.block_shape[1:], dtype=model.dtype)
     qkv = torch.zeros(48, (config.heads + 2 * config.kv_heads) * config.head_dim, dtype=model.dtype)
-    loaded, load = [], InterpreterBuilder.create_masked_load
-
-    def counting(builder, pointers, mask, *rest):
-        in_cache = (pointers.data >= cache.data_ptr()) & (pointers.data < cache.data_ptr() + cache.nbytes)
-        loaded.append(np.count_nonzero(in_cache & mask.data) * cache.itemsize)
-        return load(builder, pointers, mask, *rest)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counting)
-    for runs in step.runs:
-        attend(qkv, cache, torch.empty_like(qkv), step, config, plan_splits(runs, step.positions, config, 0))
-    assert sum(loaded) == tokens_read(step.runs, step.positions) * model.block_bytes // BLOCK_TOKENS > 0
+    with counted_loads(cache) as loaded:
+        for runs in step.runs:
+            attend(qkv, cache, torch.empty_like(qkv), step, config, plan_splits(runs, step.positions, config, 0))
+    expected_bytes = tokens_read(step.runs, step.positions) * model.block_bytes // BLOCK_TOKENS
+    assert sum(loaded) * cache.itemsize == expected_bytes > 0
 
 
 @pytest.mark.parametrize(

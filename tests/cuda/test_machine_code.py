@@ -63,3 +63,16 @@ def test_attention_has_the_blocks_on_a_multiprocessor_that_its_splits_count_on(c
 def test_the_wide_tile_uses_hoppers_own_matrix_instructions(compiled):
     wide = [each for each in named(compiled, "_attend") if each.card == "H100" and each.constants["ROWS"] > 32]
     assert wide and all(product.startswith("wgmma") for each in wide for product in each.products)
+
+
+def test_products_keep_a_multiprocessor_busy_and_multiply_in_fp8_where_the_card_can(compiled):
+    products = named(compiled, "_product")
+    for each in products:
+        assert each.blocks_on_sm * each.warps >= 8 and each.constants["WHOLE"], each
+        assert any(".e4m3.e4m3" in product for product in each.products) == each.rows_in_fp8, each
+    assert {each.card for each in products if each.rows_in_fp8} == {"L4", "H100"}
+
+
+def test_the_sampler_reads_logits_16_bytes_at_a_time_on_many_blocks(compiled):
+    assert all(each.vector_loads for each in named(compiled, "summarize", "_sample"))
+    assert all(each.blocks_on_sm >= 4 for each in named(compiled, "summarize"))

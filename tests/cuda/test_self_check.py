@@ -59,3 +59,15 @@ def test_a_mismatch_is_loud_and_falls_back(tiny, monkeypatch, caplog, broken, re
 def test_each_stage_of_a_pipeline_notices_its_own_mismatch(tiny, monkeypatch, caplog, stage):
     monkeypatch.setattr("foretype.runner.cuda.graphs.Recorder.record", stale_graph)
     assert chosen(tiny, torch.float16, stage, 2) == "cuda-without-graphs" and "are off by" in caplog.text
+
+
+def test_a_fault_that_only_full_steps_have_is_noticed(tiny, monkeypatch, caplog):
+    from foretype.kernels.cuda import products
+
+    monkeypatch.setattr(products, "widened_from", lambda _card: 40)
+    model = load_torch_model(Checkpoint(str(tiny)), 24, torch.device(DEVICE), torch.float32, True, Shard())
+    memory = DeviceMemory(1, model.block_bytes, model.device)
+    capacity = Capacity(24, 40, 2, 1)  # the compared chunk has 19 tokens
+    assert checked_runner(model, memory, capacity, False, bool).name == "cuda-without-graphs"
+    monkeypatch.setattr("foretype.kernels.cuda.widening.widen", lambda _matrix, _first, out: out.zero_())
+    assert checked_runner(model, memory, capacity, False, bool).name == "reference" and "are off by" in caplog.text

@@ -21,11 +21,14 @@ from support.real_shapes import CONFIGS, model_without_weights
 from support.stand_in_gpu import CARDS, compile_launches, machine_code
 
 CAPACITY = Capacity(context=4096, step_tokens=2048, sequences=256, blocks=1, sampled_limit=256)
-# Tokens of each span: one editor decodes; 16 do, beside two tails; a long tail; a prompt's chunk.
-STEPS = ([1], [1] * 16 + [3, 12], [250], [2048])
+# Tokens of each span: one editor decodes; 16 do, beside two tails; two longer tails; a prompt's chunk.
+STEPS = ([1], [1] * 16 + [3, 12], [100], [250], [2048])
+# Products take a matrix's sizes at run time, so each kind of weights needs only one model.
 CASES = [
     *((name, {}) for name in CONFIGS),
     ("Qwen2.5-Coder-7B", {"kind": "4 bits with offsets", "fp8_kv": True}),
+    ("Qwen2.5-Coder-1.5B", {"kind": "6 bits"}),
+    ("Qwen3-Coder-30B-A3B", {"kind": "fp8 in blocks", "only": "experts"}),
 ]
 
 
@@ -56,8 +59,10 @@ def report(card_name, case, launches, tiles=()):
             "case": case,
             "kernel": launch.name,
             "constants": {name: value for name, value in launch.arguments.items() if name.isupper()},
-            "products": sorted(set(re.findall(r"\b(?:wg)?mma[._](?:sync|async)[\w.]+", ptx))),
+            "products": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", ptx))),
             "loads_ahead": bool(re.search(r"cp\.async\.c[ag]\.shared\.global.*, 0x10\b", ptx)),  # 16 bytes at a time
+            "vector_loads": "ld.global.v4" in ptx,
+            "rows_in_fp8": launch.arguments.get("x_scales") is not None,
         }
         if launch.name == "_attend":
             tile = next(tile for tile in tiles if tile.rows == launch.arguments["ROWS"])
@@ -69,6 +74,7 @@ def report(card_name, case, launches, tiles=()):
 if __name__ == "__main__":
     # torch's products are slow on a CPU, and not ours.
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty(len(x), len(weight))
+    torch.mm = torch.addmm = lambda *_, out: out
     torch.Tensor.addmm_ = lambda self, *_: self
     for card_name in sys.argv[1:]:
         launches = compile_launches(CARDS[card_name])

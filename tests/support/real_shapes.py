@@ -53,7 +53,7 @@ def model_without_weights(raw, card, dtype=torch.bfloat16, kind=None, only="", f
         if len(shape) == 1:
             weights[name] = torch.zeros(shape)
         elif kind and only in name and is_in_a_layer:
-            packed[name] = _repeated_packed_row(shape, kind, dtype)
+            packed[name] = _unwritten_packed_matrix(shape, kind, dtype)
         else:
             weights[name] = torch.zeros(shape[1], dtype=dtype).expand(shape)
         if name.rpartition(".")[2] in config.biased:
@@ -63,7 +63,9 @@ def model_without_weights(raw, card, dtype=torch.bfloat16, kind=None, only="", f
     return TorchModel(config, weights, rotary, torch.device("cpu"), dtype, **options)
 
 
-def _repeated_packed_row(shape, kind, dtype):
+def _unwritten_packed_matrix(shape, kind, dtype):
     row = pack(quantize(np.arange(shape[1])[None] / 7, **KINDS[kind]), torch.device("cpu"), dtype)
-    parts = {name: part.expand(shape[0], *part.shape[1:]) for name, part in vars(row).items() if torch.is_tensor(part)}
+    parts = {
+        name: part.new_empty(shape[0], *part.shape[1:]) for name, part in vars(row).items() if torch.is_tensor(part)
+    }
     return replace(row, **parts)

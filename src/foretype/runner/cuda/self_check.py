@@ -47,16 +47,18 @@ class Mismatch(Exception):
 
 
 class _TrialNeighbors(TensorNeighbors):
-    """Each gives the same rows."""
+    """Each gives the same rows for its nth step, however many more that step has."""
 
     def __init__(self, model: TorchModel) -> None:
         super().__init__(model.config.is_first_stage, model.config.hidden, model.device)
-        self._random = np.random.default_rng(0)
+        self._steps = 0
         self.sent: list[Logits] = []
 
     def receive_into(self, residual: torch.Tensor) -> None:
         # Small, so that they do not hide what the layers add; and exact in every dtype.
-        residual.copy_(torch.from_numpy(self._random.integers(-64, 65, tuple(residual.shape)) / 256))
+        values = np.random.default_rng(self._steps).integers(-64, 65, tuple(residual.shape)) / 256
+        residual.copy_(torch.from_numpy(values))
+        self._steps += 1
 
     def send_from(self, residual: torch.Tensor) -> None:
         self.sent.append(residual.float().cpu().numpy().copy())
@@ -143,6 +145,21 @@ def _error(logits: Logits, exact: Logits) -> float:
     return float((np.std(logits - exact, axis=1) / np.std(exact, axis=1)).max())
 
 
+def _filled_up(plan: StepPlan, capacity: Capacity) -> StepPlan:
+    """Beside a second sequence that makes the step a full one, as large steps have kernels of their own.
+
+    Nothing reads that sequence's results, so all of its KV goes to the pool's spare block.
+    """
+    count = min(capacity.step_tokens - len(plan.spans[0].tokens), capacity.context)
+    if not count or capacity.sequences < 2:
+        return plan
+    return StepPlan(
+        [*plan.spans, SlotSpan(1, 0, [0] * count, 0)],
+        [*plan.setups, SlotSetup(1, SamplingParams(), 0, None, [])],
+        [*plan.block_updates, BlockUpdate(1, 0, [capacity.blocks] * blocks_for(count))],
+    )
+
+
 def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     """Their logits, and what was wrong with the samples. It always runs all steps, as other ranks take part in them."""
     trial = runner.neighbors = _TrialNeighbors(runner.model)
@@ -153,8 +170,8 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     )
 
     def run(span: SlotSpan) -> tuple[Logits, list[int]]:
-        plan.spans = [span]
-        runner.submit(plan)
+        step = msgspec.structs.replace(plan, spans=[span])
+        runner.submit(_filled_up(step, runner.capacity) if span.start == 0 else step)
         samples = runner.collect().tokens
         return runner.logits[: span.wanted].float().cpu().numpy().copy(), samples
 
@@ -165,7 +182,7 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     if not runner.model.config.is_last_stage:
         for span in spans:
             run(SlotSpan(0, span.start, list(span.tokens), span.wanted))
-        return np.concatenate(trial.sent), ""
+        return np.concatenate([sent[: len(span.tokens)] for sent, span in zip(trial.sent, spans, strict=True)]), ""
 
     all_logits: list[Logits] = []
     tokens: list[int] = []
