@@ -20,6 +20,7 @@ from gpu_check.report import Report
 from gpu_check.sizes import FULL, SMALL
 
 _TOLERANCE = 0.02  # of the results' spread
+_CPU_SCALES_ROWS = not machine.GPUS and torch.__version__ >= "2.13"  # in FP8 products, so a rehearsal can try them
 _FP8_TOLERANCE = 0.06  # rounding a row to e4m3 costs about 0.027
 _DENSE_COPIES = 16  # taken in turn, so that the card's cache holds none of them
 
@@ -89,7 +90,7 @@ def _check_dense(
     threshold = products.TORCH_FP8_FROM if in_fp8 else products.widened_from(card)
     if not in_fp8:
         ways["widened for torch"] = widening.linear
-    elif device_fp8.torch_multiplies(matrix, DTYPE, card) or (not machine.GPUS and matrix.scales is None):
+    elif device_fp8.torch_multiplies(matrix, DTYPE, card) or (_CPU_SCALES_ROWS and matrix.scales is None):
         ways["torch's FP8"] = device_fp8.linear
     if len(ways) > 1 and not report.small:
         token_counts += (threshold // 2, threshold * 3 // 4, threshold, threshold * 3 // 2, threshold * 2)

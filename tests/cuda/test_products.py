@@ -128,13 +128,14 @@ def test_which_products_go_to_torch(architecture, rows, kind, changes, expected,
     monkeypatch.setattr(products, "tiled_linear", lambda *_: "kernel")
     monkeypatch.setattr(products.widening, "linear", lambda *_: "widened")
     monkeypatch.setattr(products.fp8, "linear", lambda *_: "torch's FP8")
-    monkeypatch.setattr(torch, "__version__", TorchVersion(changes.get("torch", torch.__version__)))
+    monkeypatch.setattr(torch, "__version__", TorchVersion(changes.get("torch", "2.12.0")))
     dtype = changes.get("dtype", torch.bfloat16)
     packed, _ = make_matrix(kind, changes.get("outputs", 32), 128, dtype)
     in_fp8 = packed.is_fp8 and architecture >= 89
     assert products.linear(torch.empty(rows, 128, dtype=dtype), packed, None, Card(architecture, 4), in_fp8) == expected
 
 
+@pytest.mark.skipif(DEVICE == "cpu" and torch.__version__ < "2.13", reason="this torch has no row scales on a CPU")
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_torch_multiplies_fp8_with_both_kinds_of_scale(has_bias):
     from foretype.kernels.cuda import fp8 as device_fp8

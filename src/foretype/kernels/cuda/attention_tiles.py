@@ -37,9 +37,9 @@ class _Shape(NamedTuple):
 
 
 # The narrow and the wide shape in 16 bits, by the size of a head. They were chosen from the machine code, and not by
-# timing: none spills, and each fits 99 KiB of shared memory. With at least as many rows as a head has numbers, each warp
-# has rows of its own, and a tile of keys takes 2 barriers, not 9. 256 rows would halve the reads of a long tail, but
-# take no fewer instructions for a row, and twice as many for the far more common tails that do not fill 128.
+# timing: none spills, and each fits 99 KiB of shared memory. With at least as many rows as a head has numbers, each
+# warp has rows of its own, and a tile of keys takes 2 barriers, not 9. 256 rows would halve the reads of a long tail,
+# but save few instructions there, and take twice as many for the far more common tails that do not fill 128.
 _SHAPES = {
     64: (_Shape(32, 64, 4, 5, 2), _Shape(128, 64, 8, 5, 1)),
     128: (_Shape(32, 32, 4, 5, 2), _Shape(128, 32, 8, 5, 1)),
