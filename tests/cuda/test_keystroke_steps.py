@@ -39,7 +39,7 @@ class Replays:
     def of(self, spans):
         """The inputs of the layers' graph, and of the head's."""
         self._replayed.clear()
-        self._runner.submit(StepPlan(spans, [SlotSetup(span.slot, SamplingParams(), 0, 0, []) for span in spans]))
+        self._runner.submit(StepPlan(spans, [SlotSetup(span.slot, SamplingParams(), 0, 0) for span in spans]))
         return self._replayed
 
 

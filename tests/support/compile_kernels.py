@@ -37,7 +37,7 @@ def launch_steps(card, name, options):
     runner = CudaRunner(model, DeviceMemory(1, model.block_bytes, model.device), CAPACITY, graphs=True)
     for counts in STEPS:
         spans = [SlotSpan(slot, 2000, [0] * count, 1) for slot, count in enumerate(counts)]
-        runner.submit(StepPlan(spans, [SlotSetup(span.slot, SamplingParams(), 0, None, []) for span in spans]))
+        runner.submit(StepPlan(spans, [SlotSetup(span.slot, SamplingParams(), 0, None) for span in spans]))
         runner.collect()
     return model
 

@@ -155,7 +155,7 @@ def _filled_up(plan: StepPlan, capacity: Capacity) -> StepPlan:
         return plan
     return StepPlan(
         [*plan.spans, SlotSpan(1, 0, [0] * count, 0)],
-        [*plan.setups, SlotSetup(1, SamplingParams(), 0, None, [])],
+        [*plan.setups, SlotSetup(1, SamplingParams(), 0, None)],
         [*plan.block_updates, BlockUpdate(1, 0, [capacity.blocks] * blocks_for(count))],
     )
 
