@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from foretype.engine.batcher import Features
+from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.engine import Engine
+from foretype.engine.ngrams import CopyTracker
 from foretype.kernels.backend import Capacity
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.messages import StopConditions
@@ -105,3 +107,34 @@ def test_a_draft_keeps_its_limit_after_the_step_before_has_missed(tokenizer, mon
         if planned := step(engine):
             drafts += [len(part.draft) for part in planned.parts]
     assert max(drafts) == 256
+
+
+def test_only_a_large_batch_on_a_quick_device_searches_in_turns():
+    def search_every(sequences, *times):
+        return (
+            DraftBudget(StepTimer(*times), Capacity(4096, 2048, 256, 1), ()).limits(sequences, sequences).search_every
+        )
+
+    assert search_every(256, *DEVICES["gpu"][2]) == 8
+    assert search_every(32, *DEVICES["gpu"][2]) == search_every(256, 0.04, 6e-5) == 1
+    assert search_every(256, *DEVICES["cpu"][2]) == 1
+
+
+def test_a_sequence_that_searches_in_turns_finds_its_copy_a_little_late(tokenizer, monkeypatch):
+    source = list(range(1000, 1200))
+    answer = [*range(2000, 2080), *source[:120], 0]
+    search, searches = CopyTracker._search, []
+    monkeypatch.setattr(CopyTracker, "_search", lambda *arguments: searches.append(search(*arguments)))
+
+    def steps_and_searches(step_s):
+        searches.clear()
+        capacity = Capacity(4096, 2048, 4, 128)
+        engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(step_s, step_s / 400))
+        engine.runner = OverlappingRunner(ScriptedBackend(source + answer, len(tokenizer.vocabulary.pieces)), capacity)
+        request = make_request(source, stopping=StopConditions(1000, 1000, stop_tokens=(0,)))
+        assert generate(engine, request) == [answer]
+        return engine.counters["steps"], len(searches)
+
+    steps, every_step = steps_and_searches(2.5e-3)
+    more_steps, in_turns = steps_and_searches(2.5e-3 / 200)  # as if 200 sequences shared each step
+    assert steps <= more_steps <= steps + 8 < 110 and in_turns < every_step / 5

@@ -20,6 +20,7 @@ from foretype.runner.base import Capacity
 _LEARNING_RATE = 0.02
 _ATTENTION_SAVED = 1.3  # an accepted token also saves a pass over its sequence's cache
 _LEAST_CHANCE = 0.02  # below this, a row does not repay the host's time even where the device has it to spare
+_STEP_S_FOR_A_SEARCH = 100e-6  # a search and its proposal take the host about a tenth of this
 _LONG_DRAFT = 64  # tokens. Where rows are not nearly free, more would lose more at a miss than they save until then.
 
 
@@ -41,7 +42,9 @@ class DraftBudget:
         least_chance = (timer.seconds(rows + 1) - timer.seconds(rows)) / self._saving(sequences)
         # Beyond a running step, that step's token must hold too.
         sizes = [size for size in SIZES[:-1] if self._chance(from_source([0, 0], "ngram", size)) >= least_chance]
-        return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]))
+        # A large batch on a quick device would wait for the searches, so they take turns, and find a copy later.
+        search_every = max(int(sequences * _STEP_S_FOR_A_SEARCH / timer.seconds(rows)), 1)
+        return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]), search_every)
 
     def lengths(self, proposals: list[tuple[bytes, int]], sequences: int, rows: int, sampled_rows: int) -> list[int]:
         """For a step that has these already. A proposal is its kinds, and how many the step before covers."""

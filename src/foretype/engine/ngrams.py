@@ -73,6 +73,10 @@ class CopyTracker:
             self._lost = _LostCopy(self._source, self._at + held, self._run + held, len(self.text))
         self._at, self._run = -1, 0
 
+    def has_no_source(self) -> bool:
+        """Whether only a new search could give it something to propose."""
+        return self._at < 0 and not (self._lost or self.given)
+
     def rewind(self, length: int) -> None:
         """The sequence's tokens from `length` on have been replaced."""
         self.text = self.text[:length]

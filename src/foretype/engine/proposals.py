@@ -56,6 +56,7 @@ class DraftLimits(Struct, frozen=True):
 
     longest: int
     sizes_ahead: tuple[int, ...]  # the n-grams that can be trusted beyond a step that is still running
+    search_every: int = 1  # tokens, for a sequence that is copying from nowhere while its last step is running
 
 
 NOTHING = Proposal([], b"")

@@ -31,6 +31,8 @@ class DraftProposer:
 
     def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
+        if ahead and len(sequence.tokens) % limits.search_every and sequence.copies.has_no_source():
+            return NOTHING
         answers = self._answers.get(sequence.scope, "")
         if sequence.healing:
             proposal = self._while_healing(sequence, answers)

@@ -122,7 +122,7 @@ class Sampler:
             )
             for allowed, alternatives, greedy, ranks_allowed in rules
         ]
-        self._rules[: len(table)] = upload(table, torch.int64, self._rules.device)
+        self._rules[: len(table)] = upload(np.array(table, np.int64), torch.int64, self._rules.device)
 
     def sample(self, logits: Tensor, rows: Rows, slots: Tensor) -> None:
         """Each line of `slots` has a slot's packed options and, from OPTION_WORDS on, its tokens."""

@@ -1,7 +1,6 @@
 """Lays a plan's spans out as integers, in one device buffer whose address never changes, as a recorded graph needs."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cuda.attention_tiles import Tiles
 from foretype.kernels.cuda.inputs import Runs
+from foretype.kv import as_words
 from foretype.kv.device_memory import upload
 from foretype.runner.plan import SlotSpan
 
@@ -86,11 +86,13 @@ class Staging:
 
     def fill(self, spans: Sequence[SlotSpan]) -> Shape:
         """Queues the copy to the device. The rest of each line is padding, so that any larger graph can read it."""
-        continues = np.array([span.start is None for span in spans], np.int64)
-        counts = np.array([len(span.tokens) for span in spans], np.int64) + continues
-        starts = np.array([span.start or 0 for span in spans], np.int64)
-        unwanted = counts - np.array([span.wanted for span in spans], np.int64)
-        span_slots = np.array([span.slot for span in spans], np.int64)
+        fields: list[int] = []
+        known_tokens: list[int] = []
+        for span in spans:
+            fields += span.slot, span.start is None, span.start or 0, len(span.tokens), span.wanted
+            known_tokens += span.tokens
+        span_slots, continues, starts, known, wanted_in_span = _as_array(fields).reshape(-1, 5).T
+        counts = known + continues
 
         span_of_row = np.arange(len(spans)).repeat(counts)
         rows = len(span_of_row)
@@ -99,14 +101,15 @@ class Staging:
         left_in_span = counts[span_of_row] - index_in_span
         slots = span_slots[span_of_row]
         tokens = np.full(rows, ON_DEVICE, np.int32)
-        tokens[index_in_span >= continues[span_of_row]] = list(chain.from_iterable([span.tokens for span in spans]))
+        row_continues = continues[span_of_row]
+        tokens[index_in_span >= row_continues] = _as_array(known_tokens)
 
         narrow, wide = self._tiles
         is_short = counts <= narrow.tokens
         narrow_firsts = first_rows[is_short]
         wide_firsts = np.flatnonzero(~is_short[span_of_row] & (index_in_span % wide.tokens == 0))
 
-        wanted = np.flatnonzero(index_in_span >= unwanted[span_of_row])
+        wanted = np.flatnonzero(left_in_span <= wanted_in_span[span_of_row])
         if len(wanted) > self._capacity.sampled_rows:
             raise ValueError(f"a step samples {len(wanted)} rows, and there is room for {self._capacity.sampled_rows}")
         drafted = np.where(left_in_span[wanted] > 1, tokens.take(wanted + 1, mode="clip"), _NOT_DRAFTED)
@@ -116,7 +119,7 @@ class Staging:
         values_and_padding: tuple[tuple[np.ndarray, int], ...] = (  # in the order of the buffer's lines
             (tokens, 0),
             (starts[span_of_row] + index_in_span, 0),
-            (continues[span_of_row], 0),
+            (row_continues, 0),
             (slots, spare_slot),
             (narrow_firsts, 0),
             (counts[is_short], 0),
@@ -134,6 +137,10 @@ class Staging:
         # `upload` takes a copy in pinned memory, so the next step may be laid out before this one has been read.
         self._buffer.copy_(upload(self._host, torch.int32, self._buffer.device))
         return Shape(rows, len(narrow_firsts), len(wide_firsts), len(wanted))
+
+
+def _as_array(numbers: list[int]) -> np.ndarray:
+    return np.frombuffer(as_words(numbers), np.int32).astype(np.intp)
 
 
 def _number_samples(spans: Sequence[SlotSpan], wanted: int) -> tuple[np.ndarray, np.ndarray]:
