@@ -135,7 +135,8 @@ class Editors:
 
 def _healing_rules(vocabulary: Vocabulary, typed: bytes) -> list[SampleRule]:
     """The most that healing asks of a greedy row: its agreeing, free, covering and usual tokens."""
-    agreeing, covering = find_masks(vocabulary, typed, in_indentation=False)
+    masks = find_masks(vocabulary, typed, in_indentation=False)
+    agreeing, covering = masks.agreeing, masks.covering
     assert agreeing is not None  # every byte is a token
     rules = [SampleRule(agreeing, 0), SampleRule(None, None), SampleRule(np.array(agreeing[:1]), 0)]
     return rules if covering is None else [*rules, SampleRule(covering, 0)]
