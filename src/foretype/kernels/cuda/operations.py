@@ -27,7 +27,6 @@ class _HeadOperations:
     def __init__(self, model: TorchModel) -> None:
         self.model = model
         self.config = model.config
-        self.programs = model.card.programs
 
     def norm(self, x: Tensor, weight: str) -> Tensor:
         return fused.norm(x, self.model.weights[weight], self.model.weights.get(f"{weight}.bias"), self.config)
