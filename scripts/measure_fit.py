@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String
 
-from foretype.protocol.messages import Logprob, StopConditions
+from foretype.protocol.request import Logprob, StopConditions
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
 

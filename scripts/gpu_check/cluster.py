@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foretype.broker.link import BEAT_S
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.stack import Stack

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foretype.client import Client
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from gpu_check.cluster import API_KEY, LOCAL_TRANSPORT, Cluster, Placement, running_cluster
 from gpu_check.machine import GPUS, check_machine
 from gpu_check.report import Report

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foretype.kv import blocks_for
-from foretype.protocol.messages import Role, SamplingParams
+from foretype.protocol.names import Role
+from foretype.protocol.request import SamplingParams
 from foretype.runner.base import Runner
 from foretype.runner.loading import load_part
 from foretype.runner.plan import BlockUpdate, SlotSetup, SlotSpan, StepPlan

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner.plan import SlotSpan
 from gpu_check.sizes import Size
 

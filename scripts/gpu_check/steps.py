@@ -11,7 +11,8 @@ import numpy as np
 from foretype.engine.healing import find_masks
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import Role, SamplingParams
+from foretype.protocol.names import Role
+from foretype.protocol.request import SamplingParams
 from foretype.runner.base import Runner
 from foretype.runner.plan import BlockUpdate, PrefixIndex, SampleRule, SlotSetup, SlotSpan, StepPlan, StepResult
 from foretype.startup.settings import WorkerSettings

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from foretype.client import Client
-from foretype.protocol.messages import StopConditions
+from foretype.protocol.request import StopConditions
 from foretype.v1 import completion_pb2 as pb
 from support import checkpoints
 from support.cluster import eventually, running_cluster
@@ -100,7 +100,7 @@ def test_the_answer_is_the_models_own_for_the_text_that_was_kept(cluster, tiny, 
     starts = [at + 1 for at in range(len(prefix) // 4) if prefix[at] == "\n"]
     prompts = [byte_tokenizer.encode(raw_fim(above[at:] + "\n", suffix) + line).ids for at in starts]
     [prompt] = [each for each in prompts if len(each) == answer.usage.prompt_tokens]
-    request = make_request(prompt, stopping=StopConditions(8, room=8))
+    request = make_request(prompt, ending=StopConditions(8, room=8))
     assert [answer.token_ids] == generate(make_engine(tiny, blocks=128, context=4096), request)
 
 

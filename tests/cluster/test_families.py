@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from support import checkpoints
 from support.cluster import running_cluster
 from support.families import CASES, OTHER_CASES

@@ -15,9 +15,9 @@ import pytest
 from foretype.client import AsyncClient
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
+from foretype_gateway.editors.recognition import WindowSignature
 from foretype_gateway.http import openai
 from foretype_gateway.main import Gateway
-from foretype_gateway.prompt.editors import WindowSignature
 from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.request import CompletionRequest
 from foretype_gateway.rpc import service as rpc_service

@@ -13,8 +13,7 @@ import pytest
 
 from foretype.bench.studies.simulated_workers import SimulatedWorker
 from foretype.client import Client, ForetypeError
-from foretype.protocol.messages import Role
-from foretype.protocol.names import name_of
+from foretype.protocol.names import Role, name_of
 from support.cluster import eventually, running_cluster
 from support.engines import make_engine
 from support.streams import Stream, slow_cluster

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from foretype.client import ForetypeError
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.v1.completion_pb2 import FINISH_REASON_CANCELLED
 from support import checkpoints
 from support.cluster import eventually, running_cluster

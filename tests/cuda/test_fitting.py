@@ -22,7 +22,7 @@ from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import shard_config, stage_config
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner import torch_loading
 from foretype.runner.fit import estimate_ranks, fit_on_gpus
 from foretype.runner.gpu_capacity import BATCHES, Batch, RankMemory, Wishes, Workspace, fit_capacity

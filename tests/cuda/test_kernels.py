@@ -8,7 +8,7 @@ from foretype.kernels import sampler
 from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.prefixes import PrefixIndex
 from foretype.kv.device_memory import DeviceMemory
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from support import checkpoints
 from support.device_sampling import sample_on_device
 from support.devices import DEVICE, DTYPES, TRITON

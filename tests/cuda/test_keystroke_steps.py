@@ -7,7 +7,7 @@ import torch
 from foretype.kernels.backend import Capacity
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import DeviceMemory
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
 from support.device_sampling import counted_loads
 from support.devices import GPUS, TRITON

@@ -6,7 +6,7 @@ import torch
 
 from foretype.kernels import sampler
 from foretype.kernels.prefixes import PrefixIndex
-from foretype.protocol.messages import MAX_LOGPROBS, SamplingParams
+from foretype.protocol.request import MAX_LOGPROBS, SamplingParams
 from support.device_sampling import counted_loads, sample_on_device
 from support.devices import DEVICE, GPUS, TRITON
 

@@ -14,7 +14,7 @@ from foretype.kernels.backend import Capacity
 from foretype.kernels.card import Card
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.decoder import decode
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner import footprint
 from foretype.runner.cuda import self_check
 from foretype.runner.cuda.runner import CudaRunner

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import yaml
 
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.telemetry.metrics import SECONDS
 from support.cluster import eventually, running_cluster
 from support.deployment import ROOT, kustomize

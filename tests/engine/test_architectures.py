@@ -13,7 +13,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.families import parse_config
 from foretype.model.rope import rotary_tables
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from support import checkpoints
 from support.engines import make_backend
 from support.families import CASES, rope

@@ -5,7 +5,7 @@ import pytest
 from foretype.kv import BLOCK_TOKENS
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.sizing import host_token_bytes
 from foretype.runner.torch_loading import load_rank
 from foretype.startup.settings import WorkerSettings

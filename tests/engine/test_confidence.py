@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from foretype.kernels.prefixes import MOST_PREFIX_BYTES, PrefixIndex
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import SamplingParams, StopConditions
+from foretype.protocol.request import SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
-from foretype_gateway.prompt.suggestions import Suggestions, SuggestionScope
+from foretype_gateway.editors.suggestions import Suggestions, SuggestionScope
 from support import checkpoints
 from support.devices import DEVICE, GPUS, TRITON
 from support.engines import make_engine, make_request, run_to_end, text_request
@@ -97,7 +97,7 @@ def test_a_typed_through_answer_is_the_fresh_one(opinionated, ask):
             request, outputs = ask(text), []
             [fresh] = run_to_end(engine, request, outputs=outputs)
             match = suggestions.recall(scope, engine.vocabulary, request.prompt, request.tail, request.sampling, False)
-            typed = Transcript(engine.vocabulary, request.stopping, request.tail)
+            typed = Transcript(engine.vocabulary, request.ending, request.tail)
             for token, logprob in zip(match.known, match.logprobs, strict=True):
                 if not typed.finish:
                     typed.push(token, logprob)

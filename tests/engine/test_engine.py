@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foretype.engine.sequence import Sequence
-from foretype.protocol.messages import Priority, SamplingParams, StopConditions
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from support import checkpoints
 from support.engines import add, generate, make_engine, make_request, outputs_of, step
 
@@ -264,7 +264,7 @@ def test_a_suspect_runs_alone_until_its_first_token(tiny):
 def test_an_answer_may_fill_the_context_and_the_pool_exactly(tiny, overlap):
     engine = drafting_engine(tiny, overlap=overlap, blocks=16)
     prompts = [[7] * 500, [7] * 490 + [8] * 10]
-    answers = generate(engine, *(make_request(prompt, stopping=StopConditions(99, room=12)) for prompt in prompts))
+    answers = generate(engine, *(make_request(prompt, ending=StopConditions(99, room=12)) for prompt in prompts))
     assert [len(answer) for answer in answers] == [12, 12]
 
 

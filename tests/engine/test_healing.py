@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import Priority, SamplingParams, StopConditions
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.vocabulary import is_indentation
 from support import checkpoints
@@ -25,7 +25,7 @@ def healed(tiny):
 
     def request(cursor, **fields):
         text = checkpoints.source("textwrap")[cursor - 60 : cursor]
-        return text_request(tokenizer, text, **{"stopping": StopConditions(4, room=400)} | fields)
+        return text_request(tokenizer, text, **{"ending": StopConditions(4, room=400)} | fields)
 
     return request
 
@@ -119,7 +119,7 @@ def test_a_tail_is_spelled_where_only_the_tokenizers_spelling_fits(tiny, healed)
     engine = make_engine(tiny)
     for cursor in range(1000, 1060):
         request = healed(cursor)
-        request.stopping = StopConditions(4, room=len(request.stem) + 1)
+        request.ending = StopConditions(4, room=len(request.stem) + 1)
         assert engine.vocabulary.spell(answer_of(engine, request)[0]).startswith(request.tail)
 
 

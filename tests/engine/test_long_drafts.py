@@ -13,7 +13,7 @@ from foretype.engine.engine import Engine
 from foretype.engine.ngrams import CopyTracker
 from foretype.kernels.backend import Capacity
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import StopConditions
+from foretype.protocol.request import StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
 from foretype.text.prompt import text_prompt
@@ -79,7 +79,7 @@ def rewrite(tokenizer, device, edit, seed):
     capacity = Capacity(4096, step_tokens, 4, 128)
     engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(*times))
     engine.runner = kind(ScriptedBackend(prompt + answer, len(tokenizer.vocabulary.pieces)), capacity)
-    request = make_request(prompt, stopping=StopConditions(1000, 1000, stop_tokens=(0,)))
+    request = make_request(prompt, ending=StopConditions(1000, 1000, stop_tokens=(0,)))
     assert generate(engine, request) == [answer]
     return engine.counters["steps"] - (len(prompt) - 1) // step_tokens
 
@@ -101,7 +101,7 @@ def test_a_draft_keeps_its_limit_after_the_step_before_has_missed(tokenizer, mon
     capacity = Capacity(8192, 2048, 4, 256)
     engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(1.0, 1e-6))
     engine.runner = OverlappingRunner(ScriptedBackend(prompt + answer, len(pieces)), capacity)
-    add(engine, make_request(prompt, stopping=StopConditions(len(answer), len(answer))))
+    add(engine, make_request(prompt, ending=StopConditions(len(answer), len(answer))))
     drafts = []
     while engine.batcher.sequences or engine.in_flight:
         if planned := step(engine):
@@ -131,7 +131,7 @@ def test_a_sequence_that_searches_in_turns_finds_its_copy_a_little_late(tokenize
         capacity = Capacity(4096, 2048, 4, 128)
         engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(step_s, step_s / 400))
         engine.runner = OverlappingRunner(ScriptedBackend(source + answer, len(tokenizer.vocabulary.pieces)), capacity)
-        request = make_request(source, stopping=StopConditions(1000, 1000, stop_tokens=(0,)))
+        request = make_request(source, ending=StopConditions(1000, 1000, stop_tokens=(0,)))
         assert generate(engine, request) == [answer]
         return engine.counters["steps"], len(searches)
 

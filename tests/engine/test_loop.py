@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foretype.engine.sequence import Sequence
-from foretype.protocol.messages import Isolated, Priority, Refused, SamplingParams, Tokens
+from foretype.protocol.messages import Isolated, Refused, Tokens
+from foretype.protocol.request import Priority, SamplingParams
 from foretype.worker.loop import StepLoop
 from support.engines import add, generate, make_engine, make_request, step
 

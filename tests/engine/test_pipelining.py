@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from foretype.engine.sequence import Sequence
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import Priority, RankedList, SamplingParams, StopConditions
+from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loop import StepLoop
 from support import checkpoints

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import RankedList, StopConditions
+from foretype.protocol.request import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints
 from support.engines import generate, make_engine, make_request, run_to_end, text_request

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.kernels import sampler
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(size=24).astype(np.float32) * 1.5
 

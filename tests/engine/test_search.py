@@ -9,7 +9,7 @@ import torch
 
 from foretype.kv import as_text, blocks_for
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import RankedList, StopConditions
+from foretype.protocol.request import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
@@ -71,7 +71,7 @@ def exhaustive(oracle, vocabulary, request, least):
     for path, probability, count in paths:
         if probability < least:
             continue
-        if count == request.stopping.max_tokens or b"\n" in vocabulary.spell(path)[len(tail) :]:
+        if count == request.ending.max_tokens or b"\n" in vocabulary.spell(path)[len(tail) :]:
             text, is_whole = text_of(vocabulary, request, path)
             if is_whole:
                 found[text] = max(found.get(text, 0), probability)

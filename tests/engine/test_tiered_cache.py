@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from foretype.engine.sequence import Sequence
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from support.engines import add, generate, make_engine, make_request, run_to_end, step
 from support.pipelines import make_pipeline
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.prompt.suggestions import Suggestions, SuggestionScope
+from foretype_gateway.editors.suggestions import Suggestions, SuggestionScope
 from support import checkpoints
 from support.engines import answer_of, make_engine, make_request
 

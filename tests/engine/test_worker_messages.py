@@ -13,7 +13,6 @@ from prometheus_client import REGISTRY
 
 from foretype.broker.cluster import Cluster
 from foretype.protocol import messages
-from foretype.protocol.fit import Fit
 from foretype.protocol.messages import (
     Assignment,
     Cancel,
@@ -22,14 +21,12 @@ from foretype.protocol.messages import (
     Offer,
     Placed,
     Progress,
-    RankedList,
     Release,
-    SamplingParams,
     Share,
-    StopConditions,
     Tokens,
 )
 from foretype.protocol.prompts import SentPrompts, for_scheduler, without_prompt
+from foretype.protocol.request import Fit, RankedList, SamplingParams, StopConditions
 from foretype.startup.settings import WorkerSettings
 from foretype_decode.main import DecodeWorker
 from foretype_prefill.main import PrefillWorker
@@ -80,12 +77,12 @@ ODD_TOGETHER = [
 
 
 def odd_request(*oddities):
-    request = make_request(PROMPT, sampling=SamplingParams(0.5), stopping=StopConditions(4, room=20))
+    request = make_request(PROMPT, sampling=SamplingParams(0.5), ending=StopConditions(4, room=20))
     for name, value in oddities:
         if name in ODD_SAMPLING:
             request.sampling = replace(request.sampling, **{name: value})
         elif name in ODD_STOPPING:
-            request.stopping = replace(request.stopping, **{name: value})
+            request.ending = replace(request.ending, **{name: value})
         else:
             setattr(request, name, value)
     return request

@@ -14,7 +14,7 @@ from foretype.kernels.cuda import fused
 from foretype.kernels.cuda.attention_tiles import choose_tiles
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.families import parse_config
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner.cuda.runner import CudaRunner
 from foretype.runner.plan import SlotSetup, SlotSpan, StepPlan
 from support.real_shapes import CONFIGS, model_without_weights

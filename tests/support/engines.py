@@ -16,7 +16,8 @@ from foretype.kv.device_memory import DeviceMemory
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard, stage_config
-from foretype.protocol.messages import Priority, Request, SamplingParams, StopConditions
+from foretype.protocol.messages import Request
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
 from foretype.runner.host_tier import add_host_tier
@@ -116,7 +117,7 @@ def make_request(prompt, max_tokens=12, **fields):
         "priority": Priority.INTERACTIVE,
         "created": 0.0,
         "sampling": SamplingParams(),
-        "stopping": StopConditions(max_tokens, room=512 - len(prompt)),
+        "ending": StopConditions(max_tokens, room=512 - len(prompt)),
     }
     return Request(prompt=list(prompt), **defaults | fields)
 
@@ -125,7 +126,7 @@ def text_request(tokenizer, text, stopping, **fields):
     """With its last word healed."""
     prompt = text_prompt(tokenizer, text, heal=True)
     tail = tokenizer.vocabulary.spell(prompt.taken_back)
-    return make_request(prompt.tokens, tail=tail, stem=usual_stem(tokenizer, prompt), stopping=stopping, **fields)
+    return make_request(prompt.tokens, tail=tail, stem=usual_stem(tokenizer, prompt), ending=stopping, **fields)
 
 
 def add(engine, request):

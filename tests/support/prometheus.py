@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import yaml
 
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.stack.processes import ProcessGroup
 from support.cluster import eventually, fetch
 from support.deployment import ROOT

@@ -5,7 +5,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from foretype.kv import common_length
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner.host import HostRunner
 from foretype.runner.plan import BlockUpdate, SlotSetup, SlotSpan, StepPlan
 

@@ -4,7 +4,8 @@ import itertools
 from collections import defaultdict
 
 from foretype.broker.queues import QueueEntry
-from foretype.protocol.messages import Microbatch, Placed, Progress, Role
+from foretype.protocol.messages import Microbatch, Placed, Progress
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import SchedulerSettings

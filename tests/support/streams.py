@@ -4,7 +4,7 @@ import itertools
 import random
 from contextlib import contextmanager
 
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from support.cluster import eventually, running_cluster
 from support.doctored_worker import POISON, wrapper
 from support.engines import generate, make_request

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from foretype.protocol.messages import Outcome, Report
-from foretype.text.uptake import remember, review
+from foretype.protocol.messages import Report
+from foretype.protocol.request import Outcome
 from foretype_gateway import metrics
 from foretype_gateway.acceptance import MOST_LABEL_SETS, MOST_REVISIONS, AcceptanceLedger
+from foretype_gateway.editors.uptake import remember, review
 from foretype_gateway.peers import Peers
 from foretype_gateway.usage import OTHERS, KeyUsage
 

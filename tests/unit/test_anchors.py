@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype.text import slides
 from foretype.text.infill import Infill
 from foretype.text.line_endings import normalize_newlines
-from foretype_gateway.prompt.editors import Editors, WindowSignature
+from foretype_gateway.editors import slides
+from foretype_gateway.editors.recognition import Editors, WindowSignature
 from support import checkpoints
 
 FILE = "import first\n" + checkpoints.source("argparse")[3000:23_000]

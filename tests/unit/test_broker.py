@@ -14,8 +14,8 @@ from foretype.broker.membership import Membership
 from foretype.broker.requirements import check_redis
 from foretype.broker.seats import WORKERS_PER_PARTITION, partitions_of_seat
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Priority, Role
-from foretype.protocol.names import member_id, name_of, new_name, partition_of
+from foretype.protocol.names import Role, member_id, name_of, new_name, partition_of
+from foretype.protocol.request import Priority
 from foretype.protocol.status import THIS_VERSION, MemberStatus
 from foretype.startup.settings import MAX_PARTITIONS, ServiceSettings
 from support.cluster import running_cluster

@@ -66,7 +66,7 @@ def test_a_file_that_mentions_control_tokens_is_served_as_with_a_suffix(models, 
     named = () if other is None else ([ContextFile("a.py", other)], "b.py")
     expected = as_suggestion(models["qwen"], Infill(prefix, suffix, *named))
     assert as_suggestion(models["qwen"], qwen_prompt(prefix, suffix, other)) == expected
-    assert expected.stopping.fit
+    assert expected.ending.fit
 
 
 @pytest.mark.parametrize(

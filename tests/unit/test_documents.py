@@ -10,8 +10,8 @@ from foretype.client.document_state import DocumentState
 from foretype.protocol.errors import RequestError
 from foretype.text.blocks import Blocks
 from foretype.text.document import MAX_DOCUMENT_LENGTH, Document
-from foretype.text.document_window import WindowChooser
 from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.editors.document_window import WindowChooser
 from foretype_gateway.rpc.documents import OpenDocuments
 from foretype_gateway.rpc.edited_document import EditedDocument
 from foretype_gateway.rpc.translate import parse_message

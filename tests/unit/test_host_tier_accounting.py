@@ -8,7 +8,7 @@ import pytest
 from foretype.kv import BLOCK_TOKENS, as_text, blocks_for
 from foretype.kv.pool import BlockPool
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.host_tier import host_tier_bytes
 from foretype.startup.resources import available_memory
 from foretype.startup.settings import WorkerSettings

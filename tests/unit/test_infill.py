@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import ModelSpec
 from foretype.protocol.errors import RequestError, StartupError
-from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import choose_family
-from foretype.text.infill import ContextFile, Infill, InfillLayout
+from foretype.text.infill import ContextFile, Cut, Infill, InfillLayout
 from foretype.text.raw_fim import RawFimParser, format_raw_fim
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.prompt.served_model import ServedModel
@@ -252,7 +251,7 @@ def test_a_next_edit_prompt_reaches_the_model_as_it_was_sent(tmp_path, markers, 
     assert model.has_fim and model.parse_raw_fim(request) == [text]
     tokenized = model.tokenize(text, request, 64, 512)
     assert tokenized.prompt.tokens + tokenized.prompt.taken_back == original.encode(text).ids
-    assert tokenized.stopping.fit is None  # a rewritten region must not be cut where it becomes unlikely
+    assert tokenized.ending.fit is None  # a rewritten region must not be cut where it becomes unlikely
 
 
 def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path):

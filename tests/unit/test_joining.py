@@ -15,7 +15,7 @@ from foretype.handoff.config import cluster_secret
 from foretype.kv import BLOCK_TOKENS
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner import sizing
 from foretype.runner.team import Team
 from foretype.runner.torch_team import HostNeighbors

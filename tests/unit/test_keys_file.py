@@ -14,7 +14,7 @@ import pytest
 
 from foretype.keys.editing import create_key, revoke_keys
 from foretype.keys.file import ApiKey, KeysFile, KeysFileError, Quota, digest_of, read_keys
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.startup.service import until
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.usage import UsageMetrics

@@ -148,7 +148,7 @@ def test_the_makers_prompt_sent_as_a_string_is_the_same_prompt(model):
 
 
 def test_the_makers_stops_end_an_answer(model):
-    stops = tokenized(model.served, Infill("a", "b")).stopping.stop_tokens
+    stops = tokenized(model.served, Infill("a", "b")).ending.stop_tokens
     assert set(stops) >= {model.original.token_to_id(token) for token in model.format.tokens.split()}
 
 
@@ -242,7 +242,7 @@ def test_markers_that_only_the_header_names(tmp_path, keys, ordinary):
     assert shown(model, infill) == expected
     assert shown(model, "<R>project\n<F>a.py\nA\n<F>b.py\n<P>'<F>'\nli<S>'<D>'<M>") == expected
     assert shown(model, "a<F>b") == "a⟦<F>⟧b"
-    stops = model.tokenize("a", CompletionRequest(["a"]), 4, 512).stopping.stop_tokens
+    stops = model.tokenize("a", CompletionRequest(["a"]), 4, 512).ending.stop_tokens
     assert {model.piece_of(token).decode() for token in stops} >= set(named.values())
 
 

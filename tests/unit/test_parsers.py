@@ -77,7 +77,7 @@ def serve(tiny):
             "stem": tokenized.stem,
             "score_prompt": request.scores_prompt,
             "draft": tokenized.draft,
-            "stopping": tokenized.stopping,
+            "ending": tokenized.ending,
             "logprobs": request.logprobs,
         }
         attempt = make_request(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from foretype.kv import BLOCK_TOKENS
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner import sizing
 from foretype.startup import resources
 from foretype.startup.settings import WorkerSettings

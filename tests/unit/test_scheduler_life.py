@@ -9,20 +9,10 @@ from prometheus_client import generate_latest
 from foretype.broker.cluster import Cluster
 from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import (
-    Adopt,
-    Cancel,
-    Placed,
-    Priority,
-    Progress,
-    QueuedRequest,
-    Refused,
-    Role,
-    Share,
-    StopConditions,
-    Supersede,
-)
+from foretype.protocol.messages import Adopt, Cancel, Placed, Progress, QueuedRequest, Refused, Share, Supersede
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
+from foretype.protocol.request import Priority, StopConditions
 from foretype_scheduler import backlog
 from support.engines import make_request
 from support.scheduling import Bench, prompt
@@ -108,7 +98,7 @@ def odd_event(draw):
         created=one_of(TIMES),
         deadline=one_of([None, one_of(TIMES)]),
         session=one_of(["", "", "s"]),
-        stopping=StopConditions(one_of(NUMBERS), room=10),
+        ending=StopConditions(one_of(NUMBERS), room=10),
         resumed=one_of([False, False, True]),
         lost_workers=one_of([[]] * 50 + [[each] for each in WORKERS]),
     )

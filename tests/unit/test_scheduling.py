@@ -8,18 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import (
-    Adopt,
-    Cancel,
-    Placed,
-    Priority,
-    Progress,
-    Refused,
-    Role,
-    Supersede,
-    Superseded,
-)
+from foretype.protocol.messages import Adopt, Cancel, Placed, Progress, Refused, Supersede, Superseded
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
+from foretype.protocol.request import Priority
 from support.engines import make_request
 from support.scheduling import Bench, prompt
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from foretype.broker.queues import QueueEntry
 from foretype.kv import blocks_for
-from foretype.protocol.messages import Demand, Microbatch, Priority, Progress, Role
-from foretype.protocol.names import partition_of
+from foretype.protocol.messages import Demand, Microbatch, Progress
+from foretype.protocol.names import Role, partition_of
 from foretype.protocol.prompts import for_scheduler
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import SchedulerSettings
 from foretype.worker.shares import Shares, divide

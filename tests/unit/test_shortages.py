@@ -7,15 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import (
-    Cancel,
-    Placed,
-    Priority,
-    Progress,
-    Refused,
-    Role,
-    Supersede,
-)
+from foretype.protocol.messages import Cancel, Placed, Progress, Refused, Supersede
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype_scheduler.waits import Delay
 from support.scheduling import Bench, prompt
 

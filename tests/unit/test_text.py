@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import StopConditions
+from foretype.protocol.request import StopConditions
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.line_endings import Detokenizer

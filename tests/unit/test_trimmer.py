@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foretype.protocol.messages import Logprob, StopConditions
+from foretype.protocol.request import Logprob, StopConditions
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import Trimmer, fit_at
 

@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY
 from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.stack.supervisor import _was_replaced
 from foretype.text.tokenizer_identity import canonical_fingerprint

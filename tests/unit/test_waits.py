@@ -5,8 +5,9 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretype.protocol.messages import Priority, Role
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
+from foretype.protocol.request import Priority
 from foretype_scheduler.scheduled_request import ScheduledRequest
 from foretype_scheduler.waits import Delay, Waits
 from support.engines import make_request

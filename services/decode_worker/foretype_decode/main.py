@@ -11,8 +11,8 @@ from foretype.engine.step import Step, urgency_of
 from foretype.handoff.peers import Peers
 from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
-from foretype.protocol.messages import Assignment, Message, Offer, Release, Role
-from foretype.protocol.names import name_of, partition_of
+from foretype.protocol.messages import Assignment, Message, Offer, Release
+from foretype.protocol.names import Role, name_of, partition_of
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
@@ -157,7 +157,7 @@ def _pull_targets(sequence: Sequence) -> list[int]:
 
 
 def _steps_left(sequence: Sequence) -> int:
-    stopping = sequence.request.stopping
+    stopping = sequence.request.ending
     return min(
         stopping.max_tokens - sequence.transcript.count, _STEPS_TO_A_STOP if stopping.stops else _MOST_STEPS_FORESEEN
     )

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from foretype.broker.links import Links
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import Outcome, Report, Role
+from foretype.protocol.messages import Report
+from foretype.protocol.names import Role
+from foretype.protocol.request import Outcome
 from foretype.protocol.status import Acceptance, total_acceptance
 from foretype_gateway import metrics
 from foretype_gateway.peers import Peers

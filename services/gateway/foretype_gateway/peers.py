@@ -1,8 +1,7 @@
 """The other gateways."""
 
 from foretype.broker.cluster import Cluster
-from foretype.protocol.messages import Role
-from foretype.protocol.names import name_of
+from foretype.protocol.names import Role, name_of
 
 
 class Peers:

@@ -9,14 +9,13 @@ from typing import Any
 from foretype.keys.file import ApiKey
 from foretype.keys.scope import Scope
 from foretype.protocol.errors import Fault, RequestError
-from foretype.protocol.messages import Outcome, Priority, Report
+from foretype.protocol.messages import Report
 from foretype.protocol.names import partition_for
+from foretype.protocol.request import Outcome, Priority
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.tracing import RootSpan
-from foretype.text import uptake
-from foretype.text.anchors import Cut
-from foretype.text.infill import Infill
+from foretype.text.infill import Cut, Infill
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
 from foretype_gateway.access.limits import Limits
@@ -25,12 +24,13 @@ from foretype_gateway.dispatch.first_attempt import first_attempt
 from foretype_gateway.dispatch.member import ClusterMember
 from foretype_gateway.dispatch.open_requests import OpenRequest
 from foretype_gateway.dispatch.origin import Origin
+from foretype_gateway.editors import uptake
+from foretype_gateway.editors.recognition import Editors, EditorState, WindowSignature
+from foretype_gateway.editors.suggestions import SuggestionMatch, Suggestions, SuggestionScope
 from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.prompt.availability import Availability, Revision
 from foretype_gateway.prompt.catalog import Catalog
-from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
 from foretype_gateway.prompt.served_model import TokenizedInput
-from foretype_gateway.prompt.suggestions import SuggestionMatch, Suggestions, SuggestionScope
 from foretype_gateway.request import DEFAULT_RANKED_TOKENS, MAX_RANKED_TOKENS, Chat, CompletionRequest
 from foretype_gateway.request_log import logged_request
 from foretype_gateway.response import accounting
@@ -250,7 +250,7 @@ class Pipeline:
         )
         completion.add(choice)
         if not request.ranked:
-            stopping = tokenized.stopping
+            stopping = tokenized.ending
             logprobs = choice.logprobs if stopping.min_confidence else None
             choice.suggestion = self._suggestions.remember(
                 scope, prompt, tokenized.tail, match.sampling, choice.tokens, stopping.max_tokens, logprobs

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from foretype.keys.scope import Scope
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.protocol.messages import MAX_LOGIT_BIASES, MAX_LOGPROBS, Priority, SamplingParams
+from foretype.protocol.request import MAX_LOGIT_BIASES, MAX_LOGPROBS, Priority, SamplingParams
 from foretype.text.infill import Infill
 
 MAX_BODY_BYTES = 4 << 20

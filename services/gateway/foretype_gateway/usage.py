@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge
 
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import Outcome
+from foretype.protocol.request import Outcome
 
 OTHERS = "(others)"  # the label of whatever is beyond a limit of labels
 ACTIVE_S = 60.0

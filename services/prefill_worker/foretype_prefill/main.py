@@ -13,8 +13,8 @@ from foretype.engine.step import Step
 from foretype.handoff.sender import Sender
 from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
-from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release, Role
-from foretype.protocol.names import partition_of
+from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release
+from foretype.protocol.names import Role, partition_of
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings

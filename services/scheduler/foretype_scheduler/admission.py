@@ -45,7 +45,7 @@ def check_form(request: QueuedRequest) -> Refused | None:
         return Refused(request.attempt, Fault.UNAVAILABLE, f"{text} {THIS_VERSION}", 1)
     if not (math.isfinite(request.created) and math.isfinite(request.deadline or 0)):
         return Refused(request.attempt, Fault.INVALID, "the request's times must be finite")
-    if not 0 < request.prompt_tokens < _MOST_TOKENS or request.stopping.max_tokens >= _MOST_TOKENS:
+    if not 0 < request.prompt_tokens < _MOST_TOKENS or request.ending.max_tokens >= _MOST_TOKENS:
         return Refused(request.attempt, Fault.INVALID, f"the prompt and max_tokens must be under {_MOST_TOKENS} tokens")
     return None
 

@@ -7,7 +7,7 @@ from itertools import islice
 from cachetools import LRUCache
 from sortedcontainers import SortedKeyList
 
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype_scheduler.scheduled_request import ScheduledRequest, Work
 
 MAX_IDLE_TENANTS = 10_000

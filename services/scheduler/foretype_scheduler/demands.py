@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from foretype.protocol.messages import Demand, Priority, Share
+from foretype.protocol.messages import Demand, Share
+from foretype.protocol.request import Priority
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.scheduled_request import ScheduledRequest
 

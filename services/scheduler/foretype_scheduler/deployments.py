@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import Priority, Request, Role, Share
+from foretype.protocol.messages import Request, Share
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog

@@ -17,17 +17,17 @@ from foretype.protocol.messages import (
     Message,
     Microbatch,
     Placed,
-    Priority,
     Progress,
     QueuedRequest,
     Refused,
     Request,
-    Role,
     Share,
     Supersede,
     Superseded,
 )
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import SentPrompts, without_prompt
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.settings import SchedulerSettings
@@ -175,7 +175,7 @@ class Dispatcher:
         return request.attempt not in self._cancelled and request.attempt not in self.requests
 
     def _register(self, request: QueuedRequest, entry: QueueEntry | None, now: float) -> ScheduledRequest:
-        may_stop = bool(request.stopping.stops or request.stopping.stop_tokens)
+        may_stop = bool(request.ending.stops or request.ending.stop_tokens)
         expected_steps = self.deployments.of(request).answer_lengths.expected(request.tokens_left, may_stop)
         scheduled = ScheduledRequest(request, entry, now, next(self._serials), expected_steps)
         self.requests[request.attempt] = scheduled

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from foretype.protocol.messages import Priority, Role, Share
+from foretype.protocol.messages import Share
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.protocol.step_timer import StepTimer
 from foretype_scheduler.prefixes import PrefixIndex

@@ -13,7 +13,8 @@ from foretype.broker.errors import Lapsed, SteppingDown
 from foretype.broker.link import Link
 from foretype.broker.links import Links
 from foretype.broker.queues import QueueConsumer, QueueEntry
-from foretype.protocol.messages import Message, QueuedRequest, Role
+from foretype.protocol.messages import Message, QueuedRequest
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings

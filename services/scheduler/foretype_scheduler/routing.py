@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.fleet import ALL_PRIORITIES, Fleet, WorkerLoad
 from foretype_scheduler.scheduled_request import ScheduledRequest

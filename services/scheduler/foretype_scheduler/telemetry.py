@@ -8,7 +8,8 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from foretype.broker.cluster import Cluster, have_same_members, merge
 from foretype.broker.diagnosis import unused_workers
-from foretype.protocol.messages import Priority, Role
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.telemetry.logs import about, fields
 from foretype.telemetry.metrics import COUNTS, SECONDS

@@ -7,7 +7,8 @@ class, and a request reads it when it enters and when it leaves. So the cost doe
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foretype.protocol.messages import Priority, Role
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype_scheduler.scheduled_request import ScheduledRequest
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import Role
-from foretype.protocol.names import name_of, partition_of
+from foretype.protocol.names import Role, name_of, partition_of
 from foretype.protocol.status import MemberStatus
 
 

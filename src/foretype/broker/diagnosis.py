@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from foretype.broker.cluster import Cluster
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.protocol.status import THIS_VERSION, MemberStatus
 
 _MOST_NAMED = 3

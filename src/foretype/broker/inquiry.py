@@ -9,8 +9,8 @@ from foretype.broker.locator import Locator
 from foretype.broker.snapshot import take_snapshot
 from foretype.broker.streams import entry_fields, parse, stream_entries
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import FindRequests, RequestsFound, Role, decode
-from foretype.protocol.names import member_id, new_name
+from foretype.protocol.messages import FindRequests, RequestsFound, decode
+from foretype.protocol.names import Role, member_id, new_name
 from foretype.protocol.open_requests import RequestSummary, Selection
 from foretype.startup.settings import ServiceSettings
 

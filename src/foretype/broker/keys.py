@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 
 # A partition's slot lies this far into its equal part of all slots. Tools that make a Redis Cluster give each node a
 # range of equal size, whose ends they round.

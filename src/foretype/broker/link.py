@@ -35,8 +35,8 @@ from foretype.broker.membership import Beat, Membership, look_at, refuse_other_v
 from foretype.broker.streams import Entry, StreamReader, entry_fields, parse
 from foretype.protocol import messages
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Message, Role
-from foretype.protocol.names import member_id
+from foretype.protocol.messages import Message
+from foretype.protocol.names import Role, member_id
 from foretype.protocol.status import THIS_VERSION, MemberStatus
 from foretype.startup.settings import ServiceSettings
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from foretype.broker.link import Link, Member
 from foretype.broker.locator import Locator
-from foretype.protocol.messages import Message, Role
-from foretype.protocol.names import new_name, partition_of
+from foretype.protocol.messages import Message
+from foretype.protocol.names import Role, new_name, partition_of
 from foretype.startup.settings import ServiceSettings
 
 

@@ -18,7 +18,7 @@ from foretype.broker.channel import Argument, Channel, Command
 from foretype.broker.cluster import Cluster
 from foretype.broker.errors import Lapsed, OtherVersion
 from foretype.broker.keys import Keys
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.protocol.status import THIS_VERSION, MemberStatus
 
 log = logging.getLogger(__name__)

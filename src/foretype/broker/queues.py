@@ -14,8 +14,9 @@ from foretype.broker.link import Link
 from foretype.broker.streams import BODY_FIELD, Entry, StreamReader, parse
 from foretype.protocol import messages
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Priority, QueuedRequest
+from foretype.protocol.messages import QueuedRequest
 from foretype.protocol.prompts import decode_queued
+from foretype.protocol.request import Priority
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def enqueue(link: Link, request: QueuedRequest, on_submitted: Callable[[QueueEnt
             raise reply  # such as that the partition has moved, so the link joins again
 
     readable: Command = ("attempt", request.attempt, "tenant", request.tenant, "key", request.key_name)
-    readable += ("prompt_tokens", request.prompt_tokens, "max_tokens", request.stopping.max_tokens)
+    readable += ("prompt_tokens", request.prompt_tokens, "max_tokens", request.ending.max_tokens)
     body = (BODY_FIELD, messages.encode(request))
     # Not through a script, where Redis would copy and hash the prompt, and would take it even when it is full.
     link.channel.post(("XADD", queue, "*", *readable, *body), on_reply)

@@ -11,7 +11,7 @@ from foretype.broker.errors import BrokerError, describe_address, explain
 from foretype.broker.locator import Locator, partitions_in_use
 from foretype.broker.membership import look_at
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.startup.network import join_address
 from foretype.startup.settings import ServiceSettings
 

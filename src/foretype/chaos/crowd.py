@@ -12,7 +12,7 @@ import grpc
 from foretype.bench.runner import console
 from foretype.chaos.faults import leader_of
 from foretype.client import AsyncClient, ForetypeError, Options
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack

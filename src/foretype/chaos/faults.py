@@ -17,7 +17,8 @@ from foretype.chaos.namespaces import Host
 from foretype.chaos.traffic import Gateway, Traffic
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Priority, Role
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 

@@ -18,7 +18,7 @@ from foretype.bench.plugins import Layout
 from foretype.bench.workloads import Workloads
 from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.stack.private import key_of
-from foretype.text.document_window import DEFAULT_AFTER
+from foretype.text.document import DEFAULT_AFTER
 from foretype.v1 import completion_pb2 as pb
 
 TENANTS = 8  # no cache is shared between them, which keeps prefill and the hand-off busy

@@ -22,8 +22,7 @@ from foretype.broker.cluster import Cluster
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.cli.tables import add_row, console, new_table, plain
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
-from foretype.protocol.names import name_of
+from foretype.protocol.names import Role, name_of
 from foretype.protocol.status import total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings

@@ -9,7 +9,7 @@ from foretype.engine.microbatches import microbatch
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.pool import BlockPool, BlockTable
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
 

@@ -10,7 +10,8 @@ from foretype.engine.proposer import DraftProposer
 from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
 from foretype.kv import BLOCK_TOKENS, common_length
-from foretype.protocol.messages import Logprob, Output
+from foretype.protocol.messages import Output
+from foretype.protocol.request import Logprob
 from foretype.runner.plan import Sample, StepResult
 from foretype.text.transcript import FinishReason
 from foretype.text.vocabulary import Vocabulary
@@ -185,7 +186,7 @@ class Committer:
         sequence = part.sequence
         if sequence.proposal is not NOTHING:
             # No row is needed after a token that is too unlikely, so drafting even the right one was a miss.
-            was_cut = sequence.transcript.finish and sequence.request.stopping.min_confidence
+            was_cut = sequence.transcript.finish and sequence.request.ending.min_confidence
             self._budget.learn(sequence.proposal, [*new[:-1], _NO_TOKEN] if was_cut else new)
             sequence.proposal = NOTHING
         if part.draft:

@@ -11,7 +11,8 @@ from foretype.engine.proposer import DraftProposer
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step, urgency_of
 from foretype.kv.pool import BlockPool
-from foretype.protocol.messages import Output, Priority
+from foretype.protocol.messages import Output
+from foretype.protocol.request import Priority
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
 from foretype.runner.plan import StepPlan, StepResult

@@ -72,7 +72,7 @@ class Healing:
         self._tail = tail
         self._pieces = pieces
         self._masks = masks
-        self._longest_stem = request.stopping.room - len(request.generated) - 1
+        self._longest_stem = request.ending.room - len(request.generated) - 1
         self._usual = () if request.generated else tuple(request.stem[: self._longest_stem])
         if not request.generated:  # otherwise the tokenizer's spelling is not there to fall back on
             self._longest_stem = min(self._longest_stem, len(request.stem) + _MOST_ADDED_TOKENS)

@@ -141,7 +141,7 @@ class Planner:
         request = sequence.request
         history = text_as_words(sequence.text[: span.start]) if request.sampling.penalizes else b""
         setup = SlotSetup(sequence.slot, request.sampling, sequence.prompt_length, request.alternatives, history)
-        if request.stopping.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
+        if request.ending.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
             setup.prefixes = self._prefixes
         return setup
 

@@ -40,7 +40,7 @@ class BestEntries:
     def __init__(self, request: Request) -> None:
         assert request.ranked
         self._count = request.ranked.count
-        self._is_trimmed = request.stopping.fit is not None
+        self._is_trimmed = request.ending.fit is not None
         self.entries: list[Entry] = []  # the best first, each with another text
 
     @property

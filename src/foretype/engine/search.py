@@ -16,7 +16,8 @@ import numpy as np
 
 from foretype.engine.healing import Masks
 from foretype.engine.ranked_list import BestEntries, Node, Path
-from foretype.protocol.messages import MAX_LOGPROBS, Logprob, Ranked, Request
+from foretype.protocol.messages import Request
+from foretype.protocol.request import MAX_LOGPROBS, Logprob, Ranked
 from foretype.runner.plan import Sample, SampleRule
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary, is_indentation
@@ -39,7 +40,7 @@ class Search:
         self._spare_paths = _EXTRA_BEAMS * self._width
         self._spare_stems = _OTHER_STEMS
         self._is_beam_over = False
-        transcript = Transcript(vocabulary, request.stopping, request.tail)
+        transcript = Transcript(vocabulary, request.ending, request.tail)
         self._running = {Path(): Node(0.0, (), transcript, None, -len(request.tail), True)}
         self._samples: dict[Path, dict[str, Sample]] = {}  # of this round
         self._passed_over: list[Node] = []

@@ -14,7 +14,8 @@ from foretype.engine.proposals import NOTHING, Proposal
 from foretype.engine.ranked_list import Path
 from foretype.engine.search import Search
 from foretype.kv.pool import BlockTable
-from foretype.protocol.messages import Logprob, Priority, Request
+from foretype.protocol.messages import Request
+from foretype.protocol.request import Logprob, Priority
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary
 
@@ -80,7 +81,7 @@ class Sequence:
         self.scope = request.cache_scope
         self.tokens = request.prompt + request.generated
         self.prompt_length, self.longest = len(request.prompt), request.context
-        self.transcript = Transcript(vocabulary, request.stopping, request.tail)
+        self.transcript = Transcript(vocabulary, request.ending, request.tail)
         for token, logprob in zip_longest(request.generated, request.generated_logprobs):
             self.transcript.push(token, None if logprob is None else Logprob(logprob, []))
         if request.score_prompt:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from foretype.engine.sequence import Part, Sequence
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.runner.plan import StepPlan
 
 ORDINARY = "ordinary"  # the name of a row's one sample. Healing takes several from a row, under names of its own.

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretype.kernels.prefixes import PrefixIndex
-from foretype.protocol.messages import Logprob, SamplingParams
+from foretype.protocol.request import Logprob, SamplingParams
 
 Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]

@@ -16,7 +16,7 @@ from msgspec import Meta
 
 from foretype.keys.expiry import parse_expiry
 from foretype.protocol.errors import Fault, RequestError, StartupError
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.text.unicode import read_text_file
 
 MAX_FILE_BYTES = 16 << 20

@@ -1,79 +1,17 @@
 """Everything that services say to each other. Times are seconds on the clock of the partition's Redis."""
 
-from enum import IntEnum, StrEnum
-
 import msgspec
 from msgspec import Raw, Struct, field
 
 from foretype.protocol.errors import Fault
-from foretype.protocol.fit import Fit
 from foretype.protocol.open_requests import RequestSummary, Selection
+from foretype.protocol.request import Logprob, Outcome, Priority, Ranked, RankedList, SamplingParams, StopConditions
 
 BODY_VERSION = 1
 """Of an entry's body as docs/queues.md describes it, for other programs that read a queue."""
 
 PROTOCOL = 2
 """Services mix only if they agree in it. Unknown fields are ignored, so adding one that may be missed keeps it."""
-
-MAX_LOGPROBS = 20  # alternatives for each token
-MAX_LOGIT_BIASES = 300
-
-
-class Priority(IntEnum):
-    INTERACTIVE = 0
-    STANDARD = 1
-    BATCH = 2
-
-    @property
-    def label(self) -> str:
-        return self.name.lower()
-
-
-class Role(StrEnum):
-    GATEWAY = "gateway"
-    SCHEDULER = "scheduler"
-    PREFILL = "prefill"
-    DECODE = "decode"
-
-
-class SamplingParams(Struct, frozen=True, omit_defaults=True):
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int = 0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    penalty_window: int = 0  # if set, all penalties count just this many of the latest tokens, the prompt's too
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    reports_filtered: bool = False  # log-probabilities also come as they are after all of the above
-
-    @property
-    def penalizes(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-
-
-class StopConditions(Struct, frozen=True, omit_defaults=True):
-    """When an answer is over."""
-
-    max_tokens: int  # of new text; tokens that only spell the healed tail again are free
-    room: int  # the most tokens of any kind
-    stops: tuple[bytes, ...] = ()
-    stop_tokens: tuple[int, ...] = ()
-    min_indent: int = 0  # a new line that is indented less ends the answer
-    fit: Fit | None = None
-
-    @property
-    def min_confidence(self) -> float:
-        return self.fit.min_confidence if self.fit else 0.0
-
-
-class RankedList(Struct, frozen=True):
-    """Asks for the likeliest distinct completions, in place of one answer."""
-
-    count: int
-    least_probability: float = 0.0
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -105,7 +43,7 @@ class Request(Message, kw_only=True):
     generated_logprobs: list[float] = field(default_factory=list)  # with `min_confidence`: as in its Transcript
     draft: list[int] = field(default_factory=list)  # a guess at what follows `generated`
     sampling: SamplingParams
-    stopping: StopConditions = field(name="ending")
+    ending: StopConditions
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False  # report them for the prompt's tokens too. It needs `logprobs`, and no `tail`.
     ranked: RankedList | None = None
@@ -121,7 +59,7 @@ class Request(Message, kw_only=True):
     @property
     def context(self) -> int:
         """The least that a worker must have to take it."""
-        return len(self.prompt) + self.stopping.room
+        return len(self.prompt) + self.ending.room
 
     @property
     def cache_scope(self) -> str:
@@ -131,11 +69,11 @@ class Request(Message, kw_only=True):
     @property
     def alternatives(self) -> int | None:
         """As `logprobs`, but `min_confidence` needs log-probabilities even if the client does not."""
-        return 0 if self.logprobs is None and self.stopping.min_confidence else self.logprobs
+        return 0 if self.logprobs is None and self.ending.min_confidence else self.logprobs
 
     @property
     def tokens_left(self) -> int:
-        return max(self.stopping.max_tokens - len(self.generated), 1)
+        return max(self.ending.max_tokens - len(self.generated), 1)
 
     def draft_after(self, new: list[int]) -> list[int] | None:
         """What is left of the draft after these further tokens, or None if they depart from it."""
@@ -195,12 +133,6 @@ class EditorFound(Message):
 
     question: str
     memories: bytes  # msgpack, which only gateways read
-
-
-class Outcome(StrEnum):
-    SHOWN = "shown"
-    ACCEPTED = "accepted"
-    DISMISSED = "dismissed"
 
 
 class Report(Message):
@@ -348,22 +280,6 @@ class Isolated(Message):
     """Worker to gateway: this suspect is about to run alone, so a crash now is its doing."""
 
     attempt: str
-
-
-class Logprob(Struct, array_like=True, omit_defaults=True):
-    value: float
-    alternatives: list[tuple[int, float]]
-    filtered: "Logprob | None" = None
-    by_prefix: list[float] = field(default_factory=list)  # given the token's first byte, its first two, and so on
-
-    def given(self, typed: int) -> float:
-        """The log-probability, given that this many of the token's bytes have been typed."""
-        return self.by_prefix[min(typed, len(self.by_prefix)) - 1] if typed and self.by_prefix else self.value
-
-
-class Ranked(Struct, array_like=True):
-    tokens: list[int]
-    probability: float
 
 
 class Output(Struct, omit_defaults=True):

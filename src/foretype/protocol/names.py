@@ -5,7 +5,15 @@ joining: `decode-3f9a0c71e2-2@5` has joined the partition 5 for the second time.
 """
 
 import secrets
+from enum import StrEnum
 from hashlib import blake2b
+
+
+class Role(StrEnum):
+    GATEWAY = "gateway"
+    SCHEDULER = "scheduler"
+    PREFILL = "prefill"
+    DECODE = "decode"
 
 
 def new_name(role: str) -> str:

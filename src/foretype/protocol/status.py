@@ -8,7 +8,8 @@ from importlib import metadata
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from foretype.protocol.messages import PROTOCOL, Role
+from foretype.protocol.messages import PROTOCOL
+from foretype.protocol.names import Role
 
 
 class Version(Struct, frozen=True):

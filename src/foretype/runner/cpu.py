@@ -9,7 +9,7 @@ from foretype.kernels.cpu.backend import CpuBackend
 from foretype.kernels.cpu.cores import CoreBoard
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import stage_config
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.host import HostRunner
 from foretype.runner.plan import StepPlan
 from foretype.runner.team import Team

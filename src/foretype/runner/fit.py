@@ -14,7 +14,7 @@ from foretype.model.config import ModelConfig
 from foretype.model.quantization_config import Quantization, Scheme
 from foretype.model.shards import shard_config, stage_config
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.footprint import Loading, gpu_workspace, is_quantized, rotary_bytes, weight_bytes
 from foretype.runner.gpu_capacity import RankMemory, Wishes, fit_capacity
 from foretype.runner.sizing import backend_for, check_slices, host_token_bytes, plan_capacity, settings_for

@@ -5,7 +5,7 @@ from dataclasses import replace
 from foretype.kv.host_tier import PlainTier
 from foretype.kv.memory import HostMemory
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.base import Runner
 from foretype.startup.settings import WorkerSettings
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from foretype.kv import BLOCK_TOKENS
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.base import Capacity, Runner
 from foretype.runner.host_tier import add_host_tier, host_tier_bytes
 from foretype.runner.sizing import choose_backend

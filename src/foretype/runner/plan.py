@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from foretype.kernels.prefixes import PrefixIndex
 from foretype.kernels.sampler import Sample
-from foretype.protocol.messages import Logprob, SamplingParams
+from foretype.protocol.request import Logprob, SamplingParams
 
 __all__ = [
     "MAX_RULES",

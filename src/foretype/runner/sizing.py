@@ -10,7 +10,7 @@ from foretype.model.config import ModelConfig
 from foretype.model.shards import shard_config, stage_config
 from foretype.model.transformers_support import transformers_config
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.gpu_capacity import BATCHES
 from foretype.runner.team import shard_of
 from foretype.startup.gpus import count_gpus

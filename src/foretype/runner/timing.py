@@ -3,7 +3,7 @@
 import time
 
 from foretype.kv import blocks_for
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Runner
 from foretype.runner.plan import BlockUpdate, SlotSetup, SlotSpan, StepPlan

@@ -17,7 +17,7 @@ from foretype.broker.requirements import check_redis
 from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.model.spec import split_models
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.stack.forking import import_what_services_share
 from foretype.stack.processes import Child, ProcessGroup
 from foretype.stack.redis_server import OWNER, redis_command

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 

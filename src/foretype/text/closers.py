@@ -2,7 +2,7 @@
 
 import re
 
-from foretype.protocol.fit import Fit
+from foretype.protocol.request import Fit
 from foretype.text.lexer import END_OF_LINE, END_OF_TAG, Lexer, is_word, split_units
 
 starts_with_closer = re.compile(r"\s*(?:[)\]}]|</)").match

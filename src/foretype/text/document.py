@@ -8,6 +8,8 @@ PositionUnit = Literal["code-points", "utf-16", "utf-8"]
 
 MAX_DOCUMENT_LENGTH = 1_000_000  # positions
 MAX_EDITS = 1024  # in one change
+DEFAULT_BEFORE = 3000  # characters around the cursor that the model sees
+DEFAULT_AFTER = 800
 
 _ENCODINGS = {"code-points": ("utf-32-le", 4), "utf-16": ("utf-16-le", 2), "utf-8": ("utf-8", 1)}
 

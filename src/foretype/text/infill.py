@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from foretype.text.anchors import Cut
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
 from foretype.text.line_endings import normalize_newlines
@@ -47,6 +46,19 @@ class Infill:
             return self
         lines = normalize_newlines(self.prefix).rsplit("\n", count + 1)
         return replace(self, split=len(lines[0]) + 1 if len(lines) > count + 1 else 0)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The part of an Infill that the model sees: prefix[:head] + prefix[start:], and suffix[:end].
+
+    The text from `split` on follows the middle marker. All four are offsets in the text with LF line endings.
+    """
+
+    head: int
+    start: int
+    split: int
+    end: int
 
 
 @dataclass

@@ -7,7 +7,7 @@ from copy import copy
 from enum import StrEnum
 from itertools import accumulate
 
-from foretype.protocol.messages import Logprob, StopConditions
+from foretype.protocol.request import Logprob, StopConditions
 from foretype.text.trimmer import Trimmer
 from foretype.text.vocabulary import Vocabulary
 

@@ -8,7 +8,7 @@ import re
 from codecs import utf_8_decode
 from copy import copy
 
-from foretype.protocol.fit import Fit
+from foretype.protocol.request import Fit
 from foretype.text.closers import Closers, indentation, overwritten, starts_with_closer
 from foretype.text.lexer import Lexer, split_units
 from foretype.text.literals import REACH, closer_below, opener_above

@@ -20,7 +20,7 @@ from foretype.handoff import wire
 from foretype.handoff.config import cluster_secret
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.sizing import choose_backend
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import WorkerSettings

@@ -10,7 +10,7 @@ from foretype.engine.engine import Engine
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.base import Runner
 from foretype.runner.loading import LoadedPart, load_part
 from foretype.runner.parallel import ParallelRunner, PipelineRunner

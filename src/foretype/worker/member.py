@@ -14,9 +14,10 @@ from foretype.broker.errors import Lapsed
 from foretype.broker.link import BEAT_S
 from foretype.broker.links import Links
 from foretype.broker.seats import Seat
-from foretype.protocol.messages import Assignment, Demand, Message, Microbatch, Offer, Priority, Request, Role
-from foretype.protocol.names import partition_of
+from foretype.protocol.messages import Assignment, Demand, Message, Microbatch, Offer, Request
+from foretype.protocol.names import Role, partition_of
 from foretype.protocol.prompts import MissingPrompt, ReceivedPrompts
+from foretype.protocol.request import Priority
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 from foretype.worker.shares import Shares

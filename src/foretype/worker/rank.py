@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn
 from foretype.handoff.config import make_handoff_config
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.base import Capacity
 from foretype.runner.loading import load_part
 from foretype.runner.parallel import Order, follow

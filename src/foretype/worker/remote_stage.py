@@ -4,7 +4,7 @@ import signal
 from typing import NoReturn
 
 from foretype.handoff.config import prepare_handoff
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.startup.service import exit_on_sigterm_as_init
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import start_logging

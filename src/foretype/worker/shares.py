@@ -8,8 +8,9 @@ use go to it. Each priority is shared out by itself, since less urgent work coun
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import Demand, Message, Priority, Share
+from foretype.protocol.messages import Demand, Message, Share
 from foretype.protocol.names import partition_of
+from foretype.protocol.request import Priority
 
 _SPARE_SHARE = 4  # while others are short, a partition keeps this part of its even share beyond what it uses
 

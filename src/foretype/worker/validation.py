@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from foretype.kv import as_words
-from foretype.protocol.messages import MAX_LOGIT_BIASES, MAX_LOGPROBS, Request
+from foretype.protocol.messages import Request
+from foretype.protocol.request import MAX_LOGIT_BIASES, MAX_LOGPROBS
 from foretype.text.syntax import SYNTAXES
 
 _LARGE = 1e6  # with a logit, a factor this large or its inverse stays far from the ends of float32
@@ -37,7 +38,7 @@ def _are_below(tokens: list[int], limit: int) -> bool:
 
 
 def _ranges(request: Request) -> list[tuple[str, float, float, float]]:
-    sampling, stopping = request.sampling, request.stopping
+    sampling, stopping = request.sampling, request.ending
     ranges = [
         ("a temperature other than 0", sampling.temperature or 1, 1 / _LARGE, _LARGE),
         ("top_p", sampling.top_p, 0, 1),
@@ -61,7 +62,7 @@ def _ranges(request: Request) -> list[tuple[str, float, float, float]]:
 
 
 def _conflict_in(request: Request) -> str | None:
-    stopping = request.stopping
+    stopping = request.ending
     known, needed = len(request.generated_logprobs), len(request.generated)
     if known > needed or (stopping.min_confidence and known < needed):
         return "min_confidence needs a log-probability for each token so far"

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from foretype.broker.link import Link
 from foretype.broker.queues import QueueEntry
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import Logprob, Output, Ranked, Request
+from foretype.protocol.messages import Output, Request
 from foretype.protocol.open_requests import Stage
+from foretype.protocol.request import Logprob, Ranked
 from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.dispatch.retries import Retries
+from foretype_gateway.editors.suggestions import Suggestion, SuggestionMatch
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
-from foretype_gateway.prompt.suggestions import Suggestion, SuggestionMatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ class Choice:
         self.retries = Retries()
         self.times = StageTimes()
 
-        self.transcript = Transcript(model.vocabulary, request.stopping, request.tail)
+        self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
         self.tokens = array("I")
         self.logprobs: list[Logprob] = []  # with `min_confidence`, one for each of `tokens`
         self.ranked: list[Ranked] = []  # the list that this is an entry of, from this entry on
@@ -114,7 +115,7 @@ class Choice:
 
     def type_through(self, match: SuggestionMatch) -> None:
         """Starts the answer with the tokens that are known from an earlier suggestion."""
-        stopping = self.request.stopping
+        stopping = self.request.ending
         if match.known and match.answers(self.request.logprobs, stopping) and stopping.max_tokens:
             self.extend(Output(self._id, 0, match.known, match.logprobs, forced=match.forced))
         if self.finish:
@@ -196,7 +197,7 @@ class Choice:
         start = len(transcript.text)
         transcript.push(token, logprob)
         self.tokens.append(token)
-        if self.request.stopping.min_confidence and logprob:
+        if self.request.ending.min_confidence and logprob:
             self.logprobs.append(Logprob(logprob.value, [], by_prefix=logprob.by_prefix))
         if transcript.count > count_before:  # a token that only spells the healed tail is not shown
             text = self.model.vocabulary.pieces[token][tail_bytes:]

@@ -1,9 +1,10 @@
 """Builds the message that the scheduler and the workers get for a choice."""
 
-from foretype.protocol.messages import RankedList, Request
+from foretype.protocol.messages import Request
+from foretype.protocol.request import RankedList
+from foretype_gateway.editors.suggestions import SuggestionMatch
 from foretype_gateway.prompt.availability import Revision
 from foretype_gateway.prompt.served_model import ServedModel, TokenizedInput
-from foretype_gateway.prompt.suggestions import SuggestionMatch
 from foretype_gateway.request import CompletionRequest
 
 
@@ -37,7 +38,7 @@ def first_attempt(
         stem=tokenized.stem,
         draft=_draft(request, tokenized, match, revision.model),
         sampling=match.sampling,
-        stopping=tokenized.stopping,
+        ending=tokenized.ending,
         logprobs=request.logprobs,
         score_prompt=request.scores_prompt,
         ranked=RankedList(request.n, request.min_confidence or 0) if request.ranked else None,
@@ -48,7 +49,7 @@ def first_attempt(
 def _draft(
     request: CompletionRequest, tokenized: TokenizedInput, match: SuggestionMatch, model: ServedModel
 ) -> list[int]:
-    if match.known and not match.answers(request.logprobs, tokenized.stopping):
+    if match.known and not match.answers(request.logprobs, tokenized.ending):
         return match.known  # the model must compute these tokens again, for their log-probabilities
     if match.likely and not request.prediction:
         return model.guess_tokens(match.likely)

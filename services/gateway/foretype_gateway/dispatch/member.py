@@ -7,7 +7,8 @@ import time
 from foretype.broker.cluster import Cluster
 from foretype.broker.link import BEAT_S
 from foretype.broker.links import Links
-from foretype.protocol.messages import EditorFound, FindEditor, FindRequests, Message, Purged, Report, Role
+from foretype.protocol.messages import EditorFound, FindEditor, FindRequests, Message, Purged, Report
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.network import join_address
 from foretype.startup.settings import GatewaySettings
@@ -17,11 +18,11 @@ from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.dispatch.dispatcher import Dispatcher
 from foretype_gateway.dispatch.open_requests import OpenRequests
 from foretype_gateway.dispatch.purges import PurgeWatcher
+from foretype_gateway.editors.recognition import Editors
+from foretype_gateway.editors.suggestions import Suggestions
+from foretype_gateway.editors.sync import EditorSync
 from foretype_gateway.peers import Peers
 from foretype_gateway.prompt.availability import Availability
-from foretype_gateway.prompt.editor_sync import EditorSync
-from foretype_gateway.prompt.editors import Editors
-from foretype_gateway.prompt.suggestions import Suggestions
 from foretype_gateway.usage import UsageMetrics
 
 log = logging.getLogger("foretype.gateway")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from foretype.broker.links import Links
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
-from foretype.protocol.messages import FindRequests, Priority, RequestsFound
+from foretype.protocol.messages import FindRequests, RequestsFound
 from foretype.protocol.open_requests import RequestSummary, Selection, Stage
+from foretype.protocol.request import Priority
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
 from foretype_gateway.dispatch.choice import Choice

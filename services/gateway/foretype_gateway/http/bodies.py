@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.messages import Priority
+from foretype.protocol.request import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.parsing import convert_fields, read_fields
 from foretype_gateway.http.unsupported import refuse_unsupported

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Choice, Token
 from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
@@ -59,7 +59,7 @@ class LlamaCompletion(ApiAdapter):
     def _summary(self, completion: Completion, choice: Choice, finish: FinishReason) -> Json:
         request = choice.request
         fields = self.body.response_fields
-        settings = sampling_settings(request.sampling, request.stopping.max_tokens, self.body.seed)
+        settings = sampling_settings(request.sampling, request.ending.max_tokens, self.body.seed)
         summary = {
             "model": completion.model,
             "stop_type": _stop_type(choice, finish),
@@ -137,7 +137,7 @@ def sampling_settings(sampling: SamplingParams, max_tokens: int, seed: int | Non
 
 def _stop_type(choice: Choice, finish: FinishReason) -> str:
     if finish is FinishReason.STOP:
-        return "eos" if set(choice.tokens[-1:]) & set(choice.request.stopping.stop_tokens) else "word"
+        return "eos" if set(choice.tokens[-1:]) & set(choice.request.ending.stop_tokens) else "word"
     return "limit" if finish is FinishReason.LENGTH else "none"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct, field
 
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.http import ollama, tabby
 from foretype_gateway.http.adapter import Json

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from foretype.protocol.messages import Outcome, Report
+from foretype.protocol.messages import Report
+from foretype.protocol.request import Outcome
 from foretype_gateway.acceptance import parse_report
 from foretype_gateway.http import tabby
 from foretype_gateway.http.parsing import parse_json

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from foretype.protocol.messages import Outcome
+from foretype.protocol.request import Outcome
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.adapter import Json
 from foretype_gateway.request import check_counts

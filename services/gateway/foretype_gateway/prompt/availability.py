@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster, merge
 from foretype.broker.errors import describe_address
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.prompt.catalog import Catalog

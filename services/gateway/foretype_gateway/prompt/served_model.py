@@ -8,14 +8,12 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.details import model_details
 from foretype.model.spec import ModelSpec
 from foretype.protocol.errors import invalid
-from foretype.protocol.fit import Fit
-from foretype.protocol.messages import MAX_LOGIT_BIASES, StopConditions
-from foretype.text.anchors import Cut
+from foretype.protocol.request import MAX_LOGIT_BIASES, Fit, StopConditions
 from foretype.text.chat import ChatTemplate
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.continue_prefix import unpack_files
 from foretype.text.detection import detect_family
-from foretype.text.infill import ContextFile, Infill, InfillLayout
+from foretype.text.infill import ContextFile, Cut, Infill, InfillLayout
 from foretype.text.line_endings import Detokenizer, is_inside_crlf, normalize_newlines, split_as_sent, uses_crlf
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
 from foretype.text.raw_fim import RawFimParser, is_next_edit
@@ -37,7 +35,7 @@ class TokenizedInput:
     prompt: Prompt
     tail: bytes  # the text that healing took back from the prompt
     stem: list[int]  # how the tokenizer spells the tail, up to its last token
-    stopping: StopConditions
+    ending: StopConditions
     draft: list[int]  # from the client's prediction
     crlf: bool  # the answer is to have CRLF line endings
     after_cr: bool  # the cursor is between a CR and its LF
@@ -119,7 +117,7 @@ class ServedModel:
             prompt=prompt,
             tail=tail,
             stem=usual_stem(self.tokenizer, prompt),
-            stopping=self._stopping(request, max_tokens, room, crlf, fit),
+            ending=self._stopping(request, max_tokens, room, crlf, fit),
             draft=draft,
             crlf=crlf,
             after_cr=after_cr,

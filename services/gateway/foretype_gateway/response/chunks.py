@@ -57,7 +57,7 @@ class ChunkReader:
         choice = self._choice
         tokens = choice.unsent
         choice.unsent = []
-        is_trimmed = choice.request.stopping.fit is not None
+        is_trimmed = choice.request.ending.fit is not None
         if choice.request.logprobs is None and not is_trimmed:
             return tokens
         # A token that may yet be cut off waits, so that the tokens' texts add up to the client's.

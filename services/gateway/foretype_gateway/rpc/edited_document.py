@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.text.document import MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
-from foretype.text.document_window import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_SIDE, WindowChooser
+from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
 from foretype.text.infill import Infill
 from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.editors.document_window import MAX_SIDE, WindowChooser
 from foretype_gateway.request import CompletionRequest, check_range, check_size
 from foretype_gateway.rpc.translate import read_request
 

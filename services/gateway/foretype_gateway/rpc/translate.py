@@ -7,7 +7,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError, Message
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.protocol.messages import MAX_LOGIT_BIASES, Outcome, Priority, Report
+from foretype.protocol.messages import Report
+from foretype.protocol.request import MAX_LOGIT_BIASES, Outcome, Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb

@@ -31,7 +31,7 @@ from foretype.broker.seats import partitions_of_seat
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.redis_cluster import start_redis_cluster
 from foretype.stack.stack import Stack

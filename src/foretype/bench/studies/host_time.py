@@ -24,7 +24,8 @@ from foretype.kv import blocks_for
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Message, Priority, Request, SamplingParams, StopConditions, encode
+from foretype.protocol.messages import Message, Request, encode
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
 from foretype.runner.cuda.sleeping import STEP_S, TOKEN_S, SleepingRunner
@@ -114,7 +115,7 @@ class _MeasuredLoop(StepLoop):
         editor = sequence.request.sampling.seed
         if sequence.tokens != self._scripts[editor][: len(sequence.tokens)]:
             raise RuntimeError("the engine and the sleeping device have fallen out of step")
-        if sequence.request.stopping.max_tokens:
+        if sequence.request.ending.max_tokens:
             self._ask(editor, len(sequence.tokens), self._answer_tokens)
             return
         self._cached += 1
@@ -140,7 +141,7 @@ class _MeasuredLoop(StepLoop):
             sampling=SamplingParams(
                 0.2, top_p=0.95, seed=editor, presence_penalty=0.1, frequency_penalty=0.1, repetition_penalty=1.1
             ),
-            stopping=StopConditions(max_tokens, _SCRIPT_TOKENS - 1 - prompt_tokens),
+            ending=StopConditions(max_tokens, _SCRIPT_TOKENS - 1 - prompt_tokens),
         )
         self.add(Sequence(request, vocabulary))
 

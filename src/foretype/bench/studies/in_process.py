@@ -10,7 +10,9 @@ from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Workloads
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step
-from foretype.protocol.messages import Priority, Request, Role, SamplingParams, StopConditions
+from foretype.protocol.messages import Request
+from foretype.protocol.names import Role
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.stack.private import key_of, serving_stack
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
@@ -57,7 +59,7 @@ def _generate(loaded: LoadedModel, tokenizer: Tokenizer, ask: Ask) -> None:
         tail=engine.vocabulary.spell(prompt.taken_back),
         draft=prompt.taken_back[:-1],
         sampling=SamplingParams(),
-        stopping=StopConditions(ask.max_tokens, engine.capacity.context - len(prompt.tokens)),
+        ending=StopConditions(ask.max_tokens, engine.capacity.context - len(prompt.tokens)),
     )
     engine.batcher.add(sequence := Sequence(request, engine.vocabulary))
     engine.batcher.admit()

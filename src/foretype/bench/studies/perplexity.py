@@ -8,7 +8,7 @@ from foretype.bench.runner import progress_bar
 from foretype.bench.studies.scoring import score
 from foretype.bench.workloads import Workloads
 from foretype.model.arithmetic import Arithmetic
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.runner.sizing import choose_backend
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt

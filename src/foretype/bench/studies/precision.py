@@ -16,7 +16,7 @@ from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Role
+from foretype.protocol.names import Role
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ import numpy as np
 
 from foretype.kv import blocks_for
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import Logprob, SamplingParams
+from foretype.protocol.request import Logprob, SamplingParams
 from foretype.runner.base import Runner
 from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
 

@@ -19,19 +19,10 @@ from foretype.broker.links import Links
 from foretype.broker.queues import QueueEntry, enqueue
 from foretype.kv import BLOCK_TOKENS
 from foretype.protocol.errors import RequestError
-from foretype.protocol.messages import (
-    Message,
-    Priority,
-    QueuedRequest,
-    Refused,
-    Request,
-    Role,
-    SamplingParams,
-    StopConditions,
-    Tokens,
-)
-from foretype.protocol.names import partition_for
+from foretype.protocol.messages import Message, QueuedRequest, Refused, Request, Tokens
+from foretype.protocol.names import Role, partition_for
 from foretype.protocol.prompts import for_scheduler
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 
@@ -120,7 +111,7 @@ class SimulatedGateway:
             editor=editor.name,
             prompt=editor.prompt,
             sampling=SamplingParams(),
-            stopping=StopConditions(STEPS * TOKENS_A_STEP, 1024),
+            ending=StopConditions(STEPS * TOKENS_A_STEP, 1024),
         )
         return for_scheduler(request)
 

@@ -4,7 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
-from foretype.protocol.messages import Assignment, Message, Offer, Output, Progress, Request, Role, Tokens
+from foretype.protocol.messages import Assignment, Message, Offer, Output, Progress, Request, Tokens
+from foretype.protocol.names import Role
 from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 from foretype.worker.member import WorkerMember

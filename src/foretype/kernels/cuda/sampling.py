@@ -56,7 +56,7 @@ from foretype.kernels.cuda.slot_options import (
 from foretype.kernels.prefixes import MOST_PREFIX_BYTES, PrefixIndex
 from foretype.kernels.sampler import HOPELESS
 from foretype.kv.device_memory import upload
-from foretype.protocol.messages import MAX_LOGPROBS, Logprob
+from foretype.protocol.request import MAX_LOGPROBS, Logprob
 
 # A report is floats: the sample's log-probability, then its alternatives' values, and from the middle on their tokens.
 # A sample has three: plain, after the filters, and one with its log-probability for each prefix.

@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from foretype.kernels.sampler import HOPELESS
-from foretype.protocol.messages import MAX_LOGIT_BIASES, SamplingParams
+from foretype.protocol.request import MAX_LOGIT_BIASES, SamplingParams
 
 # A slot's options, in 32-bit words: six floats, the seed, eight integers, and then the biases' tokens and values.
 _OPTIONS = struct.Struct("<6fQ8i")

@@ -22,7 +22,7 @@ from foretype.kernels.torch_model import TorchModel
 from foretype.kv import blocks_for, common_length
 from foretype.kv.device_memory import DeviceMemory
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import SamplingParams
+from foretype.protocol.request import SamplingParams
 from foretype.runner.base import Runner
 from foretype.runner.cuda.graphs import SMALL_STEP
 from foretype.runner.host import HostRunner

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foretype.protocol.messages import Logprob, SamplingParams, StopConditions
+from foretype.protocol.request import Logprob, SamplingParams, StopConditions
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next

@@ -19,9 +19,9 @@ from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor
 from foretype.protocol.names import partition_for
 from foretype_gateway import metrics
+from foretype_gateway.editors.recognition import Editors, EditorState, WindowSignature
+from foretype_gateway.editors.suggestions import Suggestion, Suggestions
 from foretype_gateway.peers import Peers
-from foretype_gateway.prompt.editors import Editors, EditorState, WindowSignature
-from foretype_gateway.prompt.suggestions import Suggestion, Suggestions
 
 # The share of a lease that Redis and the other gateway may take together. With the default lease, that is about the
 # time that recomputing a prompt with a lost anchor would take.

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.text.line_endings import normalize_newlines
-from foretype.text.slides import Slide, find_slide
+from foretype_gateway.editors.slides import Slide, find_slide
 
 LONGEST_FOLLOWED = 1 << 17  # characters of a prefix; a longer one is served whole
 _SUFFIX_END = 64  # characters kept of the suffix's end, to see whether it moves

@@ -6,13 +6,11 @@ window grows to twice its size, or shrinks to half. Sizes count characters with 
 
 from dataclasses import dataclass
 
-from foretype.text.anchors import MARK, Split, choose_split, new_start, put_first
-from foretype.text.document import Document
+from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, Document
 from foretype.text.line_endings import normalize_newlines
 from foretype.text.unicode import fix_surrogates
+from foretype_gateway.editors.anchors import MARK, Split, choose_split, new_start, put_first
 
-DEFAULT_BEFORE = 3000  # characters
-DEFAULT_AFTER = 800
 MAX_SIDE = 32_768
 
 _MOST_POSITIONS = 4  # that one character can take

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from cachetools import LRUCache
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from foretype.text.anchors import AnchorHistory, Cut, anchor
-from foretype.text.fingerprints import sample_phrases
-from foretype.text.infill import Infill
-from foretype.text.slides import Slide
-from foretype.text.uptake import Pending
-from foretype.text.windows import Window
-from foretype_gateway.prompt.suggestions import SuggestionKey
+from foretype.text.infill import Cut, Infill
+from foretype_gateway.editors.anchors import AnchorHistory, anchor
+from foretype_gateway.editors.fingerprints import sample_phrases
+from foretype_gateway.editors.slides import Slide
+from foretype_gateway.editors.suggestions import SuggestionKey
+from foretype_gateway.editors.uptake import Pending
+from foretype_gateway.editors.windows import Window
 from foretype_gateway.request import Chat, Input, MixedPrompt
 
 _STATE_BYTES = 6 << 10  # an EditorState without its text
@@ -33,11 +33,11 @@ class EditorState(Struct, kw_only=True):
     """What is remembered of an editor at one stretch of a file. An editor that jumps about has several states."""
 
     id: bytes
-    name: str = field(name="editor")  # the same in all of an editor's states
+    name: str  # the same in all of an editor's states
     visits: int = 0  # of two gateways' copies, the one with more visits is newer
     revision: str = ""
     history: AnchorHistory = AnchorHistory()
-    last_submitted: bytes = field(default=b"", name="asked")  # the input's digest
+    last_submitted: bytes = b""  # the input's digest
     suggestions: tuple[SuggestionKey, ...] = ()  # the latest first
     pending: tuple[Pending, ...] = ()  # the suggestions that its next prompts will tell the fate of
 

@@ -8,15 +8,15 @@ earlier windows only decide where. So a wrong guess can lose a cache hit or some
 """
 
 import re
-from dataclasses import dataclass
 from typing import TypeVar
 from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foretype.text.slides import Slide
-from foretype.text.windows import Window, WindowState
+from foretype.text.infill import Cut
+from foretype_gateway.editors.slides import Slide
+from foretype_gateway.editors.windows import Window, WindowState
 
 _SHORTEST_CUT = 128  # characters of a side
 MARK = 128  # characters by which a start or an end is found again; one line would too often be blank or repeated
@@ -28,16 +28,6 @@ _DEPTH = 0.7
 _PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
 _Item = TypeVar("_Item")
-
-
-@dataclass(frozen=True)
-class Cut:
-    """`head`, `start` and `split` are offsets in a Window's prefix, and `end` is one in its suffix."""
-
-    head: int
-    start: int
-    split: int
-    end: int
 
 
 class Split(Struct, frozen=True, array_like=True):
