@@ -1,4 +1,4 @@
-.PHONY: run test test-containers lint protos gpu-check gpu-bundle
+.PHONY: run test test-fast test-containers lint protos gpu-check gpu-bundle
 
 run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
 	@scripts/setup run
@@ -7,6 +7,10 @@ run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode
 test:
 	@scripts/setup test
 	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not containers" $(ARGS)
+
+test-fast:  ## Under a minute, with no torch, model or Redis.
+	@scripts/setup test-fast
+	.venv/bin/pytest tests/fast $(ARGS)
 
 test-containers:  ## Build the images, and test them under Compose.
 	@scripts/setup test

@@ -1,7 +1,5 @@
 """The engine, called in this process."""
 
-import itertools
-
 import torch
 
 from foretype.engine.batcher import Features
@@ -16,8 +14,6 @@ from foretype.kv.device_memory import DeviceMemory
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.shards import Shard, stage_config
-from foretype.protocol.messages import Request
-from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.host import HostRunner
 from foretype.runner.host_tier import add_host_tier
@@ -25,9 +21,8 @@ from foretype.runner.timing import measure_step_timer
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.vocabulary import Vocabulary
+from support.messages import make_request
 from support.runners import CudaLogits, OverlappingRunner
-
-_attempts = itertools.count()
 
 
 def make_backend(
@@ -104,22 +99,6 @@ def make_engine(
     engine = Engine(vocabulary, runner.capacity, Features(**features), timer, runner.padded_sizes)
     engine.runner = runner
     return engine
-
-
-def make_request(prompt, max_tokens=12, **fields):
-    defaults = {
-        "attempt": f"a{next(_attempts)}",
-        "gateway": "gateway",
-        "epoch": "epoch",
-        "model": "model",
-        "revision": "revision",
-        "tenant": "tenant",
-        "priority": Priority.INTERACTIVE,
-        "created": 0.0,
-        "sampling": SamplingParams(),
-        "ending": StopConditions(max_tokens, room=512 - len(prompt)),
-    }
-    return Request(prompt=list(prompt), **defaults | fields)
 
 
 def text_request(tokenizer, text, stopping, **fields):

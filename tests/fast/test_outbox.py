@@ -7,7 +7,7 @@ from foretype.engine.sequence import Sequence
 from foretype.protocol.errors import Fault
 from foretype.protocol.messages import Output, Refused
 from foretype.worker.outbox import Outbox
-from support.engines import make_request
+from support.messages import make_request
 
 SILENT, LETTER = 0, 1
 VOCABULARY = SimpleNamespace(pieces=[b"", b"a"], line_ends=frozenset())
