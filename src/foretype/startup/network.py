@@ -12,11 +12,13 @@ from urllib.parse import urlsplit
 from foretype.protocol.errors import StartupError
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`flag` is the setting to name if that fails."""
+def listen(host: str, port: int, flag: str, shared: bool = False) -> socket.socket:
+    """`flag` is the setting to name if that fails. The kernel spreads connections over `shared` sockets of one port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            (host, port), family=family, backlog=2048, reuse_port=shared, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(

@@ -22,6 +22,7 @@ from foretype_gateway import metrics
 from foretype_gateway.editors.recognition import Editors, EditorState, WindowSignature
 from foretype_gateway.editors.suggestions import Suggestion, Suggestions
 from foretype_gateway.peers import Peers
+from foretype_gateway.processes.siblings import NO_SIBLINGS, Siblings
 
 # The share of a lease that Redis and the other gateway may take together. With the default lease, that is about the
 # time that recomputing a prompt with a lost anchor would take.
@@ -65,6 +66,10 @@ class EditorSync:
         self._timeout_s = _TIMEOUT_SHARE * lease_s
         self._directory = EditorDirectory()
         self._questions: dict[str, asyncio.Future[bytes]] = {}
+        self._siblings = NO_SIBLINGS
+
+    def share_with(self, siblings: Siblings) -> None:
+        self._siblings = siblings
 
     async def fetch(self, signature: WindowSignature) -> Elsewhere:
         link = next(self._links.connected_from(partition_for(signature.owner, len(self._links))), None)

@@ -16,6 +16,7 @@ from foretype_gateway.http.parsing import parse_json
 from foretype_gateway.http.replies import json_reply
 from foretype_gateway.offload import offload_if_large, run_tokenizer
 from foretype_gateway.pipeline import Pipeline
+from foretype_gateway.processes.siblings import Siblings
 from foretype_gateway.prompt.served_model import ServedModel
 from foretype_gateway.request import MAX_TOKENIZED, check_size, check_tokens
 
@@ -44,7 +45,8 @@ class _DetokenizeBody(Struct):
 
 
 class ModelRoutes:
-    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._settings = settings
         self._pipeline = pipeline
         self._catalog = pipeline.catalog
@@ -74,7 +76,9 @@ class ModelRoutes:
 
     def health(self, query: Mapping[str, str], for_tabby: bool) -> web.Response:
         asked = self._catalog.resolve(query["model"]) if query.get("model") else None
-        warnings = {"warnings": found} if (found := self._availability.warnings(asked)) else {}
+        warnings = (
+            {"warnings": found} if (found := self._availability.warnings(asked) + self._siblings.warnings()) else {}
+        )
         if problem := self._pipeline.problem(asked):
             return json_reply({"status": "unavailable", "reason": problem, **warnings}, 503)
         reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}

@@ -8,12 +8,12 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from foretype.protocol.errors import Fault, RequestError, StartupError, invalid
 from foretype.protocol.messages import Report
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
-from foretype.telemetry.metrics import serve_metrics
 from foretype_gateway.access.call import Call
 from foretype_gateway.http import ollama
 from foretype_gateway.http.adapter import ApiAdapter
@@ -27,6 +27,7 @@ from foretype_gateway.http.replies import Connection, error_reply, json_reply, p
 from foretype_gateway.http.reports import read_report, read_tabby_event
 from foretype_gateway.offload import offload_if_large
 from foretype_gateway.pipeline import WRITE_TIMEOUT_S, Pipeline
+from foretype_gateway.processes.siblings import Siblings
 from foretype_gateway.request import MAX_BODY_BYTES, CompletionRequest
 from foretype_gateway.request_log import log_refusal
 from foretype_gateway.response.chunks import Chunk
@@ -54,11 +55,12 @@ _METHODS: dict[str, tuple[str, ...]] = {
 class HttpFrontEnd:
     _playground: Playground  # from the start on
 
-    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._settings = settings
         self._pipeline = pipeline
         self._origins = Origins(settings)
-        self._model_routes = ModelRoutes(settings, pipeline)
+        self._model_routes = ModelRoutes(settings, pipeline, siblings)
         self._listener: asyncio.Server | None = None
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
@@ -74,7 +76,9 @@ class HttpFrontEnd:
         await self._runner.setup()
         assert self._runner.server
         connection = partial(Connection, self._runner.server, loop=loop, access_log=None, keepalive_timeout=_IDLE_S)  # type: ignore[arg-type]
-        sock = await asyncio.to_thread(listen, settings.host, settings.http_port, "--http-port")  # it resolves the host
+        sock = await asyncio.to_thread(  # it resolves the host
+            listen, settings.host, settings.http_port, "--http-port", self._siblings.share_ports
+        )
         self._listener = await loop.create_server(connection, sock=sock, ssl=tls, backlog=2048)
 
     async def stop_listening(self) -> None:
@@ -121,7 +125,7 @@ class HttpFrontEnd:
             self._pipeline.authenticator.check_if_given(call)  # Tabby's plug-ins learn of a wrong key here
             return self._model_routes.health(http.query, for_tabby=True)
         if path == "/metrics":
-            return await serve_metrics(http)
+            return web.Response(body=await self._siblings.metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
         if path == "/":
             return self._playground.reply()
         if path == "/tokenize":

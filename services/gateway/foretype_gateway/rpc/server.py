@@ -15,6 +15,7 @@ from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
 from foretype_gateway.pipeline import Pipeline
+from foretype_gateway.processes.siblings import Siblings
 from foretype_gateway.request import MAX_BODY_BYTES
 from foretype_gateway.rpc.service import CompletionService
 
@@ -28,7 +29,8 @@ _QUIET_TRIES = 8  # bounded, because a client with an open connection keeps call
 
 
 class GrpcFrontEnd:
-    def __init__(self, settings: GatewaySettings, pipeline: Pipeline) -> None:
+    def __init__(self, settings: GatewaySettings, pipeline: Pipeline, siblings: Siblings) -> None:
+        self._share_port = siblings.share_ports
         self._settings = settings
         self._pipeline = pipeline
         self._health = health.aio.HealthServicer()
@@ -37,7 +39,7 @@ class GrpcFrontEnd:
         self._server = grpc.aio.server(
             interceptors=[_GuardReflection(pipeline.authenticator, self._service)],
             options=[
-                ("grpc.so_reuseport", 0),  # or a second gateway would silently share the port
+                ("grpc.so_reuseport", int(self._share_port)),  # gRPC's default lets a second gateway share the port
                 # More than we take, since gRPC's own refusal has no details and reaches no log.
                 ("grpc.max_receive_message_length", 4 * MAX_BODY_BYTES),
                 # By default gRPC drops an idle client that pings more often than every two hours.
@@ -62,7 +64,8 @@ class GrpcFrontEnd:
     def _bind(self) -> None:
         """Blocks while it reads the TLS files and resolves the host."""
         settings = self._settings
-        listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why
+        if not self._share_port:  # or else the supervisor holds it
+            listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why
         address = join_address(settings.host, settings.grpc_port)
         try:
             if settings.tls_cert and settings.tls_key:
