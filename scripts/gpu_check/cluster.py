@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from foretype.broker.link import BEAT_S
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import DecodeStatus, WorkerStatus
 from foretype.stack.private import key_of, private_stack
 from foretype.stack.stack import Stack
 from gpu_check.machine import GPUS
@@ -37,18 +37,23 @@ class Cluster:
         assignments = [f"{name}={value}" for name, value in placement.variables.items()]
         self.stack.spawn(service, ("env", *assignments), device=placement.device)
 
-    def status(self, role: Role) -> MemberStatus:
+    def status(self, role: Role) -> WorkerStatus:
         """By a heartbeat that was sent after this call."""
         time.sleep(3 * BEAT_S)
         children = self.stack.children(f"{role}-worker")
         running = [child.process.pid for child in children if child.is_running]
-        for status in self.stack.snapshot().cluster.members.values():
+        for status in self.stack.snapshot().cluster.statuses(WorkerStatus).values():
             if status.pid in running:
                 return status
         raise RuntimeError(f"the {role} worker is gone")
 
     def decode_counters(self) -> Counter[str]:
         return Counter(self.status(Role.DECODE).counters)
+
+    def decode_transports(self) -> dict[str, str]:
+        status = self.status(Role.DECODE)
+        assert isinstance(status, DecodeStatus)
+        return status.transports
 
     def check_back_ends(self, report: Report) -> None:
         """A worker that fails its self-check serves all the same, on another back end."""

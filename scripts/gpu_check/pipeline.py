@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from foretype.client import Client
-from foretype.protocol.names import Role
 from gpu_check.cluster import API_KEY, LOCAL_TRANSPORT, Cluster, Placement, running_cluster
 from gpu_check.machine import GPUS, check_machine
 from gpu_check.report import Report
@@ -42,7 +41,7 @@ def over_nccl(report: Report) -> None:
         cluster.stack.group.children.remove(peer)
         cluster.spawn("prefill-worker", prefill)
         deadline = time.monotonic() + _FORGETTING_S
-        while (peers := cluster.status(Role.DECODE).transports) and time.monotonic() < deadline:
+        while (peers := cluster.decode_transports()) and time.monotonic() < deadline:
             pass  # each status takes a few heartbeats
         report.check("lost peer", not peers, "the decode worker lives, and drops the group")
 

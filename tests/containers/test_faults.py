@@ -159,4 +159,4 @@ def test_the_proxy(compose, answers, fault):
             time.sleep(3)  # so that its checks of the gateways are overdue
         compose.wait_until_ready()
     assert fault != "pause" or not traffic.errors
-    eventually(lambda: not any(each["running"] or each["kv_blocks_in_use"] for each in compose.members()))
+    eventually(lambda: not any(each.get("running") or each.get("kv_blocks_in_use") for each in compose.members()))

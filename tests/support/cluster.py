@@ -12,6 +12,7 @@ import redis
 
 from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
+from foretype.protocol.status import WorkerStatus
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
 from support.containers import redis_container, redis_image
@@ -148,7 +149,7 @@ class Cluster:
                 busy = [
                     status
                     for status in snapshot.cluster.members.values()
-                    if status.kv_blocks_in_use or status.running or status.waiting
+                    if status.open_requests or (isinstance(status, WorkerStatus) and status.kv_blocks_in_use)
                 ]
                 return not busy and not any(client.xlen(key) for key in client.scan_iter(_type="stream"))
 

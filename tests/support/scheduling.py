@@ -7,7 +7,7 @@ from foretype.broker.queues import QueueEntry
 from foretype.protocol.messages import Microbatch, Placed, Progress
 from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WORKER_STATUS_TYPES, GatewayStatus
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
@@ -48,14 +48,14 @@ class Bench:
         self.sent, self.entries, self.now = defaultdict(list), set(), 0.0
         self.seen = Recorder()
         self.dispatcher = Dispatcher("epoch", SchedulerSettings(**settings), self, self.seen)
-        self.members = {"gateway": MemberStatus(role=Role.GATEWAY)}
+        self.members = {"gateway": GatewayStatus()}
         for role, count in ((Role.PREFILL, prefill), (Role.DECODE, decode)):
             for number in range(count):
                 self.join(f"{role}{number}", role, max_running if role is Role.DECODE else 32)
 
     def join(self, name, role, max_running=32, revision="revision", **fields):
         sizes = {"max_running": max_running, "step_tokens": 1024, "kv_blocks": 10_000, "step_s": 0.01, "token_s": 0.001}
-        self.members[name] = MemberStatus(role=role, model="model", revision=revision, **sizes | fields)
+        self.members[name] = WORKER_STATUS_TYPES[role](model="model", revision=revision, **sizes | fields)
         self.beat()
 
     def beat(self):

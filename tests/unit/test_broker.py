@@ -14,9 +14,9 @@ from foretype.broker.membership import Membership
 from foretype.broker.requirements import check_redis
 from foretype.broker.seats import WORKERS_PER_PARTITION, partitions_of_seat
 from foretype.protocol.errors import StartupError
-from foretype.protocol.names import Role, member_id, name_of, new_name, partition_of
+from foretype.protocol.names import member_id, name_of, new_name, partition_of
 from foretype.protocol.request import Priority
-from foretype.protocol.status import THIS_VERSION, MemberStatus
+from foretype.protocol.status import DecodeStatus, GatewayStatus
 from foretype.startup.settings import MAX_PARTITIONS, ServiceSettings
 from support.cluster import running_cluster
 
@@ -97,7 +97,7 @@ async def test_a_heartbeat_brings_only_the_statuses_that_have_changed(channel):
     memberships = {name: Membership(0, lease_s=60) for name in ("gateway-a", "decode-a", "decode-b")}
 
     async def beat(name, replacing=None, **fields):
-        status = MemberStatus(role=Role(name.partition("-")[0]), version=THIS_VERSION, **fields)
+        status = GatewayStatus() if name == "gateway-a" else DecodeStatus(model="model", revision="revision", **fields)
         return (await memberships[name].beat(channel, keys, name, status, replacing=replacing)).cluster.members
 
     for name in memberships:

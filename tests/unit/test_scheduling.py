@@ -224,8 +224,8 @@ def test_a_request_that_would_be_late_is_refused_on_arrival():
 @pytest.mark.parametrize("shared_cores", [False, True])
 def test_a_burst_that_prefill_cannot_serve_in_time_is_refused_on_arrival(shared_cores):
     bench = Bench(decode=8)
-    for status in bench.members.values():
-        status.backend = "cpu" if shared_cores else "cuda"
+    for worker in bench.dispatcher.deployments.workers.values():
+        worker.status.backend = "cpu" if shared_cores else "cuda"
     for _ in range(100):
         bench.submit(prompt(1000), deadline=30.0)
     refused = len(bench.told(Refused))

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from foretype.broker.queues import QueueEntry
 from foretype.kv import blocks_for
 from foretype.protocol.messages import Demand, Microbatch, Progress
-from foretype.protocol.names import Role, partition_of
+from foretype.protocol.names import partition_of
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import DecodeStatus
 from foretype.startup.settings import SchedulerSettings
 from foretype.worker.shares import Shares, divide
 from foretype_scheduler.dispatcher import Dispatcher
@@ -33,7 +33,7 @@ class SharedWorker:
         self.running, self.finished, self.most_running = {}, [], 0
         self.in_transit = defaultdict(deque)  # in order for each receiver
         self.shares = Shares(slots, self.count)
-        status = MemberStatus(role=Role.DECODE, model="model", revision="revision", max_running=slots)
+        status = DecodeStatus(model="model", revision="revision", max_running=slots)
         status.kv_blocks, status.step_s, status.token_s = kv_blocks, 0.01, 0.001
         self.dispatchers = {}
         for partition in range(partitions):

@@ -8,29 +8,28 @@ from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from msgspec.structs import replace
 from prometheus_client import REGISTRY
 
 from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WORKER_STATUS_TYPES, GatewayStatus, SchedulerStatus
 from foretype.stack.supervisor import _was_replaced
 from foretype.text.tokenizer_identity import canonical_fingerprint
 from foretype_scheduler.telemetry import Telemetry
 
 
 def gateway(*tokenizers, **fields):
-    return MemberStatus(role=Role.GATEWAY, models=("m",), tokenizers={"m": tokenizers} if tokenizers else {}, **fields)
+    return GatewayStatus(models=("m",), tokenizers={"m": tokenizers} if tokenizers else {}, **fields)
 
 
 def worker(role, **fields):
-    return MemberStatus(role=role, **{"model": "m", "revision": "new", "tokenizer": "new"} | fields)
+    return WORKER_STATUS_TYPES[role](**{"model": "m", "revision": "new", "tokenizer": "new"} | fields)
 
 
 def cluster_of(needs_prefill=False, **members):
-    scheduler = MemberStatus(role=Role.SCHEDULER, needs_prefill=needs_prefill)
+    scheduler = SchedulerStatus(needs_prefill=needs_prefill)
     return Cluster("scheduler", {"scheduler": scheduler, **members})
 
 
@@ -52,8 +51,9 @@ def stands_down(cluster, service):
 
 
 PAIR = {"p": worker(Role.PREFILL), "d": worker(Role.DECODE)}
-OWN = worker(Role.DECODE, revision="old", tokenizer="old", host=socket.gethostname(), pid=os.getpid() + 1)
-OWN_PAIR = {"own decode": OWN, "own prefill": replace(OWN, role=Role.PREFILL)}
+OLD_AND_LOCAL = {"revision": "old", "tokenizer": "old", "host": socket.gethostname(), "pid": os.getpid() + 1}
+OWN = worker(Role.DECODE, **OLD_AND_LOCAL)
+OWN_PAIR = {"own decode": OWN, "own prefill": worker(Role.PREFILL, **OLD_AND_LOCAL)}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from foretype.handoff.wire import HandoffError
 from foretype.kv import BLOCK_TOKENS, blocks_for
 from foretype.protocol.messages import Assignment, Message, Offer, Release
 from foretype.protocol.names import Role, name_of, partition_of
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import DecodeStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
@@ -98,8 +98,9 @@ class DecodeWorker(Worker):
         for sender in [each for each in self._handoff_problems if partition_of(each) == partition]:
             del self._handoff_problems[sender]
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> DecodeStatus:
         status = super().status(partition)
+        assert isinstance(status, DecodeStatus)
         status.transports = {name_of(sender): name for sender, name in self._peers.transports().items()}
         status.handoff_problems = {name_of(sender): problem for sender, problem in self._handoff_problems.items()}
         return status

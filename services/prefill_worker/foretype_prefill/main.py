@@ -15,7 +15,7 @@ from foretype.kv import blocks_for
 from foretype.kv.pool import BlockTable
 from foretype.protocol.messages import Assignment, Message, Microbatch, Offer, Release
 from foretype.protocol.names import Role, partition_of
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import PrefillStatus
 from foretype.startup.service import run_service
 from foretype.startup.settings import WorkerSettings
 from foretype.worker.remote_stage import run_remote_stage
@@ -81,8 +81,9 @@ class PrefillWorker(Worker):
             if cluster.has_lost(transfer.receiver, transfer.offered_at) or transfer.offered_at < expired_before:
                 self._release([name])
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> PrefillStatus:
         status = super().status(partition)
+        assert isinstance(status, PrefillStatus)
         status.recycles_kv = self._recycles_kv
         return status
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from foretype.protocol.errors import Fault
 from foretype.protocol.messages import QueuedRequest, Refused, Request
-from foretype.protocol.status import THIS_VERSION, UNSTATED_VERSION
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import estimates
 from foretype_scheduler.deployments import Deployment
@@ -39,13 +38,12 @@ class Refusal(NamedTuple):
 
 
 def check_form(request: QueuedRequest) -> Refused | None:
-    """Refuses a request that lacks what the scheduler routes by, or whose numbers could not be put in order."""
-    if not request.prompt_tokens:
-        text = f"{request.gateway} runs Foretype {UNSTATED_VERSION}, which does not mix with its scheduler's"
-        return Refused(request.attempt, Fault.UNAVAILABLE, f"{text} {THIS_VERSION}", 1)
+    """Refuses a request whose numbers could not be put in order, or added up."""
+    if request.prompt_tokens < 1:
+        return Refused(request.attempt, Fault.INVALID, "the request must state the length of its prompt")
     if not (math.isfinite(request.created) and math.isfinite(request.deadline or 0)):
         return Refused(request.attempt, Fault.INVALID, "the request's times must be finite")
-    if not 0 < request.prompt_tokens < _MOST_TOKENS or request.ending.max_tokens >= _MOST_TOKENS:
+    if max(request.prompt_tokens, request.ending.max_tokens) >= _MOST_TOKENS:
         return Refused(request.attempt, Fault.INVALID, f"the prompt and max_tokens must be under {_MOST_TOKENS} tokens")
     return None
 

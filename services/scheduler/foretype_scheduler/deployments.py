@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from foretype.protocol.messages import Request, Share
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WorkerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog
 from foretype_scheduler.demands import Demands
@@ -51,7 +51,7 @@ class Deployments:
     def forget_unused(self) -> None:
         self._deployments = {name: each for name, each in self._deployments.items() if not each.is_unused}
 
-    def update_worker(self, worker_id: str, status: MemberStatus) -> None:
+    def update_worker(self, worker_id: str, status: WorkerStatus) -> None:
         if worker_id in self._lost_workers:
             return  # a gateway saw it die, and this heartbeat is older than that
         if status.max_running < 1:
@@ -83,7 +83,7 @@ class Deployments:
         if self._demands and is_whole and (worker := self.workers.get(share.worker)):
             self._demands.on_share(share, worker, self._fleet_of(worker.status))
 
-    def _fleet_of(self, status: MemberStatus) -> Fleet:
+    def _fleet_of(self, status: WorkerStatus) -> Fleet:
         deployment = self._get_or_create(status.model, status.revision)
         return deployment.prefillers if status.role is Role.PREFILL else deployment.decoders
 

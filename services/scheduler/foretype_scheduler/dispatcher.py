@@ -28,7 +28,7 @@ from foretype.protocol.messages import (
 from foretype.protocol.names import Role
 from foretype.protocol.prompts import SentPrompts, without_prompt
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import MemberStatus, PrefillStatus, WorkerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import admission
@@ -136,7 +136,7 @@ class Dispatcher:
             for worker_id in self.deployments.workers.keys() - members.keys():
                 self._on_worker_lost(worker_id, now)
             for member_id, status in members.items():
-                if status.role in (Role.PREFILL, Role.DECODE):
+                if isinstance(status, WorkerStatus):
                     self.deployments.update_worker(member_id, status)
         for gateway, first_heard in list(self._gateways_first_heard.items()):
             if gateway not in members and first_heard < as_of:  # a newer one may have joined since the list was made
@@ -285,7 +285,8 @@ class Dispatcher:
             scheduled.prefill_worker = route.prefill.id
             deployment.prefillers.place(scheduled, route.prefill)
             deployment.prefillers.record_cached(scheduled, route.prefill.id)
-            if route.prefill.status.recycles_kv and self._settings.disaggregation == "auto":
+            status = route.prefill.status
+            if isinstance(status, PrefillStatus) and status.recycles_kv and self._settings.disaggregation == "auto":
                 # A start that the decode worker has already, such as a header, is one that keeps coming back.
                 known_tokens = deployment.decoders.prefix_index.cached_tokens(route.decode.id, scheduled.prefix_hashes)
                 scheduled.expendable_from = blocks_for(known_tokens)

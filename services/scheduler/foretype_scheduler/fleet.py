@@ -10,7 +10,7 @@ from typing import NamedTuple
 from foretype.protocol.messages import Share
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WorkerStatus
 from foretype.protocol.step_timer import StepTimer
 from foretype_scheduler.prefixes import PrefixIndex
 from foretype_scheduler.scheduled_request import ScheduledRequest
@@ -33,7 +33,7 @@ class WorkerLoad:
     """
 
     id: str
-    status: MemberStatus
+    status: WorkerStatus
     slots: list[int]  # of its batch, that this partition may fill
     share_serial: int = 0
     others: list[int] = field(default_factory=lambda: [0] * len(Priority))  # other partitions' requests

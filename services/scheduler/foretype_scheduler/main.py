@@ -15,7 +15,7 @@ from foretype.broker.links import Links
 from foretype.broker.queues import QueueConsumer, QueueEntry
 from foretype.protocol.messages import Message, QueuedRequest
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import MemberStatus, SchedulerStatus
 from foretype.startup.service import run_service, until
 from foretype.startup.settings import SchedulerSettings
 from foretype.telemetry.metrics import Health, Monitor
@@ -135,10 +135,9 @@ class Scheduler:
         pairs = list(zip(self._links, self._partitions, strict=True))
         await until(lambda: all(has_standby(link, each) or not each.waiting for link, each in pairs))
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> SchedulerStatus:
         offer = self._partitions[partition].offer
-        return MemberStatus(
-            role=Role.SCHEDULER,
+        return SchedulerStatus(
             draining=self._draining,
             metrics=self._monitor.address,
             models=offer.models,

@@ -10,7 +10,7 @@ from foretype.broker.cluster import Cluster, have_same_members, merge
 from foretype.broker.diagnosis import unused_workers
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WorkerStatus
 from foretype.telemetry.logs import about, fields
 from foretype.telemetry.metrics import COUNTS, SECONDS
 from foretype.telemetry.tracing import report_stage
@@ -56,7 +56,7 @@ class Telemetry:
         self._worker_counts: Tally[tuple[str, Role]] = Tally()
         self._models: dict[str, float] = {}  # those that have series, and when a gateway or a worker last named each
         self._now = 0.0  # of the latest heartbeat
-        self._workers: dict[str, MemberStatus] = {}  # as they were last logged
+        self._workers: dict[str, WorkerStatus] = {}  # as they were last logged
         self._unused: dict[str, str] = {}  # and why each of those got no work
         self._waits: dict[tuple[str, Priority], list[Histogram]] = {}  # looking a series up costs more than using it
 
@@ -109,7 +109,7 @@ class Telemetry:
             unused = unused_workers(cluster)
             self._worker_counts = Tally(
                 (status.model, status.role)
-                for name, status in cluster.members.items()
+                for name, status in cluster.statuses(WorkerStatus).items()
                 if not status.draining and name not in unused
             )
             if dispatchers:
@@ -148,7 +148,7 @@ class Telemetry:
                 metric.labels(*labels)
 
     def _log_workers(self, cluster: Cluster) -> None:
-        present = {name: status for name, status in cluster.members.items() if status.role in _WORKER_ROLES}
+        present = cluster.statuses(WorkerStatus)
         for name, status in present.items():
             earlier = self._workers.get(name)
             if earlier is None:
@@ -169,7 +169,7 @@ class Telemetry:
         self._unused = unused
 
 
-def _about_worker(name: str, status: MemberStatus) -> dict[str, object]:
+def _about_worker(name: str, status: WorkerStatus) -> dict[str, object]:
     return fields(worker=name, host=status.host, worker_pid=status.pid, model=status.model, revision=status.revision)
 
 

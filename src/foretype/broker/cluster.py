@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from foretype.protocol.names import Role, name_of, partition_of
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import ForeignStatus, GatewayStatus, MemberStatus, SchedulerStatus, WorkerStatus
+
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True)
@@ -19,22 +22,26 @@ class Cluster:
     as_of: float = 0.0
     alive: frozenset[str] = frozenset()  # every member's id; workers get these, and no statuses
     partition: int = 0
-    other_versions: dict[str, MemberStatus] = field(default_factory=dict)  # they are not among `members`
+    other_versions: dict[str, ForeignStatus] = field(default_factory=dict)  # they are not among `members`
     other_partitions: int = 0  # without a leader: the --partitions of a scheduler that leads in the same Redis
+
+    def statuses(self, kind: type[_Kind]) -> dict[str, _Kind]:
+        """The members of one kind, by id, whether or not they are draining."""
+        return {name: status for name, status in self.members.items() if isinstance(status, kind)}
 
     @property
     def models(self) -> set[str]:
         """Those that a worker serves or a gateway offers."""
-        statuses = (status for status in self.members.values() if status.role is not Role.SCHEDULER)
-        return {model for status in statuses for model in (status.model, *status.models) if model}
+        offered = (model for gateway in self.statuses(GatewayStatus).values() for model in gateway.models)
+        return {*offered, *(worker.model for worker in self.statuses(WorkerStatus).values())}
 
     @property
-    def gateways(self) -> dict[str, MemberStatus]:
+    def gateways(self) -> dict[str, GatewayStatus]:
         """Those that take new requests."""
-        return {name: each for name, each in self.members.items() if each.role is Role.GATEWAY and not each.draining}
+        return {name: each for name, each in self.statuses(GatewayStatus).items() if not each.draining}
 
     @property
-    def offer(self) -> MemberStatus:
+    def offer(self) -> GatewayStatus:
         """The models and tokenizers of all gateways, as if they were one."""
         gateways = self.gateways.values()
         models = sorted({model for gateway in gateways for model in gateway.models})
@@ -43,11 +50,12 @@ class Cluster:
             stated = [gateway.tokenizers.get(model, ()) for gateway in gateways if model in gateway.models]
             if all(stated):
                 tokenizers[model] = tuple(sorted(set().union(*stated)))
-        return MemberStatus(role=Role.GATEWAY, models=tuple(models), tokenizers=tokenizers)
+        return GatewayStatus(models=tuple(models), tokenizers=tokenizers)
 
     @property
     def needs_prefill(self) -> bool:
-        return self.leader in self.members and self.members[self.leader].needs_prefill
+        leader = self.members.get(self.leader or "")
+        return isinstance(leader, SchedulerStatus) and leader.needs_prefill
 
     def differs_from(self, earlier: "Cluster") -> bool:
         return self.members is not earlier.members or self.other_partitions != earlier.other_partitions
@@ -56,19 +64,16 @@ class Cluster:
         """Whether one that was there at `heard_at` belongs to this partition, and is dead."""
         return member not in self.alive and heard_at < self.as_of and partition_of(member) == self.partition
 
-    def workers(self, role: Role, model: str) -> list[MemberStatus]:
+    def workers(self, role: Role, model: str) -> list[WorkerStatus]:
         """Those that take new work."""
-        return [
-            status
-            for status in self.members.values()
-            if status.role is role and status.model == model and not status.draining
-        ]
+        workers = self.statuses(WorkerStatus).values()
+        return [each for each in workers if each.role is role and each.model == model and not each.draining]
 
-    def revisions(self, model: str) -> dict[str, list[MemberStatus]]:
+    def revisions(self, model: str) -> dict[str, list[WorkerStatus]]:
         """The revisions of a model for which a request would be served now, each with its workers."""
         if self.leader not in self.members:
             return {}
-        decoders: dict[str, list[MemberStatus]] = {}
+        decoders: dict[str, list[WorkerStatus]] = {}
         for status in self.workers(Role.DECODE, model):
             decoders.setdefault(status.revision, []).append(status)
         found = {revision: list(statuses) for revision, statuses in decoders.items()}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from foretype.broker.cluster import Cluster
 from foretype.protocol.names import Role
-from foretype.protocol.status import THIS_VERSION, MemberStatus
+from foretype.protocol.status import THIS_VERSION, DecodeStatus, OfferingStatus, WorkerStatus
 
 _MOST_NAMED = 3
 _ADD_TOKENIZER = "add these workers' source to the gateways' --model, under the same name"
@@ -30,7 +30,7 @@ def why_no_decode_worker(cluster: Cluster, model: str, redis_address: str) -> st
     lack = f"no decode worker serves {model}"
     if others := misnamed_models(cluster):
         return f"{lack}, while workers serve {_some(others)}; give them and the gateway the same name in --model"
-    if not any(status.model for status in cluster.members.values()):
+    if not cluster.statuses(WorkerStatus):
         return f"{lack}, and no worker at all has joined Redis at {redis_address}"
     return lack
 
@@ -38,10 +38,11 @@ def why_no_decode_worker(cluster: Cluster, model: str, redis_address: str) -> st
 def misnamed_models(cluster: Cluster) -> list[str]:
     """Those that workers serve, and that no gateway would let a client ask for."""
     offered = cluster.offer.models
-    return sorted({status.model for status in cluster.members.values() if status.model} - {*offered}) if offered else []
+    served = {status.model for status in cluster.statuses(WorkerStatus).values()}
+    return sorted(served.difference(offered)) if offered else []
 
 
-def why_no_gateway_can_use(worker: MemberStatus, offer: MemberStatus) -> str:
+def why_no_gateway_can_use(worker: WorkerStatus, offer: OfferingStatus) -> str:
     """Empty if one can, or if there is none yet."""
     if not offer.models or offer.can_use(worker):
         return ""
@@ -55,8 +56,8 @@ def unused_workers(cluster: Cluster) -> dict[str, str]:
     offer = cluster.offer
     reasons: dict[tuple[object, ...], str] = {}  # for each kind, since workers are many and kinds are few
     unused = {}
-    for name, status in cluster.members.items():
-        if status.model and not status.draining:
+    for name, status in cluster.statuses(WorkerStatus).items():
+        if not status.draining:
             kind = status.role, status.model, status.revision, status.tokenizer, status.usable_transports
             if kind not in reasons:
                 reasons[kind] = why_no_gateway_can_use(status, offer) or _why_without_partner(cluster, status)
@@ -70,7 +71,7 @@ def find_problems(cluster: Cluster, models: Collection[str]) -> Iterator[str]:
     for name, status in cluster.other_versions.items():
         yield f"{name} is ignored, as it runs Foretype {status.version}, which does not mix with {THIS_VERSION}"
     unused = unused_workers(cluster)
-    workers = {name: status for name, status in cluster.members.items() if status.model in models and status.model}
+    workers = {name: status for name, status in cluster.statuses(WorkerStatus).items() if status.model in models}
     by_reason: defaultdict[str, list[str]] = defaultdict(list)
     for name in sorted(workers.keys() & unused, key=lambda name: (workers[name].role is Role.DECODE, name)):
         by_reason[unused[name]].append(name)
@@ -89,18 +90,18 @@ def find_problems(cluster: Cluster, models: Collection[str]) -> Iterator[str]:
         ]
         if lacking:
             yield f"the tokenizer of {model} at {revision} is unknown to {_some(lacking)}; {_ADD_TOKENIZER}"
-    for name, status in workers.items():
-        for sender, reason in status.handoff_problems.items():
+    for name, decoder in cluster.statuses(DecodeStatus).items():
+        for sender, reason in decoder.handoff_problems.items() if name in workers else ():
             yield f"hand-offs from {sender} to {name} fail, so prompts are computed twice: {reason}"
 
 
-def is_unpaired(cluster: Cluster, status: MemberStatus) -> bool:
+def is_unpaired(cluster: Cluster, status: WorkerStatus) -> bool:
     if status.role is not Role.PREFILL or status.draining:
         return False
     return not any(map(status.can_hand_off_to, cluster.workers(Role.DECODE, status.model)))
 
 
-def _why_without_partner(cluster: Cluster, worker: MemberStatus) -> str:
+def _why_without_partner(cluster: Cluster, worker: WorkerStatus) -> str:
     """Empty while the other role has no worker at all, which is no mismatch: they may still be starting."""
     model = worker.model
     if is_unpaired(cluster, worker) and cluster.workers(Role.DECODE, model):
@@ -112,7 +113,7 @@ def _why_without_partner(cluster: Cluster, worker: MemberStatus) -> str:
     return ""
 
 
-def _mismatch(cluster: Cluster, prefill: MemberStatus) -> str:
+def _mismatch(cluster: Cluster, prefill: WorkerStatus) -> str:
     decoders = cluster.workers(Role.DECODE, prefill.model)
     if alike := [status for status in decoders if status.revision == prefill.revision]:
         theirs = (transport for status in alike for transport in status.usable_transports)

@@ -37,7 +37,7 @@ from foretype.protocol import messages
 from foretype.protocol.errors import StartupError
 from foretype.protocol.messages import Message
 from foretype.protocol.names import Role, member_id
-from foretype.protocol.status import THIS_VERSION, MemberStatus
+from foretype.protocol.status import MemberStatus
 from foretype.startup.settings import ServiceSettings
 
 log = logging.getLogger(__name__)
@@ -213,7 +213,7 @@ class Link:
 
     def _status(self) -> MemberStatus:
         status = self._member.status(self.partition)
-        return msgspec.structs.replace(status, version=THIS_VERSION, draining=status.draining or self.is_leaving)
+        return msgspec.structs.replace(status, draining=status.draining or self.is_leaving)
 
     async def _keep_beating(self) -> None:
         slowest_s = min(_SLOWEST_BEAT_S, self._settings.lease_s / 3)

@@ -19,7 +19,7 @@ from foretype.broker.cluster import Cluster
 from foretype.broker.errors import Lapsed, OtherVersion
 from foretype.broker.keys import Keys
 from foretype.protocol.names import Role
-from foretype.protocol.status import THIS_VERSION, MemberStatus
+from foretype.protocol.status import THIS_VERSION, ForeignStatus, MemberStatus, SchedulerStatus, decode_status
 
 log = logging.getLogger(__name__)
 
@@ -123,23 +123,24 @@ return {now, removed, dead, state, leader or '', redis.call('ZRANGE', leases, 0,
 _MAX_CLOCK_ROUND_TRIP_S = 0.005  # a slower reply says too little about Redis's clock
 _STATUSES_READ_PER_S = 200  # by a leader, which needs the workers' changing speeds
 
-_decode_status = msgspec.json.Decoder(MemberStatus).decode
-
 
 def _read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | None, earlier: Cluster) -> Cluster:
     """`stored` alternates ids and statuses. Anybody with redis-cli may have put something else among them."""
     statuses = {}
     for name, value in zip(stored[::2], stored[1::2], strict=True):
         try:
-            statuses[name] = _decode_status(value)
+            statuses[name] = decode_status(value)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             _complain_once(name[:64])
     ids = {name: name.decode(errors="replace") for name in alive}
     members: dict[str, MemberStatus] = {}
-    other_versions: dict[str, MemberStatus] = {}
+    other_versions: dict[str, ForeignStatus] = {}
     for name, member in ids.items():
-        if status := statuses.get(name) or earlier.members.get(member):
-            (members if status.version.mixes_with(THIS_VERSION) else other_versions)[member] = status
+        status = statuses.get(name) or earlier.members.get(member) or earlier.other_versions.get(member)
+        if isinstance(status, ForeignStatus):
+            other_versions[member] = status
+        elif status:
+            members[member] = status
     leader_id = (leader or b"").decode(errors="replace") or None
     return Cluster(leader_id, members, earlier.as_of, frozenset(ids.values()), earlier.partition, other_versions)
 
@@ -162,7 +163,7 @@ async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, floa
 def refuse_other_version(cluster: Cluster, is_starting: bool = False) -> None:
     """The leader's version is the cluster's. Without one, a process that starts also gives way to a gateway."""
     for member, status in cluster.other_versions.items():
-        is_in_charge = is_starting and status.role is Role.GATEWAY and not cluster.leader
+        is_in_charge = is_starting and status.role == Role.GATEWAY and not cluster.leader
         if member == cluster.leader or is_in_charge:
             raise OtherVersion(
                 f"{member} runs Foretype {status.version}, which does not mix with this service's {THIS_VERSION}; "
@@ -195,7 +196,7 @@ class Membership:
 
     def has_news(self, status: MemberStatus) -> bool:
         """Whether the others must read this status."""
-        return status.profile() != self._profile
+        return status.without_volatile_fields() != self._profile
 
     async def beat(
         self,
@@ -208,10 +209,10 @@ class Membership:
     ) -> Beat:
         """To join, give `replacing`: the former id, or "". The inbox is deleted up to `last_read`."""
         joining = replacing is not None
-        may_lead = status.role is Role.SCHEDULER and not (status.draining or status.leads_its_share)
+        may_lead = isinstance(status, SchedulerStatus) and not (status.draining or status.leads_its_share)
         wants_statuses = status.role in (Role.GATEWAY, Role.SCHEDULER)
         flags = map(int, (joining, joining or self.has_news(status), may_lead, wants_statuses))
-        self._profile = status.profile()
+        self._profile = status.without_volatile_fields()
         asked = time.monotonic()
         is_stale = asked - self._all_read_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
         seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen

@@ -14,7 +14,7 @@ from contextlib import suppress
 from foretype.broker.channel import Channel
 from foretype.broker.errors import BrokerError
 from foretype.broker.links import Links
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WorkerStatus
 
 # A partition has about this many workers of a kind at least, or all. So one more or fewer matters little.
 WORKERS_PER_PARTITION = 8
@@ -67,7 +67,7 @@ class Seat:
     """Runs a worker's links to the partitions of its seat."""
 
     def __init__(
-        self, links: Links, lease_s: float, status: Callable[[int], MemberStatus], is_idle: Callable[[int], bool]
+        self, links: Links, lease_s: float, status: Callable[[int], WorkerStatus], is_idle: Callable[[int], bool]
     ) -> None:
         """`is_idle` tells whether the worker has nothing left of a partition's."""
         self._links = links

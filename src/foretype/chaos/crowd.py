@@ -85,7 +85,7 @@ async def _through_a_death(
 
 async def _admitted(stack: Stack) -> int:
     statuses = (await asyncio.to_thread(stack.snapshot)).cluster.members.values()
-    return sum(status.running + status.waiting for status in statuses if status.role is not Role.GATEWAY)
+    return sum(status.open_requests for status in statuses if status.role is not Role.GATEWAY)
 
 
 async def _ask(client: AsyncClient, question: Question) -> str:

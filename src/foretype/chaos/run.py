@@ -16,6 +16,7 @@ from foretype.chaos.crowd import run_crowd
 from foretype.chaos.faults import SERVICES, WORKERS, Faults
 from foretype.chaos.namespaces import Host, private_network
 from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
+from foretype.protocol.status import WorkerStatus
 from foretype.stack.private import private_stack
 from foretype.stack.stack import Stack
 from foretype.startup.service import until
@@ -113,10 +114,11 @@ def _left_behind(stack: Stack) -> dict[str, int]:
     while True:
         time.sleep(0.5)
         snapshot = stack.snapshot()
-        statuses = snapshot.cluster.members.values()
+        cluster = snapshot.cluster
+        workers = cluster.statuses(WorkerStatus).values()
         left = {
-            "blocks": sum(status.kv_blocks_in_use for status in statuses),
-            "sequences": sum(status.running + status.waiting for status in statuses),
+            "blocks": sum(status.kv_blocks_in_use for status in workers),
+            "sequences": sum(status.open_requests for status in cluster.members.values()),
             "entries": sum(snapshot.queues.values()) + snapshot.unread,
         }
         if not any(left.values()) or time.monotonic() > deadline:

@@ -23,7 +23,7 @@ from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.cli.tables import add_row, console, new_table, plain
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role, name_of
-from foretype.protocol.status import total_acceptance
+from foretype.protocol.status import GatewayStatus, PrefillStatus, WorkerStatus, total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 
@@ -80,12 +80,12 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
                 rows.append({"id": name} | values)
         return rows
 
-    prefillers = [
-        each | {"unpaired": diagnosis.is_unpaired(cluster, cluster.members[each["id"]])}
-        for each in members(Role.PREFILL)
-    ]
+    unpaired = {name for name, each in cluster.statuses(PrefillStatus).items() if diagnosis.is_unpaired(cluster, each)}
+    prefillers = [each | {"unpaired": each["id"] in unpaired} for each in members(Role.PREFILL)]
     unused = diagnosis.unused_workers(cluster)
-    acceptance = total_acceptance(row for status in cluster.members.values() for row in status.acceptance)
+    acceptance = total_acceptance(
+        row for status in cluster.statuses(GatewayStatus).values() for row in status.acceptance
+    )
     common = ("host", "pid", "draining", "metrics", "version")
     leaders = {name_of(view.leader) for view in snapshot.partitions if view.leader}
     return {
@@ -107,7 +107,7 @@ def _describe_partition(snapshot: Snapshot, view: Cluster) -> dict[str, Any]:
         "partition": view.partition,
         "leader": view.leader and name_of(view.leader),
         "node": snapshot.nodes.get(view.partition),
-        "workers": sum(bool(status.model) for status in view.members.values()),
+        "workers": len(view.statuses(WorkerStatus)),
         "queued": sum(queue.length for queue in snapshot.queue_lengths if queue.partition == view.partition),
     }
 
@@ -119,7 +119,7 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
     for view in snapshot.partitions:
         if cluster.leader and not view.leader:
             yield f"no scheduler leads partition {view.partition}"
-    for name, status in cluster.members.items():
+    for name, status in cluster.statuses(GatewayStatus).items():
         if status.keys_problem:
             yield f"{name} still uses earlier keys, revoked ones too: {status.keys_problem}"
     if isolation := diagnosis.describe_isolation(cluster, snapshot.redis_address):
@@ -201,7 +201,7 @@ def _worker_tables(workers: list[dict[str, Any]]) -> Iterator[Table | Text | str
 def _cache_cells(worker: dict[str, Any]) -> list[str]:
     counters = Counter(worker["counters"])
     blocks = worker["kv_blocks"]
-    transports = "/".join(sorted(set(worker["transports"].values())))
+    transports = "/".join(sorted(set(worker.get("transports", {}).values())))
     prompt_tokens = counters["cached_tokens"] + counters["prompt_tokens_computed"]
     failed = f", {counters['handoffs_failed']} failed" if counters["handoffs_failed"] else ""
     host_blocks = worker["kv_host_blocks"]

@@ -4,7 +4,9 @@ import os
 import socket
 from collections.abc import Container, Iterable
 from importlib import metadata
+from typing import ClassVar, Self
 
+import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -24,7 +26,6 @@ class Version(Struct, frozen=True):
 
 
 THIS_VERSION = Version(metadata.version("foretype"), PROTOCOL)
-UNSTATED_VERSION = Version("0.1", 1)  # its heartbeats have none
 
 
 class Recent(Struct):
@@ -62,35 +63,72 @@ def total_acceptance(rows: Iterable[Acceptance]) -> list[Acceptance]:
     return list(totals.values())
 
 
-_CHANGING = dict.fromkeys(
-    (
-        *("recent", "acceptance", "leads_its_share", "step_s", "token_s", "running", "waiting"),
-        *("kv_blocks_in_use", "kv_blocks_cached", "kv_host_blocks_cached", "counters"),
-    )
-)
+class _Status(Struct, kw_only=True, tag_field="role"):
+    role: ClassVar[Role]
+    _volatile_fields: ClassVar[tuple[str, ...]]
 
-
-class MemberStatus(Struct, kw_only=True):
-    """What a process says of itself in every heartbeat."""
-
-    role: Role
-    version: Version = UNSTATED_VERSION  # a link fills in this process's
+    version: Version = THIS_VERSION
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     draining: bool = False
     metrics: str = ""  # the address of its /metrics
+
+    def without_volatile_fields(self) -> Self:
+        """For comparison only. The other members read a status again when this part of it has changed."""
+        return replace(self, **dict.fromkeys(self._volatile_fields))
+
+
+class OfferingStatus(_Status, kw_only=True):
+    """The status of a process that states which models clients can ask for."""
+
+    models: tuple[str, ...] = ()  # the names in --model
+    tokenizers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by model: their fingerprints
+
+    def can_use(self, worker: "WorkerStatus") -> bool:
+        """If no tokenizer is stated for the worker's model, any is taken to be right."""
+        fingerprints = self.tokenizers.get(worker.model)
+        return worker.model in self.models and (fingerprints is None or worker.has_tokenizer_among(fingerprints))
+
+
+class GatewayStatus(OfferingStatus, kw_only=True, tag=Role.GATEWAY.value):
+    role = Role.GATEWAY
+    _volatile_fields = ("running", "recent", "acceptance")
+
+    running: int = 0
     recent: Recent | None = None
     acceptance: list[Acceptance] = field(default_factory=list)
-    keys_problem: str = ""  # why a gateway still uses an earlier version of its keys file
-    # The names in a gateway's --model, and the fingerprints of each one's tokenizers. A scheduler repeats those of all
-    # gateways, because workers read no status but its own.
-    models: tuple[str, ...] = ()
-    tokenizers: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    needs_prefill: bool = False  # a scheduler that sends everything through prefill
-    leads_its_share: bool = False  # a scheduler that leaves further partitions to the others
-    # The rest describes a worker.
-    model: str = ""
-    revision: str = ""
+    keys_problem: str = ""  # why it still uses an earlier version of its keys file
+
+    @property
+    def open_requests(self) -> int:
+        return self.running
+
+
+class SchedulerStatus(OfferingStatus, kw_only=True, tag=Role.SCHEDULER.value):
+    """It repeats the models and tokenizers of all gateways, because workers read no status but their leader's."""
+
+    role = Role.SCHEDULER
+    _volatile_fields = ("waiting", "leads_its_share")
+
+    waiting: int = 0
+    needs_prefill: bool = False  # it sends everything through prefill
+    leads_its_share: bool = False  # it leaves further partitions to the other schedulers
+
+    @property
+    def open_requests(self) -> int:
+        return self.waiting
+
+
+class WorkerStatus(_Status, kw_only=True):
+    """What prefill and decode workers have in common."""
+
+    _volatile_fields = (
+        *("step_s", "token_s", "running", "waiting"),
+        *("kv_blocks_in_use", "kv_blocks_cached", "kv_host_blocks_cached", "counters"),
+    )
+
+    model: str
+    revision: str
     tokenizer: str = ""  # its file's fingerprint
     canonical_tokenizer: str = ""  # the same for all files that give the same tokens
     backend: str = ""
@@ -108,24 +146,55 @@ class MemberStatus(Struct, kw_only=True):
     kv_host_blocks: int = 0  # the size of its second tier, which holds what the pool has evicted
     kv_host_blocks_cached: int = 0
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
-    recycles_kv: bool = False  # a prefill worker that would rather overwrite what it has handed off than take memory
-    transports: dict[str, str] = field(default_factory=dict)  # prefill worker: the transport from it
-    handoff_problems: dict[str, str] = field(default_factory=dict)  # prefill worker: why its latest hand-off failed
     counters: dict[str, int] = field(default_factory=dict)
 
-    def profile(self) -> "MemberStatus":
-        """Without what changes all the time. The others read a status when this has changed."""
-        return replace(self, **_CHANGING)
+    @property
+    def open_requests(self) -> int:
+        return self.running + self.waiting
 
     def has_tokenizer_among(self, fingerprints: Container[str]) -> bool:
         return self.tokenizer in fingerprints or self.canonical_tokenizer in fingerprints
 
-    def can_use(self, worker: "MemberStatus") -> bool:
-        """Of a gateway. One that does not state its tokenizers is taken to have the right one."""
-        fingerprints = self.tokenizers.get(worker.model)
-        return worker.model in self.models and (fingerprints is None or worker.has_tokenizer_among(fingerprints))
-
-    def can_hand_off_to(self, other: "MemberStatus") -> bool:
+    def can_hand_off_to(self, other: "WorkerStatus") -> bool:
         """As far as their settings tell. The network, or a wrong cluster secret, may still prevent it."""
         is_alike = self.model == other.model and self.revision == other.revision
         return is_alike and any(name in other.usable_transports for name in self.usable_transports)
+
+
+class PrefillStatus(WorkerStatus, kw_only=True, tag=Role.PREFILL.value):
+    role = Role.PREFILL
+
+    recycles_kv: bool = False  # it would rather overwrite what it has handed off than take more memory
+
+
+class DecodeStatus(WorkerStatus, kw_only=True, tag=Role.DECODE.value):
+    role = Role.DECODE
+
+    transports: dict[str, str] = field(default_factory=dict)  # by prefill worker: the transport from it
+    handoff_problems: dict[str, str] = field(default_factory=dict)  # by prefill worker: why its latest hand-off failed
+
+
+MemberStatus = GatewayStatus | SchedulerStatus | PrefillStatus | DecodeStatus
+WORKER_STATUS_TYPES: dict[Role, type[PrefillStatus | DecodeStatus]] = {
+    Role.PREFILL: PrefillStatus,
+    Role.DECODE: DecodeStatus,
+}
+
+
+class ForeignStatus(Struct):
+    """All that is read from a process of another protocol. Every protocol must keep these two fields."""
+
+    role: str
+    version: Version
+
+
+_decode_foreign = msgspec.json.Decoder(ForeignStatus).decode
+_decode_member = msgspec.json.Decoder(MemberStatus).decode
+
+
+def decode_status(heartbeat: bytes) -> MemberStatus | ForeignStatus:
+    foreign = _decode_foreign(heartbeat)
+    status: MemberStatus | ForeignStatus = (
+        _decode_member(heartbeat) if foreign.version.mixes_with(THIS_VERSION) else foreign
+    )
+    return status

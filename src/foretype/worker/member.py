@@ -18,7 +18,7 @@ from foretype.protocol.messages import Assignment, Demand, Message, Microbatch, 
 from foretype.protocol.names import Role, partition_of
 from foretype.protocol.prompts import MissingPrompt, ReceivedPrompts
 from foretype.protocol.request import Priority
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import DecodeStatus, PrefillStatus
 from foretype.startup.settings import ServiceSettings
 from foretype.worker.shares import Shares
 
@@ -36,7 +36,7 @@ class WorkerMember(ABC):
         self._prompts: defaultdict[int, ReceivedPrompts] = defaultdict(ReceivedPrompts)  # by partition
 
     @abstractmethod
-    def status(self, partition: int) -> MemberStatus: ...
+    def status(self, partition: int) -> PrefillStatus | DecodeStatus: ...
 
     @abstractmethod
     def requests(self) -> Iterable[Request]:

@@ -14,7 +14,7 @@ from foretype.handoff.config import make_handoff_config, prepare_handoff
 from foretype.protocol.errors import Fault
 from foretype.protocol.messages import Cancel, Message, Request
 from foretype.protocol.names import partition_of
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WORKER_STATUS_TYPES, DecodeStatus, PrefillStatus, SchedulerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.service import until
 from foretype.startup.settings import WorkerSettings
@@ -44,7 +44,7 @@ class Worker(StepLoop, WorkerMember):
         self._watchdog = Watchdog(model.engine, settings.hang_s)
         self._tombstones = Tombstones()
         self._draining = False
-        self._offer: MemberStatus | None = None  # a leader's status, which repeats what the gateways offer
+        self._offer: SchedulerStatus | None = None  # a leader's status, which repeats what the gateways offer
         self._why_unusable = ""
 
     async def run(self) -> None:
@@ -120,11 +120,10 @@ class Worker(StepLoop, WorkerMember):
             if partition_of(request.gateway) == partition:
                 self.cancel(request.attempt)
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> PrefillStatus | DecodeStatus:
         engine, model = self.engine, self.model
         waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
-        return MemberStatus(
-            role=self.role,
+        return WORKER_STATUS_TYPES[self.role](
             draining=self._draining,
             metrics=self._monitor.address,
             model=model.name,
@@ -151,7 +150,7 @@ class Worker(StepLoop, WorkerMember):
 
     def _check_usable(self, cluster: Cluster) -> None:
         offer = cluster.members.get(cluster.leader or "")
-        if offer is None or offer is self._offer:
+        if not isinstance(offer, SchedulerStatus) or offer is self._offer:
             return
         self._offer = offer
         reason = why_no_gateway_can_use(self.status(cluster.partition), offer)

@@ -9,7 +9,7 @@ from foretype.broker.link import BEAT_S
 from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor, FindRequests, Message, Purged, Report
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import GatewayStatus
 from foretype.startup.network import join_address
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway import metrics
@@ -70,15 +70,14 @@ class ClusterMember:
         await self._has_news.wait()
         self._has_news.clear()
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> GatewayStatus:
         # Its figures are too costly to make for each partition.
         if time.monotonic() - self._status_made_at > BEAT_S / 2:
             self._status_made_at, self._status = time.monotonic(), self._make_status()
         return self._status
 
-    def _make_status(self) -> MemberStatus:
-        return MemberStatus(
-            role=Role.GATEWAY,
+    def _make_status(self) -> GatewayStatus:
+        return GatewayStatus(
             draining=self.draining,
             metrics=self._metrics_address,
             running=self.dispatcher.running,

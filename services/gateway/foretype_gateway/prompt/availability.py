@@ -10,7 +10,7 @@ from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster, merge
 from foretype.broker.errors import describe_address
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WorkerStatus
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.prompt.catalog import Catalog
 from foretype_gateway.prompt.served_model import ServedModel
@@ -78,7 +78,7 @@ class Availability:
         cluster = self._cluster = merge(views, self._partitions) if views else None
         self._is_counted, self._counted_at = True, time.monotonic()
         self._warnings.clear()
-        statuses = cluster.members.values() if cluster else ()
+        statuses = cluster.statuses(WorkerStatus).values() if cluster else ()
         self._draining = {
             status.model
             for status in statuses
@@ -173,7 +173,7 @@ def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) ->
     ]
 
 
-def _with_tokenizer_of(worker: MemberStatus, models: list[ServedModel]) -> ServedModel | None:
+def _with_tokenizer_of(worker: WorkerStatus, models: list[ServedModel]) -> ServedModel | None:
     """One with the very same file goes first, since its other files are likelier to be the worker's too."""
     fitting = [model for model in reversed(models) if worker.has_tokenizer_among(_fingerprints(model))]
     return min(fitting, key=lambda model: model.tokenizer_fingerprint != worker.tokenizer, default=None)

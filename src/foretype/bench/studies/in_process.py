@@ -13,6 +13,7 @@ from foretype.engine.step import Step
 from foretype.protocol.messages import Request
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
+from foretype.protocol.status import DecodeStatus
 from foretype.stack.private import key_of, serving_stack
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
@@ -42,7 +43,8 @@ def measure_overhead(model: str, tokenizer: Tokenizer, workloads: Callable[[str]
         loaded = load_model(WorkerSettings(model=model, gpu_memory_fraction=0.3), Role.DECODE)
         asyncio.run(alternate(Target("", f"grpc://127.0.0.1:{stack.settings.grpc_port}", key_of(0)), loaded))
         time.sleep(0.5)
-        handoffs = sum(status.counters.get("handoffs", 0) for status in stack.snapshot().cluster.members.values())
+        decoders = stack.snapshot().cluster.statuses(DecodeStatus).values()
+        handoffs = sum(status.counters.get("handoffs", 0) for status in decoders)
     figures = {f"{way}_ms": round(1000 * total / requests, 1) for way, total in seconds.items()}
     added = round(seconds["through_the_services"] / seconds["in_process"] - 1, 4)
     options = {"requests": requests}

@@ -23,7 +23,7 @@ from foretype.protocol.messages import Message, QueuedRequest, Refused, Request,
 from foretype.protocol.names import Role, partition_for
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import GatewayStatus
 from foretype.startup.settings import ServiceSettings
 
 _TENANTS = 20
@@ -131,8 +131,8 @@ class SimulatedGateway:
             self.answered += 1
             self.on_answer()
 
-    def status(self, partition: int) -> MemberStatus:
-        return MemberStatus(role=Role.GATEWAY, host="simulated")
+    def status(self, partition: int) -> GatewayStatus:
+        return GatewayStatus(host="simulated")
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._leaders[cluster.partition] = cluster.leader

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from foretype.protocol.messages import Assignment, Message, Offer, Output, Progress, Request, Tokens
 from foretype.protocol.names import Role
-from foretype.protocol.status import MemberStatus
+from foretype.protocol.status import WORKER_STATUS_TYPES, DecodeStatus, PrefillStatus
 from foretype.startup.settings import ServiceSettings
 from foretype.worker.member import WorkerMember
 
@@ -24,8 +24,7 @@ class SimulatedWorker(WorkerMember):
     ) -> None:
         self.role = role
         super().__init__(settings, SLOTS)
-        self._status = MemberStatus(
-            role=role,
+        self._status = WORKER_STATUS_TYPES[role](
             host="simulated",
             model=model,
             revision=REVISION,
@@ -91,5 +90,5 @@ class SimulatedWorker(WorkerMember):
             self._start(message.request, "")
             self._progress[message.request.epoch].landed.append(message.request.attempt)
 
-    def status(self, partition: int) -> MemberStatus:
+    def status(self, partition: int) -> PrefillStatus | DecodeStatus:
         return self._status
