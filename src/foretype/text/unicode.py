@@ -1,5 +1,6 @@
 """Text as editors really send and save it: cut in the middle of an emoji, or with a BOM and CRLF."""
 
+import codecs
 from pathlib import Path
 
 
@@ -16,12 +17,17 @@ def decode_leniently(data: bytes) -> str:
 
 
 def read_text_file(path: Path, limit_bytes: int) -> str:
-    """In the encoding that its BOM names, or UTF-8, or Windows-1252, with LF. Raises OSError or ValueError."""
-    from bs4.dammit import UnicodeDammit  # slow to import, and most processes read no such file
-
+    """UTF-16 if its BOM says so, else UTF-8, else Windows-1252. Lines end in LF. Raises OSError or ValueError."""
     with path.open("rb") as file:
         data = file.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise ValueError(f"it is larger than {limit_bytes} bytes")
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    else:
+        data = data.removeprefix(codecs.BOM_UTF8)
+        try:
+            text = data.decode("utf-8")
+        except UnicodeDecodeError:
+            text = data.decode("windows-1252", "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
