@@ -1,9 +1,7 @@
 """Chooses the source of each sequence's proposal, and keeps what earlier requests of its cache scope showed."""
 
-from collections import OrderedDict
-from typing import TypeVar
-
 import numpy as np
+from cachetools import LRUCache
 
 from foretype.engine.proposals import NOTHING, SHORT_DRAFT, SIZES, DraftLimits, Proposal, from_source
 from foretype.engine.sequence import Sequence
@@ -17,8 +15,6 @@ _ANSWER_TOKENS = 4096  # for each of them
 _LEAD_IN = 4  # prompt tokens kept before each answer
 _RANKINGS = 8192
 
-_Value = TypeVar("_Value")
-
 
 class DraftProposer:
     """Nothing that it keeps crosses cache scopes."""
@@ -26,8 +22,8 @@ class DraftProposer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         _ = vocabulary.line_ends  # found now, not during a request
-        self._answers: OrderedDict[str, str] = OrderedDict()
-        self._rankings: OrderedDict[str, bytes] = OrderedDict()
+        self._answers: LRUCache[str, str] = LRUCache(_SCOPES)
+        self._rankings: LRUCache[str, bytes] = LRUCache(_RANKINGS)
 
     def propose(self, sequence: Sequence, limits: DraftLimits, ahead: int = 0) -> Proposal:
         """What may follow the sequence's tokens. The first `ahead` of them belong to a step that is still running."""
@@ -55,11 +51,11 @@ class DraftProposer:
     def remember_answer(self, sequence: Sequence) -> None:
         """A user who types past a suggestion is often given much of it again."""
         answers = self._answers.get(sequence.scope, "") + sequence.text[max(sequence.prompt_length - _LEAD_IN, 0) :]
-        _keep(self._answers, sequence.scope, answers[-_ANSWER_TOKENS:], _SCOPES)
+        self._answers[sequence.scope] = answers[-_ANSWER_TOKENS:]
 
     def remember_ranking(self, sequence: Sequence, ranking: Ranking) -> None:
         """Of the sequence's next token. If the user types another than the best, the model will be asked here again."""
-        _keep(self._rankings, _place(sequence), ranking.tobytes(), _RANKINGS)
+        self._rankings[_place(sequence)] = ranking.tobytes()
 
     def _while_healing(self, sequence: Sequence, answers: str) -> Proposal:
         assert sequence.healing
@@ -133,10 +129,3 @@ def _place(sequence: Sequence) -> str:
     """Its position, the tokens just before that, and its scope. Strings are no work for the garbage collector."""
     text = sequence.text
     return f"{len(text)} {text[-SIZES[-1] :]}{sequence.scope}"
-
-
-def _keep(recent: OrderedDict[str, _Value], key: str, value: _Value, limit: int) -> None:
-    recent[key] = value
-    recent.move_to_end(key)
-    if len(recent) > limit:
-        recent.popitem(last=False)
