@@ -93,7 +93,7 @@ def add_redis(tree: Path) -> None:
 
 
 def add_sources(tree: Path) -> None:
-    for folder in ("scripts/gpu_check", "tests"):
+    for folder in ("scripts/gpu_check", "studies", "tests"):
         shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tree)  # for pytest's settings
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from foretype.broker.link import BEAT_S
 from foretype.protocol.names import Role
 from foretype.protocol.status import DecodeStatus, WorkerStatus
-from foretype.stack.private import key_of, private_stack
 from foretype.stack.stack import Stack
+from foretype_studies.private_stack import key_of, private_stack
 from gpu_check.machine import GPUS
 from gpu_check.report import Report
 from gpu_check.sizes import Size

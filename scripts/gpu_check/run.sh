@@ -22,5 +22,5 @@ tar --no-same-owner -xzf "$here/bundle.tar.gz" -C "$folder"
 if [ -d "$folder/recording" ]; then
   set -- --recording "$folder"/recording/* "$@" # a later --recording overrides it
 fi
-export PATH="$folder/bin:$PATH" PYTHONPATH="$folder/scripts:$folder/packages${PYTHONPATH:+:$PYTHONPATH}"
+export PATH="$folder/bin:$PATH" PYTHONPATH="$folder/scripts:$folder/studies:$folder/packages${PYTHONPATH:+:$PYTHONPATH}"
 "$python" -P -m gpu_check "$@"

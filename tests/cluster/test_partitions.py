@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from foretype.bench.studies.simulated_workers import SimulatedWorker
 from foretype.client import Client, ForetypeError
 from foretype.protocol.names import Role, name_of
+from foretype_studies.simulated_workers import SimulatedWorker
 from support.cluster import eventually, running_cluster
 from support.engines import make_engine
 from support.streams import Stream, slow_cluster

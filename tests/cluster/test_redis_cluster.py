@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 
 from foretype.stack.processes import ProcessGroup
-from foretype.stack.redis_cluster import start_redis_cluster
+from foretype_studies.redis_cluster import start_redis_cluster
 from support.cluster import eventually, running_cluster
 
 EDITORS = 18

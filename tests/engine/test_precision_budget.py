@@ -2,7 +2,7 @@
 
 import pytest
 
-from foretype.bench.studies.precision import Size, measure
+from foretype.bench.precision import Size, measure
 from foretype.cli.bench_settings import StudySettings
 from foretype.model.arithmetic import Arithmetic
 from support import checkpoints

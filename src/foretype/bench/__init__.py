@@ -1,1 +1,1 @@
-"""`foretype bench`: workloads for any server, and studies of Foretype's own parts."""
+"""`foretype bench`: workloads for any server, and the accuracy of each arithmetic."""

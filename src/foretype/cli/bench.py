@@ -11,6 +11,7 @@ import typer
 from foretype.bench.trace_times import DateOrder, TimeUnit
 from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings, request_fields
 from foretype.cli.options import with_settings
+from foretype.cli.studies import require_studies
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
 from foretype.startup.settings import MAX_PARTITIONS, Settings
@@ -211,8 +212,9 @@ def plot(files: list[Path], output: Annotated[Path, typer.Option(help="PNG or SV
 @_study
 def overload(settings: StudySettings, seconds: Seconds = 20) -> None:
     """Goodput past saturation, a flood of batch work, and a flooding tenant."""
+    require_studies()
     require_extra("worker")
-    from foretype.bench.studies.overload import measure
+    from foretype_studies.overload import measure
 
     settings.report(measure(settings.model, settings.workloads, seconds))
 
@@ -232,8 +234,9 @@ def capacity(
     ] = True,
 ) -> None:
     """What a gateway, a scheduler and Redis can each carry, with simulated workers."""
+    require_studies()
     require_extra("bench")
-    from foretype.bench.studies.capacity import measure
+    from foretype_studies.capacity import measure
 
     settings.report(
         measure(settings.model, settings.workloads, seconds, rate, workers, partitions or [1, 4], quiet_machine)
@@ -245,8 +248,9 @@ def ablation(
     settings: StudySettings, scale: Annotated[float, typer.Option(min=0, help="Of the requests.")] = 1
 ) -> None:
     """What each optimization is worth."""
+    require_studies()
     require_extra("worker")
-    from foretype.bench.studies.ablation import measure
+    from foretype_studies.ablation import measure
 
     settings.report(measure(settings.model, settings.workloads, scale))
 
@@ -254,10 +258,11 @@ def ablation(
 @_study
 def overhead(settings: StudySettings, requests: Count = 24) -> None:
     """What the services add to the engine called in-process."""
+    require_studies()
     require_extra("worker")
-    from foretype.bench.studies.in_process import measure_overhead
+    from foretype_studies.overhead import measure
 
-    settings.report(measure_overhead(settings.model, settings.tokenizer, settings.workloads, requests))
+    settings.report(measure(settings.model, settings.tokenizer, settings.workloads, requests))
 
 
 @_study
@@ -266,7 +271,7 @@ def perplexity(
 ) -> None:
     """Perplexity with --precision exact, the default, --quantize int8 and int4. On a GPU, the default and int8."""
     require_extra("worker")
-    from foretype.bench.studies.perplexity import measure
+    from foretype.bench.perplexity import measure
 
     settings.report(measure(settings.model, settings.tokenizer, settings.workloads, passages))
 
@@ -289,7 +294,7 @@ def precision(
     require_extra("worker")
     require_extra("worker", "torch")
     require_extra("dev", "transformers")
-    from foretype.bench.studies.precision import Size, measure
+    from foretype.bench.precision import Size, measure
 
     sizes = Size(short_passages, short_tokens), Size(long_passages, long_tokens)
     settings.report(measure(settings.model, settings.tokenizer, settings.workloads, arithmetic or ["fast"], *sizes))
@@ -302,7 +307,8 @@ def host(
     runs: Count = 3,
 ) -> None:
     """How long a GPU would wait for the host in each step. It needs no GPU: the device only sleeps."""
+    require_studies()
     require_extra("worker", "torch", "triton", "filelock")
-    from foretype.bench.studies.host_time import measure
+    from foretype_studies.host_time import measure
 
     settings.report(measure(settings.model, settings.tokenizer, settings.workloads, sequences or [32, 256], runs))

@@ -12,6 +12,7 @@ import typer
 from foretype.cli import bench, keys
 from foretype.cli.bench_settings import StudySettings
 from foretype.cli.options import AsJson, PriorityName, with_settings
+from foretype.cli.studies import require_studies
 from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.extras import require_extra
@@ -187,9 +188,10 @@ def chaos(
     partitions: Annotated[int, typer.Option(min=1, max=64, help="Of the cluster that has the faults.")] = 4,
 ) -> None:
     """Check every answer of a private cluster while its processes are killed and paused."""
+    require_studies()
     require_extra("worker")
     require_extra("bench", "psutil")
-    from foretype.chaos.run import run_chaos
+    from foretype_studies.chaos.run import run_chaos
 
     report = run_chaos(
         settings.model, settings.workloads("chaos"), requests, faults, streams, settings.seed, namespaces, partitions

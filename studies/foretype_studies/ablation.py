@@ -8,7 +8,7 @@ from foretype.bench.results import Results, Series, summarize
 from foretype.bench.runner import run_plan
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Plan, Workloads
-from foretype.stack.private import key_of, serving_stack
+from foretype_studies.private_stack import key_of, serving_stack
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "everything on": {},

@@ -17,9 +17,9 @@ import grpc
 from foretype.bench.plugins import Layout
 from foretype.bench.workloads import Workloads
 from foretype.client import AsyncClient, ForetypeError, Options
-from foretype.stack.private import key_of
 from foretype.text.document import DEFAULT_AFTER
 from foretype.v1 import completion_pb2 as pb
+from foretype_studies.private_stack import key_of
 
 TENANTS = 8  # no cache is shared between them, which keeps prefill and the hand-off busy
 GOOD = ("exact", "cancelled", "shed", "purged", "own_gateway_killed")

@@ -14,14 +14,14 @@ from foretype.protocol.messages import Request
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.status import DecodeStatus
-from foretype.stack.private import key_of, serving_stack
 from foretype.startup.settings import WorkerSettings
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loading import LoadedModel, load_model
+from foretype_studies.private_stack import key_of, serving_stack
 
 
-def measure_overhead(model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloads], requests: int) -> Results:
+def measure(model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloads], requests: int) -> Results:
     """Each prompt goes both ways in turn, so that a machine's drift hits both alike."""
     [asks] = workloads("overhead").unrelated(1, requests + 1, 256, 32).clients
     seconds = {"in_process": 0.0, "through_the_services": 0.0}

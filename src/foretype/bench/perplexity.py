@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from foretype.bench.results import Results
 from foretype.bench.runner import progress_bar
-from foretype.bench.studies.scoring import score
+from foretype.bench.scoring import score
 from foretype.bench.workloads import Workloads
 from foretype.model.arithmetic import Arithmetic
 from foretype.protocol.names import Role

@@ -23,8 +23,6 @@ from foretype.bench.editing import Editing
 from foretype.bench.plugins import PLUGINS
 from foretype.bench.results import Results
 from foretype.bench.runner import console, run_plan
-from foretype.bench.studies.simulated_gateway import SimulatedGateway
-from foretype.bench.studies.simulated_workers import SLOTS, STEPS, TOKENS_A_STEP, SimulatedWorker
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Plan, Workloads
 from foretype.broker.seats import partitions_of_seat
@@ -32,11 +30,13 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
-from foretype.stack.private import key_of, private_stack
-from foretype.stack.redis_cluster import start_redis_cluster
 from foretype.stack.stack import Stack
 from foretype.startup.service import freeze_heap, until
 from foretype.text.vocabulary import Vocabulary
+from foretype_studies.private_stack import key_of, private_stack
+from foretype_studies.redis_cluster import start_redis_cluster
+from foretype_studies.simulated_gateway import SimulatedGateway
+from foretype_studies.simulated_workers import SLOTS, STEPS, TOKENS_A_STEP, SimulatedWorker
 
 PROMPT_TOKENS = 3500
 _STEP_S = 0.01

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
-from foretype.bench.studies.simulated_workers import REVISION, STEPS, TOKENS_A_STEP
 from foretype.broker.cluster import Cluster
 from foretype.broker.directory import EditorDirectory
 from foretype.broker.errors import BrokerError
@@ -25,6 +24,7 @@ from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.status import GatewayStatus
 from foretype.startup.settings import ServiceSettings
+from foretype_studies.simulated_workers import REVISION, STEPS, TOKENS_A_STEP
 
 _TENANTS = 20
 _JUMP_SHARE = 0.05  # of the keystrokes, as in the recorded edits

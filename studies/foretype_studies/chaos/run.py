@@ -12,14 +12,14 @@ import psutil
 
 from foretype.bench.runner import console
 from foretype.bench.workloads import Workloads
-from foretype.chaos.crowd import run_crowd
-from foretype.chaos.faults import SERVICES, WORKERS, Faults
-from foretype.chaos.namespaces import Host, private_network
-from foretype.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
 from foretype.protocol.status import WorkerStatus
-from foretype.stack.private import private_stack
 from foretype.stack.stack import Stack
 from foretype.startup.service import until
+from foretype_studies.chaos.crowd import run_crowd
+from foretype_studies.chaos.faults import SERVICES, WORKERS, Faults
+from foretype_studies.chaos.namespaces import Host, private_network
+from foretype_studies.chaos.traffic import BAD, GOOD, TENANTS, Gateway, Traffic
+from foretype_studies.private_stack import private_stack
 
 _CLIENTS = 8
 _CALM_S = 1.0  # between faults

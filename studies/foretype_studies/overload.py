@@ -9,7 +9,7 @@ from foretype.bench.results import Point, Results, Series, summarize
 from foretype.bench.runner import run_plan
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Ask, Plan, Workloads
-from foretype.stack.private import key_of, serving_stack
+from foretype_studies.private_stack import key_of, serving_stack
 
 _SHAPE = (128, 8)  # tokens in and out
 _LOADS = (0.5, 1, 1.5, 2, 3)  # times saturation

@@ -13,14 +13,14 @@ from typing import Any
 from foretype.broker.cluster import Cluster
 from foretype.broker.keys import Keys, keys_of
 from foretype.broker.locator import Locator
-from foretype.chaos.namespaces import Host
-from foretype.chaos.traffic import Gateway, Traffic
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
+from foretype_studies.chaos.namespaces import Host
+from foretype_studies.chaos.traffic import Gateway, Traffic
 
 WORKERS = ("prefill-worker", "decode-worker")
 SERVICES = ("gateway", "scheduler", *WORKERS)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foretype.bench.results import Results
 from foretype.bench.runner import progress_bar
-from foretype.bench.studies.scoring import score
+from foretype.bench.scoring import score
 from foretype.bench.workloads import Workloads
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint

@@ -10,13 +10,13 @@ from typing import Any
 import grpc
 
 from foretype.bench.runner import console
-from foretype.chaos.faults import leader_of
 from foretype.client import AsyncClient, ForetypeError, Options
 from foretype.protocol.names import Role
-from foretype.stack.private import key_of, private_stack
 from foretype.stack.processes import Child
 from foretype.stack.stack import Stack
 from foretype.startup.settings import SchedulerSettings
+from foretype_studies.chaos.faults import leader_of
+from foretype_studies.private_stack import key_of, private_stack
 
 _QUESTIONS = 16
 _ANSWER_TOKENS = 24

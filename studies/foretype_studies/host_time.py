@@ -28,11 +28,11 @@ from foretype.protocol.messages import Message, Request, encode
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
-from foretype.runner.cuda.sleeping import STEP_S, TOKEN_S, SleepingRunner
 from foretype.startup.service import freeze_heap
 from foretype.text.prompt import text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loop import StepLoop
+from foretype_studies.sleeping_runner import STEP_S, TOKEN_S, SleepingRunner
 
 _PROMPT_TOKENS = 1024
 _SCRIPT_TOKENS = 2048

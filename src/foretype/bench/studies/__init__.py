@@ -1,1 +1,0 @@
-"""Benchmarks that start what they measure."""

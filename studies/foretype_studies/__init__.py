@@ -1,0 +1,1 @@
+"""The benchmarks that start a private cluster or a simulator, and the chaos run. They are not in the wheel."""
