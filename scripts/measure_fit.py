@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from typing import cast
 
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String
@@ -22,6 +23,7 @@ from pygments.token import Comment, String
 from foretype.protocol.request import Logprob, StopConditions
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
+from foretype.text.vocabulary import Vocabulary
 
 LANGUAGES = {".py": "python", ".rs": "rust", ".ts": "typescript", ".cc": "cpp", ".cpp": "cpp", ".java": "java"}
 LANGUAGES[".html"] = "html"
@@ -63,7 +65,9 @@ class Case:
 @cache
 def read(path: Path) -> Source:
     text = path.read_text(errors="replace") + "\n"
-    pairs, stack, inside_escapes, strings = [], [], set(), []
+    pairs, stack = [], []
+    inside_escapes: set[int] = set()
+    strings: list[tuple[int, int]] = []
     for start, kind, value in get_lexer_by_name(LANGUAGES[path.suffix]).get_tokens_unprocessed(text):
         end = start + len(value)
         if kind in String.Escape:
@@ -131,7 +135,7 @@ def suggest(case: Case, model: str, language: str, rng: random.Random) -> str:
     prefix = text[max(case.cursor - BEFORE, 0) : case.cursor]
     fit = fit_at(prefix, case.suffix[:AFTER], 0.3, case.overwritten is not None, language)
     stopping = StopConditions(len(pieces), len(pieces), stop_tokens=(len(pieces) - 1,), fit=fit)
-    transcript = Transcript(SimpleNamespace(pieces=pieces), stopping)
+    transcript = Transcript(cast(Vocabulary, SimpleNamespace(pieces=pieces)), stopping)  # it reads only the pieces
     while not transcript.finish:
         transcript.push(transcript.total, Logprob(math.log(0.1 if transcript.total == unlikely else 1), []))
     return transcript.text.decode()

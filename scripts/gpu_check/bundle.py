@@ -44,9 +44,13 @@ def carried_requirements() -> list[str]:
     return [str(each) for name, each in _requirements().items() if name not in ASSUMED_PACKAGES]
 
 
+def _supported_pythons(package: Distribution) -> SpecifierSet:
+    return SpecifierSet(",".join(package.metadata.get_all("Requires-Python", [])))
+
+
 def pinned_versions(installed: Iterable[Distribution], python_version: str) -> list[str]:
     """pip resolves for release 3.N.0. It is left to find an older version of a package that needs a later Python."""
-    suitable = (each for each in installed if python_version in SpecifierSet(each.metadata.get("Requires-Python", "")))
+    suitable = (each for each in installed if python_version in _supported_pythons(each))
     return sorted({f"{each.name}=={each.version}" for each in suitable})
 
 

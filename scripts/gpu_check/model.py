@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from foretype.bench.corpus import read_corpus
 from gpu_check.machine import DEVICE, DTYPE
 from gpu_check.sizes import Size
-from support.checkpoints import QWEN_MARKERS
+from support.tokenizing import QWEN_MARKERS
 
 _CONTEXT = 32_768
 _LOGIT_SCALE = 6  # so that a few tokens hold most of the probability, as a real model's do

@@ -12,6 +12,7 @@ from gpu_check.machine import GPUS, check_machine
 from gpu_check.report import Report
 from gpu_check.sizes import FULL, SMALL
 from support import checkpoints
+from support.tokenizing import byte_level_tokenizer
 
 _SETTINGS: dict[str, Any] = {"dtype": "float32", "kv_cache_tokens": 2048}
 _NEAR_TIE = 1e-3
@@ -95,6 +96,6 @@ def check_answer(report: Report, model: Path, prompt: list[int], answer: list[in
 def tiny_model(scratch: Path) -> Path:
     """Each of its tokens depends on the whole prompt, so damaged KV shows."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    tokenizer = checkpoints.byte_level_tokenizer()
+    tokenizer = byte_level_tokenizer()
     checkpoints.save(folder, checkpoints.build_model("qwen2", tokenizer), tokenizer)
     return folder

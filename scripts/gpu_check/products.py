@@ -153,12 +153,12 @@ def _random_rows(count: int, width: int) -> Tensor:
 def _random_matrix(outputs: int, inputs: int, kind: Format) -> PackedMatrix:
     random, group = np.random.default_rng(0), kind.group or inputs
     codes = random.integers(1 << kind.bits, size=(outputs, inputs), dtype=np.uint8)
-    scales = random.random((outputs, -(-inputs // group)), dtype=np.float32) / 100
+    scales = random.random((outputs, -(-inputs // group)), dtype=np.float32) / np.float32(100)
     offsets = scales * np.float32(0 if kind.is_fp8 else -(1 << (kind.bits - 1)))
     if kind.is_fp8:
         codes &= 0xBF  # leaves out the largest exponents, and NaN with them
     if kind.has_offsets:
-        offsets += random.random(offsets.shape, dtype=np.float32) / 100
+        offsets += random.random(offsets.shape, dtype=np.float32) / np.float32(100)
     return pack(Quantized(codes, scales, offsets, group, kind.bits, kind.is_fp8), DEVICE, DTYPE)
 
 
