@@ -1,7 +1,7 @@
 """What real gateways, schedulers and Redis can each carry, with simulated workers behind them.
 
-Each is one thread, so its limit is one core, and the figures are of its own processor time. That holds on a machine
-where they have to share cores with the load generator, too.
+A process can use one core, so the figures are of each service's own processor time. They also hold on a machine where
+the services share cores with the load generator.
 """
 
 import asyncio
@@ -16,13 +16,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import uvloop
 
 from foretype.bench.editing import Editing
 from foretype.bench.plugins import PLUGINS
 from foretype.bench.results import Results
-from foretype.bench.runner import console, run_plan
+from foretype.bench.runner import Outcome, console, run_plan
 from foretype.bench.targets import Target
 from foretype.bench.workloads import Plan, Workloads
 from foretype.broker.seats import partitions_of_seat
@@ -34,11 +33,13 @@ from foretype.stack.stack import Stack
 from foretype.startup.service import freeze_heap, until
 from foretype.text.vocabulary import Vocabulary
 from foretype_studies.private_stack import key_of, private_stack
+from foretype_studies.processor_time import tree_seconds
 from foretype_studies.redis_cluster import start_redis_cluster
 from foretype_studies.simulated_gateway import SimulatedGateway
 from foretype_studies.simulated_workers import SLOTS, STEPS, TOKENS_A_STEP, SimulatedWorker
 
 PROMPT_TOKENS = 3500
+_EDITORS = 16
 _STEP_S = 0.01
 _GATEWAYS = 4
 _LONG_BACKLOG = 10_000
@@ -56,13 +57,16 @@ def measure(
     is_quiet: bool,
 ) -> Results:
     figures: dict[str, object] = {}
-    plan = _edits(workloads("capacity"), seconds)
-    for protocol in ("grpc", "http"):
+    carried = {}
+    windows, changes = (edits_plan(workloads("capacity"), seconds, on_stream) for on_stream in (False, True))
+    for name, scheme, plan in (("grpc", "grpc", windows), ("http", "http", windows), ("stream", "grpc", changes)):
         with private_stack(model=model, type_through_mb=0, lease_s=10) as stack:
             stack.spawn("gateway")
             stack.spawn("scheduler")
             stack.wait_until_joined()
-            figures[f"requests_per_core_second_over_{protocol}"] = uvloop.run(_whole_path(stack, protocol, plan))
+            per_core, carried[name] = uvloop.run(_whole_path(stack, scheme, plan))
+        figures[f"requests_per_core_second_over_{name}"] = per_core
+    figures["requests_a_second_carried"] = carried
     figures["busiest_microseconds_a_request"] = {
         f"{count} partitions": measure_partitions(model, count, max(partitions), rate, workers, seconds, is_quiet)
         for count in partitions
@@ -118,27 +122,38 @@ def _run_at_low_priority(load: Coroutine[Any, Any, dict[str, int]]) -> dict[str,
     return result.result()
 
 
-def _edits(workloads: Workloads, seconds: float) -> Plan:
-    """As llama.vim sends them. With no stop, every request goes all the way and has the same answer."""
-    plan = Editing(workloads, PLUGINS["llama.vim"], None, "capacity").waiting(16, max(round(8 * seconds), 1))
+def edits_plan(workloads: Workloads, seconds: float, on_stream: bool) -> Plan:
+    """The text before the cursor after each edit: in llama.vim's window, or all of it on the editing stream.
+
+    With no stop, every request goes all the way and has the same answer.
+    """
+    plugin = PLUGINS["llama.vim"]
+    if on_stream:
+        # Choosing llama.vim's other files uses up random numbers. Without that, the editors would get other texts.
+        plugin = replace(PLUGINS["stream"], other_files=plugin.other_files)
+    plan = Editing(workloads, plugin, None, "capacity").waiting(_EDITORS, max(round(8 * seconds), 1))
     clients = [
         [replace(ask, max_tokens=STEPS * TOKENS_A_STEP, rest_of_line=None) for ask in each] for each in plan.clients
     ]
     return Plan(clients)
 
 
-async def _whole_path(stack: Stack, protocol: str, plan: Plan) -> dict[str, int]:
-    port = stack.settings.grpc_port if protocol == "grpc" else stack.settings.http_port
-    target = Target(protocol, f"{protocol}://127.0.0.1:{port}", key_of(0), extra={"token_healing": False})
+async def _whole_path(stack: Stack, scheme: str, plan: Plan) -> tuple[dict[str, int], int]:
+    """Each service's requests for a second of its processor time, and the requests that were answered in a second."""
+    port = stack.settings.grpc_port if scheme == "grpc" else stack.settings.http_port
+    target = Target(scheme, f"{scheme}://127.0.0.1:{port}", key_of(0), extra={"token_healing": False})
+    outcomes: list[Outcome] = []
 
     async def run() -> int:
-        outcomes = await run_plan(target, plan)
+        outcomes.extend(await run_plan(target, plan))
         if failed := [outcome.text for outcome in outcomes if outcome.status != "answered"]:
             raise StartupError(f"{len(failed)} requests failed, so there is no figure: {failed[0]}")
         return len(outcomes)
 
     async with _workers(stack, 8, _STEP_S):
-        return {name: round(1 / seconds) for name, seconds in (await _seconds_a_request(stack, run)).items()}
+        costs = await _seconds_a_request(stack, run)
+    carried = len(outcomes) / max(outcome.ended for outcome in outcomes)
+    return {name: round(1 / seconds) for name, seconds in costs.items()}, round(carried)
 
 
 async def _cost_at_rate(stack: Stack, rate: float, workers: int, seconds: float) -> dict[str, int]:
@@ -201,13 +216,13 @@ async def _count_answers(gateways: list[SimulatedGateway], seconds: float) -> in
 
 
 async def _seconds_a_request(stack: Stack, run: Callable[[], Awaitable[int]]) -> dict[str, float]:
-    """For each kind of process, that of the busiest."""
-    processes = [(child.name, psutil.Process(child.process.pid)) for child in stack.group.children]
-    before = [sum(process.cpu_times()[:2]) for _, process in processes]
+    """For each kind of service, the processor time of the busiest one, with all its processes."""
+    children = stack.group.children
+    before = [tree_seconds(child.process.pid) for child in children]
     requests = await run()
     busiest: dict[str, float] = {}
-    for (name, process), earlier in zip(processes, before, strict=True):
-        busiest[name] = max(busiest.get(name, 0.01), sum(process.cpu_times()[:2]) - earlier)
+    for child, earlier in zip(children, before, strict=True):
+        busiest[child.name] = max(busiest.get(child.name, 0), tree_seconds(child.process.pid) - earlier)
     return {name: seconds / requests for name, seconds in busiest.items()}
 
 

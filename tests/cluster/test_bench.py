@@ -101,7 +101,9 @@ def test_the_studies_run(bench):
     )
     assert "SIMULATED" in capacity.workload and len(capacity.figures["scheduler_microseconds_a_request"]) == 2
     assert capacity.figures["busiest_microseconds_a_request"]["2 partitions"].keys() == {"redis", "scheduler"}
-    assert capacity.figures["requests_per_core_second_over_grpc"].keys() == {"redis", "gateway", "scheduler"}
+    for name in ("grpc", "http", "stream"):
+        assert capacity.figures[f"requests_per_core_second_over_{name}"].keys() == {"redis", "gateway", "scheduler"}
+        assert capacity.figures["requests_a_second_carried"][name] > 0
 
 
 def test_perplexity_compares_every_arithmetic_with_the_default(bench, monkeypatch):
