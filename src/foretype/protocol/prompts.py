@@ -5,10 +5,10 @@ and the hashes that it routes by. The worker then gets only the difference from 
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
 from hashlib import blake2b
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Raw
 
 from foretype.kv import BLOCK_TOKENS
@@ -16,6 +16,8 @@ from foretype.protocol.messages import PromptEdit, QueuedRequest, Request
 
 SLOTS = 256  # the prompts that a worker remembers for each partition
 _SENT_BYTES = 32 << 20  # of those, what a partition's scheduler remembers. The others are sent whole.
+_HASHED_BYTES = 16 << 20  # of prompts whose hashes a gateway remembers
+_BLOCK_BYTES = 5 * BLOCK_TOKENS + 48  # the most that a block takes there, with its hash
 _COMPARED_BYTES = 32  # at a time
 _ARRAY_32 = b"\xdd"  # msgpack's header of a long array, before its length
 _HEADER_BYTES = {0xDC: 3, 0xDD: 5}  # by its first byte; a short array's has only that
@@ -23,18 +25,39 @@ _NO_TOKENS = Raw(msgspec.msgpack.encode([]))
 
 decode_queued = msgspec.msgpack.Decoder(QueuedRequest).decode
 _decode_tokens = msgspec.msgpack.Decoder(list[int]).decode
+# By the request's cache scope and its whole blocks. Only the event loop's thread uses it.
+_recent_hashes: LRUCache[tuple[str, str, bytes], tuple[int, ...]] = LRUCache(
+    _HASHED_BYTES, lambda hashes: _BLOCK_BYTES * (len(hashes) + 3)
+)
 
 
 def for_scheduler(request: Request) -> QueuedRequest:
+    encoded = msgspec.msgpack.encode(request.prompt)
     fields = msgspec.structs.asdict(request)
-    fields["prompt"] = Raw(msgspec.msgpack.encode(request.prompt))
+    fields["prompt"] = Raw(encoded)
     # Scoring a prompt computes all of it, whatever is cached.
-    hashes = [] if request.score_prompt else _hash_prefixes(request)
+    hashes = [] if request.score_prompt else _cached_prefix_hashes(request, encoded)
     return QueuedRequest(**fields, prompt_tokens=len(request.prompt), prefix_hashes=hashes)
 
 
 def without_prompt(request: QueuedRequest) -> QueuedRequest:
     return msgspec.structs.replace(request, prompt=_NO_TOKENS, prefix_hashes=[])
+
+
+def _cached_prefix_hashes(request: Request, encoded: bytes) -> list[int]:
+    """Most keystrokes change only the tokens after the prompt's last whole block."""
+    rest = request.prompt[len(request.prompt) // BLOCK_TOKENS * BLOCK_TOKENS :]
+    rest_bytes = len(_without_header(msgspec.msgpack.encode(rest)))
+    blocks = encoded[_HEADER_BYTES.get(encoded[0], 1) : len(encoded) - rest_bytes]
+    key = request.tenant, request.cache_salt, blocks
+    hashes = _recent_hashes.get(key)
+    if hashes is None:
+        hashes = _recent_hashes[key] = tuple(_hash_prefixes(request))
+    return list(hashes)
+
+
+def _without_header(encoded: bytes | memoryview) -> bytes:
+    return bytes(encoded[_HEADER_BYTES.get(encoded[0], 1) :])
 
 
 def _hash_prefixes(request: Request) -> list[int]:
@@ -54,21 +77,17 @@ class SentPrompts:
     """The scheduler's side: what each worker has in each of its slots. Editors that share a slot only cost time."""
 
     def __init__(self, limit_bytes: int = _SENT_BYTES) -> None:
-        self._free_bytes = limit_bytes
-        self._sent: OrderedDict[tuple[str, int], tuple[str, str, bytes]] = OrderedDict()  # attempt, scope and prompt
+        # By worker and slot: the attempt, its scope and its prompt.
+        self._sent: LRUCache[tuple[str, int], tuple[str, str, bytes]] = LRUCache(limit_bytes, lambda sent: len(sent[2]))
 
     def edit_for(self, worker: str, request: QueuedRequest) -> PromptEdit:
         """The worker must get every edit, in this order."""
-        encoded = memoryview(request.prompt)
-        prompt = bytes(encoded[_HEADER_BYTES.get(encoded[0], 1) :])
+        prompt = _without_header(memoryview(request.prompt))
         slot = hash((request.tenant, request.session or request.editor)) % SLOTS
         own_scope = request.cache_scope
         base, scope, previous = self._sent.pop((worker, slot), ("", "", b""))
-        self._sent[worker, slot] = request.attempt, own_scope, prompt
-        self._free_bytes += len(previous) - len(prompt)
-        while self._free_bytes < 0:
-            _, (_, _, forgotten) = self._sent.popitem(last=False)
-            self._free_bytes += len(forgotten)
+        if len(prompt) <= self._sent.maxsize:
+            self._sent[worker, slot] = request.attempt, own_scope, prompt
         if scope != own_scope:
             base, previous = "", b""
 

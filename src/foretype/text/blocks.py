@@ -19,13 +19,16 @@ class Blocks:
 
     def read(self, start: int, end: int) -> bytes:
         first, last = self._block_at(start), self._block_at(end)
-        offset = self._starts[first]
-        return b"".join(self._blocks[first : last + 1])[start - offset : end - offset]
+        head = self._blocks[first][start - self._starts[first] : end - self._starts[first]]
+        if first == last:
+            return head
+        return b"".join([head, *self._blocks[first + 1 : last], self._blocks[last][: end - self._starts[last]]])
 
     def replace(self, start: int, end: int, data: bytes) -> None:
         first, last = self._block_at(start), self._block_at(end)
-        edited = self._blocks[first][: start - self._starts[first]] + data
-        edited += self._blocks[last][end - self._starts[last] :]
+        before = memoryview(self._blocks[first])[: start - self._starts[first]]
+        after = memoryview(self._blocks[last])[end - self._starts[last] :]
+        edited = b"".join([before, data, after])
         if len(edited) < self._block_bytes // 2 and last + 1 < len(self._blocks):
             last += 1
             edited += self._blocks[last]

@@ -24,10 +24,7 @@ class Document:
         self.unit = unit
         self._encoding, self._width = _ENCODINGS[unit]
         self._data = Blocks(self._encode(text))
-
-    @property
-    def length(self) -> int:
-        return len(self._data) // self._width
+        self.length = len(self._data) // self._width
 
     @property
     def size_bytes(self) -> int:
@@ -38,7 +35,7 @@ class Document:
         return self._decode(0, self.length)
 
     def length_of(self, text: str) -> int:
-        return len(self._encode(text)) // self._width
+        return len(text) if text.isascii() else len(self._encode(text)) // self._width
 
     def replace(self, position: int, deleted: int, text: str) -> None:
         if deleted < 0:
@@ -46,6 +43,7 @@ class Document:
         for end in (position, position + deleted):
             self.check_position(end, may_split=self.unit == "utf-16")
         self._data.replace(position * self._width, (position + deleted) * self._width, self._encode(text))
+        self.length = len(self._data) // self._width
 
     def check_position(self, position: int, may_split: bool = False) -> None:
         if not 0 <= position <= self.length:

@@ -7,7 +7,8 @@ and lets healing work. A Cut may put some of the lines above it there too.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
+from operator import iadd
 
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.families import FimFamily
@@ -19,7 +20,8 @@ from foretype.text.truncation import Truncator
 
 _TRIM_STEPS = 8  # input is trimmed by eighths of the budget, so that most keystrokes leave its start alone
 
-_Encode = Callable[[str], list[int]]
+_Tokens = tuple[int, ...]
+_Encode = Callable[[str], _Tokens]
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ class _Parts:
     files: list[tuple[list[int], Block]]
     label: list[int]
     heading: list[int]
-    above: list[int]
-    below: list[int]
-    middle: list[int]
+    above: Sequence[int]
+    below: Sequence[int]
+    middle: Sequence[int]
 
 
 class InfillLayout:
@@ -90,7 +92,6 @@ class InfillLayout:
         """At most `budget` tokens, where the markers leave room. Markers in the user's text stay text."""
         family = self._family
         prefix, suffix = infill.prefix, infill.suffix
-        encode = partial(self._chunks.encode_settled, scope=scope, markers=False)
         truncator = Truncator(self._chunks, scope, budget)
         cut = cut or Cut(0, 0, prefix.rfind("\n") + 1, len(suffix))
         kept = prefix[: cut.head] + prefix[cut.start :]
@@ -98,9 +99,11 @@ class InfillLayout:
         if family is None:
             return self._prefix_only_prompt(kept, truncator, budget, heal, scope)
 
+        encode = truncator.tokens_of
         files = [(file.path, file.text) for file in infill.files]
         preamble = infill.preamble or preamble_for(family, files, infill.path, infill.repository, infill.language)
-        preamble = replace(preamble, heading=truncator.start_of_block(preamble.heading))
+        if (short_heading := truncator.start_of_block(preamble.heading)) != preamble.heading:
+            preamble = replace(preamble, heading=short_heading)
         heading = self._tokens(encode, preamble.heading)
         # One token can hold both the heading's line break and the indentation after it, so the two are tokenized as
         # one text. SentencePiece has no such token; there the prefix starts with a space, unless a heading takes that.
@@ -114,16 +117,16 @@ class InfillLayout:
             above = encode(text)
             middle, last = self._chunks.encode(truncator.end_of(kept[split:]), scope, markers=False)
         else:
-            above = []
+            above = ()
             middle, last = self._chunks.encode(text, scope, markers=False)
         if heading and lead:
-            joined, count = above or middle, len(encode(lead))
-            heading[-count:] = joined[:count]
-            del joined[:count]
+            count = len(encode(lead))
+            heading[-count:] = (above or middle)[:count]
+            above, middle = (above[count:], middle) if above else (above, middle[count:])
 
         parts = _Parts(
             opening=self._tokens(encode, truncator.start_of_block(preamble.opening)),
-            files=[(self._tokens(truncator.tokens_of, file), file) for file in truncator.last_blocks(preamble.files)],
+            files=[(self._tokens(encode, file), file) for file in truncator.last_blocks(preamble.files)],
             label=self._tokens(encode, truncator.start_of_block(preamble.label)),
             heading=heading,
             above=above,
@@ -138,8 +141,8 @@ class InfillLayout:
             tokens = self._assemble(encode, family, preamble, parts)
         tail = last.ids[-MAX_TAIL_TOKENS:]
         can_heal = heal and tokens[len(tokens) - len(tail) :] == tail
-        prompt = finish_prompt(self._tokenizer, tokens, last if can_heal else None)
-        return replace(prompt, omitted=truncator.omitted + untrimmed - len(tokens))
+        omitted = truncator.omitted + untrimmed - len(tokens)
+        return finish_prompt(self._tokenizer, tokens, last if can_heal else None, omitted)
 
     def _prefix_only_prompt(self, prefix: str, truncator: Truncator, budget: int, heal: bool, scope: str) -> Prompt:
         """For a model without fill-in-the-middle markers."""
@@ -147,10 +150,9 @@ class InfillLayout:
             prefix = " " + prefix
         tokens, last = self._chunks.encode(truncator.end_of(prefix), scope, markers=False)
         excess = min(_excess(len(self._opening) + len(tokens), budget), len(tokens))
-        tokens = self._opening + tokens[excess:]
+        tokens[:excess] = self._opening
         can_heal = heal and len(tokens) > 1
-        prompt = finish_prompt(self._tokenizer, tokens, last if can_heal else None)
-        return replace(prompt, omitted=truncator.omitted + excess)
+        return finish_prompt(self._tokenizer, tokens, last if can_heal else None, truncator.omitted + excess)
 
     def _assemble(self, encode: _Encode, family: FimFamily, preamble: Preamble, parts: _Parts) -> list[int]:
         # Sorted, so that the same files in another order are found in the cache.
@@ -161,20 +163,24 @@ class InfillLayout:
         if inside and self._implies_space:
             (marker, text), *rest = block = inside[0][1]
             inside[0] = self._tokens(encode, (Section(marker, " " + text), *rest)), block
-        start = self._opening + parts.opening + [token for tokens, _ in outside for token in tokens] + parts.label
-        before = self._marker(family.prefix) + [token for tokens, _ in inside for token in tokens] + parts.above
-        after = self._marker(family.suffix) + parts.below
+        start = [self._opening, parts.opening, *(tokens for tokens, _ in outside), parts.label]
+        before = [self._marker(family.prefix), *(tokens for tokens, _ in inside), parts.above]
+        after = [self._marker(family.suffix), parts.below]
         around = after + before if family.suffix_first else before + after
-        return start + around + self._marker(family.middle) + parts.middle
+        return reduce(iadd, [*start, *around, self._marker(family.middle), parts.middle], [])
 
     def _tokens(self, encode: _Encode, block: Block) -> list[int]:
-        return [token for marker, text in block for token in self._marker(marker) + encode(text)]
+        tokens: list[int] = []
+        for marker, text in block:
+            tokens += self._marker(marker)
+            tokens += encode(text)
+        return tokens
 
     def _marker(self, name: str | None) -> list[int]:
         return [self._control[name]] if name else []
 
 
-def _encode_after(encode: _Encode, before: str, text: str) -> list[int]:
+def _encode_after(encode: _Encode, before: str, text: str) -> _Tokens:
     """The tokens that `text` has after `before`, unless one token would hold some of each."""
     lead, tokens = encode(before), encode(before + text)
     return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)

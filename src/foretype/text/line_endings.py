@@ -10,7 +10,8 @@ _SEEN_CHARACTER = re.compile(r"\r\n|.", re.DOTALL)
 
 
 def normalize_newlines(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = text.removeprefix("\ufeff")
+    return text.replace("\r\n", "\n") if "\r" in text else text  # one character is found many times faster than two
 
 
 def split_as_sent(text: str, ends: Iterable[int]) -> list[str]:

@@ -50,13 +50,15 @@ def encoded_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | Non
     return finish_prompt(tokenizer, tokens, heal)
 
 
-def finish_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None) -> Prompt:
-    """`heal` is the encoding of the text that `tokens` ends with."""
+def finish_prompt(tokenizer: Tokenizer, tokens: list[int], heal: Encoding | None, omitted: int = 0) -> Prompt:
+    """`heal` is the encoding of the text that `tokens` ends with. The list becomes the prompt's own, and is changed."""
     if not tokens and tokenizer.bos is not None:
-        return Prompt([tokenizer.bos])  # an empty file is the start of a document
+        return Prompt([tokenizer.bos], [], omitted)  # an empty file is the start of a document
     unfinished = _unfinished_tokens(tokenizer.vocabulary, heal) if heal is not None else 0
     keep = max(len(tokens) - unfinished, 1)  # the model needs at least one token to continue
-    return Prompt(tokens[:keep], tokens[keep:])
+    taken_back = tokens[keep:]
+    del tokens[keep:]
+    return Prompt(tokens, taken_back, omitted)
 
 
 def _unfinished_tokens(vocabulary: Vocabulary, encoding: Encoding) -> int:

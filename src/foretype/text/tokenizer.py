@@ -1,8 +1,9 @@
 """Text to tokens."""
 
 import json
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import tokenizers
 
@@ -10,6 +11,22 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.text.vocabulary import Vocabulary
 
 _NEVER_CHOSEN_SCORE = -1e6  # for a piece of a Unigram model
+
+_Result = TypeVar("_Result")
+_characters_left: ContextVar[int | None] = ContextVar("characters_left", default=None)
+
+
+class TooMuchText(Exception):
+    """The work needs more text tokenized than `within_allowance` gave it."""
+
+
+def within_allowance(characters: int, work: Callable[[], _Result]) -> _Result:
+    """Runs `work`, but raises TooMuchText before it has tokenized more than so many characters on this thread."""
+    outer = _characters_left.set(characters)
+    try:
+        return work()
+    finally:
+        _characters_left.reset(outer)
 
 
 class Tokenizer:
@@ -23,6 +40,8 @@ class Tokenizer:
         normalizer_strips = "Strip" in str(spec.get("normalizer"))
         self.strips_spaces = normalizer_strips or any(token["rstrip"] for token in spec["added_tokens"])
         self._literal = self._make_literal(spec)
+        self.id_count: int = max(self._with_markers.get_vocab().values()) + 1
+        self.exceeds_model = self.id_count > len(self.vocabulary.pieces)  # it has tokens that the model lacks
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]
@@ -34,12 +53,17 @@ class Tokenizer:
             self.opening = [self.bos]
         self.implies_space = self.vocabulary.spell(probe.ids).startswith(b" ")
 
-    def encode(self, text: str, markers: bool) -> tokenizers.Encoding:
+    def encode(self, text: str, markers: bool, offsets: bool = True) -> tokenizers.Encoding:
         """With `markers`, the text is a whole prompt, in which control tokens count. Without, it is a literal
-        part of one: markers stay text, and no space is implied before it."""
+        part of one: markers stay text, and no space is implied before it. Without `offsets`, only the ids are valid."""
+        if (left := _characters_left.get()) is not None:
+            if len(text) > left:
+                raise TooMuchText
+            _characters_left.set(left - len(text))
         tokenizer = self._with_markers if markers else self._literal
-        # encode_batch releases the GIL, and encode does not.
-        encoding: tokenizers.Encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        # These two release the GIL, and `encode` does not.
+        encode = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
+        encoding: tokenizers.Encoding = encode([text], add_special_tokens=False)[0]
         return encoding
 
     def named_token(self, name: str) -> str:

@@ -15,7 +15,7 @@ class Truncator:
         self._chunks = chunks
         self._scope = scope
         self._budget = budget
-        self._counted: dict[str, list[int]] = {}
+        self._counted: dict[str, tuple[int, ...]] = {}
         self.omitted = 0  # tokens; estimated for text that was never tokenized
 
     def start_of(self, text: str) -> str:
@@ -47,7 +47,7 @@ class Truncator:
         return kept[::-1]
 
     def start_of_block(self, block: Block) -> Block:
-        return next(iter(self.last_blocks([block])), ())
+        return self.last_blocks([block])[0] if block else ()
 
     def leave_out(self, text: str, start: int, end: int) -> None:
         """Counts how many fewer tokens the text has without text[start:end]."""
@@ -58,8 +58,8 @@ class Truncator:
         left_out = self.start_of(text[start:end])
         self.omitted += max(self._count(before + left_out + after) - self._count(before + after), 1)
 
-    def tokens_of(self, text: str) -> list[int]:
-        """A text that has been counted is not looked up again. The list must not be changed."""
+    def tokens_of(self, text: str) -> tuple[int, ...]:
+        """A text that has been counted is not looked up again."""
         if text not in self._counted:
             self._counted[text] = self._chunks.encode_settled(text, self._scope, markers=False)
         return self._counted[text]

@@ -48,7 +48,7 @@ class Vocabulary:
                 self.pieces[token] = self._spell(piece, is_added=piece in added)
 
     def spell(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(self.pieces[token] for token in tokens)
+        return b"".join(map(self.pieces.__getitem__, tokens))
 
     def starts_of(self, text: bytes) -> list[int]:
         """The tokens that `text` starts with, and that are shorter than it."""

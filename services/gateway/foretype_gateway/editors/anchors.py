@@ -122,4 +122,6 @@ def _checksum(text: str) -> int:
 
 
 def put_first(latest: _Item, earlier: tuple[_Item, ...]) -> tuple[_Item, ...]:
+    if earlier and earlier[0] == latest:
+        return earlier
     return (latest, *(each for each in earlier if each != latest))[:_KEPT]

@@ -13,6 +13,7 @@ from foretype_gateway.editors.anchors import MARK, Split, choose_split, new_star
 
 MAX_SIDE = 32_768
 
+_USUAL_POSITIONS = 1.125  # for each character: enough for CRLF, and for a few characters that take several
 _MOST_POSITIONS = 4  # that one character can take
 _SLACK = 0.15  # a new window may be this much longer than asked for, to begin at a definition or at the file's top
 
@@ -37,16 +38,22 @@ class WindowChooser:
 
     def choose(self, document: Document, cursor: int) -> DocumentWindow:
         reach = 2 * self.before
-        sent_before, sent_after = document.around(cursor, _MOST_POSITIONS * reach, _MOST_POSITIONS * (self.after + 1))
-        above = normalize_newlines(sent_before)[-reach:]
+        for scale in (_USUAL_POSITIONS, _MOST_POSITIONS):
+            back, ahead = int(scale * (reach + 1)), int(scale * (self.after + 1))
+            sent_before, sent_after = document.around(cursor, back, ahead)
+            above, below = normalize_newlines(sent_before), normalize_newlines(sent_after)
+            if (len(above) > reach or back >= cursor) and (
+                len(below) > self.after or cursor + ahead >= document.length
+            ):
+                break
+        above = above[-reach:]
         above = above[self._choose_start(above) :]
-        below = normalize_newlines(sent_after)
         if len(below) > self.after:
             below = below[: below.rfind("\n", 0, self.after) + 1 or self.after]
 
         # The suffix's end depends only on the text after the cursor, so typing does not move it.
-        prefix = _last_characters(sent_before, above)
-        suffix = _first_characters(sent_after, below)
+        prefix = _end_as_sent(sent_before, above)
+        suffix = _start_as_sent(sent_after, below)
         above, below = fix_surrogates(above), fix_surrogates(below)
         split = choose_split(self._splits, above, 0, below)
         self._splits = put_first(split, self._splits)
@@ -70,19 +77,19 @@ class WindowChooser:
         return start
 
 
-def _last_characters(sent: str, wanted: str) -> str:
+def _end_as_sent(sent: str, wanted: str) -> str:
     """The end of `sent` that is `wanted` once it has been normalized."""
-    lines = wanted.split("\n")
-    if len(lines) == 1:
+    if "\r" not in sent or "\n" not in wanted:
         return wanted
+    lines = wanted.split("\n")
     first, *others = sent.rsplit("\n", len(lines) - 1)
     return "\n".join([lines[0] + "\r" * first.endswith("\r"), *others])
 
 
-def _first_characters(sent: str, wanted: str) -> str:
-    """The same for its start."""
-    lines = wanted.split("\n")
-    if len(lines) == 1:
+def _start_as_sent(sent: str, wanted: str) -> str:
+    """The start of `sent` that is `wanted` once it has been normalized."""
+    if "\r" not in sent or "\n" not in wanted:
         return "\ufeff" * sent.startswith("\ufeff") + wanted
+    lines = wanted.split("\n")
     *others, _ = sent.split("\n", len(lines) - 1)
     return "\n".join([*others, lines[-1]])

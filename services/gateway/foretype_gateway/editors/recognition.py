@@ -3,9 +3,8 @@
 Routing, type-through, anchoring and the choice of revision use the editor. Cancelling needs an explicit session.
 """
 
-import sys
-from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2b
 
 from cachetools import LRUCache
@@ -13,8 +12,9 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from foretype.text.infill import Cut, Infill
+from foretype.text.line_endings import normalize_newlines
 from foretype_gateway.editors.anchors import AnchorHistory, anchor
-from foretype_gateway.editors.fingerprints import sample_phrases
+from foretype_gateway.editors.fingerprints import fingerprints_of, salted_digest
 from foretype_gateway.editors.slides import Slide
 from foretype_gateway.editors.suggestions import SuggestionKey
 from foretype_gateway.editors.uptake import Pending
@@ -27,6 +27,8 @@ _FINGERPRINT_BYTES = 256  # an entry of that index
 _SUGGESTIONS_KEPT = 8  # in each state
 _MOST_CANDIDATES = 4
 _OPENING_TOKENS = 64
+_NAMING_CHARACTERS = 1024
+_IDENTITIES_KEPT = 4096  # of about 1 KiB each
 
 
 class EditorState(Struct, kw_only=True):
@@ -48,19 +50,32 @@ class EditorState(Struct, kw_only=True):
 class WindowSignature:
     """A request's window, with the salted hashes by which its editor is looked up."""
 
-    def __init__(self, owner: Sequence[str], session: str, given: Input) -> None:
-        """`owner` and `session` salt every hash, so requests that differ in them never match the same editor."""
-        self.window = _window_of(given)
-        self._salt = blake2b(repr((*owner, session)).encode(), digest_size=16).digest()
-        self.owner = self._digest(b"owner")
-        self.session_name = self._digest(b"").hex() if session else ""
-        self.digest = self._digest(msgpack.encode(given))
-        self.fingerprints = [self._digest(b"phrase " + phrase) for phrase in sample_phrases(self.window.prefix)]
-        if session:
-            self.fingerprints.append(self._digest(b"session"))
+    def __init__(self, owner: Sequence[str], session: str, given: Input, anchored: bool = True) -> None:
+        """`owner` and `session` salt every hash, so requests that differ in them never match the same editor.
 
-    def _digest(self, data: bytes) -> bytes:
-        return blake2b(data, digest_size=12, key=self._salt).digest()
+        Only the signature of an Infill that is `anchored` here can be anchored by `Editors.visit`.
+        """
+        salt, self.owner, self.session_name, of_session = _identify(*owner, session)
+        if anchored and isinstance(given, Infill):
+            self.window = Window.of(given.prefix, given.suffix)
+        else:
+            self.window = Window(normalize_newlines(_text_before_cursor(given)))
+        prefix = self.window.prefix
+        # Only an Infill can count as a repeat. The digest of another input just names a new editor.
+        content = given if isinstance(given, Infill) else (len(prefix), prefix[-_NAMING_CHARACTERS:])
+        self.digest = salted_digest(msgpack.encode(content), salt)
+        # A session names its editor. Phrases are then only needed to find the anchors for this part of the file.
+        self.fingerprints = fingerprints_of(prefix, salt) if self.window.sizes or not session else []
+        if session:
+            self.fingerprints.append(of_session)
+
+
+@lru_cache(_IDENTITIES_KEPT)
+def _identify(*owner_and_session: str) -> tuple[bytes, bytes, str, bytes]:
+    """The salt, the owner's digest, the session's name if there is one, and the session's fingerprint."""
+    salt = blake2b(repr(owner_and_session).encode(), digest_size=16).digest()
+    session_name = salted_digest(b"", salt).hex() if owner_and_session[-1] else ""
+    return salt, salted_digest(b"owner", salt), session_name, salted_digest(b"session", salt)
 
 
 class Editors:
@@ -75,9 +90,7 @@ class Editors:
 
     def candidates(self, fingerprints: list[bytes]) -> list[EditorState]:
         """The states that share the most of these fingerprints."""
-        votes = Counter(self._state_ids.get(fingerprint, b"") for fingerprint in fingerprints)
-        states = (self._states.get(state_id) for state_id, _ in votes.most_common())
-        return [state for state in states if state][:_MOST_CANDIDATES]
+        return self._most_voted(list(map(self._state_ids.get, fingerprints)))
 
     def visit(
         self, signature: WindowSignature, anchored: bool, remote_states: Sequence[EditorState] = ()
@@ -86,7 +99,8 @@ class Editors:
 
         `remote_states` are another gateway's candidates.
         """
-        candidates = [*map(self._newer_copy, remote_states), *self.candidates(signature.fingerprints)]
+        votes = list(map(self._state_ids.get, signature.fingerprints))
+        candidates = [*map(self._newer_copy, remote_states), *self._most_voted(votes)]
         cut = None
         if anchored:
             state, slide = _follow(signature, candidates)
@@ -96,10 +110,19 @@ class Editors:
         else:
             state = _new_state(signature)
         state.visits += 1
-        if _size_of(state) <= self._states.maxsize:
+        try:
             self._states[state.id] = state
-            self._state_ids.update(dict.fromkeys(signature.fingerprints, state.id))
+        except ValueError:  # it is larger than the whole memory
+            return state, cut
+        for fingerprint, vote in zip(signature.fingerprints, votes, strict=True):
+            if vote != state.id:
+                self._state_ids[fingerprint] = state.id
         return state, cut
+
+    def _most_voted(self, votes: list[bytes | None]) -> list[EditorState]:
+        """`votes` has a state's id for each fingerprint that is known."""
+        ids = sorted(dict.fromkeys(filter(None, votes)), key=votes.count, reverse=True)
+        return list(filter(None, map(self._states.get, ids)))[:_MOST_CANDIDATES]
 
     def _newer_copy(self, remote: EditorState) -> EditorState:
         own = self._states.get(remote.id)
@@ -121,18 +144,18 @@ def _new_state(signature: WindowSignature) -> EditorState:
     return EditorState(id=signature.digest, name=signature.session_name or signature.digest.hex())
 
 
-def _window_of(given: Input) -> Window:
+def _text_before_cursor(given: Input) -> str:
     """Any other input than an Infill is treated as a prefix, so that its editor can be found too."""
+    if isinstance(given, str):
+        return given
     if isinstance(given, Infill):
-        return Window.of(given.prefix, given.suffix)
+        return given.prefix
     if isinstance(given, Chat):
-        return Window.of("\n".join(content for _, content in given.turns), "")
-    if isinstance(given, MixedPrompt):
-        return Window.of(str(given.parts[:_OPENING_TOKENS]), "")
-    return Window.of(given if isinstance(given, str) else str(given[:_OPENING_TOKENS]), "")
+        return "\n".join(content for _, content in given.turns)
+    return str((given.parts if isinstance(given, MixedPrompt) else given)[:_OPENING_TOKENS])
 
 
 def _size_of(state: EditorState) -> int:
     history = state.history
     texts = (history.track.prefix, history.track.travel.above, *history.starts, *history.ends)
-    return _STATE_BYTES + sum(map(sys.getsizeof, texts))
+    return _STATE_BYTES + sum(map(str.__sizeof__, texts))

@@ -18,9 +18,11 @@ class Slide(NamedTuple):
 
 def find_slide(earlier: str, later: str, known_head: int) -> Slide | None:
     """None unless they agree from the start of the window all the way to the nearer cursor."""
+    length = min(len(earlier), len(later))
+    if earlier.startswith(later[: _must_agree(length)]):
+        has_head = known_head <= length and earlier.startswith(later[:known_head])
+        return Slide(known_head if has_head else 0, 0)
     same = _common_length(earlier, later)
-    if _reaches_cursor(same, min(len(earlier), len(later))):
-        return Slide(known_head if known_head <= same else 0, 0)
     forward = _skipped(earlier, later, same)
     backward = _skipped(later, earlier, same)
     if not (forward or backward):
@@ -43,8 +45,8 @@ def _skipped(longer: str, shorter: str, at: int) -> int:
         found = longer.find(probe, found + 1)
         if found < 0:
             break
-        run = _common_length(longer[found:], rest)
-        if run >= _LEAST_OVERLAP and _reaches_cursor(run, min(len(longer) - found, len(rest))):
+        length = min(len(longer) - found, len(rest))
+        if length >= _LEAST_OVERLAP and longer.startswith(rest[: max(_must_agree(length), _LEAST_OVERLAP)], found):
             return found - at
     return 0
 
@@ -64,11 +66,14 @@ def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
     return line_end.end() if line_end else None
 
 
-def _reaches_cursor(agreeing: int, length: int) -> bool:
-    return length - agreeing <= min(_EDITED, agreeing)
+def _must_agree(length: int) -> int:
+    """How many of the characters before the nearer cursor must be the same: all but the last few, and at least half."""
+    return max(length - _EDITED, (length + 1) // 2)
 
 
 def _common_length(one: str, other: str) -> int:
     """By bisection, which compares in C where a loop over the characters would not."""
+    if one[:1] != other[:1]:
+        return 0
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length]))

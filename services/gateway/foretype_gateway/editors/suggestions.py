@@ -7,23 +7,25 @@ a longer tail allows other tokens (see engine/healing.py).
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from foretype.kv import as_words
 from foretype.protocol.request import Logprob, SamplingParams, StopConditions
 from foretype.text.vocabulary import Vocabulary, is_indentation
 
 _MAX_TYPED_TOKENS = 48  # between one request and the next
 _PER_PROMPT = 24  # suggestions kept under one key
 _ENDING_TOKENS = 16
-_OVERHEAD_BYTES = 1024
+_START_BYTES = 128  # of a suggestion's text, kept so that it is not spelled again at each keystroke
+_OVERHEAD_BYTES = 1536
 _LOGPROB_BYTES = 512
 
 
@@ -41,7 +43,7 @@ class SuggestionKey(NamedTuple):
     ending: bytes  # the prompt's last few tokens, packed
 
 
-class Suggestion(Struct):
+class Suggestion(Struct, dict=True):
     key: SuggestionKey
     prompt_digest: bytes
     tail: bytes
@@ -51,6 +53,13 @@ class Suggestion(Struct):
     forced: bool = False  # set by the running request, along with its first tokens
     # By prefix, for each token. Shared like `tokens`, and empty unless the request had a `min_confidence`.
     logprobs: Sequence[Logprob] = msgspec.field(default_factory=list)
+
+    def begins_with(self, typed: bytes, vocabulary: Vocabulary) -> bool:
+        count, start = self.__dict__.get("spelled", (0, b""))  # not a field, as other gateways do not need it
+        if count != len(self.tokens):
+            start = vocabulary.spell(self.tokens[:_START_BYTES])[:_START_BYTES]
+            self.__dict__["spelled"] = len(self.tokens), start
+        return start.startswith(typed[:_START_BYTES]) and vocabulary.spell(self.tokens).startswith(typed)
 
 
 @dataclass(frozen=True)
@@ -68,11 +77,40 @@ class SuggestionMatch:
         return alternatives is None and (bool(self.logprobs) or not stopping.min_confidence)
 
 
+class _PackedPrompt:
+    """A prompt's endings and digests, as it is now and as it was up to _MAX_TYPED_TOKENS ago."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self._start = max(len(tokens) - _MAX_TYPED_TOKENS - _ENDING_TOKENS, 0)
+        self._end = as_words(tokens[self._start :])
+        self._hashed_start: blake2b | None = None  # most keystrokes match no suggestion, and need no digest
+
+    def key(self, scope: SuggestionScope) -> SuggestionKey:
+        return SuggestionKey(scope, len(self.tokens), self._end[-4 * _ENDING_TOKENS :])
+
+    def endings(self) -> Iterator[tuple[int, bytes]]:
+        """Each length, the longest first, with the last few tokens up to it."""
+        lengths = range(len(self.tokens), max(len(self.tokens) - _MAX_TYPED_TOKENS, 0), -1)
+        ends, size = range(len(self._end), 0, -4), 4 * _ENDING_TOKENS
+        return zip(lengths, [self._end[end - size if end > size else 0 : end] for end in ends], strict=False)
+
+    def digest(self, length: int) -> bytes:
+        if self._hashed_start is None:
+            self._hashed_start = blake2b(as_words(self.tokens[: self._start]), digest_size=16)
+        hashed = self._hashed_start.copy()
+        hashed.update(self._end[: 4 * (length - self._start)])
+        return hashed.digest()
+
+
 class Suggestions:
     def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes = limit_bytes
-        self.size_bytes = 0
-        self._recent: OrderedDict[SuggestionKey, list[Suggestion]] = OrderedDict()
+        self.is_on = limit_bytes > 0
+        self._recent: LRUCache[SuggestionKey, list[Suggestion]] = LRUCache(limit_bytes, _size_of)  # the newest first
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self._recent.currsize)
 
     def remember(
         self,
@@ -84,9 +122,9 @@ class Suggestions:
         max_tokens: int,
         logprobs: Sequence[Logprob] | None = None,
     ) -> Suggestion:
-        packed = _pack(prompt)
+        packed = _PackedPrompt(prompt)
         size = 4 * max_tokens + 100 * len(sampling.logit_bias) + _OVERHEAD_BYTES
-        suggestion = Suggestion(_key(scope, packed, len(prompt)), _digest(packed), tail, sampling, tokens, size)
+        suggestion = Suggestion(packed.key(scope), packed.digest(len(prompt)), tail, sampling, tokens, size)
         if logprobs is not None:
             suggestion.logprobs = logprobs
             suggestion.size += _LOGPROB_BYTES * max_tokens
@@ -116,14 +154,11 @@ class Suggestions:
         """`sampling` has a random seed unless `seeded`. `editors_own` serve as drafts where the window has moved."""
         no_match = SuggestionMatch(sampling)
         best = no_match
+        packed = _PackedPrompt(prompt)
         draws_its_seed = bool(sampling.temperature) and not seeded
-        if draws_its_seed and self._was_just_asked(scope, prompt, tail):
+        if draws_its_seed and self._was_just_asked(scope, packed, tail):
             return no_match  # a client that repeats a sampled request wants another sample
-        for earlier, typed_tokens, same_start in self._leading_to(scope, prompt, editors_own):
-            typed = vocabulary.spell(typed_tokens) + tail
-            suggested = vocabulary.spell(earlier.tokens)
-            if not suggested.startswith(typed):
-                continue
+        for earlier, typed_tokens, typed, same_start in self._typed_into(scope, vocabulary, packed, tail, editors_own):
             is_same_question = typed == earlier.tail
             options = sampling
             if draws_its_seed:
@@ -145,43 +180,47 @@ class Suggestions:
                     logprobs = list(earlier.logprobs[len(typed_tokens) :])
                     best = SuggestionMatch(options, known, forced=earlier.forced and not still_wins, logprobs=logprobs)
             elif best == no_match:
-                best = SuggestionMatch(options, likely=suggested[len(typed) - len(tail) :])
+                best = SuggestionMatch(options, likely=vocabulary.spell(earlier.tokens)[len(typed) - len(tail) :])
         return best
 
-    def _was_just_asked(self, scope: SuggestionScope, prompt: list[int], tail: bytes) -> bool:
-        packed = _pack(prompt)
-        alike = self._recent.get(_key(scope, packed, len(prompt)), ())
-        return any(earlier.tail == tail and earlier.prompt_digest == _digest(packed) for earlier in alike)
+    def _was_just_asked(self, scope: SuggestionScope, prompt: _PackedPrompt, tail: bytes) -> bool:
+        key = prompt.key(scope)
+        alike = self._recent.get(key, ())
+        return any(earlier.tail == tail and earlier.prompt_digest == prompt.digest(key.length) for earlier in alike)
 
-    def _leading_to(
-        self, scope: SuggestionScope, prompt: list[int], editors_own: Sequence[SuggestionKey]
-    ) -> Iterator[tuple[Suggestion, list[int], bool]]:
-        """Suggestions made shortly before this prompt's end, the nearest and newest first.
+    def _typed_into(
+        self,
+        scope: SuggestionScope,
+        vocabulary: Vocabulary,
+        prompt: _PackedPrompt,
+        tail: bytes,
+        editors_own: Sequence[SuggestionKey],
+    ) -> Iterator[tuple[Suggestion, list[int], bytes, bool]]:
+        """Suggestions from shortly before the prompt's end that begin with what was typed since, the nearest first.
 
-        Each comes with the tokens added since, and with whether all the tokens before those are the same too.
+        Each comes with the tokens and the text that were added, and with whether all tokens before those are the same.
         """
-        packed = _pack(prompt)
+        recent, tokens = self._recent, prompt.tokens
         moved = {key.ending: key for key in reversed(editors_own) if key.scope == scope}
         ending_alike = []
-        for length in range(len(prompt), max(len(prompt) - _MAX_TYPED_TOKENS, 0), -1):
-            key = _key(scope, packed, length)
-            if alike := self._recent.get(key):
-                digest = _digest(packed[: 4 * length])
-                yield from ((earlier, prompt[length:], True) for earlier in alike if earlier.prompt_digest == digest)
-            if key.ending in moved and (alike := self._recent.get(moved[key.ending])):
-                ending_alike.append((alike[0], prompt[length:], False))
+        typed = tail
+        for length, ending in prompt.endings():
+            key = cast(SuggestionKey, (scope, length, ending))  # an equal tuple, which is much quicker to make
+            if key in recent:
+                for earlier in recent[key]:
+                    if earlier.begins_with(typed, vocabulary) and earlier.prompt_digest == prompt.digest(length):
+                        yield earlier, tokens[length:], typed, True
+            if ending in moved and (alike := recent.get(moved[ending])) and alike[0].begins_with(typed, vocabulary):
+                ending_alike.append((alike[0], tokens[length:], typed, False))
+            typed = vocabulary.pieces[tokens[length - 1]] + typed
         yield from ending_alike
 
     def _add(self, suggestion: Suggestion) -> None:
-        alike = self._recent.setdefault(suggestion.key, [])
-        self._recent.move_to_end(suggestion.key)
-        alike.insert(0, suggestion)
-        self.size_bytes += suggestion.size
-        if len(alike) > _PER_PROMPT:
-            self.size_bytes -= alike.pop().size
-        while self.size_bytes > self._limit_bytes:
-            _, oldest = self._recent.popitem(last=False)
-            self.size_bytes -= sum(each.size for each in oldest)
+        alike = [suggestion, *self._recent.get(suggestion.key, ())][:_PER_PROMPT]
+        while _size_of(alike) > self._recent.maxsize:
+            alike.pop()
+        if alike:
+            self._recent[suggestion.key] = alike
 
 
 def _agreeing(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
@@ -195,13 +234,5 @@ def _agreeing(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[in
     return tokens
 
 
-def _pack(tokens: list[int]) -> bytes:
-    return array("I", tokens).tobytes()
-
-
-def _digest(packed: bytes) -> bytes:
-    return blake2b(packed, digest_size=16).digest()
-
-
-def _key(scope: SuggestionScope, packed: bytes, length: int) -> SuggestionKey:
-    return SuggestionKey(scope, length, packed[4 * max(length - _ENDING_TOKENS, 0) : 4 * length])
+def _size_of(alike: list[Suggestion]) -> int:
+    return sum([each.size for each in alike])

@@ -1,4 +1,4 @@
-"""Tells from an editor's next prompts whether a suggestion was accepted. It keeps only hashes of the text."""
+"""Tells from an editor's next prompts whether a suggestion was accepted. It keeps hashes, and not the text."""
 
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -28,6 +28,7 @@ class Pending(Struct, frozen=True):
     place: bytes
     endings: tuple[Ending, ...]  # for all of it, and for its first line
     is_prefetched: bool = False  # so it is shown only if the one before it is accepted
+    last_characters: str = ""  # one for each ending, so that only the places that end in it need to be hashed
 
 
 class Verdict(NamedTuple):
@@ -49,9 +50,10 @@ def remember(
     place = _digest(context)
     if not suggestion.strip() or any(each.place == place for each in pending):
         return tuple(pending)
-    taken = dict.fromkeys((suggestion.rstrip(), suggestion.partition("\n")[0].rstrip()))
+    whole, first_line = suggestion.rstrip(), suggestion.partition("\n")[0].rstrip()
+    taken = [text for text in dict.fromkeys((whole, first_line)) if len(text) >= _SHORTEST]
     endings = [Ending(len(text), len(context + text), _digest(context + text)) for text in taken]
-    new = Pending(request_id, place, tuple(each for each in endings if each.characters >= _SHORTEST), is_prefetched)
+    new = Pending(request_id, place, tuple(endings), is_prefetched, "".join([text[-1] for text in taken]))
     return (*pending, new)[-_MOST_PENDING:]
 
 
@@ -62,6 +64,7 @@ def review(pending: Sequence[Pending], prefix: str, prefetches: bool) -> Review:
     that goes beyond the suggestion shows that it was accepted.
     """
     matches = [_match(each, prefix) for each in pending]
+    place = _digest(prefix[-_CONTEXT:])
     verdicts: list[Verdict] = []
     kept: list[Pending] = []
     is_prefetch = follows_accepted = False
@@ -71,7 +74,7 @@ def review(pending: Sequence[Pending], prefix: str, prefetches: bool) -> Review:
         follows_accepted = False
         if index + 1 < len(pending) and pending[index + 1].is_prefetched and matches[index + 1][0] and each.endings:
             characters, distance = each.endings[0].characters, 1  # the prompt holds what was fetched to follow it
-        if each.place == _digest(prefix[-_CONTEXT:]):
+        if each.place == place:
             kept.append(each)
         elif characters and prefetches and not distance:
             kept.append(each)
@@ -84,11 +87,11 @@ def review(pending: Sequence[Pending], prefix: str, prefetches: bool) -> Review:
 
 def _match(pending: Pending, prefix: str) -> tuple[int, int]:
     """How many of its characters are in their place near the prefix's end, and how many others follow them."""
-    for characters, length, digest in pending.endings:
-        for distance in range(min(_MOST_TYPED_SINCE, len(prefix) - length) + 1):
-            end = len(prefix) - distance
-            if _digest(prefix[end - length : end]) == digest:
-                return characters, distance
+    for index, (characters, length, digest) in enumerate(pending.endings):
+        last = pending.last_characters[index : index + 1]
+        for end in range(len(prefix), max(len(prefix) - _MOST_TYPED_SINCE, length) - 1, -1):
+            if last in prefix[end - 1] and _digest(prefix[end - length : end]) == digest:
+                return characters, len(prefix) - end
     return 0, 0
 
 

@@ -1,7 +1,6 @@
 """What an editor's windows show of how its plug-in cuts them: whether they slide, or begin at the top of the file."""
 
 import re
-from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,14 +19,13 @@ _FILE_OPENING = re.compile(
 Sizes = tuple[int, ...]  # in lines, normalized characters, characters as sent, and bytes as sent
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Struct, frozen=True):
     """The text around a cursor as the model reads it, and its size in each unit that plug-ins cut by."""
 
     prefix: str
-    suffix: str
-    sizes: Sizes
-    suffix_sizes: Sizes
+    suffix: str = ""
+    sizes: Sizes = ()  # only a window that is anchored needs these
+    suffix_sizes: Sizes = ()
 
     @staticmethod
     def of(sent_prefix: str, sent_suffix: str) -> "Window":
@@ -136,9 +134,11 @@ class WindowState(Struct, frozen=True):
 
 
 def _sizes(sent: str, text: str) -> Sizes:
-    return text.count("\n"), len(text), len(sent), len(sent.encode())
+    return text.count("\n"), len(text), len(sent), len(sent if sent.isascii() else sent.encode())
 
 
 def _alike(one: Sizes, other: Sizes) -> Sizes:
     """The sizes that are equal in both, and 0 for the rest."""
+    if one == other:
+        return one
     return tuple(size if size == other_size else 0 for size, other_size in zip(one, other, strict=False))
