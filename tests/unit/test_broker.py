@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from redis.crc import key_slot
 from redis.exceptions import ConnectionError, InvalidResponse, ResponseError
 
+from foretype.broker.errors import Lapsed
 from foretype.broker.keys import keys_of
 from foretype.broker.locator import Locator
 from foretype.broker.membership import Membership
@@ -16,7 +17,7 @@ from foretype.broker.seats import WORKERS_PER_PARTITION, partitions_of_seat
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import member_id, name_of, new_name, partition_of
 from foretype.protocol.request import Priority
-from foretype.protocol.status import DecodeStatus, GatewayStatus
+from foretype.protocol.status import DecodeStatus, GatewayStatus, SchedulerStatus
 from foretype.startup.settings import MAX_PARTITIONS, ServiceSettings
 from support.cluster import running_cluster
 
@@ -96,12 +97,14 @@ async def test_a_heartbeat_brings_only_the_statuses_that_have_changed(channel):
     keys = keys_of(0, 1, is_cluster=False)
     memberships = {name: Membership(0, lease_s=60) for name in ("gateway-a", "decode-a", "decode-b")}
 
-    async def beat(name, replacing=None, **fields):
-        status = GatewayStatus() if name == "gateway-a" else DecodeStatus(model="model", revision="revision", **fields)
-        return (await memberships[name].beat(channel, keys, name, status, replacing=replacing)).cluster.members
+    def status(name, **fields):
+        return GatewayStatus() if name == "gateway-a" else DecodeStatus(model="model", revision="revision", **fields)
 
-    for name in memberships:
-        await beat(name, replacing="")
+    async def beat(name, **fields):
+        return (await memberships[name].renew(channel, keys, name, status(name, **fields))).cluster.members
+
+    for name, membership in memberships.items():
+        await membership.join(channel, keys, name, status(name))
     first = await beat("gateway-a")
     await beat("decode-a", running=5)
     assert first.keys() == memberships.keys() and await beat("gateway-a") is first
@@ -116,6 +119,26 @@ async def test_a_heartbeat_brings_only_the_statuses_that_have_changed(channel):
     for name, membership in reversed(memberships.items()):
         assert name in await beat("gateway-a")
         await membership.leave(channel, keys, name)
+    assert await channel.call("KEYS", "foretype:*") == []
+
+
+async def test_a_standby_leads_once_the_leaders_lease_has_run_out_and_the_former_leader_must_join_again(channel):
+    keys, status = keys_of(0, 1, is_cluster=False), SchedulerStatus()
+    first, standby = Membership(0, lease_s=60), Membership(0, lease_s=60)
+    await first.join(channel, keys, "scheduler-a.1", status)
+    assert (await standby.join(channel, keys, "scheduler-b.1", status)).cluster.leader == "scheduler-a.1"
+
+    await channel.call("ZADD", keys.leases, 1, "scheduler-a.1")
+    assert (await standby.renew(channel, keys, "scheduler-b.1", SchedulerStatus(draining=True))).cluster.leader is None
+    assert (await standby.renew(channel, keys, "scheduler-b.1", status)).cluster.leader == "scheduler-b.1"
+    with pytest.raises(Lapsed, match="its lease ran out"):
+        await first.renew(channel, keys, "scheduler-a.1", status)
+    cluster = (await first.join(channel, keys, "scheduler-a.2", status, former_member="scheduler-a.1")).cluster
+    assert (cluster.leader, cluster.alive) == ("scheduler-b.1", {"scheduler-a.2", "scheduler-b.1"})
+
+    assert all([await channel.call("PTTL", key) > 0 for key in await channel.call("KEYS", "foretype:*")])
+    await first.leave(channel, keys, "scheduler-a.2")
+    await standby.leave(channel, keys, "scheduler-b.1")
     assert await channel.call("KEYS", "foretype:*") == []
 
 

@@ -30,12 +30,12 @@ class Links:
 
     @property
     def connected(self) -> bool:
-        """To any partition."""
+        """Whether it has joined any partition."""
         return any(link.connected for link in self._links)
 
     @property
     def problem(self) -> str:
-        """Why it is connected to none."""
+        """Why it has joined no partition."""
         return next((link for link in self._links if link.has_failed), self._links[0]).problem
 
     @property
@@ -58,14 +58,14 @@ class Links:
         return self.beside(member).id
 
     def now(self) -> float:
-        """Each partition has a clock of its own, so what spans them goes by this host's."""
+        """Each partition has a clock of its own, so times that span partitions are on this host's."""
         return time.monotonic()
 
     async def flush(self) -> None:
         await asyncio.gather(*(link.flush() for link in self._links))
 
     async def run(self, *companions: Callable[[Link], Coroutine[Any, Any, None]]) -> None:
-        """Joins every partition. Each companion runs beside each link, for as long as its id lasts."""
+        """Joins every partition. Each companion runs once for each link, from every joining until it is lost."""
         async with asyncio.TaskGroup() as tasks:
             for link in self._links:
                 tasks.create_task(link.run(*(partial(companion, link) for companion in companions)))

@@ -1,7 +1,7 @@
 """Who is alive in a partition, and which scheduler leads it.
 
-One script renews a lease, removes dead members and elects a leader. It gives only the statuses that have changed
-since the caller's last heartbeat, so that costs the same in a cluster of any size.
+Each heartbeat renews a lease, removes the members whose leases have run out, and fills the leader's post if it is free.
+Its reply has only the statuses that have changed since the last one, so it costs the same in a cluster of any size.
 """
 
 import asyncio
@@ -10,118 +10,23 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from foretype.broker.channel import Argument, Channel, Command
+from foretype.broker.channel import Channel
 from foretype.broker.cluster import Cluster
 from foretype.broker.errors import Lapsed, OtherVersion
 from foretype.broker.keys import Keys
+from foretype.broker.membership_scripts import Join, Leave, Renew, run_script
 from foretype.protocol.names import Role
 from foretype.protocol.status import THIS_VERSION, ForeignStatus, MemberStatus, SchedulerStatus, decode_status
 
 log = logging.getLogger(__name__)
 
-# allow-oom: a full Redis must not make healthy processes look dead.
-# The inboxes of the dead are left to the caller, as a script may touch only the keys that it was given.
-_BEAT = """#!lua flags=allow-oom
-local members, leases, leader_key, changed, sends, inbox, former_inbox = unpack(KEYS)
-local id, former, status, lease_ms, joining, has_news, may_lead, wants_statuses, seen, first_unread, sent = unpack(ARGV)
-if joining == '1' then
-    for index, wanted in ipairs({'hash', 'zset', 'string', 'zset', 'hash'}) do
-        local key = KEYS[index]
-        local found = redis.call('TYPE', key).ok
-        if found ~= wanted and found ~= 'none' then
-            return redis.error_reply('WRONGTYPE ' .. key .. ' is a ' .. found .. ', not a ' .. wanted .. '; delete it')
-        end
-    end
-end
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-
-local dead = redis.call('ZRANGEBYSCORE', leases, '-inf', now)
-if former ~= '' then
-    table.insert(dead, former)
-    redis.call('DEL', former_inbox)
-end
-for _, member in ipairs(dead) do
-    redis.call('ZREM', leases, member)
-    redis.call('HDEL', members, member)
-    redis.call('HDEL', sends, member)
-    redis.call('ZREM', changed, member)
-end
-local leader = redis.call('GET', leader_key)
--- Workers are many, so they leave the upkeep to the others where they can.
-local keeps_house = wants_statuses == '1' or joining == '1' or #dead > 0 or not leader
-if leader and keeps_house and not (redis.call('ZSCORE', leases, leader) and string.find(leader, '^scheduler')) then
-    leader = false
-    redis.call('DEL', leader_key)
-end
--- Changes are numbered. `changed` has the number of each member's latest, and under the empty name the latest of all.
-local change = redis.call('ZSCORE', changed, '')
-if not change then
-    -- In microseconds, as no change is that quick: so it is above any number from before the key was lost.
-    change = redis.call('ZADD', changed, 'INCR', time[1] * 1000000 + time[2], '')
-    redis.call('PEXPIRE', changed, 5 * lease_ms)
-elseif #dead > 0 or has_news == '1' then
-    change = redis.call('ZADD', changed, 'INCR', 1, '')
-end
-if id == '' then
-    if redis.call('HLEN', members) == 0 then redis.call('DEL', changed) end
-    return false
-end
-
-if joining == '1' then
-    redis.call('XGROUP', 'CREATE', inbox, 'owner', 0, 'MKSTREAM')
-    redis.call('HSET', sends, id, sent)
-    redis.call('ZADD', leases, now + lease_ms, id)
-    redis.call('HSET', members, id, status)
-elseif redis.call('ZADD', leases, 'XX', 'CH', now + lease_ms, id) == 0 and not redis.call('ZSCORE', leases, id) then
-    return 'its lease ran out, or Redis restarted'
-elseif redis.call('HSET', members, id, status) == 1 then
-    return 'it was removed from ' .. members
-elseif (tonumber(redis.call('HMGET', sends, id)[1]) or 0) < tonumber(sent) then
-    return 'a message that it sent was lost'
-end
-if first_unread ~= '' then redis.pcall('XTRIM', inbox, 'MINID', first_unread) end
-local stream, facts = redis.pcall('XINFO', 'STREAM', inbox), {}
-if stream.err then return 'its inbox was removed' end
-for i = 1, #stream, 2 do facts[stream[i]] = stream[i + 1] end
-local removed = facts['entries-added'] - facts['length']
-
-if has_news == '1' then redis.call('ZADD', changed, change, id) end
-if not leader and may_lead == '1' then
-    leader = id
-    redis.call('SET', leader_key, id)
-end
--- The keys expire, since no process is left to delete them if all members die.
-for _, key in ipairs(keeps_house and {members, leases, leader_key, changed, sends, inbox} or {inbox}) do
-    redis.call('PEXPIRE', key, 5 * lease_ms)
-end
-
--- The count and the leader also show what other programs have done, which number no changes.
-local count = redis.call('HLEN', members)
-local state = change .. ' ' .. count .. ' ' .. (leader or '')
-if state == seen then return {now, removed, dead} end
-local statuses, wanted = {}, {leader or nil}
-if wants_statuses == '1' and (seen == '' or redis.call('ZCARD', changed) ~= count + 1) then
-    statuses, wanted = redis.call('HGETALL', members), {}
-elseif wants_statuses == '1' then
-    wanted = redis.call('ZRANGEBYSCORE', changed, '(' .. string.match(seen, '%S+'), '+inf')
-end
-for _, member in ipairs(wanted) do
-    local its_status = redis.call('HMGET', members, member)[1]
-    if its_status then
-        table.insert(statuses, member)
-        table.insert(statuses, its_status)
-    end
-end
-return {now, removed, dead, state, leader or '', redis.call('ZRANGE', leases, 0, -1), statuses}
-"""
-
 _MAX_CLOCK_ROUND_TRIP_S = 0.005  # a slower reply says too little about Redis's clock
 _STATUSES_READ_PER_S = 200  # by a leader, which needs the workers' changing speeds
+_KEY_TTL_LEASES = 5
 
 
 def _read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | None, earlier: Cluster) -> Cluster:
@@ -146,7 +51,7 @@ def _read_cluster(stored: list[bytes], alive: Iterable[bytes], leader: bytes | N
 
 
 async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, float]]:
-    """The partition, and when each member's lease ends on Redis's clock. It changes nothing."""
+    """Reads the partition without joining it. Also returns when each lease ends, in ms on Redis's clock."""
     asked = time.monotonic()
     (seconds, microseconds), leases, statuses, leader = await asyncio.gather(
         channel.call("TIME"),
@@ -161,7 +66,7 @@ async def look_at(channel: Channel, keys: Keys) -> tuple[Cluster, dict[str, floa
 
 
 def refuse_other_version(cluster: Cluster, is_starting: bool = False) -> None:
-    """The leader's version is the cluster's. Without one, a process that starts also gives way to a gateway."""
+    """Raises if the leader speaks another protocol. With no leader, a starting process checks the gateways instead."""
     for member, status in cluster.other_versions.items():
         is_in_charge = is_starting and status.role == Role.GATEWAY and not cluster.leader
         if member == cluster.leader or is_in_charge:
@@ -176,68 +81,96 @@ def _complain_once(name: bytes) -> None:
     log.warning("skipping %r among the members, which is not a heartbeat", name.decode(errors="replace"))
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
+    """What a process learns from one."""
+
     cluster: Cluster
-    removed_from_inbox: int  # entries, by this process or by anyone else
-    dead: list[bytes]  # the members that this heartbeat has removed
+    deleted_from_inbox: int  # entries since it joined, whoever deleted them
+    expired_members: list[bytes]  # this heartbeat has removed them, but not their inboxes
 
 
 class Membership:
-    """Of one process in one partition."""
+    """One process's membership of one partition."""
 
     def __init__(self, partition: int, lease_s: float) -> None:
         self._lease_ms = round(lease_s * 1000)
+        self._key_ttl_ms = _KEY_TTL_LEASES * self._lease_ms
         self._cluster = Cluster(partition=partition)
-        self._seen = b""
+        self._known_version = b""
         self._all_read_at = 0.0
-        self._profile: MemberStatus | None = None
-        self.sends = 1  # the number of the link's latest. It starts at 1, so that a missing count matches none.
-        self.clock_offset = time.time() - time.monotonic()
+        self._announced: MemberStatus | None = None  # the last status sent, without its volatile fields
+        # Numbers the link's batches of messages. It starts at 1, so that a deleted count, read as 0, shows as a loss.
+        self.last_send = 1
+        self.clock_offset = time.time() - time.monotonic()  # from this host's monotonic clock to Redis's
 
-    def has_news(self, status: MemberStatus) -> bool:
-        """Whether the others must read this status."""
-        return status.without_volatile_fields() != self._profile
+    def has_changed(self, status: MemberStatus) -> bool:
+        """Whether the other members must read this status."""
+        return status.without_volatile_fields() != self._announced
 
-    async def beat(
-        self,
-        channel: Channel,
-        keys: Keys,
-        member: str,
-        status: MemberStatus,
-        last_read: bytes = b"",
-        replacing: str | None = None,
-    ) -> Beat:
-        """To join, give `replacing`: the former id, or "". The inbox is deleted up to `last_read`."""
-        joining = replacing is not None
-        may_lead = isinstance(status, SchedulerStatus) and not (status.draining or status.leads_its_share)
-        wants_statuses = status.role in (Role.GATEWAY, Role.SCHEDULER)
-        flags = map(int, (joining, joining or self.has_news(status), may_lead, wants_statuses))
-        self._profile = status.without_volatile_fields()
+    async def join(
+        self, channel: Channel, keys: Keys, member: str, status: MemberStatus, former_member: str = ""
+    ) -> Heartbeat:
+        call = Join(
+            member=member,
+            former_member=former_member,
+            status=msgspec.json.encode(status),
+            lease_ms=self._lease_ms,
+            key_ttl_ms=self._key_ttl_ms,
+            last_send=self.last_send,
+            may_lead=_may_lead(status),
+            reads_all_statuses=_reads_all_statuses(status),
+        )
+        return await self._beat(channel, keys, call, status)
+
+    async def renew(
+        self, channel: Channel, keys: Keys, member: str, status: MemberStatus, last_read: bytes = b""
+    ) -> Heartbeat:
+        """Also deletes the inbox's entries up to `last_read`. Raises Lapsed if the process must join again."""
+        # Volatile fields count as no change, so a leader regularly asks for every status.
+        is_stale = time.monotonic() - self._all_read_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
+        call = Renew(
+            member=member,
+            status=msgspec.json.encode(status),
+            lease_ms=self._lease_ms,
+            key_ttl_ms=self._key_ttl_ms,
+            last_send=self.last_send,
+            may_lead=_may_lead(status),
+            reads_all_statuses=_reads_all_statuses(status),
+            status_changed=self.has_changed(status),
+            known_version=b"" if is_stale and self._cluster.leader == member else self._known_version,
+            first_unread=last_read and _next_entry_id(last_read),
+        )
+        return await self._beat(channel, keys, call, status)
+
+    async def leave(self, channel: Channel, keys: Keys, member: str) -> None:
+        await run_script(channel, keys, Leave(member, self._key_ttl_ms))
+
+    async def _beat(self, channel: Channel, keys: Keys, call: Join | Renew, status: MemberStatus) -> Heartbeat:
+        self._announced = status.without_volatile_fields()
         asked = time.monotonic()
-        is_stale = asked - self._all_read_at > len(self._cluster.alive) / _STATUSES_READ_PER_S
-        seen = b"" if joining or (is_stale and self._cluster.leader == member) else self._seen
-        milliseconds, _, number = last_read.partition(b"-")
-        first_unread = last_read and b"%b-%d" % (milliseconds, int(number) + 1)
-        arguments: Command = (msgspec.json.encode(status), self._lease_ms, *flags, seen, first_unread, self.sends)
-        reply = await _run(channel, keys, member, replacing or "", *arguments)
+        reply = await run_script(channel, keys, call)
         if isinstance(reply, bytes):
             raise Lapsed(reply.decode())
-        now_ms, removed_from_inbox, dead, *changes = reply
-        if joining or time.monotonic() - asked < _MAX_CLOCK_ROUND_TRIP_S:
+        now_ms, deleted_from_inbox, expired_members, changes = reply
+        if isinstance(call, Join) or time.monotonic() - asked < _MAX_CLOCK_ROUND_TRIP_S:
             self.clock_offset = now_ms / 1000 - asked
         self._cluster = replace(self._cluster, as_of=asked)
         if changes:
-            self._seen, leader, alive, statuses = changes
+            self._known_version, leader, alive, statuses = changes
             self._cluster = _read_cluster(statuses, alive, leader, self._cluster)
-        if not seen:
+        if isinstance(call, Join) or not call.known_version:
             self._all_read_at = asked
-        return Beat(self._cluster, removed_from_inbox, dead)
-
-    async def leave(self, channel: Channel, keys: Keys, member: str) -> None:
-        """A beat with no id of its own only removes the member that it replaces."""
-        await _run(channel, keys, "", member, "", self._lease_ms, 0, 1)
+        return Heartbeat(self._cluster, deleted_from_inbox, expired_members)
 
 
-async def _run(channel: Channel, keys: Keys, member: str, former: str, *arguments: Argument) -> Any:
-    names = [keys.members, keys.leases, keys.leader, keys.changed, keys.sends, keys.inbox(member), keys.inbox(former)]
-    return await channel.run(_BEAT, names, [member, former, *arguments])
+def _may_lead(status: MemberStatus) -> bool:
+    return isinstance(status, SchedulerStatus) and not (status.draining or status.leads_its_share)
+
+
+def _reads_all_statuses(status: MemberStatus) -> bool:
+    return status.role in (Role.GATEWAY, Role.SCHEDULER)
+
+
+def _next_entry_id(entry_id: bytes) -> bytes:
+    milliseconds, _, number = entry_id.partition(b"-")
+    return b"%b-%d" % (milliseconds, int(number) + 1)
