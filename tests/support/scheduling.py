@@ -12,7 +12,7 @@ from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
 from foretype_scheduler.waits import Delay
-from support.engines import make_request
+from support.messages import make_request
 
 _starts = itertools.count(0, 10_000)
 
@@ -29,14 +29,14 @@ class Recorder(Telemetry):
         super().__init__()
         self.waits, self.short_roles, self.blocked = {}, {}, defaultdict(Delay)
 
-    def on_wait_ended(self, scheduled, waited):
-        super().on_wait_ended(scheduled, waited)
-        assert scheduled.request.attempt not in self.waits
-        self.waits[scheduled.request.attempt] = waited
+    def on_wait_ended(self, attempt, waited):
+        super().on_wait_ended(attempt, waited)
+        assert attempt.id not in self.waits
+        self.waits[attempt.id] = waited
 
-    def on_refused(self, scheduled, reason, short_role, now):
-        super().on_refused(scheduled, reason, short_role, now)
-        self.short_roles[scheduled.request.attempt] = short_role
+    def on_refused(self, attempt, reason, short_role, now):
+        super().on_refused(attempt, reason, short_role, now)
+        self.short_roles[attempt.id] = short_role
 
     def on_blocked(self, model, priority, blocked):
         super().on_blocked(model, priority, blocked)

@@ -8,9 +8,9 @@ from foretype.protocol.errors import Fault
 from foretype.protocol.messages import QueuedRequest, Refused, Request
 from foretype.startup.settings import SchedulerSettings
 from foretype_scheduler import estimates
+from foretype_scheduler.attempt import Attempt, Work
 from foretype_scheduler.deployments import Deployment
 from foretype_scheduler.routing import Route
-from foretype_scheduler.scheduled_request import ScheduledRequest, Work
 from foretype_scheduler.waits import Delay
 
 # Factors on estimated times.
@@ -33,11 +33,11 @@ class Refusal(NamedTuple):
     text: str  # for the client
     retry_after_s: float | None
     fault: Fault = Fault.OVERLOADED
-    delay_on_route: Delay = Delay()  # that it would have met on its workers, if there was room for it
+    delay_on_route: Delay = Delay()  # if it had a route: what the workers' other requests would have added
     is_shortage: bool = True  # whether more workers would have helped
 
 
-def check_form(request: QueuedRequest) -> Refused | None:
+def check_numbers(request: QueuedRequest) -> Refused | None:
     """Refuses a request whose numbers could not be put in order, or added up."""
     if request.prompt_tokens < 1:
         return Refused(request.attempt, Fault.INVALID, "the request must state the length of its prompt")
@@ -48,12 +48,12 @@ def check_form(request: QueuedRequest) -> Refused | None:
     return None
 
 
-def expires_at(scheduled: ScheduledRequest, settings: SchedulerSettings) -> float:
+def expires_at(attempt: Attempt, settings: SchedulerSettings) -> float:
     """When a request that is still waiting is given up."""
-    deadline = scheduled.request.deadline or math.inf
-    if scheduled.request.resumed:
+    deadline = attempt.request.deadline or math.inf
+    if attempt.request.resumed:
         return deadline
-    return min(deadline, scheduled.arrived_at + settings.max_queue_wait_s)
+    return min(deadline, attempt.arrived_at + settings.max_queue_wait_s)
 
 
 def expired(request: Request, settings: SchedulerSettings, now: float) -> Refusal:
@@ -63,37 +63,37 @@ def expired(request: Request, settings: SchedulerSettings, now: float) -> Refusa
     return Refusal(Reason.QUEUE_TIMEOUT, text, settings.aging_s)
 
 
-def queue_full(scheduled: ScheduledRequest, deployment: Deployment, settings: SchedulerSettings, now: float) -> Refusal:
-    wait_s = estimates.seconds_from_backlog(scheduled, Work(), deployment.decoders, deployment.prefillers, now)
+def queue_full(attempt: Attempt, deployment: Deployment, settings: SchedulerSettings, now: float) -> Refusal:
+    wait_s = estimates.seconds_from_backlog(attempt, Work(), deployment.decoders, deployment.prefillers, now)
     return Refusal(Reason.QUEUE_FULL, f"the queue is full, with {settings.max_queue} requests", wait_s)
 
 
-def check_waiting(scheduled: ScheduledRequest, deployment: Deployment, margin: float, now: float) -> Refusal | None:
+def check_waiting(attempt: Attempt, deployment: Deployment, margin: float, now: float) -> Refusal | None:
     """Refuses a request that would miss its deadline behind the work that is ahead of it in the backlog."""
-    request = scheduled.request
+    request = attempt.request
     if not request.deadline or request.resumed:
         return None
-    ahead = deployment.backlog.work_ahead(scheduled)
-    seconds = estimates.seconds_from_backlog(scheduled, ahead, deployment.decoders, deployment.prefillers, now)
+    ahead = deployment.backlog.work_ahead(attempt)
+    seconds = estimates.seconds_from_backlog(attempt, ahead, deployment.decoders, deployment.prefillers, now)
     return _if_late(seconds * margin, request.deadline - now)
 
 
-def check_route(scheduled: ScheduledRequest, route: Route, now: float) -> Refusal | None:
+def check_route(attempt: Attempt, route: Route, now: float) -> Refusal | None:
     """Refuses a request that would miss its deadline on the workers that were chosen for it."""
-    request = scheduled.request
+    request = attempt.request
     if not request.deadline or request.resumed:
         return None
     if _is_idle(route, request.priority):
         return None  # try it whatever the estimate: it delays nobody, and the next keystroke will find its KV
-    refusal = _if_late(estimates.seconds_on_route(scheduled, route) * MARGIN, request.deadline - now)
+    refusal = _if_late(estimates.seconds_on_route(attempt, route) * MARGIN, request.deadline - now)
     if refusal is None:
         return None
-    in_time_alone = estimates.seconds_alone(scheduled, route) * MARGIN <= request.deadline - scheduled.arrived_at
-    return refusal._replace(delay_on_route=estimates.delay_on_route(scheduled, route), is_shortage=in_time_alone)
+    in_time_alone = estimates.seconds_alone(attempt, route) * MARGIN <= request.deadline - attempt.arrived_at
+    return refusal._replace(delay_on_route=estimates.delay_on_route(attempt, route), is_shortage=in_time_alone)
 
 
 def _is_idle(route: Route, priority: int) -> bool:
-    return all(worker.sharing(priority) == 0 for worker in (route.decode, route.prefill) if worker)
+    return all(worker.load_at(priority) == 0 for worker in (route.decode, route.prefill) if worker)
 
 
 def _if_late(needed_s: float, left_s: float) -> Refusal | None:

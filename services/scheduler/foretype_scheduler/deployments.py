@@ -46,7 +46,8 @@ class Deployments:
         return iter(self._deployments.values())
 
     def of(self, request: Request) -> Deployment:
-        return self._get_or_create(request.model, request.revision)
+        key = request.model, request.revision
+        return self._deployments.get(key) or self._get_or_create(*key)
 
     def forget_unused(self) -> None:
         self._deployments = {name: each for name, each in self._deployments.items() if not each.is_unused}
@@ -79,8 +80,8 @@ class Deployments:
         return worker
 
     def on_share(self, share: Share) -> None:
-        is_whole = len(share.slots) == len(share.others) == len(Priority)
-        if self._demands and is_whole and (worker := self.workers.get(share.worker)):
+        is_well_formed = len(share.slots) == len(share.others) == len(Priority)
+        if self._demands and is_well_formed and (worker := self.workers.get(share.worker)):
             self._demands.on_share(share, worker, self._fleet_of(worker.status))
 
     def _fleet_of(self, status: WorkerStatus) -> Fleet:

@@ -2,9 +2,9 @@
 
 import math
 
+from foretype_scheduler.attempt import Attempt, Work
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.routing import Route
-from foretype_scheduler.scheduled_request import ScheduledRequest, Work
 from foretype_scheduler.waits import Delay
 
 _INITIAL_ANSWER_TOKENS = 16.0
@@ -24,24 +24,24 @@ class AnswerLengths:
         self._average += _LEARNING_RATE * (tokens - self._average)
 
 
-def seconds_on_route(scheduled: ScheduledRequest, route: Route) -> float:
+def seconds_on_route(attempt: Attempt, route: Route) -> float:
     """Until the answer is complete, for a request that is placed now."""
-    return seconds_alone(scheduled, route) + sum(delay_on_route(scheduled, route))
+    return seconds_alone(attempt, route) + sum(delay_on_route(attempt, route))
 
 
-def seconds_alone(scheduled: ScheduledRequest, route: Route) -> float:
+def seconds_alone(attempt: Attempt, route: Route) -> float:
     """Until the answer is complete, if the route's workers had nothing else to do."""
-    decode_s = scheduled.expected_steps * route.decode.step_timer.seconds(1)
+    decode_s = attempt.expected_steps * route.decode.step_timer.seconds(1)
     if route.prefill is None:
         return decode_s + route.uncached_tokens * route.decode.status.token_s
     return decode_s + route.prefill.step_timer.seconds(route.uncached_tokens)
 
 
-def delay_on_route(scheduled: ScheduledRequest, route: Route) -> Delay:
+def delay_on_route(attempt: Attempt, route: Route) -> Delay:
     """What the other requests on the route's workers add to that."""
-    priority = scheduled.request.priority
+    priority = attempt.request.priority
     timer = route.decode.step_timer
-    decode_s = scheduled.expected_steps * (timer.seconds(route.decode.sharing(priority) + 1) - timer.seconds(1))
+    decode_s = attempt.expected_steps * (timer.seconds(route.decode.load_at(priority) + 1) - timer.seconds(1))
     if route.prefill is None:
         return Delay(decode_s=decode_s)
     # Workers compute short prompts first, so a longer prompt delays this one by about this one's own length.
@@ -53,20 +53,18 @@ def delay_on_route(scheduled: ScheduledRequest, route: Route) -> Delay:
     return Delay(timer.seconds(own_tokens + tokens_ahead) - timer.seconds(own_tokens), decode_s)
 
 
-def seconds_from_backlog(
-    scheduled: ScheduledRequest, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float
-) -> float:
+def seconds_from_backlog(attempt: Attempt, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float) -> float:
     """Until the answer is complete, for a request that waits behind the work `ahead`.
 
     Each stage is modelled by its least loaded worker, with an equal share of that work. The slower stage decides.
     """
     if not decoders.accepting:
         return 0.0
-    priority = scheduled.request.priority
-    own = scheduled.work
+    priority = attempt.request.priority
+    own = attempt.work
 
     [decoder] = decoders.least_loaded(priority)
-    batch_size = min(decoder.status.max_running, decoder.sharing(priority) + 1)
+    batch_size = min(decoder.status.max_running, decoder.load_at(priority) + 1)
     step_s = decoder.step_timer.seconds(batch_size)
     steps_ahead = ahead.decode_steps / len(decoders.accepting)
     steps = _steps_until_a_free_slot(decoder, steps_ahead, priority, step_s, now) + own.decode_steps
@@ -85,7 +83,7 @@ def seconds_from_backlog(
         unbatched_decode_s = min(ahead.decode_steps * step_s, prefill_s)
         return prefill_s + max(decode_s, unbatched_decode_s)
     own_s = own.decode_steps * step_s
-    if scheduled.needs_prefill:
+    if attempt.needs_prefill:
         own_s += prefill_s
     return max(own_s, decode_s)
 

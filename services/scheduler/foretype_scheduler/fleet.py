@@ -12,8 +12,8 @@ from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
 from foretype.protocol.status import WorkerStatus
 from foretype.protocol.step_timer import StepTimer
+from foretype_scheduler.attempt import Attempt
 from foretype_scheduler.prefixes import PrefixIndex
-from foretype_scheduler.scheduled_request import ScheduledRequest
 
 ALL_PRIORITIES = -1  # the index in `counts` and `sizes` that covers every request
 
@@ -37,7 +37,7 @@ class WorkerLoad:
     slots: list[int]  # of its batch, that this partition may fill
     share_serial: int = 0
     others: list[int] = field(default_factory=lambda: [0] * len(Priority))  # other partitions' requests
-    placed: dict[ScheduledRequest, None] = field(default_factory=dict)  # an ordered set, the oldest first
+    placed: dict[Attempt, None] = field(default_factory=dict)  # an ordered set, the oldest first
     counts: list[int] = field(default_factory=lambda: [0] * len(Priority))  # of requests
     sizes: list[int] = field(default_factory=lambda: [0] * len(Priority))  # decode: blocks; prefill: tokens
 
@@ -50,16 +50,16 @@ class WorkerLoad:
         loads = self.sizes if self.status.role is Role.PREFILL else self.counts
         return self.counts[priority] >= self.slots[priority], loads[priority], loads[ALL_PRIORITIES], self.id
 
-    def sharing(self, priority: int) -> int:
+    def load_at(self, priority: int) -> int:
         """The requests of all partitions that one of this priority would share the worker with."""
         return self.counts[priority] + self.others[priority]
 
     def slots_filled(self, priority: int) -> int:
         return min(self._slots_taken(self.counts[priority], self.sizes[priority]), self.status.max_running)
 
-    def slots_for(self, scheduled: ScheduledRequest) -> int:
-        """If it were alone. One that is larger than the pool gets the whole worker, which then refuses it."""
-        return min(self._slots_taken(1, scheduled.reserved_blocks), self.status.max_running)
+    def slots_for(self, attempt: Attempt) -> int:
+        """The slots that it needs. One that is larger than the pool gets all of them, and the worker refuses it."""
+        return min(self._slots_taken(1, attempt.reserved_blocks), self.status.max_running)
 
     def _slots_taken(self, requests: int, blocks: int) -> int:
         """On a decode worker, each slot comes with an equal part of the KV pool."""
@@ -67,14 +67,14 @@ class WorkerLoad:
             return requests
         return max(requests, math.ceil(blocks * self.status.max_running / max(self.status.kv_blocks, 1)))
 
-    def at_least_as_urgent(self, priority: int) -> list[ScheduledRequest]:
-        return [scheduled for scheduled in self.placed if scheduled.request.priority <= priority]
+    def at_least_as_urgent(self, priority: int) -> list[Attempt]:
+        return [attempt for attempt in self.placed if attempt.request.priority <= priority]
 
-    def has_room_to_decode(self, scheduled: ScheduledRequest) -> bool:
-        priority = scheduled.request.priority
+    def has_room_to_decode(self, attempt: Attempt) -> bool:
+        priority = attempt.request.priority
         if self.counts[priority] == 0:
-            return self.slots_for(scheduled) <= self.slots[priority]
-        blocks = self.sizes[priority] + scheduled.reserved_blocks
+            return self.slots_for(attempt) <= self.slots[priority]
+        blocks = self.sizes[priority] + attempt.reserved_blocks
         return self._slots_taken(self.counts[priority] + 1, blocks) <= self.slots[priority]
 
     def has_room_to_prefill(self, priority: int, uncached_tokens: int) -> bool:
@@ -99,7 +99,7 @@ class _Order(NamedTuple):
 
     sorted_keys: list[_SortKey]
     keys: dict[str, _SortKey]  # by id
-    moved: set[WorkerLoad]  # since they were last sorted
+    stale: set[WorkerLoad]  # their loads have changed since they were last sorted
 
 
 class Fleet:
@@ -111,7 +111,7 @@ class Fleet:
         self.prefix_index = PrefixIndex()
         self.counts = [0] * len(Priority)  # the sums of its workers' `counts`
         self._orders = [_Order([], {}, set()) for _ in Priority]
-        self._placements: dict[ScheduledRequest, WorkerLoad] = {}
+        self._placements: dict[Attempt, WorkerLoad] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -119,11 +119,11 @@ class Fleet:
 
     def add(self, worker: WorkerLoad) -> None:
         self.accepting[worker.id] = worker
-        self._note_moved(worker)
+        self._mark_for_sorting(worker)
 
     def set_share(self, worker: WorkerLoad, share: Share) -> None:
         worker.slots, worker.others, worker.share_serial = share.slots, share.others, share.serial
-        self._note_moved(worker)
+        self._mark_for_sorting(worker)
         if share.is_contended and worker.id in self.accepting:
             self.contended.add(worker)
         else:
@@ -133,79 +133,79 @@ class Fleet:
         """The worker gets no new work. What has been placed on it stays there until it is released."""
         self.accepting.pop(worker.id, None)
         self.contended.discard(worker)
-        self._note_moved(worker)
+        self._mark_for_sorting(worker)
         self.prefix_index.forget(worker.id)
 
-    def place(self, scheduled: ScheduledRequest, worker: WorkerLoad) -> None:
-        self._placements[scheduled] = worker
-        worker.placed[scheduled] = None
-        self._adjust_load(worker, scheduled, +1)
+    def place(self, attempt: Attempt, worker: WorkerLoad) -> None:
+        self._placements[attempt] = worker
+        worker.placed[attempt] = None
+        self._adjust_load(worker, attempt, +1)
 
-    def release(self, scheduled: ScheduledRequest) -> None:
+    def release(self, attempt: Attempt) -> None:
         """Frees the request's room, if it has any in this fleet."""
-        if worker := self._placements.pop(scheduled, None):
-            del worker.placed[scheduled]
-            self._adjust_load(worker, scheduled, -1)
+        if worker := self._placements.pop(attempt, None):
+            del worker.placed[attempt]
+            self._adjust_load(worker, attempt, -1)
 
-    def record_cached(self, scheduled: ScheduledRequest, worker_id: str) -> None:
+    def record_cached(self, attempt: Attempt, worker_id: str) -> None:
         if worker := self.accepting.get(worker_id):
             # KV in host memory comes back so much faster than it is computed that it counts as cached.
             capacity = worker.status.kv_blocks + worker.status.kv_host_blocks
-            self.prefix_index.record(worker_id, scheduled.prefix_hashes, capacity)
+            self.prefix_index.record(worker_id, attempt.prefix_hashes, capacity)
 
-    def record_handed_off(self, scheduled: ScheduledRequest) -> None:
-        if scheduled.prefill_worker and scheduled.expendable_from is not None:
-            self.prefix_index.discard(scheduled.prefill_worker, scheduled.prefix_hashes[scheduled.expendable_from :])
+    def record_handed_off(self, attempt: Attempt) -> None:
+        if attempt.prefill_worker and attempt.expendable_from is not None:
+            self.prefix_index.discard(attempt.prefill_worker, attempt.prefix_hashes[attempt.expendable_from :])
 
-    def uncached_tokens(self, scheduled: ScheduledRequest, worker_id: str) -> int:
-        return scheduled.request.length - self.prefix_index.cached_tokens(worker_id, scheduled.prefix_hashes)
+    def uncached_tokens(self, attempt: Attempt, worker_id: str) -> int:
+        return attempt.request.length - self.prefix_index.cached_tokens(worker_id, attempt.prefix_hashes)
 
-    def best_holders(self, scheduled: ScheduledRequest) -> list[str]:
-        return self.prefix_index.best_holders(scheduled.prefix_hashes)
+    def best_holders(self, attempt: Attempt) -> list[str]:
+        return self.prefix_index.best_holders(attempt.prefix_hashes)
 
     def least_loaded(self, priority: int, count: int = 1) -> list[WorkerLoad]:
         return [self.accepting[worker_id] for worker_id in islice(self._by_load(priority), count)]
 
-    def candidates(self, scheduled: ScheduledRequest, preferred_ids: Iterable[str] = ()) -> list[WorkerLoad]:
+    def candidates(self, attempt: Attempt, preferred_ids: Iterable[str] = ()) -> list[WorkerLoad]:
         """The preferred workers, those with the most of the prompt, and the least loaded, each once."""
-        ids = (*preferred_ids, *self.best_holders(scheduled))
+        ids = (*preferred_ids, *self.best_holders(attempt))
         workers = [self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting]
-        workers += self.least_loaded(scheduled.request.priority, _LEAST_LOADED_CANDIDATES)
+        workers += self.least_loaded(attempt.request.priority, _LEAST_LOADED_CANDIDATES)
         return list(dict.fromkeys(workers))
 
-    def senders_to(self, receiver: WorkerLoad, scheduled: ScheduledRequest) -> list[WorkerLoad]:
+    def senders_to(self, receiver: WorkerLoad, attempt: Attempt) -> list[WorkerLoad]:
         """As `candidates`, from among the workers that can hand off to `receiver`."""
 
-        def able(ids: Iterable[str]) -> Iterator[WorkerLoad]:
+        def able_to_send(ids: Iterable[str]) -> Iterator[WorkerLoad]:
             workers = (self.accepting[worker_id] for worker_id in ids if worker_id in self.accepting)
             return (worker for worker in workers if worker.status.can_hand_off_to(receiver.status))
 
-        by_load = self._by_load(scheduled.request.priority)
-        least_loaded = islice(able(by_load), _LEAST_LOADED_CANDIDATES)
-        return list(dict.fromkeys((*able(self.best_holders(scheduled)), *least_loaded)))
+        by_load = self._by_load(attempt.request.priority)
+        least_loaded = islice(able_to_send(by_load), _LEAST_LOADED_CANDIDATES)
+        return list(dict.fromkeys((*able_to_send(self.best_holders(attempt)), *least_loaded)))
 
-    def _adjust_load(self, worker: WorkerLoad, scheduled: ScheduledRequest, sign: int) -> None:
-        size = scheduled.uncached_tokens if worker.status.role is Role.PREFILL else scheduled.reserved_blocks
-        for priority in range(scheduled.request.priority, len(Priority)):
+    def _adjust_load(self, worker: WorkerLoad, attempt: Attempt, sign: int) -> None:
+        size = attempt.uncached_tokens if worker.status.role is Role.PREFILL else attempt.reserved_blocks
+        for priority in range(attempt.request.priority, len(Priority)):
             self.counts[priority] += sign
             worker.counts[priority] += sign
             worker.sizes[priority] += sign * size
-        self._note_moved(worker)
+        self._mark_for_sorting(worker)
 
     def _by_load(self, priority: int) -> Iterator[str]:
         """The accepting workers' ids. They are sorted only when asked for, which most keystrokes never do."""
-        order, keys, moved = self._orders[priority]
-        for worker in moved:
+        order, keys, stale = self._orders[priority]
+        for worker in stale:
             if key := keys.pop(worker.id, None):
                 del order[bisect_left(order, key)]
             if worker.id in self.accepting:
                 keys[worker.id] = worker.sort_key(priority)
                 insort(order, keys[worker.id])
-        moved.clear()
+        stale.clear()
         return (worker_id for *_, worker_id in order)
 
-    def _note_moved(self, worker: WorkerLoad) -> None:
+    def _mark_for_sorting(self, worker: WorkerLoad) -> None:
         for priority, order in enumerate(self._orders):
-            order.moved.add(worker)
-            if worker.id not in self.accepting:  # so that it is not kept for a priority that nobody uses
+            order.stale.add(worker)
+            if worker.id not in self.accepting:  # drop it now, as the order of an unused priority is never read
                 self._by_load(priority)

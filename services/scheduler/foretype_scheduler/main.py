@@ -72,7 +72,7 @@ class Partition:
         self.cluster = cluster
         if cluster.leader != self._link.id:
             if self.dispatcher:
-                raise Lapsed("it no longer leads")  # somebody removed or changed the leader's key
+                raise Lapsed("it no longer leads")  # the leader's key was removed or changed
             return
         if self.dispatcher is None:
             log.info("leading" if self._settings.partitions == 1 else f"leading partition {cluster.partition}")
@@ -143,14 +143,14 @@ class Scheduler:
             models=offer.models,
             tokenizers=offer.tokenizers,
             needs_prefill=self._settings.disaggregation == "always",
-            leads_its_share=self._led() >= self._share(partition),
+            leads_its_share=self._partitions_led() >= self._fair_share(partition),
             waiting=self._partitions[partition].waiting,
         )
 
     def on_cluster(self, cluster: Cluster) -> None:
         partition = self._partitions[cluster.partition]
         partition.on_cluster(cluster)
-        if partition.dispatcher and self._led() > self._share(cluster.partition):
+        if partition.dispatcher and self._partitions_led() > self._fair_share(cluster.partition):
             raise SteppingDown("it leaves this partition to another scheduler")
         if next(self._links.connected_from(0)).partition == cluster.partition:  # once for each round of heartbeats
             self._report()
@@ -161,10 +161,10 @@ class Scheduler:
     def on_disconnect(self, partition: int) -> None:
         self._partitions[partition].on_disconnect()
 
-    def _led(self) -> int:
+    def _partitions_led(self) -> int:
         return sum(partition.dispatcher is not None for partition in self._partitions)
 
-    def _share(self, partition: int) -> int:
+    def _fair_share(self, partition: int) -> int:
         """Rounded up, so that among a leaderless partition's schedulers there is always one below its share."""
         return math.ceil(len(self._partitions) / max(self._partitions[partition].schedulers, 1))
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from foretype.startup.settings import SchedulerSettings
+from foretype_scheduler.attempt import Attempt, State
 from foretype_scheduler.fleet import WorkerLoad
-from foretype_scheduler.scheduled_request import ScheduledRequest
 
 _SMALLEST_BUCKET_TOKENS = 64
 
@@ -15,11 +15,11 @@ _Group = tuple[str, int]  # a worker's id and a length bucket
 class PendingBatch:
     worker: WorkerLoad
     closes_at: float
-    requests: list[ScheduledRequest] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
-        return sum(scheduled.uncached_tokens for scheduled in self.requests)
+        return sum(attempt.uncached_tokens for attempt in self.attempts)
 
 
 class Microbatcher:
@@ -37,31 +37,32 @@ class Microbatcher:
     def are_pending(self) -> bool:
         return bool(self._open or self._closed)
 
-    def add(self, scheduled: ScheduledRequest, worker: WorkerLoad, now: float) -> None:
+    def add(self, attempt: Attempt, worker: WorkerLoad, now: float) -> None:
         settings = self._settings
-        group = (worker.id, _length_bucket(scheduled))
-        if group in self._open and self._open[group].tokens + scheduled.uncached_tokens > settings.max_batch_tokens:
+        group = (worker.id, _length_bucket(attempt))
+        if group in self._open and self._open[group].tokens + attempt.uncached_tokens > settings.max_batch_tokens:
             self._close(group)
         if group not in self._open:
             self._open[group] = PendingBatch(worker, closes_at=now + settings.max_batch_delay_ms / 1000)
         batch = self._open[group]
-        batch.requests.append(scheduled)
-        if len(batch.requests) >= settings.max_batch_size or batch.tokens >= settings.max_batch_tokens:
+        batch.attempts.append(attempt)
+        if len(batch.attempts) >= settings.max_batch_size or batch.tokens >= settings.max_batch_tokens:
             self._close(group)
 
-    def discard(self, scheduled: ScheduledRequest, worker_id: str) -> None:
-        for batch in (self._open.get((worker_id, _length_bucket(scheduled))), *self._closed):
-            if batch and scheduled in batch.requests:
-                batch.requests.remove(scheduled)
+    def discard(self, attempt: Attempt) -> None:
+        assert attempt.prefill_worker
+        for batch in (self._open.get((attempt.prefill_worker, _length_bucket(attempt))), *self._closed):
+            if batch and attempt in batch.attempts:
+                batch.attempts.remove(attempt)
 
     def take_closed(self, now: float) -> list[PendingBatch]:
         """The batches that are full or due, and all whose worker has nothing else to do."""
         for group, batch in list(self._open.items()):
-            worker_is_busy = any(scheduled.is_sent for scheduled in batch.worker.placed)
+            worker_is_busy = any(attempt.state is State.RUNNING for attempt in batch.worker.placed)
             if batch.closes_at <= now or not worker_is_busy:
                 self._close(group)
         closed, self._closed = self._closed, []
-        return [batch for batch in closed if batch.requests]
+        return [batch for batch in closed if batch.attempts]
 
     def next_closing(self) -> float | None:
         return next((batch.closes_at for batch in self._open.values()), None)
@@ -70,8 +71,8 @@ class Microbatcher:
         self._closed.append(self._open.pop(group))
 
 
-def _length_bucket(scheduled: ScheduledRequest) -> int:
+def _length_bucket(attempt: Attempt) -> int:
     """Buckets end at powers of 4: up to 64 tokens to compute, up to 256, up to 1,024, and so on."""
-    tokens = max(scheduled.uncached_tokens, _SMALLEST_BUCKET_TOKENS)
+    tokens = max(attempt.uncached_tokens, _SMALLEST_BUCKET_TOKENS)
     log2_rounded_up = (tokens - 1).bit_length()
     return (log2_rounded_up + 1) // 2

@@ -8,7 +8,7 @@ from itertools import islice
 from foretype.kv import BLOCK_TOKENS
 
 _MAX_BEST_HOLDERS = 3
-_RECENT_PART = 16  # of a worker's capacity, within which the order of use does not matter
+_RECENT_DIVISOR = 16  # a prompt among the newest 1/16 of a worker's prefixes is not moved up when it is used again
 
 
 class PrefixIndex:
@@ -16,30 +16,30 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._workers_by_prefix: dict[int, tuple[str, ...]] = {}  # the newest last
-        # The least recently used first, each with the count of prefixes that the worker had been given by then.
+        # The least recently used first, each with the worker's `_additions` at its last use.
         self._prefixes_by_worker: dict[str, OrderedDict[int, int]] = {}
-        self._given: Counter[str] = Counter()
+        self._additions: Counter[str] = Counter()  # by worker: how many prefixes it has been given so far
 
     def record(self, worker: str, prefix_hashes: list[int], capacity: int) -> None:
         held = self._prefixes_by_worker.setdefault(worker, OrderedDict())
-        given = self._given[worker]
+        additions = self._additions[worker]
         used_at = held.get(prefix_hashes[-1]) if prefix_hashes else None
-        if used_at is not None and given - used_at < capacity // _RECENT_PART:
+        if used_at is not None and additions - used_at < capacity // _RECENT_DIVISOR:
             return  # most keystrokes add no block, and need not walk the whole prompt to say that it is in use
-        alone = (worker,)  # most prefixes have one holder, and share this
+        only_holder = (worker,)  # most prefixes have one holder, so they can all share this tuple
         for prefix in reversed(prefix_hashes):
             if prefix in held:
                 held.move_to_end(prefix)
             else:
-                self._given[worker] += 1
-                self._workers_by_prefix[prefix] = self._workers_by_prefix.get(prefix, ()) + alone
-            held[prefix] = given
+                self._additions[worker] += 1
+                self._workers_by_prefix[prefix] = self._workers_by_prefix.get(prefix, ()) + only_holder
+            held[prefix] = additions
         while len(held) > capacity:
             oldest, _ = held.popitem(last=False)
             self._remove_holder(worker, oldest)
 
     def forget(self, worker: str) -> None:
-        del self._given[worker]
+        del self._additions[worker]
         for prefix in self._prefixes_by_worker.pop(worker, ()):
             self._remove_holder(worker, prefix)
 

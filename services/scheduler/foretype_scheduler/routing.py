@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from foretype.protocol.names import Role
 from foretype.startup.settings import SchedulerSettings
+from foretype_scheduler.attempt import Attempt
 from foretype_scheduler.fleet import ALL_PRIORITIES, Fleet, WorkerLoad
-from foretype_scheduler.scheduled_request import ScheduledRequest
 
 _COST_PER_SEQUENCE = 16  # of sharing a decode worker with one more sequence
 _EDITOR_DISCOUNT = 32  # an editor's worker also has the last, partial block, which the prefix index does not record
@@ -24,28 +24,26 @@ class NoRoom(Enum):
     PREFILL = auto()  # later requests may pass: they may go straight to decode, or have a prompt of another length
 
 
-def choose_route(
-    scheduled: ScheduledRequest, decoders: Fleet, prefillers: Fleet, editors_worker: str, settings: SchedulerSettings
-) -> Route | NoRoom:
-    decode = _choose_decode_worker(scheduled, decoders, prefillers, editors_worker)
+def choose_route(attempt: Attempt, decoders: Fleet, prefillers: Fleet, settings: SchedulerSettings) -> Route | NoRoom:
+    decode = _choose_decode_worker(attempt, decoders, prefillers)
     if decode is None:
         return NoRoom.DECODE
 
-    direct = Route(decode, None, decoders.uncached_tokens(scheduled, decode.id))
-    if scheduled.request.suspect:
+    direct = Route(decode, None, decoders.uncached_tokens(attempt, decode.id))
+    if attempt.request.suspect:
         return direct  # it may crash the workers that run it, so give it to only one
     may_go_direct = settings.disaggregation == "auto"
     has_short_tail = direct.uncached_tokens <= settings.direct_tail_tokens
     if may_go_direct and (has_short_tail or not prefillers.accepting):
         return direct
 
-    senders = prefillers.senders_to(decode, scheduled)
+    senders = prefillers.senders_to(decode, attempt)
     if prefillers.accepting and not senders:
         return direct  # the hand-off would fail, and the decode worker would compute the prompt a second time
-    uncached = {worker: prefillers.uncached_tokens(scheduled, worker.id) for worker in senders}
+    uncached = {worker: prefillers.uncached_tokens(attempt, worker.id) for worker in senders}
     if may_go_direct and all(tokens >= 2 * direct.uncached_tokens for tokens in uncached.values()):
         return direct  # a prefill worker would mostly compute again what the decode worker has cached
-    prefill = _choose_prefill_worker(uncached, scheduled.request.priority, settings)
+    prefill = _choose_prefill_worker(uncached, attempt.request.priority, settings)
     if prefill is None:
         return NoRoom.PREFILL
     return Route(decode, prefill, uncached[prefill])
@@ -55,50 +53,49 @@ def blocking_role(no_room: NoRoom, priority: int, decoders: Fleet, prefillers: F
     """The role of which more workers would make room.
 
     A request takes its room on a decode worker before it is prefilled. So slow prefill can leave decode workers with
-    no room and nothing to do. That is the case when more requests stand in line on prefill workers than are decoding.
+    no room and nothing to do. That is the case when more requests are queued on prefill workers than are decoding.
     """
     if no_room is NoRoom.PREFILL:
         return Role.PREFILL
     if not decoders.accepting:
         return Role.DECODE
     in_prefill = prefillers.counts[priority]
-    in_line = in_prefill - len(prefillers.accepting)  # one on each worker is being computed
+    queued_for_prefill = in_prefill - len(prefillers.accepting)  # one on each worker is being computed
     decoding = decoders.counts[priority] - in_prefill
-    return Role.PREFILL if in_line > decoding else Role.DECODE
+    return Role.PREFILL if queued_for_prefill > decoding else Role.DECODE
 
 
-def _choose_decode_worker(
-    scheduled: ScheduledRequest, decoders: Fleet, prefillers: Fleet, editors_worker: str
-) -> WorkerLoad | None:
+def _choose_decode_worker(attempt: Attempt, decoders: Fleet, prefillers: Fleet) -> WorkerLoad | None:
+    editors_worker = attempt.session.decode_worker
     receivers: list[str] = []
 
     def cost_then_load(worker: WorkerLoad) -> tuple[int, int]:
-        cost = _COST_PER_SEQUENCE * worker.sharing(scheduled.request.priority)
+        cost = _COST_PER_SEQUENCE * worker.load_at(attempt.request.priority)
         if worker.id not in receivers:
-            cost += decoders.uncached_tokens(scheduled, worker.id)
+            cost += decoders.uncached_tokens(attempt, worker.id)
         if worker.id == editors_worker:
             cost -= _EDITOR_DISCOUNT
-        return cost, worker.sharing(ALL_PRIORITIES)
+        return cost, worker.load_at(ALL_PRIORITIES)
 
-    # Only its editor's worker can cost less than nothing, which it does for most keystrokes.
-    usual = decoders.accepting.get(editors_worker)
-    if usual and cost_then_load(usual)[0] < 0 and usual.has_room_to_decode(scheduled):
-        return usual
-    receivers += _receivers_of_same_prompt(scheduled, prefillers)
-    candidates = decoders.candidates(scheduled, [editors_worker, *receivers])
-    with_room = [worker for worker in candidates if worker.has_room_to_decode(scheduled)]
+    # Only the editor's own worker can have a negative cost, and then no other is cheaper. Most keystrokes end here.
+    own = decoders.accepting.get(editors_worker)
+    if own and cost_then_load(own)[0] < 0 and own.has_room_to_decode(attempt):
+        return own
+    receivers += _receivers_of_same_prompt(attempt, prefillers)
+    candidates = decoders.candidates(attempt, [editors_worker, *receivers])
+    with_room = [worker for worker in candidates if worker.has_room_to_decode(attempt)]
     return min(with_room, key=cost_then_load, default=None)
 
 
-def _receivers_of_same_prompt(scheduled: ScheduledRequest, prefillers: Fleet) -> list[str]:
+def _receivers_of_same_prompt(attempt: Attempt, prefillers: Fleet) -> list[str]:
     """The decode workers that will soon have this prompt's KV, because another request is being prefilled with it."""
-    if not scheduled.prefix_hashes:
+    if not attempt.prefix_hashes:
         return []
-    whole_prompt = scheduled.prefix_hashes[-1]
+    whole_prompt = attempt.prefix_hashes[-1]
     receivers = []
-    for worker_id in prefillers.best_holders(scheduled):
+    for worker_id in prefillers.best_holders(attempt):
         for other in prefillers.accepting[worker_id].placed:
-            if other.decode_worker and other.prefix_hashes and other.prefix_hashes[-1] == whole_prompt:
+            if other.prefix_hashes and other.prefix_hashes[-1] == whole_prompt:
                 receivers.append(other.decode_worker)
     return receivers
 

@@ -1,39 +1,48 @@
-"""Editors: the decode worker that each was last on, and for those that name a session, its open requests."""
+"""What the scheduler remembers of each editor."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from foretype_scheduler.scheduled_request import ScheduledRequest
+from cachetools import LRUCache
+
+from foretype.protocol.messages import Request
 
 MAX_SESSIONS = 100_000
 
 
 @dataclass(slots=True)
 class Session:
+    decode_worker: str = ""  # where its latest request was placed
+    # These two are used only if the client names its session.
     newest_created: float = 0.0  # requests that were created before this are superseded
-    decode_worker: str = ""
-    open_requests: set[ScheduledRequest] = field(default_factory=set)
+    open_attempts: dict[str, float] = field(default_factory=dict)  # by id: when each was created
 
-    def supersede_before(self, created: float) -> list[ScheduledRequest]:
-        """Returns the open requests that are no longer wanted."""
-        self.newest_created = max(self.newest_created, created)
-        return [scheduled for scheduled in self.open_requests if scheduled.request.created < self.newest_created]
+    def supersede_before(self, created: float) -> list[str]:
+        """Returns the open attempts that are no longer wanted."""
+        newest = self.newest_created = max(self.newest_created, created)
+        return [attempt_id for attempt_id, its_created in self.open_attempts.items() if its_created < newest]
 
 
 class Sessions:
-    """The least recently used are forgotten first."""
-
     def __init__(self) -> None:
-        self._sessions: OrderedDict[tuple[str, str], Session] = OrderedDict()
+        self._named: LRUCache[tuple[str, str], Session] = LRUCache(MAX_SESSIONS)
+        self._inferred: LRUCache[tuple[str, str], Session] = LRUCache(MAX_SESSIONS)
 
-    def get(self, tenant: str, name: str) -> Session:
-        """An empty name gives a new session that is not kept."""
-        if not name:
-            return Session()
-        if session := self._sessions.get((tenant, name)):
-            self._sessions.move_to_end((tenant, name))
-            return session
-        session = self._sessions[tenant, name] = Session()
-        if len(self._sessions) > MAX_SESSIONS:
-            self._sessions.popitem(last=False)
+    def named(self, tenant: str, name: str) -> Session:
+        return _get_or_create(self._named, tenant, name)
+
+    def of(self, request: Request) -> Session:
+        """The session that it names, or else that of the editor which its gateway has inferred."""
+        if request.session:
+            return _get_or_create(self._named, request.tenant, request.session)
+        return _get_or_create(self._inferred, request.tenant, request.editor)
+
+
+def _get_or_create(sessions: LRUCache[tuple[str, str], Session], tenant: str, name: str) -> Session:
+    """An empty name gives a new session that is not kept."""
+    if not name:
+        return Session()
+    try:
+        return sessions[tenant, name]
+    except KeyError:
+        session = sessions[tenant, name] = Session()
         return session

@@ -15,8 +15,8 @@ from foretype.telemetry.logs import about, fields
 from foretype.telemetry.metrics import COUNTS, SECONDS
 from foretype.telemetry.tracing import report_stage
 from foretype_scheduler.admission import Reason
+from foretype_scheduler.attempt import Attempt
 from foretype_scheduler.dispatcher import Dispatcher
-from foretype_scheduler.scheduled_request import ScheduledRequest
 from foretype_scheduler.waits import Delay
 
 log = logging.getLogger("foretype.scheduler")
@@ -60,32 +60,32 @@ class Telemetry:
         self._unused: dict[str, str] = {}  # and why each of those got no work
         self._waits: dict[tuple[str, Priority], list[Histogram]] = {}  # looking a series up costs more than using it
 
-    def on_dispatched(self, batch: list[ScheduledRequest], now: float) -> None:
+    def on_dispatched(self, batch: list[Attempt], now: float) -> None:
         role = Role.PREFILL if batch[0].prefill_worker else Role.DECODE
         if role is Role.PREFILL:
-            self._follow(batch[0].request.model)
+            self._ensure_series(batch[0].request.model)
             _MICROBATCH.labels(batch[0].request.model).observe(len(batch))
-        for scheduled in batch:
-            if not (scheduled.request.traceparent or log.isEnabledFor(logging.DEBUG)):
+        for attempt in batch:
+            if not (attempt.request.traceparent or log.isEnabledFor(logging.DEBUG)):
                 continue
-            request = scheduled.request
-            waited_s = now - scheduled.arrived_at
-            report_stage("queue", request.traceparent, waited_s, attempt=request.attempt, to=role.value)
+            request = attempt.request
+            waited_s = now - attempt.arrived_at
+            report_stage("queue", request.traceparent, waited_s, attempt=attempt.id, to=role.value)
             log.debug("dispatched", extra=about(request.attempt, to=role, batch=len(batch)))
 
-    def on_refused(self, scheduled: ScheduledRequest, reason: str, short_role: Role | None, now: float) -> None:
-        request = scheduled.request
-        self._follow(request.model)
+    def on_refused(self, attempt: Attempt, reason: str, short_role: Role | None, now: float) -> None:
+        request = attempt.request
+        self._ensure_series(request.model)
         _REFUSALS.labels(request.model, request.priority.label, reason, short_role or _NO_ROLE).inc()
-        report_stage("queue", request.traceparent, now - scheduled.arrived_at, attempt=request.attempt, refused=reason)
+        report_stage("queue", request.traceparent, now - attempt.arrived_at, attempt=attempt.id, refused=reason)
         caller = {"tenant": request.tenant, "key": request.key_name, "peer": request.peer}
         log.debug("refused", extra=about(request.attempt, cause=reason, **caller))
 
-    def on_wait_ended(self, scheduled: ScheduledRequest, waited: Delay) -> None:
-        request = scheduled.request
+    def on_wait_ended(self, attempt: Attempt, waited: Delay) -> None:
+        request = attempt.request
         series = self._waits.get((request.model, request.priority))
         if series is None:
-            self._follow(request.model)
+            self._ensure_series(request.model)
             series = [_WAIT.labels(request.model, request.priority.label, role) for role in waited.by_role()]
             self._waits[request.model, request.priority] = series
         for histogram, seconds in zip(series, waited, strict=True):  # zeros too, so that a quantile is of all requests
@@ -115,7 +115,7 @@ class Telemetry:
             if dispatchers:
                 self._log_workers(cluster)
                 self._log_unused(unused)
-        self._follow_models(self._named_models, max(view.as_of for view in views))
+        self._update_models(self._named_models, max(view.as_of for view in views))
         depths: Tally[tuple[str, Priority]] = Tally()
         for deployment in (each for dispatcher in dispatchers for each in dispatcher.deployments):
             for priority in Priority:
@@ -126,11 +126,11 @@ class Telemetry:
             for priority in Priority:
                 _DEPTH.labels(model, priority.label).set(depths[model, priority])
 
-    def _follow_models(self, models: set[str], now: float) -> None:
-        """A model that a gateway offers reports 0 workers before it has had any. One that nobody names goes."""
+    def _update_models(self, models: set[str], now: float) -> None:
+        """Keeps the series of each model that a gateway or a worker names, and removes the others after a while."""
         self._now = now
         for model in models:
-            self._follow(model)
+            self._ensure_series(model)
             self._models[model] = now
         for model, named_at in list(self._models.items()):
             if now - named_at > _FORGET_MODEL_S:
@@ -139,8 +139,8 @@ class Telemetry:
                 for metric, labels in _series_of(model):
                     metric.remove(*labels)
 
-    def _follow(self, model: str) -> None:
-        """Every series is made here, and so removed in time: a request can outlast the last that named its model."""
+    def _ensure_series(self, model: str) -> None:
+        """All series are made here so that all are removed later, even for a model whose last worker has gone."""
         if model not in self._models:
             self._models[model] = self._now
             # Prometheus's rate() misses whatever a series has counted before its first scrape, such as a burst.

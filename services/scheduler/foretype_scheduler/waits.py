@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
-from foretype_scheduler.scheduled_request import ScheduledRequest
+from foretype_scheduler.attempt import Attempt
 
 
 class Delay(NamedTuple):
-    """Time that is lost for want of each role of worker."""
+    """The time that was lost because each role of worker had no room."""
 
     prefill_s: float = 0.0
     decode_s: float = 0.0
@@ -85,47 +85,47 @@ class Waits:
 
     def __init__(self) -> None:
         self._classes = [_PriorityClass() for _ in Priority]
-        self._waits: dict[ScheduledRequest, _Wait] = {}
+        self._waits: dict[Attempt, _Wait] = {}
         # For the few requests that were tried, and have another blocker than the rest of their class.
         self._role_clocks = {role: _Clock(role) for role in (Role.PREFILL, Role.DECODE)}
-        self._exceptions: list[_Wait] = []
+        self._on_role_clocks: list[_Wait] = []
 
-    def begin(self, scheduled: ScheduledRequest, now: float) -> None:
-        self._enter(scheduled, Delay(), now)
+    def begin(self, attempt: Attempt, now: float) -> None:
+        self._enter(attempt, Delay(), now)
 
-    def end(self, scheduled: ScheduledRequest, now: float) -> Delay:
-        wait = self._waits.pop(scheduled)
+    def end(self, attempt: Attempt, now: float) -> Delay:
+        wait = self._waits.pop(attempt)
         wait.queue.waiting -= 1
         if wait.queue.waiting == 0:
             wait.queue.clock.set_blocker(None, now)
         return wait.read(now)
 
-    def on_promoted(self, scheduled: ScheduledRequest, now: float) -> None:
-        self._enter(scheduled, self.end(scheduled, now), now)
+    def on_promoted(self, attempt: Attempt, now: float) -> None:
+        self._enter(attempt, self.end(attempt, now), now)
 
-    def set_blockers(self, tried: dict[ScheduledRequest, Role], now: float) -> None:
+    def set_blockers(self, tried: dict[Attempt, Role], now: float) -> None:
         """`tried` has the requests that have just found no room, from the backlog's head on, each with its blocker.
 
         Every other request is charged to the blocker of the last one that was tried ahead of it or in its class.
         """
-        last_tried = {scheduled.request.priority: role for scheduled, role in tried.items()}
+        last_tried = {attempt.request.priority: role for attempt, role in tried.items()}
         blocker = None
         for priority, queue in zip(Priority, self._classes, strict=True):
             blocker = last_tried.get(priority, blocker)
             if queue.waiting:
                 queue.clock.set_blocker(blocker, now)
-        for wait in self._exceptions:
+        for wait in self._on_role_clocks:
             wait.follow(wait.queue.clock, now)
-        self._exceptions.clear()
-        for scheduled, role in tried.items():
-            wait = self._waits[scheduled]
+        self._on_role_clocks.clear()
+        for attempt, role in tried.items():
+            wait = self._waits[attempt]
             if role is not wait.queue.clock.blocker:
                 wait.follow(self._role_clocks[role], now)
-                self._exceptions.append(wait)
+                self._on_role_clocks.append(wait)
 
-    def main_cause(self, scheduled: ScheduledRequest, still_to_come: Delay, now: float) -> Role | None:
+    def main_cause(self, attempt: Attempt, still_to_come: Delay, now: float) -> Role | None:
         """The role that delays a waiting request the most. For one that has only just come, the role that blocks it."""
-        wait = self._waits[scheduled]
+        wait = self._waits[attempt]
         return wait.read(now).plus(still_to_come).main_cause or wait.clock.blocker
 
     def take_blocked_time(self, priority: Priority, now: float) -> Delay:
@@ -134,7 +134,7 @@ class Waits:
         before, queue.reported = queue.reported, queue.clock.read(now)
         return queue.reported.minus(before)
 
-    def _enter(self, scheduled: ScheduledRequest, earlier: Delay, now: float) -> None:
-        queue = self._classes[scheduled.request.priority]
+    def _enter(self, attempt: Attempt, earlier: Delay, now: float) -> None:
+        queue = self._classes[attempt.request.priority]
         queue.waiting += 1
-        self._waits[scheduled] = _Wait(queue, queue.clock, queue.clock.read(now), earlier)
+        self._waits[attempt] = _Wait(queue, queue.clock, queue.clock.read(now), earlier)

@@ -12,7 +12,7 @@ from foretype.protocol.messages import Adopt, Cancel, Placed, Progress, Refused,
 from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority
-from support.engines import make_request
+from support.messages import make_request
 from support.scheduling import Bench, prompt
 
 
@@ -102,7 +102,7 @@ def test_a_keystroke_returns_to_the_worker_that_has_its_prefix(mode, through_pre
         )
     other_tenant = bench.submit(files[0], tenant="other")
     bench.wait(1)
-    assert bench.dispatcher.requests[other_tenant].uncached_tokens == 600
+    assert bench.dispatcher.attempts[other_tenant].uncached_tokens == 600
 
 
 def test_a_tail_goes_direct_when_prefill_would_have_to_compute_the_whole_prompt():
@@ -218,7 +218,7 @@ def test_a_request_that_would_be_late_is_refused_on_arrival():
         bench.submit(prompt(90))
     late, in_time = bench.submit(deadline=1.0), bench.submit(deadline=60.0)
     assert list(bench.told(Refused)) == [late] and bench.told(Refused)[late].retry_after_s > 0
-    assert in_time in bench.dispatcher.requests
+    assert in_time in bench.dispatcher.attempts
 
 
 @pytest.mark.parametrize("shared_cores", [False, True])
@@ -244,7 +244,7 @@ def test_a_request_that_would_wait_behind_long_streams_is_refused_on_arrival():
     for _ in range(2):
         bench.submit(max_tokens=400)
     late, in_time = bench.submit(deadline=2.0), bench.submit(deadline=9.0)
-    assert list(bench.told(Refused)) == [late] and in_time in bench.dispatcher.requests
+    assert list(bench.told(Refused)) == [late] and in_time in bench.dispatcher.attempts
 
 
 def test_resumed_work_goes_first_and_is_never_shed():
@@ -298,7 +298,7 @@ def test_a_newer_request_supersedes_its_session_in_any_order_of_arrival():
     overtaken, newest = bench.submit(session="s", created=2), bench.submit(session="s", created=3)
     assert list(bench.told(Superseded)) == [older, overtaken]
     assert Cancel(older) in bench.sent["prefill0"] and Cancel(older) in bench.sent["decode0"]
-    assert set(bench.dispatcher.requests) == {other_tenant, newest}
+    assert set(bench.dispatcher.attempts) == {other_tenant, newest}
 
 
 def test_a_retry_avoids_the_worker_that_its_gateway_saw_die():
@@ -336,12 +336,12 @@ def test_every_request_is_placed_once_or_ended_and_nothing_is_left(events):
         bench.wait(number / 1000 if event == "wait" else 0.001)
     for _ in attempts:
         bench.wait(0.02)
-        for attempt in bench.told(Placed).keys() & bench.dispatcher.requests.keys():
+        for attempt in bench.told(Placed).keys() & bench.dispatcher.attempts.keys():
             bench.finish(attempt)
     placements = Counter(message.attempt for message in bench.sent["gateway"] if isinstance(message, Placed))
     assert set(placements.values()) <= {1}
     assert set(attempts) == ended.union(placements, bench.told(Refused), bench.told(Superseded))
-    assert not bench.entries and not bench.dispatcher.requests
+    assert not bench.entries and not bench.dispatcher.attempts
 
 
 @pytest.mark.parametrize(("stages", "placed"), [(1, 3), (4, 6)])

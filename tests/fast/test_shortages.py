@@ -10,6 +10,7 @@ from foretype.protocol.errors import Fault
 from foretype.protocol.messages import Cancel, Placed, Progress, Refused, Supersede
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
+from foretype_scheduler.attempt import State
 from foretype_scheduler.waits import Delay
 from support.scheduling import Bench, prompt
 
@@ -192,7 +193,9 @@ def test_the_parts_of_every_wait_add_up_to_its_time_in_the_backlog(events):
     arrived, left, blocked_s = {}, {}, Counter()
 
     def pass_time(seconds):
-        for priority in {each.request.priority for each in bench.dispatcher.requests.values() if each.is_waiting}:
+        for priority in {
+            each.request.priority for each in bench.dispatcher.attempts.values() if each.state is State.WAITING
+        }:
             blocked_s[priority] += seconds
         bench.wait(seconds)
 
@@ -210,7 +213,7 @@ def test_the_parts_of_every_wait_add_up_to_its_time_in_the_backlog(events):
             pass_time(number / 1000)
         bench.beat()
         bench.wait(0)
-        waiting = {attempt for attempt, each in bench.dispatcher.requests.items() if each.is_waiting}
+        waiting = {attempt for attempt, each in bench.dispatcher.attempts.items() if each.state is State.WAITING}
         left |= dict.fromkeys(arrived.keys() - waiting - left.keys(), bench.now)
     waits = {attempt: sum(parts) for attempt, parts in bench.seen.waits.items()}
     assert waits == pytest.approx({attempt: left[attempt] - arrived[attempt] for attempt in arrived})

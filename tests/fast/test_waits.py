@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority
-from foretype_scheduler.scheduled_request import ScheduledRequest
+from foretype_scheduler.attempt import Attempt
+from foretype_scheduler.sessions import Session
 from foretype_scheduler.waits import Delay, Waits
-from support.engines import make_request
+from support.messages import make_request
 
 ROLES = st.sampled_from([Role.PREFILL, Role.DECODE])
 
 
-def scheduled_request(priority=Priority.INTERACTIVE):
-    return ScheduledRequest(for_scheduler(make_request([5], priority=priority)), None, 0.0, 0, 1.0)
+def make_attempt(priority=Priority.INTERACTIVE):
+    return Attempt(for_scheduler(make_request([5], priority=priority)), None, Session(), 0.0, 0, 1.0)
 
 
 @given(
@@ -34,46 +35,46 @@ def test_a_request_is_charged_to_its_own_blocker_or_to_that_of_the_last_one_trie
     waits, expected, now = Waits(), {}, 1_800_000_000.0
     for event, number, verdicts in rounds:
         if event == "begin" or not expected:
-            scheduled = scheduled_request(Priority(number % 3))
-            waits.begin(scheduled, now)
-            expected[scheduled] = dict.fromkeys((Role.PREFILL, Role.DECODE), 0)
+            attempt = make_attempt(Priority(number % 3))
+            waits.begin(attempt, now)
+            expected[attempt] = dict.fromkeys((Role.PREFILL, Role.DECODE), 0)
         elif event == "end":
-            scheduled = list(expected)[number % len(expected)]
-            assert waits.end(scheduled, now).by_role() == expected.pop(scheduled)
+            attempt = list(expected)[number % len(expected)]
+            assert waits.end(attempt, now).by_role() == expected.pop(attempt)
         else:
-            scheduled = list(expected)[number % len(expected)]
-            scheduled.request.priority = Priority.INTERACTIVE
-            waits.on_promoted(scheduled, now)
+            attempt = list(expected)[number % len(expected)]
+            attempt.request.priority = Priority.INTERACTIVE
+            waits.on_promoted(attempt, now)
         in_order = sorted(expected, key=lambda each: each.request.priority)
         tried = dict(zip(in_order, verdicts, strict=False))
         waits.set_blockers(tried, now)
         now += number
         blocker = None
-        for scheduled in in_order:
-            blocker = tried.get(scheduled, blocker)
-            expected[scheduled][blocker] += number
-    assert {scheduled: waits.end(scheduled, now).by_role() for scheduled in expected} == expected
+        for attempt in in_order:
+            blocker = tried.get(attempt, blocker)
+            expected[attempt][blocker] += number
+    assert {attempt: waits.end(attempt, now).by_role() for attempt in expected} == expected
 
 
 def test_a_clock_that_is_set_back_takes_no_time_away():
-    waits, scheduled = Waits(), scheduled_request()
-    waits.begin(scheduled, 100)
-    waits.set_blockers({scheduled: Role.DECODE}, 100)
+    waits, attempt = Waits(), make_attempt()
+    waits.begin(attempt, 100)
+    waits.set_blockers({attempt: Role.DECODE}, 100)
     taken = [waits.take_blocked_time(Priority.INTERACTIVE, now).decode_s for now in (102, 101, 103)]
-    assert taken == [2, 0, 1] and waits.end(scheduled, 99) == Delay(decode_s=3)
+    assert taken == [2, 0, 1] and waits.end(attempt, 99) == Delay(decode_s=3)
 
 
 def test_the_work_for_a_request_does_not_grow_with_the_backlog():
     def lines_run(count):
-        waits, backlog, lines = Waits(), [scheduled_request() for _ in range(count)], []
-        for scheduled in backlog:
-            waits.begin(scheduled, 0)
+        waits, backlog, lines = Waits(), [make_attempt() for _ in range(count)], []
+        for attempt in backlog:
+            waits.begin(attempt, 0)
 
         def trace(frame, event, _):
             lines.append(event)
             return trace
 
-        newest, tracer = scheduled_request(), sys.gettrace()
+        newest, tracer = make_attempt(), sys.gettrace()
         sys.settrace(trace)
         try:
             waits.begin(newest, 1)

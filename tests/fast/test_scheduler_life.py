@@ -14,7 +14,7 @@ from foretype.protocol.names import Role
 from foretype.protocol.prompts import for_scheduler
 from foretype.protocol.request import Priority, StopConditions
 from foretype_scheduler import backlog
-from support.engines import make_request
+from support.messages import make_request
 from support.scheduling import Bench, prompt
 
 
@@ -31,7 +31,7 @@ def test_a_revision_is_forgotten_once_its_workers_and_requests_have_gone():
         del bench.members[f"new{number}"]
         bench.beat()
         assert len(list(bench.dispatcher.deployments)) == 1
-    assert len(bench.told(Placed)) == 50 and not bench.dispatcher.requests
+    assert len(bench.told(Placed)) == 50 and not bench.dispatcher.attempts
 
 
 def test_a_request_that_came_before_its_revisions_first_worker_is_kept():
@@ -126,14 +126,13 @@ def check_odd_run(seed):
             bench.wait(event)
             bench.beat()
         elif isinstance(event, QueuedRequest):
-            bench.seen.waits.pop(event.attempt, None)  # an attempt may come twice here
             bench.entries.add(entry := QueueEntry("queue", b"%d" % number))
             bench.dispatcher.on_request(event, entry, bench.now, is_alone=number % 2 == 0)
         else:
             bench.tell(event)
     for attempt in ATTEMPTS:
         bench.tell(Cancel(attempt))
-    assert not bench.entries and not bench.dispatcher.requests
+    assert not bench.entries and not bench.dispatcher.attempts
 
     bench.join("fresh", Role.DECODE, revision="fresh")
     bench.tell(Share("fresh", 1, [4] * 3, [0] * 3, is_contended=False))

@@ -19,7 +19,7 @@ from foretype.startup.settings import SchedulerSettings
 from foretype.worker.shares import Shares, divide
 from foretype_scheduler.dispatcher import Dispatcher
 from foretype_scheduler.telemetry import Telemetry
-from support.engines import make_request
+from support.messages import make_request
 from support.scheduling import prompt
 
 TICK_S = 0.01
