@@ -228,6 +228,7 @@ class Simulation(Bench):
         assert self.dispatcher.waiting == in_backlogs == states[State.WAITING]
         unsent = {attempt.id for attempt in attempts if attempt.state is not State.RUNNING}
         assert {entry.entry_id.decode() for entry in self.entries} == unsent
+        assert self.dispatcher.needs_a_round or not unsent
         for attempt in attempts:
             request = attempt.request
             assert (attempt.state is State.RUNNING) == (attempt.id in self.placed or attempt.id in self.adopted)
