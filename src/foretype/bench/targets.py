@@ -72,12 +72,14 @@ class _Grpc:
         if unknown := target.extra.keys() - Options.__optional_keys__:
             raise StartupError(f"--extra has {', '.join(unknown)}, which a gRPC request does not")
         self._target, self._address, self._tls = target, address, tls
-        self._clients: dict[str | None, AsyncClient] = {}
+        self._clients: dict[tuple[str | None, int], AsyncClient] = {}
         self._documents: dict[int, AsyncDocument] = {}
 
     async def stream(self, ask: Ask) -> AsyncGenerator[Part, None]:
         key = ask.api_key or self._target.api_key
-        client = self._clients.get(key) or self._clients.setdefault(key, AsyncClient(self._address, key, self._tls))
+        client = self._clients.get((key, ask.connection))
+        if client is None:
+            client = self._clients[key, ask.connection] = AsyncClient(self._address, key, self._tls)
         try:
             async with aclosing(self._responses(client, ask)) as responses:
                 async for response in responses:

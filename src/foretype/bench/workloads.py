@@ -41,6 +41,7 @@ class Ask:
     context_files: Sequence[tuple[str, str]] = ()
     slot: int | None = None  # llama-server's id_slot
     document: int | None = None  # the editing stream to ask on; `prompt` and `suffix` are then the whole text
+    connection: int = 0  # over gRPC, asks with the same number and key share a connection
     edit: EditFacts | None = None
 
 

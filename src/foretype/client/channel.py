@@ -35,6 +35,8 @@ _CHANNEL_OPTIONS = [
     # gRPC would wait for up to two minutes before it tries a restarted gateway again.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
+    # gRPC would share one connection among all of a program's clients, and so send them to one gateway process.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 
 
