@@ -60,6 +60,7 @@ services:
       FORETYPE_HOST: 0.0.0.0
       FORETYPE_GRPC_PORT: "50051"
       FORETYPE_HTTP_PORT: "8000"
+      FORETYPE_PROCESSES: ${FORETYPE_PROCESSES:-}  # one for each core that the gateway may use
       FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
       FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
     volumes: [models:/cache, redis-password:/run/redis:ro, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]

@@ -185,9 +185,10 @@ def has_ipv6():
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="needs IPv6")
-def test_the_wildcard_address_serves_both_families(tiny, folder, reserve_port):
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_wildcard_address_serves_both_families(tiny, folder, reserve_port, processes):
     (folder / "keys.toml").write_text('[[key]]\ntenant = "a"\nsecret = "k"')
-    flags = ["--host", "[::]", "--api-keys", folder / "keys.toml", "--prefill", 0]
+    flags = ["--host", "[::]", "--api-keys", folder / "keys.toml", "--prefill", 0, "--processes", processes]
     with up(tiny, folder, reserve_port, *flags) as (_, address, said, _):
         url = re.search(r"Playground +(\S+)", said())[1]
         for host in ("127.0.0.1", "[::1]"):

@@ -98,6 +98,14 @@ def test_kustomize(variant):
     assert scaled == ({"prefill-worker", "decode-worker"} if variant == "autoscaled" else set())
 
 
+def test_a_gateway_has_a_process_for_each_core_that_it_requests():
+    [gateway] = [each for each in kustomize("base")["Deployment"] if each["metadata"]["name"] == "gateway"]
+    container = main(gateway["spec"]["template"])
+    [processes] = [each for each in container["env"] if each["name"] == "FORETYPE_PROCESSES"]
+    assert processes["valueFrom"] == {"resourceFieldRef": {"resource": "requests.cpu"}}
+    assert StackSettings(processes=container["resources"]["requests"]["cpu"]).processes > 1
+
+
 def test_every_route_is_let_in_but_no_spelling_of_the_metrics():
     [route] = kustomize("base")["HTTPRoute"]
     assert {path for path in _METHODS if not rule_for(route, path)} == {"/metrics"}

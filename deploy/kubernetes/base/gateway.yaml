@@ -16,9 +16,11 @@ spec:
           env:
             - {name: FORETYPE_HOST, value: 0.0.0.0}
             - {name: FORETYPE_API_KEYS, value: /etc/foretype/keys.toml}
+            # One for each core that it requests, up to 16.
+            - {name: FORETYPE_PROCESSES, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
           ports: [{name: grpc, containerPort: 50051}, {name: http, containerPort: 8000}]
-          resources: {requests: {cpu: "1", memory: 1Gi}}
-          # Ready means that a request would be served. Alive only means that the process answers.
+          resources: {requests: {cpu: "2", memory: 1280Mi}}
+          # Ready means that a request would be served. Alive only means that a process answers.
           startupProbe: {grpc: {port: 50051, service: liveness}, periodSeconds: 2, failureThreshold: 150}
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 3, failureThreshold: 5}
           livenessProbe: {grpc: {port: 50051, service: liveness}, timeoutSeconds: 5}

@@ -1,5 +1,7 @@
 """The other gateways."""
 
+from collections.abc import Collection
+
 from foretype.broker.cluster import Cluster
 from foretype.protocol.names import Role, name_of
 
@@ -17,8 +19,8 @@ class Peers:
     def forget(self, partition: int) -> None:
         self._ids.pop(partition, None)
 
-    def are_in(self, partition: int) -> bool:
-        return bool(self._ids.get(partition))
+    def names_in(self, partition: int) -> Collection[str]:
+        return self._ids.get(partition, {}).keys()
 
     def has(self, member: str, partition: int) -> bool:
         return self._ids.get(partition, {}).get(name_of(member)) == member

@@ -14,7 +14,7 @@ from foretype.broker.link import Link
 
 SLOTS = 1 << 18
 _IDLE_S = 3600
-_REPEAT_MS = 250
+REPEAT_MS = 250  # the same window, sent to another gateway within this time, is a repeat
 _MOST_REMEMBERED = 1 << 15  # fingerprints
 _REMEMBERED_S = 30
 
@@ -42,7 +42,7 @@ class EditorDirectory:
             return Holders([gateway], is_all_ours=True, was_sent_elsewhere=False)
         stored, first_taker = await asyncio.gather(
             link.channel.call("HMGET", link.keys.editors, *map(_slot, fingerprints)),
-            link.channel.call("SET", link.keys.window(window_digest), gateway, "NX", "GET", "PX", _REPEAT_MS),
+            link.channel.call("SET", link.keys.window(window_digest), gateway, "NX", "GET", "PX", REPEAT_MS),
         )
         votes: Counter[str] = Counter()
         for fingerprint, holder in zip(fingerprints, stored, strict=True):

@@ -215,8 +215,8 @@ def _cache_cells(worker: dict[str, Any]) -> list[str]:
 
 
 def _gateway_table(gateways: list[dict[str, Any]]) -> Table:
-    headings = ("Open", "Answers/s", "First p50", "Total p50", "Total p95")
-    table = new_table("Gateway", numbers=headings, title="Gateways, over the last 10 s")
+    headings = ("Pid", "Open", "Answers/s", "First p50", "Total p50", "Total p95")
+    table = new_table("Gateway", "Host", numbers=headings, title="Gateways, over the last 10 s")
     for gateway in gateways:
         if recent := gateway["recent"]:
             rate = recent["requests_per_s"]
@@ -224,7 +224,7 @@ def _gateway_table(gateways: list[dict[str, Any]]) -> Table:
         else:
             rate = 0
             times = ["-", "-", "-"]
-        add_row(table, _label(gateway), gateway["running"], rate, *times)
+        add_row(table, _label(gateway), gateway["host"], gateway["pid"], gateway["running"], rate, *times)
     return table
 
 

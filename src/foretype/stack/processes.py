@@ -17,6 +17,24 @@ from foretype.startup.network import reserved_port
 _REAPER = 'read -r _; command -p rm -rf "$0"; kill -s KILL 0'
 
 
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    if name == "SIGKILL":
+        return "was killed by SIGKILL, perhaps for lack of memory"
+    return f"was killed by {name}"
+
+
+def parent_of(pid: int) -> int | None:
+    """On Linux. None if the process has gone."""
+    try:
+        _name, _, fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+    except OSError:
+        return None
+    return int(fields.split()[1])
+
+
 class Child:
     process: subprocess.Popen[bytes] | ForkedProcess
 
@@ -53,13 +71,7 @@ class Child:
 
     @property
     def how_it_ended(self) -> str:
-        status = self.process.wait()
-        if status >= 0:
-            return f"exited with status {status}"
-        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-        if name == "SIGKILL":
-            return "was killed by SIGKILL, perhaps for lack of memory"
-        return f"was killed by {name}"
+        return describe_exit(self.process.wait())
 
     def signal(self, number: signal.Signals) -> None:
         self.process.send_signal(number)

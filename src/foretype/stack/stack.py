@@ -1,6 +1,7 @@
 """Starts Redis and every service, and stops them in order. Its methods block: on an event loop, use `to_thread`."""
 
 import asyncio
+import os
 import secrets
 import signal
 import socket
@@ -19,7 +20,7 @@ from foretype.model.spec import split_models
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
 from foretype.stack.forking import import_what_services_share
-from foretype.stack.processes import Child, ProcessGroup
+from foretype.stack.processes import Child, ProcessGroup, parent_of
 from foretype.stack.redis_server import OWNER, redis_command
 from foretype.startup.gpus import Placement, count_gpus, spread
 from foretype.startup.network import listen
@@ -129,13 +130,16 @@ class Stack:
                 time.sleep(BEAT_S)
 
     def absent(self) -> list[Child]:
-        """The services that have not joined the cluster."""
+        """The services that have not joined the cluster, with all their processes."""
         statuses = self.snapshot().cluster.members.values()
-        joined = {status.pid for status in statuses if status.host == socket.gethostname()}
+        pids = {status.pid for status in statuses if status.host == socket.gethostname()}
+        absent = []
         for child in self.group.children:
-            if child.process.pid in joined:
+            if _is_among(child, pids):
                 child.has_joined = True
-        return [child for child in self.group.children if child.name != "redis" and child.process.pid not in joined]
+            elif child.name != "redis":
+                absent.append(child)
+        return absent
 
     def wait_until_joined(
         self, on_waiting: Callable[[list[Child]], None] = lambda _: None, is_supervised: bool = False
@@ -175,6 +179,14 @@ class Stack:
 
     def __exit__(self, *_: object) -> None:
         self.group.close()
+
+
+def _is_among(child: Child, pids: set[int]) -> bool:
+    """Of a gateway with several processes, the members are those that its supervisor has forked."""
+    processes = int((os.environ | child.variables).get("FORETYPE_PROCESSES") or 1) if child.name == "gateway" else 1
+    if processes == 1:
+        return child.process.pid in pids
+    return sum(parent_of(pid) == child.process.pid for pid in pids) == processes
 
 
 def _run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:

@@ -19,6 +19,7 @@ from foretype.telemetry.tracing import start_tracing, stop_tracing
 
 log = logging.getLogger(__name__)
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # more than a full step makes, nearly all of which die with it
 
 
@@ -30,7 +31,9 @@ class Service(Protocol):
         """Takes no new work, and returns when the work in hand is done."""
 
 
-def run_service(name: str, settings: ServiceSettings, build: Callable[[], Service]) -> None:
+def run_service(
+    name: str, settings: ServiceSettings, build: Callable[[], Service], second_signal_stops: bool = True
+) -> None:
     exit_on_sigterm_as_init()
     start_logging(name, settings)
     start_tracing(name, settings)
@@ -38,7 +41,7 @@ def run_service(name: str, settings: ServiceSettings, build: Callable[[], Servic
     service = build()
     freeze_heap()
     try:
-        uvloop.run(_run_until_signalled(service, settings.drain_s))
+        uvloop.run(_run_until_signalled(service, settings.drain_s, second_signal_stops))
     finally:
         stop_tracing()
 
@@ -58,7 +61,7 @@ def freeze_heap() -> None:
         trim(0)
 
 
-async def _run_until_signalled(service: Service, drain_s: float) -> None:
+async def _run_until_signalled(service: Service, drain_s: float, second_signal_stops: bool) -> None:
     running = asyncio.create_task(service.run())
     draining: asyncio.Task[None] | None = None
 
@@ -70,12 +73,12 @@ async def _run_until_signalled(service: Service, drain_s: float) -> None:
 
     def on_signal() -> None:
         nonlocal draining
-        if draining:
-            running.cancel()  # a second signal does not wait
-        else:
+        if not draining:
             draining = asyncio.create_task(drain())
+        elif second_signal_stops:
+            running.cancel()
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     with suppress(asyncio.CancelledError):
         await running

@@ -25,6 +25,7 @@ from foretype.protocol.errors import StartupError
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MAX_PARTITIONS = 64
+MAX_GATEWAY_PROCESSES = 16
 
 # As people type them: an IPv6 address in the brackets of a URL, and Redis's address without a scheme.
 Host = Annotated[str, AfterValidator(lambda host: host.strip().removeprefix("[").removesuffix("]"))]
@@ -109,6 +110,13 @@ class GatewaySettings(ModelSettings):
     host: Host = Field("127.0.0.1", description="Address that gRPC and HTTP listen on.")
     grpc_port: int = Field(50051, ge=1, le=65535, description="gRPC port.")
     http_port: int = Field(8000, ge=1, le=65535, description="HTTP port.")
+    processes: int = Field(
+        1,
+        ge=1,
+        le=MAX_GATEWAY_PROCESSES,
+        description=f"The gateway's processes, up to {MAX_GATEWAY_PROCESSES}; each uses one core. "
+        "They share its ports, and divide its limits and its memory settings equally.",
+    )
     api_keys: Path | None = Field(None, description="TOML file of API keys; changes apply without a restart.")
     allow_anonymous: bool = Field(False, description="Listen beyond loopback without API keys.")
     allow_origins: str = Field("", description="Web origins whose pages may call the gateway, with commas, or *.")

@@ -2,11 +2,12 @@
 
 The gateway that gets a keystroke asks the one that got the last for what it remembers. That passes through an inbox,
 as prompts do, and does not stay in Redis. If anything here fails, that is counted, and the editor is treated as new.
+The processes of one gateway do the same among themselves, without Redis where they can (processes/exchange.py).
 """
 
 import asyncio
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import msgspec
@@ -17,12 +18,13 @@ from foretype.broker.errors import BrokerError
 from foretype.broker.link import Link
 from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor
-from foretype.protocol.names import partition_for
+from foretype.protocol.names import name_of, partition_for
 from foretype_gateway import metrics
 from foretype_gateway.editors.recognition import Editors, EditorState, WindowSignature
 from foretype_gateway.editors.suggestions import Suggestion, Suggestions
 from foretype_gateway.peers import Peers
-from foretype_gateway.processes.siblings import NO_SIBLINGS, Siblings
+from foretype_gateway.processes.exchange import EditorExchange
+from foretype_gateway.processes.siblings import Siblings
 
 # The share of a lease that Redis and the other gateway may take together. With the default lease, that is about the
 # time that recomputing a prompt with a lost anchor would take.
@@ -37,12 +39,19 @@ class Memories(Struct):
     suggestions: list[Suggestion] = field(default_factory=list)
 
 
+_encode_memories = msgspec.msgpack.Encoder().encode
+_decode_memories = msgspec.msgpack.Decoder(Memories).decode
+
+
 class Elsewhere(NamedTuple):
     """What other gateways have of a window."""
 
-    states: list[EditorState]
-    is_repeat: bool  # one of them has just been sent the same
+    states: Sequence[EditorState]
+    is_repeat: bool  # one of them has just been sent the same window
     claim_in: Link | None  # where to claim it, if the directory was read and does not lead to this gateway
+
+
+_NOWHERE = Elsewhere((), False, None)
 
 
 class EditorSync:
@@ -66,24 +75,35 @@ class EditorSync:
         self._timeout_s = _TIMEOUT_SHARE * lease_s
         self._directory = EditorDirectory()
         self._questions: dict[str, asyncio.Future[bytes]] = {}
-        self._siblings = NO_SIBLINGS
+        self._question_numbers = count()
+        self._exchange: EditorExchange | None = None
 
     def share_with(self, siblings: Siblings) -> None:
-        self._siblings = siblings
+        self._exchange = siblings.exchange
+        if self._exchange:
+            self._exchange.join(self._links.name, self.on_message)
 
     async def fetch(self, signature: WindowSignature) -> Elsewhere:
         link = next(self._links.connected_from(partition_for(signature.owner, len(self._links))), None)
+        if link is None or not (others := self._peers.names_in(link.partition)):
+            return _NOWHERE
         # If the look-up fails there is no claim, since the holder would not learn that it has lost the editor.
-        found = Elsewhere([], False, None)
-        if link is None or not self._peers.are_in(link.partition):
-            return found
+        found = _NOWHERE
+        deadline = asyncio.get_running_loop().time() + self._timeout_s
         try:
-            async with asyncio.timeout(self._timeout_s):
-                holders = await self._directory.look_up(link, signature.fingerprints, signature.digest)
-                found = Elsewhere([], holders.was_sent_elsewhere, None if holders.is_all_ours else link)
-                alive = [each for each in holders.gateways if self._peers.has(each, link.partition) or each == link.id]
-                if alive and alive[0] != link.id:
-                    found.states.extend(await self._ask(link, alive[0], signature.fingerprints))
+            if self._exchange and self._exchange.includes(others):
+                found = Elsewhere((), self._exchange.note_window(signature.digest), None)
+                holder = self._peers.find(self._exchange.other_holder(signature.fingerprints))
+            else:
+                async with asyncio.timeout_at(deadline):
+                    holders = await self._directory.look_up(link, signature.fingerprints, signature.digest)
+                found = Elsewhere((), holders.was_sent_elsewhere, None if holders.is_all_ours else link)
+                alive = (each for each in holders.gateways if each == link.id or self._peers.has(each, link.partition))
+                holder = next(alive, None)
+            if holder and holder != link.id:
+                async with asyncio.timeout_at(deadline):
+                    states = await self._ask(link, holder, signature.fingerprints)
+                return Elsewhere(states, found.is_repeat, found.claim_in)
         except TimeoutError:
             metrics.HANDOVERS_FAILED.labels("timeout").inc()
         except BrokerError:
@@ -94,6 +114,8 @@ class EditorSync:
 
     def claim(self, signature: WindowSignature, found: Elsewhere) -> None:
         """Call it after `Editors.visit`, so that a gateway which then asks for the editor is answered at once."""
+        if self._exchange:
+            self._exchange.claim(signature.fingerprints)
         if found.claim_in:
             self._directory.claim(found.claim_in, signature.fingerprints)
 
@@ -102,8 +124,7 @@ class EditorSync:
             self._directory.on_asked(message.gateway, message.fingerprints)
             states = self._editors.candidates(message.fingerprints)[:_STATES_SENT]
             suggestions = self._suggestions.export(key for state in states for key in state.suggestions)
-            memories = msgspec.msgpack.encode(Memories(states, suggestions))
-            self._links.send(message.gateway, EditorFound(message.question, memories))
+            self._send(message.gateway, EditorFound(message.question, _encode_memories(Memories(states, suggestions))))
             for state in states:
                 self._on_moved(state.name)
             return
@@ -112,14 +133,18 @@ class EditorSync:
             answer.set_result(message.memories)
 
     async def _ask(self, link: Link, gateway: str, fingerprints: list[bytes]) -> list[EditorState]:
-        question = secrets.token_hex(8)
+        question = f"{link.id} {next(self._question_numbers)}"  # a replacement inherits its predecessor's mailbox
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._questions[question] = answer
         try:
-            link.send(gateway, FindEditor(question, link.id, fingerprints))
-            memories = msgspec.msgpack.decode(await answer, type=Memories)
+            self._send(gateway, FindEditor(question, link.id, fingerprints))
+            memories = _decode_memories(await answer)
         finally:
             self._questions.pop(question, None)
         for suggestion in memories.suggestions:
             self._suggestions.adopt(suggestion)
         return memories.places
+
+    def _send(self, gateway: str, message: FindEditor | EditorFound) -> None:
+        if not (self._exchange and self._exchange.send(name_of(gateway), message)):
+            self._links.send(gateway, message)

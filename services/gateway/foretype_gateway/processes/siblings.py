@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Callable
 
 import prometheus_client
 
+from foretype_gateway.processes.exchange import EditorExchange
+
 
 class Siblings:
     """The other processes of this gateway. This class itself stands for none, as with --processes 1."""
 
     share_ports = False  # whether to listen with SO_REUSEPORT
+    exchange: EditorExchange | None = None
 
     async def start(self, listen: Callable[[], Awaitable[None]]) -> None:
         """Call it before joining the cluster. `listen` opens both ports, now or during `run`."""
