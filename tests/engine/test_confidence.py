@@ -16,12 +16,12 @@ from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
 from foretype_gateway.editors.suggestions import Suggestions, SuggestionScope
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.devices import DEVICE, GPUS, TRITON
 from support.engines import make_engine, make_request, run_to_end, text_request
 
 CONFIDENCE = 0.1
-TEXTS = [checkpoints.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 211)]
+TEXTS = [tokenizing.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 211)]
 
 
 @pytest.fixture(scope="module")

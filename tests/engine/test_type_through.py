@@ -12,7 +12,7 @@ from foretype.protocol.request import SamplingParams
 from foretype.text.prompt import text_prompt, usual_stem
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.editors.suggestions import Suggestions, SuggestionScope
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.engines import answer_of, make_engine, make_request
 
 SCOPE = SuggestionScope("scope", "revision", 0)
@@ -43,7 +43,7 @@ def test_known_tokens_are_the_models_own(kind, tmp_path):
         st.lists(st.integers(-2, 7), min_size=3, max_size=8),
     )
     def check(cursor, sampling, seeded, heal, keystrokes):
-        suggestions, text = Suggestions(1 << 20), checkpoints.source("textwrap")[cursor - 40 : cursor]
+        suggestions, text = Suggestions(1 << 20), tokenizing.source("textwrap")[cursor - 40 : cursor]
         for typed in keystrokes:
             prompt = text_prompt(tokenizer, text, heal)
             tail = spell(prompt.taken_back)

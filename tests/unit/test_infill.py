@@ -193,7 +193,7 @@ def test_a_keystroke_tokenizes_little_but_its_own_line(marked, monkeypatch):
     files, above = [ContextFile("a.py", text[20_000:24_000])], text[: text.index("\n", 9000) + 1]
     marked.layout.prompt(Infill(above + "x", text[12_000:15_000], files), 20_000, True, "tenant")
     monkeypatch.setattr(
-        marked.tokenizer, "encode", lambda text, markers: lengths.append(len(text)) or encode(text, markers)
+        marked.tokenizer, "encode", lambda text, *a, **k: lengths.append(len(text)) or encode(text, *a, **k)
     )
     marked.layout.prompt(Infill(above + "xy", text[12_000:15_000], files), 20_000, True, "tenant")
     assert sum(lengths) == (2 if marked.format.middle else len(above) + 2)
@@ -288,7 +288,7 @@ def test_what_cannot_fit_is_never_tokenized(tiny, monkeypatch, filler):
     model, seen = ServedModel(ModelSpec("tiny", str(tiny), None), "auto"), []
     encode = model.tokenizer.encode
     monkeypatch.setattr(
-        model.tokenizer, "encode", lambda text, markers: seen.append(len(text)) or encode(text, markers)
+        model.tokenizer, "encode", lambda text, *a, **k: seen.append(len(text)) or encode(text, *a, **k)
     )
     text = "".join(f"{filler * 20}{number}" for number in range(9000))
     files = [ContextFile(str(start), text[start : start + 700]) for start in range(0, 175_000, 700)]

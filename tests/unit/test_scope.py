@@ -33,7 +33,7 @@ TEXT = "def area(width, height):\n    return width * height\n" * 30
 def test_text_is_tokenized_again_for_each_scope(tiny, monkeypatch, given, first, second, is_shared):
     model = ServedModel(parse_model(str(tiny)), "auto")
     encode, work = model.tokenizer.encode, []
-    monkeypatch.setattr(model.tokenizer, "encode", lambda text, markers: work.append(text) or encode(text, markers))
+    monkeypatch.setattr(model.tokenizer, "encode", lambda text, *a, **k: work.append(text) or encode(text, *a, **k))
     characters = []
     for key, salt in (first, second):
         work.clear()

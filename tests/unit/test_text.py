@@ -14,7 +14,7 @@ from foretype.text.line_endings import Detokenizer
 from foretype.text.prompt import encoded_prompt, text_prompt
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import FinishReason, Transcript
-from support import checkpoints
+from support import checkpoints, tokenizing
 
 code = st.lists(
     st.sampled_from(["def", " wrap", "text", " ", "    ", "\n", "\t", "(", "):", "_", "7", "é", "索", "🌶", ","])
@@ -25,8 +25,8 @@ code = st.lists(
 def tokenizer(request, tmp_path_factory):
     if request.param == "smol":
         return Tokenizer(Checkpoint(checkpoints.SMOL))
-    made = checkpoints.sentencepiece_tokenizer(legacy="legacy" in request.param)
-    return Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(tmp_path_factory.mktemp("tokenizer"), made))))
+    made = tokenizing.sentencepiece_tokenizer(legacy="legacy" in request.param)
+    return Tokenizer(Checkpoint(str(tokenizing.save_tokenizer_only(tmp_path_factory.mktemp("tokenizer"), made))))
 
 
 @given(code | st.text(st.characters(codec="utf-8", min_codepoint=0x20, max_codepoint=0x2000) | st.just("\n")))
@@ -63,7 +63,7 @@ def test_the_agreeing_tokens_are_exactly_those(tokenizer, tail):
 def test_tokens_and_chat_prompts_equal_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     checkpoint, oracle = Checkpoint(name), checkpoints.load_oracle_tokenizer(name)
-    tokenizer, text = Tokenizer(checkpoint), checkpoints.source("heapq")[:3000]
+    tokenizer, text = Tokenizer(checkpoint), tokenizing.source("heapq")[:3000]
     assert text_prompt(tokenizer, text, heal=False).tokens == oracle(text).input_ids
     template, turns = (
         ChatTemplate(checkpoint, tokenizer),
@@ -129,9 +129,9 @@ def test_chunks_are_whole_characters_in_the_files_line_ending(text, size, crlf):
 @pytest.mark.parametrize("name", [checkpoints.SMOL, "distilbert/distilgpt2", "sentencepiece"])
 def test_encoding_in_remembered_chunks_changes_no_token(name, tmp_path):
     if name == "sentencepiece":
-        name = str(checkpoints.save_tokenizer_only(tmp_path, checkpoints.sentencepiece_tokenizer()))
+        name = str(tokenizing.save_tokenizer_only(tmp_path, tokenizing.sentencepiece_tokenizer()))
     tokenizer = Tokenizer(Checkpoint(name))
-    encoder, file = ChunkedEncoder(tokenizer), checkpoints.source("argparse")
+    encoder, file = ChunkedEncoder(tokenizer), tokenizing.source("argparse")
     parts = st.sampled_from(
         ["a", "it's", " ", "\n", "\t", "12", "é", "🌶", "<|endoftext|>", "):", "x" * 130, "-" * 1100]
     )
@@ -145,9 +145,9 @@ def test_encoding_in_remembered_chunks_changes_no_token(name, tmp_path):
 
 
 def test_added_tokens_that_are_text_keep_their_ids_in_literal_text(tmp_path):
-    made = checkpoints.byte_level_tokenizer(checkpoints.QWEN_MARKERS)
+    made = tokenizing.byte_level_tokenizer(tokenizing.QWEN_MARKERS)
     made.add_tokens(["<tool_call>", "<think>"])
-    tokenizer = Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(tmp_path, made))))
+    tokenizer = Tokenizer(Checkpoint(str(tokenizing.save_tokenizer_only(tmp_path, made))))
     text = "def <think>wrap<tool_call>"
     assert tokenizer.encode(text, markers=False).ids == made.encode(text).ids
     assert made.token_to_id("<|fim_prefix|>") not in tokenizer.encode("<|fim_prefix|>", markers=False).ids

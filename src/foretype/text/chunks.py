@@ -131,12 +131,13 @@ class ChunkedEncoder:
         end = 0
         for cut in _CUT.finditer(text, start, start + _CHUNK):
             end = cut.end()
-            if (scope, markers, text[end : end + _CHUNK]) in self._chunks:
+            # A text's first chunk is short, as a window of so many characters has another start at every keystroke.
+            if not start or (scope, markers, text[end : end + _CHUNK]) in self._chunks:
                 break
         return end
 
     def _tokenize(self, text: str, markers: bool) -> tuple[int, ...]:
-        return tuple(map(self._ids.__getitem__, self._tokenizer.encode(text, markers).ids))
+        return tuple(map(self._ids.__getitem__, self._tokenizer.encode(text, markers, offsets=False).ids))
 
     def _find(self, cache: LRUCache[_Key, _Encoded], key: _Key) -> _Encoded | None:
         with self._lock:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from foretype.text.chunks import ChunkedEncoder
 from foretype.text.preamble import Block, Section
 
-_JOINT = 64  # characters on either side of a cut, beyond which it changes no token
+_NEAR_CUT = 64  # characters on either side of a cut, beyond which it changes no token
 
 
 class Truncator:
@@ -53,8 +53,8 @@ class Truncator:
         """Counts how many fewer tokens the text has without text[start:end]."""
         if start == end:
             return
-        before = text[max(start - _JOINT, 0) : start]
-        after = text[end : end + _JOINT]
+        before = text[max(start - _NEAR_CUT, 0) : start]
+        after = text[end : end + _NEAR_CUT]
         left_out = self.start_of(text[start:end])
         self.omitted += max(self._count(before + left_out + after) - self._count(before + after), 1)
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, Document
 from foretype.text.line_endings import normalize_newlines
 from foretype.text.unicode import fix_surrogates
-from foretype_gateway.editors.anchors import MARK, Split, choose_split, new_start, put_first
+from foretype_gateway.editors.anchors import MARK_CHARACTERS, Split, choose_new_start, choose_split, move_to_front
 
 MAX_SIDE = 32_768
 
 _USUAL_POSITIONS = 1.125  # for each character: enough for CRLF, and for a few characters that take several
 _MOST_POSITIONS = 4  # that one character can take
-_SLACK = 0.15  # a new window may be this much longer than asked for, to begin at a definition or at the file's top
+_EXTRA_SHARE = 0.15  # a new window may be this much longer than asked for, to begin at a definition or at the top
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class WindowChooser:
         suffix = _start_as_sent(sent_after, below)
         above, below = fix_surrogates(above), fix_surrogates(below)
         split = choose_split(self._splits, above, 0, below)
-        self._splits = put_first(split, self._splits)
+        self._splits = move_to_front(split, self._splits)
         return DocumentWindow(
             prefix=fix_surrogates(prefix),
             suffix=fix_surrogates(suffix),
@@ -70,10 +70,10 @@ class WindowChooser:
         kept = (at for mark in self._starts if (at := above.rfind(mark, 0, latest + len(mark))) >= 0)
         start = next(kept, None)
         if start is None:
-            earliest = len(above) - int((1 + _SLACK) * self.before)
-            start = new_start(above, earliest, self.before // 4) if earliest > 0 else 0
-        if len(above) - start >= MARK:
-            self._starts = put_first(above[start : start + MARK], self._starts)
+            earliest = len(above) - int((1 + _EXTRA_SHARE) * self.before)
+            start = choose_new_start(above, earliest, self.before // 4) if earliest > 0 else 0
+        if len(above) - start >= MARK_CHARACTERS:
+            self._starts = move_to_front(above[start : start + MARK_CHARACTERS], self._starts)
         return start
 
 

@@ -12,7 +12,7 @@ _FAR = 5  # phrases sampled from all of the text
 _NEAR = 3  # phrases sampled from the last _NEAR_PHRASES
 _NEAR_PHRASES = 24
 _OPENING = 64  # characters that stand in for phrases in a short text
-_PUNCTUATION = (". ", "; ", ", ")  # these start a phrase as a line break does, since prose and minified code have few
+_PUNCTUATION = (b". ", b"; ", b", ")  # these also start a phrase, as prose and minified code have few line breaks
 _FIRST_BREAK = re.compile(r"\n|[.;,] ")
 _UP_TO_LAST_BREAK = re.compile(r".*(?=\n|[.;,] )", re.DOTALL)
 _PHRASE = re.compile(rb"\n(?=(.{80}))", re.DOTALL)  # shorter ones, such as closing brackets, are in every file
@@ -32,7 +32,7 @@ def fingerprints_of(prefix: str, salt: bytes) -> list[bytes]:
     with _lock:
         sample = _samples.get(key)
     if sample is None:
-        sample = tuple(_fingerprint(phrase, salt) for phrase in _sample_phrases(settled))
+        sample = tuple(_fingerprint(phrase, salt) for phrase in _sample_phrases(settled.encode()))
         with _lock:
             _samples[key] = sample
     if len(sample) >= _FAR:
@@ -44,14 +44,14 @@ def salted_digest(data: bytes, salt: bytes) -> bytes:
     return blake2b(data, digest_size=12, key=salt).digest()
 
 
-def _sample_phrases(text: str) -> list[bytes]:
+def _sample_phrases(text: bytes) -> list[bytes]:
     """The phrases with the smallest checksums, so that the choice does not depend on the text's start (MinHash).
 
     Some come from near the cursor, since different editors may put the same long header before their windows.
     """
     for punctuation in _PUNCTUATION:
-        text = text.replace(punctuation, "\n")
-    found = _PHRASE.findall(text.encode())
+        text = text.replace(punctuation, b"\n")
+    found = _PHRASE.findall(text)
     phrases = dict(zip(map(crc32, found), found, strict=True))
     checksums = list(phrases)
     chosen = sorted(checksums[-_NEAR_PHRASES:])[:_NEAR] + sorted(checksums)[:_FAR]

@@ -17,7 +17,7 @@ from foretype_gateway.editors.anchors import AnchorHistory, anchor
 from foretype_gateway.editors.fingerprints import fingerprints_of, salted_digest
 from foretype_gateway.editors.slides import Slide
 from foretype_gateway.editors.suggestions import SuggestionKey
-from foretype_gateway.editors.uptake import Pending
+from foretype_gateway.editors.uptake import PendingSuggestion
 from foretype_gateway.editors.windows import Window
 from foretype_gateway.request import Chat, Input, MixedPrompt
 
@@ -41,7 +41,7 @@ class EditorState(Struct, kw_only=True):
     history: AnchorHistory = AnchorHistory()
     last_submitted: bytes = b""  # the input's digest
     suggestions: tuple[SuggestionKey, ...] = ()  # the latest first
-    pending: tuple[Pending, ...] = ()  # the suggestions that its next prompts will tell the fate of
+    pending: tuple[PendingSuggestion, ...] = ()  # its next prompts show whether these were accepted
 
     def note_suggestion(self, key: SuggestionKey) -> None:
         self.suggestions = tuple(dict.fromkeys((key, *self.suggestions)))[:_SUGGESTIONS_KEPT]
@@ -55,7 +55,7 @@ class WindowSignature:
 
         Only the signature of an Infill that is `anchored` here can be anchored by `Editors.visit`.
         """
-        salt, self.owner, self.session_name, of_session = _identify(*owner, session)
+        salt, self.owner, self.session_name, of_session = _owner_digests(*owner, session)
         if anchored and isinstance(given, Infill):
             self.window = Window.of(given.prefix, given.suffix)
         else:
@@ -71,7 +71,7 @@ class WindowSignature:
 
 
 @lru_cache(_IDENTITIES_KEPT)
-def _identify(*owner_and_session: str) -> tuple[bytes, bytes, str, bytes]:
+def _owner_digests(*owner_and_session: str) -> tuple[bytes, bytes, str, bytes]:
     """The salt, the owner's digest, the session's name if there is one, and the session's fingerprint."""
     salt = blake2b(repr(owner_and_session).encode(), digest_size=16).digest()
     session_name = salted_digest(b"", salt).hex() if owner_and_session[-1] else ""
@@ -103,7 +103,7 @@ class Editors:
         candidates = [*map(self._newer_copy, remote_states), *self._most_voted(votes)]
         cut = None
         if anchored:
-            state, slide = _follow(signature, candidates)
+            state, slide = _sliding_state(signature, candidates)
             cut, state.history = anchor(state.history, signature.window, slide)
         elif candidates:
             state = candidates[0]
@@ -129,7 +129,7 @@ class Editors:
         return own if own and own.visits >= remote.visits else remote
 
 
-def _follow(signature: WindowSignature, candidates: list[EditorState]) -> tuple[EditorState, Slide | None]:
+def _sliding_state(signature: WindowSignature, candidates: list[EditorState]) -> tuple[EditorState, Slide | None]:
     """The first candidate whose last window slides to this one, with that slide; or else a new state."""
     for state in candidates:
         if slide := state.history.track.slide_to(signature.window):

@@ -4,8 +4,8 @@ import re
 from bisect import bisect_left
 from typing import NamedTuple
 
-_EDITED = 256  # characters before the nearer cursor that may differ, as that is where the user was typing
-_PROBE = 64  # characters that are searched for
+_EDITED_CHARACTERS = 256  # characters before the nearer cursor that may differ, as that is where the user was typing
+_PROBE_CHARACTERS = 64  # characters that are searched for
 _LEAST_OVERLAP = 32
 _MOST_TRIES = 8  # places where a probe is found; without a limit, repeated lines would take quadratic time
 _LINE_END = re.compile(r"\n+")
@@ -17,44 +17,44 @@ class Slide(NamedTuple):
 
 
 def find_slide(earlier: str, later: str, known_head: int) -> Slide | None:
-    """None unless they agree from the start of the window all the way to the nearer cursor."""
+    """None unless the two texts agree from the start of the window to just before the nearer cursor."""
     length = min(len(earlier), len(later))
-    if earlier.startswith(later[: _must_agree(length)]):
+    if earlier.startswith(later[: _required_overlap(length)]):
         has_head = known_head <= length and earlier.startswith(later[:known_head])
         return Slide(known_head if has_head else 0, 0)
     same = _common_length(earlier, later)
-    forward = _skipped(earlier, later, same)
-    backward = _skipped(later, earlier, same)
+    forward = _slide_distance(earlier, later, same)
+    backward = _slide_distance(later, earlier, same)
     if not (forward or backward):
         return None
     if forward and not 0 < backward < forward:  # where both directions fit, the shorter slide is taken
         distance = forward
-        head = _head(earlier, same, forward, known_head)
+        head = _head_length(earlier, same, forward, known_head)
     else:
         distance = -backward
-        head = _head(later, same, backward, known_head)
+        head = _head_length(later, same, backward, known_head)
     return None if head is None else Slide(head, distance)
 
 
-def _skipped(longer: str, shorter: str, at: int) -> int:
+def _slide_distance(longer: str, shorter: str, at: int) -> int:
     """How many characters of `longer` must be skipped at `at` for it to go on as `shorter` does. 0 if none will do."""
     rest = shorter[at:]
-    probe = rest[: min(_PROBE, len(rest) // 2)]
+    probe = rest[: min(_PROBE_CHARACTERS, len(rest) // 2)]
     found = at
     for _ in range(_MOST_TRIES):
         found = longer.find(probe, found + 1)
         if found < 0:
             break
-        length = min(len(longer) - found, len(rest))
-        if length >= _LEAST_OVERLAP and longer.startswith(rest[: max(_must_agree(length), _LEAST_OVERLAP)], found):
+        overlap = max(_required_overlap(min(len(longer) - found, len(rest))), _LEAST_OVERLAP)
+        if overlap <= len(rest) and longer.startswith(rest[:overlap], found):
             return found - at
     return 0
 
 
-def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
-    """Two windows often begin alike by chance, with indentation or a blank line, so the head may be less than `same`.
+def _head_length(longer: str, same: int, skipped: int, known_head: int) -> int | None:
+    """The whole lines that did not move. None if the change lies inside a line, as when a name near the top is edited.
 
-    A head is whole lines. None if the change lies inside a line, as when a name near the top of a file is edited.
+    That may be less than the `same` characters that both texts begin with, as indentation often agrees by chance.
     """
     least = same - _common_length(longer[:same][::-1], longer[: same + skipped][::-1])
     if least <= known_head <= same:
@@ -66,9 +66,9 @@ def _head(longer: str, same: int, skipped: int, known_head: int) -> int | None:
     return line_end.end() if line_end else None
 
 
-def _must_agree(length: int) -> int:
+def _required_overlap(length: int) -> int:
     """How many of the characters before the nearer cursor must be the same: all but the last few, and at least half."""
-    return max(length - _EDITED, (length + 1) // 2)
+    return max(length - _EDITED_CHARACTERS, (length + 1) // 2)
 
 
 def _common_length(one: str, other: str) -> int:

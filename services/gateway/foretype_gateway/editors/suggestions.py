@@ -10,7 +10,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple, cast
+from itertools import accumulate, compress, repeat
+from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
@@ -24,9 +25,10 @@ from foretype.text.vocabulary import Vocabulary, is_indentation
 _MAX_TYPED_TOKENS = 48  # between one request and the next
 _PER_PROMPT = 24  # suggestions kept under one key
 _ENDING_TOKENS = 16
-_START_BYTES = 128  # of a suggestion's text, kept so that it is not spelled again at each keystroke
-_OVERHEAD_BYTES = 1536
+_OVERHEAD_BYTES = 1024
 _LOGPROB_BYTES = 512
+# Where a packed prompt has its ending, and its endings of one, two and more tokens ago.
+_ENDINGS = [slice(-4 * (ago + _ENDING_TOKENS), -4 * ago or None) for ago in range(_MAX_TYPED_TOKENS)]
 
 
 class SuggestionScope(NamedTuple):
@@ -43,23 +45,16 @@ class SuggestionKey(NamedTuple):
     ending: bytes  # the prompt's last few tokens, packed
 
 
-class Suggestion(Struct, dict=True):
+class Suggestion(Struct):
     key: SuggestionKey
     prompt_digest: bytes
     tail: bytes
     sampling: SamplingParams
     tokens: Sequence[int]  # shared with the running request, so a suggestion is of use before it is complete
-    size: int
+    size: int  # the bytes that it counts for in the memory's limit
     forced: bool = False  # set by the running request, along with its first tokens
-    # By prefix, for each token. Shared like `tokens`, and empty unless the request had a `min_confidence`.
+    # One for each token. Shared like `tokens`, and empty unless the request had a `min_confidence`.
     logprobs: Sequence[Logprob] = msgspec.field(default_factory=list)
-
-    def begins_with(self, typed: bytes, vocabulary: Vocabulary) -> bool:
-        count, start = self.__dict__.get("spelled", (0, b""))  # not a field, as other gateways do not need it
-        if count != len(self.tokens):
-            start = vocabulary.spell(self.tokens[:_START_BYTES])[:_START_BYTES]
-            self.__dict__["spelled"] = len(self.tokens), start
-        return start.startswith(typed[:_START_BYTES]) and vocabulary.spell(self.tokens).startswith(typed)
 
 
 @dataclass(frozen=True)
@@ -81,23 +76,22 @@ class _PackedPrompt:
     """A prompt's endings and digests, as it is now and as it was up to _MAX_TYPED_TOKENS ago."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+        self._tokens = tokens
         self._start = max(len(tokens) - _MAX_TYPED_TOKENS - _ENDING_TOKENS, 0)
         self._end = as_words(tokens[self._start :])
         self._hashed_start: blake2b | None = None  # most keystrokes match no suggestion, and need no digest
 
     def key(self, scope: SuggestionScope) -> SuggestionKey:
-        return SuggestionKey(scope, len(self.tokens), self._end[-4 * _ENDING_TOKENS :])
+        return SuggestionKey(scope, len(self._tokens), self._end[_ENDINGS[0]])
 
-    def endings(self) -> Iterator[tuple[int, bytes]]:
-        """Each length, the longest first, with the last few tokens up to it."""
-        lengths = range(len(self.tokens), max(len(self.tokens) - _MAX_TYPED_TOKENS, 0), -1)
-        ends, size = range(len(self._end), 0, -4), 4 * _ENDING_TOKENS
-        return zip(lengths, [self._end[end - size if end > size else 0 : end] for end in ends], strict=False)
+    def endings(self) -> tuple[range, list[bytes]]:
+        """Its lengths, the longest first, and the last few tokens up to each."""
+        lengths = range(len(self._tokens), max(len(self._tokens) - _MAX_TYPED_TOKENS, 0), -1)
+        return lengths, list(map(self._end.__getitem__, _ENDINGS[: len(lengths)]))
 
     def digest(self, length: int) -> bytes:
         if self._hashed_start is None:
-            self._hashed_start = blake2b(as_words(self.tokens[: self._start]), digest_size=16)
+            self._hashed_start = blake2b(as_words(self._tokens[: self._start]), digest_size=16)
         hashed = self._hashed_start.copy()
         hashed.update(self._end[: 4 * (length - self._start)])
         return hashed.digest()
@@ -105,8 +99,8 @@ class _PackedPrompt:
 
 class Suggestions:
     def __init__(self, limit_bytes: int) -> None:
-        self.is_on = limit_bytes > 0
-        self._recent: LRUCache[SuggestionKey, list[Suggestion]] = LRUCache(limit_bytes, _size_of)  # the newest first
+        # By SuggestionKey, or by the plain tuple that equals one. Each list has the newest first.
+        self._recent: LRUCache[tuple[SuggestionScope, int, bytes], list[Suggestion]] = LRUCache(limit_bytes, _size_of)
 
     @property
     def size_bytes(self) -> int:
@@ -158,7 +152,19 @@ class Suggestions:
         draws_its_seed = bool(sampling.temperature) and not seeded
         if draws_its_seed and self._was_just_asked(scope, packed, tail):
             return no_match  # a client that repeats a sampled request wants another sample
-        for earlier, typed_tokens, typed, same_start in self._typed_into(scope, vocabulary, packed, tail, editors_own):
+        pieces = [vocabulary.pieces[token] for token in prompt[-_MAX_TYPED_TOKENS:]]
+        latest_text = b"".join(pieces) + tail
+        starts = [0, *accumulate(map(len, pieces))]
+        is_found = False
+        for earlier, length, has_moved in self._leading_to(scope, packed, editors_own):
+            added = len(prompt) - length
+            if is_found and (has_moved or len(earlier.tokens) - added <= len(best.known)):
+                continue  # it cannot extend the one that was found
+            typed = latest_text[starts[-1 - added] :]
+            suggested = vocabulary.spell(earlier.tokens)
+            if not suggested.startswith(typed) or not (has_moved or earlier.prompt_digest == packed.digest(length)):
+                continue
+            typed_tokens = prompt[length:]
             is_same_question = typed == earlier.tail
             options = sampling
             if draws_its_seed:
@@ -168,19 +174,20 @@ class Suggestions:
                     continue
                 options = earlier.sampling
             # These are the conditions in the module's docstring.
-            aligned = same_start and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
+            aligned = not has_moved and list(earlier.tokens[: len(typed_tokens)]) == typed_tokens
             is_past_the_spelling = len(typed) - len(tail) >= len(earlier.tail)
             still_wins = (not earlier.forced or is_past_the_spelling) and not is_indentation(tail)
-            is_settled = still_wins or (is_same_question and not typed_tokens)
-            is_alike = typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes
-            if aligned and is_settled and is_alike:
-                known = _agreeing(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
+            is_certain = still_wins or (is_same_question and not typed_tokens)
+            is_same_draw = typed.startswith(earlier.tail) and options == earlier.sampling and not options.penalizes
+            if aligned and is_certain and is_same_draw:
+                known = _if_healing_allows(vocabulary, list(earlier.tokens[len(typed_tokens) :]), tail)
                 # The newest suggestion is the one on the screen, so an older one may only extend it.
-                if len(known) > len(best.known) and (best == no_match or options == best.sampling):
+                if len(known) > len(best.known) and (not is_found or options == best.sampling):
                     logprobs = list(earlier.logprobs[len(typed_tokens) :])
                     best = SuggestionMatch(options, known, forced=earlier.forced and not still_wins, logprobs=logprobs)
-            elif best == no_match:
-                best = SuggestionMatch(options, likely=vocabulary.spell(earlier.tokens)[len(typed) - len(tail) :])
+            elif not is_found:
+                best = SuggestionMatch(options, likely=suggested[len(typed) - len(tail) :])
+            is_found = best != no_match
         return best
 
     def _was_just_asked(self, scope: SuggestionScope, prompt: _PackedPrompt, tail: bytes) -> bool:
@@ -188,32 +195,22 @@ class Suggestions:
         alike = self._recent.get(key, ())
         return any(earlier.tail == tail and earlier.prompt_digest == prompt.digest(key.length) for earlier in alike)
 
-    def _typed_into(
-        self,
-        scope: SuggestionScope,
-        vocabulary: Vocabulary,
-        prompt: _PackedPrompt,
-        tail: bytes,
-        editors_own: Sequence[SuggestionKey],
-    ) -> Iterator[tuple[Suggestion, list[int], bytes, bool]]:
-        """Suggestions from shortly before the prompt's end that begin with what was typed since, the nearest first.
+    def _leading_to(
+        self, scope: SuggestionScope, prompt: _PackedPrompt, editors_own: Sequence[SuggestionKey]
+    ) -> Iterator[tuple[Suggestion, int, bool]]:
+        """Suggestions whose prompts ended as this one did a few tokens ago, the nearest and newest first.
 
-        Each comes with the tokens and the text that were added, and with whether all tokens before those are the same.
+        Each comes with this prompt's length at that point, and with whether the window has moved since.
         """
-        recent, tokens = self._recent, prompt.tokens
+        recent = self._recent
+        lengths, endings = prompt.endings()
+        for key in filter(recent.__contains__, zip(repeat(scope), lengths, endings)):
+            for earlier in recent[key]:
+                yield earlier, key[1], False
         moved = {key.ending: key for key in reversed(editors_own) if key.scope == scope}
-        ending_alike = []
-        typed = tail
-        for length, ending in prompt.endings():
-            key = cast(SuggestionKey, (scope, length, ending))  # an equal tuple, which is much quicker to make
-            if key in recent:
-                for earlier in recent[key]:
-                    if earlier.begins_with(typed, vocabulary) and earlier.prompt_digest == prompt.digest(length):
-                        yield earlier, tokens[length:], typed, True
-            if ending in moved and (alike := recent.get(moved[ending])) and alike[0].begins_with(typed, vocabulary):
-                ending_alike.append((alike[0], tokens[length:], typed, False))
-            typed = vocabulary.pieces[tokens[length - 1]] + typed
-        yield from ending_alike
+        for length, ending in compress(zip(lengths, endings, strict=True), map(moved.__contains__, endings)):
+            if alike := recent.get(moved[ending]):
+                yield alike[0], length, True
 
     def _add(self, suggestion: Suggestion) -> None:
         alike = [suggestion, *self._recent.get(suggestion.key, ())][:_PER_PROMPT]
@@ -223,7 +220,7 @@ class Suggestions:
             self._recent[suggestion.key] = alike
 
 
-def _agreeing(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
+def _if_healing_allows(vocabulary: Vocabulary, tokens: list[int], tail: bytes) -> list[int]:
     """`tokens`, or none if a control token comes before `tail` is spelled, which healing would not allow."""
     for token in tokens:
         if not tail:

@@ -13,21 +13,21 @@ _SHORTEST = 2  # characters. Accepting a single one looks just like typing it.
 _MOST_PENDING = 4
 
 
-class Ending(NamedTuple):
+class AcceptedEnding(NamedTuple):
     """How the text before the cursor ends if this many characters are accepted."""
 
     characters: int
-    length: int  # that was hashed
+    length: int  # of the text that was hashed: those characters, and the context before them
     digest: bytes
 
 
-class Pending(Struct, frozen=True):
+class PendingSuggestion(Struct, frozen=True):
     """A suggestion whose fate is not known yet."""
 
     request_id: str
-    place: bytes
-    endings: tuple[Ending, ...]  # for all of it, and for its first line
-    is_prefetched: bool = False  # so it is shown only if the one before it is accepted
+    place: bytes  # a digest of the text just before its cursor
+    endings: tuple[AcceptedEnding, ...]  # for all of it, and for its first line
+    is_prefetched: bool = False  # asked for ahead, and shown only if the one before it is accepted
     last_characters: str = ""  # one for each ending, so that only the places that end in it need to be hashed
 
 
@@ -38,13 +38,13 @@ class Verdict(NamedTuple):
 
 class Review(NamedTuple):
     verdicts: list[Verdict]
-    pending: tuple[Pending, ...]
+    pending: tuple[PendingSuggestion, ...]
     is_prefetch: bool  # whether this prompt only assumes that the last suggestion will be accepted
 
 
 def remember(
-    pending: Sequence[Pending], request_id: str, prefix: str, suggestion: str, is_prefetched: bool
-) -> tuple[Pending, ...]:
+    pending: Sequence[PendingSuggestion], request_id: str, prefix: str, suggestion: str, is_prefetched: bool
+) -> tuple[PendingSuggestion, ...]:
     """Of several answers to one prompt, only the first counts."""
     context = prefix[-_CONTEXT:]
     place = _digest(context)
@@ -52,21 +52,21 @@ def remember(
         return tuple(pending)
     whole, first_line = suggestion.rstrip(), suggestion.partition("\n")[0].rstrip()
     taken = [text for text in dict.fromkeys((whole, first_line)) if len(text) >= _SHORTEST]
-    endings = [Ending(len(text), len(context + text), _digest(context + text)) for text in taken]
-    new = Pending(request_id, place, tuple(endings), is_prefetched, "".join([text[-1] for text in taken]))
+    endings = [AcceptedEnding(len(text), len(context + text), _digest(context + text)) for text in taken]
+    new = PendingSuggestion(request_id, place, tuple(endings), is_prefetched, "".join([text[-1] for text in taken]))
     return (*pending, new)[-_MOST_PENDING:]
 
 
-def review(pending: Sequence[Pending], prefix: str, prefetches: bool) -> Review:
+def review(pending: Sequence[PendingSuggestion], prefix: str, prefetches: bool) -> Review:
     """Judges the pending suggestions, the oldest first, by an editor's newest prompt.
 
     A plug-in that `prefetches` asks what follows a suggestion as soon as it shows it. So for such a one, only a prompt
     that goes beyond the suggestion shows that it was accepted.
     """
-    matches = [_match(each, prefix) for each in pending]
+    matches = [_find_accepted(each, prefix) for each in pending]
     place = _digest(prefix[-_CONTEXT:])
     verdicts: list[Verdict] = []
-    kept: list[Pending] = []
+    kept: list[PendingSuggestion] = []
     is_prefetch = follows_accepted = False
     for index, (each, (characters, distance)) in enumerate(zip(pending, matches, strict=True)):
         if follows_accepted:
@@ -85,7 +85,7 @@ def review(pending: Sequence[Pending], prefix: str, prefetches: bool) -> Review:
     return Review(verdicts, tuple(kept), is_prefetch)
 
 
-def _match(pending: Pending, prefix: str) -> tuple[int, int]:
+def _find_accepted(pending: PendingSuggestion, prefix: str) -> tuple[int, int]:
     """How many of its characters are in their place near the prefix's end, and how many others follow them."""
     for index, (characters, length, digest) in enumerate(pending.endings):
         last = pending.last_characters[index : index + 1]

@@ -11,10 +11,10 @@ from foretype.text.infill import Infill
 from foretype.text.line_endings import normalize_newlines
 from foretype_gateway.editors import slides
 from foretype_gateway.editors.recognition import Editors, WindowSignature
-from support import checkpoints
+from support import tokenizing
 
-FILE = "import first\n" + checkpoints.source("argparse")[3000:23_000]
-SNIPPETS = [f"# from {name}.py\n{checkpoints.source(name)[1000:1500]}\n" for name in ("bisect", "heapq", "shlex")]
+FILE = "import first\n" + tokenizing.source("argparse")[3000:23_000]
+SNIPPETS = [f"# from {name}.py\n{tokenizing.source(name)[1000:1500]}\n" for name in ("bisect", "heapq", "shlex")]
 
 
 def by_lines(before, after):

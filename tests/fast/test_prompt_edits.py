@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from foretype.protocol import messages
 from foretype.protocol.messages import Request
 from foretype.protocol.prompts import MissingPrompt, ReceivedPrompts, SentPrompts, decode_queued, for_scheduler
-from support.engines import make_request
+from support.messages import make_request
 
 WINDOW = random.Random(0).choices(range(150_000), k=3500)
 tokens = st.lists(st.sampled_from([1, 2, 200, 40_000, 150_000]), max_size=40)
