@@ -55,18 +55,9 @@ def measure(
     workers: int,
     partitions: list[int],
     is_quiet: bool,
+    processes: int | None,
 ) -> Results:
-    figures: dict[str, object] = {}
-    carried = {}
-    windows, changes = (edits_plan(workloads("capacity"), seconds, on_stream) for on_stream in (False, True))
-    for name, scheme, plan in (("grpc", "grpc", windows), ("http", "http", windows), ("stream", "grpc", changes)):
-        with private_stack(model=model, type_through_mb=0, lease_s=10) as stack:
-            stack.spawn("gateway")
-            stack.spawn("scheduler")
-            stack.wait_until_joined()
-            per_core, carried[name] = uvloop.run(_whole_path(stack, scheme, plan))
-        figures[f"requests_per_core_second_over_{name}"] = per_core
-    figures["requests_a_second_carried"] = carried
+    figures = measure_gateway(model, workloads, seconds, processes)
     figures["busiest_microseconds_a_request"] = {
         f"{count} partitions": measure_partitions(model, count, max(partitions), rate, workers, seconds, is_quiet)
         for count in partitions
@@ -79,8 +70,27 @@ def measure(
             stack.wait_until_joined()
             costs[f"{queued} queued"] = uvloop.run(_cost_with_backlog(stack, queued, rate, seconds))
     figures["scheduler_microseconds_a_request"] = costs
-    options = {"seconds": seconds, "rate": rate, "workers": workers}
+    options = {"seconds": seconds, "rate": rate, "workers": workers, "processes": processes}
     return Results(workload="Capacity, with SIMULATED workers", options=options, figures=figures)
+
+
+def measure_gateway(
+    model: str, workloads: Callable[[str], Workloads], seconds: float, processes: int | None
+) -> dict[str, object]:
+    """Over gRPC, HTTP and the editing stream, each on a new stack."""
+    figures: dict[str, object] = {}
+    carried = {}
+    windows, changes = (edits_plan(workloads("capacity"), seconds, on_stream) for on_stream in (False, True))
+    if processes:  # a connection stays with one process
+        windows, changes = map(_on_separate_connections, (windows, changes))
+    for name, scheme, plan in (("grpc", "grpc", windows), ("http", "http", windows), ("stream", "grpc", changes)):
+        with private_stack(model=model, type_through_mb=0, lease_s=10, processes=processes or 1) as stack:
+            stack.spawn("gateway")
+            stack.spawn("scheduler")
+            stack.wait_until_joined()
+            per_core, carried[name] = uvloop.run(_whole_path(stack, scheme, plan))
+        figures[f"requests_per_core_second_over_{name}"] = per_core
+    return figures | {"requests_a_second_carried": carried}
 
 
 def measure_partitions(
@@ -136,6 +146,10 @@ def edits_plan(workloads: Workloads, seconds: float, on_stream: bool) -> Plan:
         [replace(ask, max_tokens=STEPS * TOKENS_A_STEP, rest_of_line=None) for ask in each] for each in plan.clients
     ]
     return Plan(clients)
+
+
+def _on_separate_connections(plan: Plan) -> Plan:
+    return Plan([[replace(ask, connection=editor) for ask in asks] for editor, asks in enumerate(plan.clients)])
 
 
 async def _whole_path(stack: Stack, scheme: str, plan: Plan) -> tuple[dict[str, int], int]:

@@ -96,9 +96,8 @@ def test_the_host_study_runs_the_cuda_runner_with_drafts_in_graphs(bench):
 def test_the_studies_run(bench):
     assert bench("overhead", "--requests", 2).figures["handoffs"] == 3
     assert [len(series.points) for series in bench("overload", "--seconds", 0.1).series] == [5, 1, 1, 1, 1]
-    capacity = bench(
-        "capacity", "--seconds", 0.5, "--rate", 100, "--workers", 8, "--partitions", 2, "--no-quiet-machine"
-    )
+    sizes = "--seconds", 0.5, "--rate", 100, "--workers", 8, "--partitions", 2, "--processes", 2
+    capacity = bench("capacity", *sizes, "--no-quiet-machine")
     assert "SIMULATED" in capacity.workload and len(capacity.figures["scheduler_microseconds_a_request"]) == 2
     assert capacity.figures["busiest_microseconds_a_request"]["2 partitions"].keys() == {"redis", "scheduler"}
     for name in ("grpc", "http", "stream"):

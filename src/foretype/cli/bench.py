@@ -14,7 +14,7 @@ from foretype.cli.options import with_settings
 from foretype.cli.studies import require_studies
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
-from foretype.startup.settings import MAX_PARTITIONS, Settings
+from foretype.startup.settings import MAX_GATEWAY_PROCESSES, MAX_PARTITIONS, Settings
 
 if TYPE_CHECKING:
     from foretype.bench.targets import Target
@@ -232,14 +232,23 @@ def capacity(
     quiet_machine: Annotated[
         bool, typer.Option(help="Nothing else runs here, so the load generator can take the lowest priority.")
     ] = True,
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_GATEWAY_PROCESSES,
+            help="The gateway's processes. With it, each editor has a gRPC connection of its own, so that they spread.",
+        ),
+    ] = None,
 ) -> None:
     """What a gateway, a scheduler and Redis can each carry, with simulated workers."""
     require_studies()
     require_extra("bench")
     from foretype_studies.capacity import measure
 
+    partitions = partitions or [1, 4]
     settings.report(
-        measure(settings.model, settings.workloads, seconds, rate, workers, partitions or [1, 4], quiet_machine)
+        measure(settings.model, settings.workloads, seconds, rate, workers, partitions, quiet_machine, processes)
     )
 
 
