@@ -64,13 +64,13 @@ class _EncodingSender:
         """Nothing is held."""
 
 
-class _MeasuredLoop(StepLoop):
-    """Each editor has its prompt cached, and asks again from the end of each answer."""
-
-    runner: SleepingRunner
+class _MeasuringRole:
+    """Plays the editors. Each has its prompt cached, and asks again from the end of each answer."""
 
     def __init__(self, engine: Engine, runner: SleepingRunner, scripts: NDArray[np.int32], answer_tokens: int) -> None:
-        super().__init__(engine, runner, _EncodingSender(), aging_s=5)
+        self._engine = engine
+        self._runner = runner
+        self._loop = StepLoop(engine, runner, _EncodingSender(), aging_s=5)
         self._scripts: list[list[int]] = scripts.tolist()
         self._answer_tokens = answer_tokens
         self._attempts = itertools.count()
@@ -83,7 +83,7 @@ class _MeasuredLoop(StepLoop):
         for editor in range(len(self._scripts)):
             self._ask(editor, _PROMPT_TOKENS, 0)
         async with asyncio.TaskGroup() as tasks:
-            stepping = tasks.create_task(self.keep_stepping())
+            stepping = tasks.create_task(self._loop.run(self))
             await self._done.wait()
             stepping.cancel()
         before, after = self._readings
@@ -97,21 +97,26 @@ class _MeasuredLoop(StepLoop):
             "generated": counts["generated_tokens"] / _STEPS,
         }
 
+    def admit(self) -> None:
+        self._engine.batcher.admit()
+
     def plan(self, batch: dict[Sequence, int]) -> Step | None:
-        step = super().plan(batch)
+        step = self._engine.plan(batch)
         if step is None:
             return None
         if self._cached == len(self._scripts):
             self._steps += 1
             if self._steps in (_WARM_UP_STEPS, _WARM_UP_STEPS + _STEPS):
                 now = time.perf_counter(), time.process_time()
-                self._readings.append(_Reading(*now, self.runner.busy_s, self.engine.counters.copy()))
+                self._readings.append(_Reading(*now, self._runner.busy_s, self._engine.counters.copy()))
             if len(self._readings) == 2:
                 self._done.set()
         return step
 
-    def finish(self, sequence: Sequence) -> None:
-        super().finish(sequence)
+    def after_output(self, sequence: Sequence) -> None:
+        if not sequence.transcript.finish:
+            return
+        self._loop.finish(sequence)
         editor = sequence.request.sampling.seed
         if sequence.tokens != self._scripts[editor][: len(sequence.tokens)]:
             raise RuntimeError("the engine and the sleeping device have fallen out of step")
@@ -124,7 +129,7 @@ class _MeasuredLoop(StepLoop):
                 self._ask(editor, _PROMPT_TOKENS, self._answer_tokens - editor % _SHORT_ANSWER)
 
     def _ask(self, editor: int, prompt_tokens: int, max_tokens: int) -> None:
-        script, vocabulary = self._scripts[editor], self.engine.vocabulary
+        script, vocabulary = self._scripts[editor], self._engine.vocabulary
         if prompt_tokens + max_tokens > _PROMPT_TOKENS * 7 // 4:
             prompt_tokens = _PROMPT_TOKENS  # drafts may look beyond an answer's end, and the script must cover that
         request = Request(
@@ -143,7 +148,7 @@ class _MeasuredLoop(StepLoop):
             ),
             ending=StopConditions(max_tokens, _SCRIPT_TOKENS - 1 - prompt_tokens),
         )
-        self.add(Sequence(request, vocabulary))
+        self._loop.add(Sequence(request, vocabulary))
 
 
 def measure(
@@ -158,11 +163,11 @@ def measure(
         capacity = Capacity(_SCRIPT_TOKENS, 2048, 256, 2 * sequences * blocks_for(_SCRIPT_TOKENS))
         runner = SleepingRunner(config, capacity, scripts)
         engine = Engine(tokenizer.vocabulary, capacity, Features(), StepTimer(STEP_S, TOKEN_S), runner.padded_sizes)
-        loop = _MeasuredLoop(engine, runner, scripts[:sequences], answer_tokens)
+        role = _MeasuringRole(engine, runner, scripts[:sequences], answer_tokens)
         gc.unfreeze()
         gc.collect()  # the run before
         freeze_heap()
-        return uvloop.run(loop.measure())
+        return uvloop.run(role.measure())
 
     figures = {}
     for sequences in batches:

@@ -4,8 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 
-from foretype.protocol.messages import Assignment, Message, Offer, Output, Progress, Request, Tokens
-from foretype.protocol.names import Role
+from foretype.broker.cluster import Cluster
+from foretype.protocol.messages import Message, Microbatch, Offer, Output, Progress, Request, Tokens
+from foretype.protocol.names import Role, partition_of
 from foretype.protocol.status import WORKER_STATUS_TYPES, DecodeStatus, PrefillStatus
 from foretype.startup.settings import ServiceSettings
 from foretype.worker.member import WorkerMember
@@ -16,14 +17,15 @@ SLOTS = 8  # of every worker
 _CONTEXT = 8192
 
 
-class SimulatedWorker(WorkerMember):
+class SimulatedWorker:
     """While it has work, it sends a step's messages every `step_s`, as a real worker does."""
 
     def __init__(
         self, settings: ServiceSettings, role: Role, model: str, tokenizer: str, token: int, step_s: float
     ) -> None:
         self.role = role
-        super().__init__(settings, SLOTS)
+        self._member = WorkerMember(settings, role, SLOTS, handler=self)
+        self.links = self._member.links
         self._status = WORKER_STATUS_TYPES[role](
             host="simulated",
             model=model,
@@ -41,6 +43,9 @@ class SimulatedWorker(WorkerMember):
         self._running: list[tuple[Request, str]] = []  # each with its decode worker
         self._progress: defaultdict[str, Progress] = defaultdict(Progress)  # by scheduler
         self._is_stepping = False
+
+    async def serve(self) -> None:
+        await self._member.serve()
 
     def _start(self, request: Request, decode_worker: str) -> None:
         self._running.append((request, decode_worker))
@@ -66,7 +71,7 @@ class SimulatedWorker(WorkerMember):
         for gateway, its_outputs in outputs.items():
             self.links.send(gateway, Tokens(self.links.id_beside(gateway), its_outputs))
         for request, decode_worker in running if self._status.role is Role.PREFILL else ():
-            self.send_offer(decode_worker, Offer(request, [], "", len(request.prompt)))
+            self._member.send_offer(decode_worker, Offer(request, [], "", len(request.prompt)))
             self._progress[request.epoch].prefilled.append(request.attempt)
         for scheduler, progress in self._progress.items():
             self.links.send(scheduler, progress)
@@ -77,18 +82,28 @@ class SimulatedWorker(WorkerMember):
     def requests(self) -> Iterable[Request]:
         return (request for request, _ in self._running)
 
-    def prompt_of(self, assignment: Assignment, partition: int) -> list[int]:
-        """Only a prefill worker passes it on. Decoding the others would take cores from what is being measured."""
-        return super().prompt_of(assignment, partition) if self.role is Role.PREFILL else []
-
-    def take(self, assignment: Assignment) -> None:
-        self._start(assignment.request, assignment.decode_worker)
+    def is_done_with(self, partition: int) -> bool:
+        return all(partition_of(request.gateway) != partition for request in self.requests())
 
     def on_message(self, message: Message, partition: int) -> None:
-        super().on_message(message, partition)
-        if isinstance(message, Offer):
+        if isinstance(message, Microbatch):
+            for assignment in message.assignments:
+                # Only a prefill worker passes the prompt on. Decoding the others would take time from what is measured.
+                is_needed = self.role is Role.PREFILL
+                assignment.request.prompt = self._member.prompt_of(assignment, partition) if is_needed else []
+                self._start(assignment.request, assignment.decode_worker)
+        elif isinstance(message, Offer):
             self._start(message.request, "")
             self._progress[message.request.epoch].landed.append(message.request.attempt)
+
+    def on_cluster(self, cluster: Cluster) -> None:
+        """Its requests end within a few steps, so it need not cancel those of a lost gateway."""
+
+    def on_disconnect(self, partition: int) -> None:
+        """Nor those of a lost partition."""
+
+    def on_tick(self) -> None:
+        """It has no deadlines or watchdog."""
 
     def status(self, partition: int) -> PrefillStatus | DecodeStatus:
         return self._status

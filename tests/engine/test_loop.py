@@ -1,6 +1,5 @@
 """A worker's loop, over a runner that takes the next step before the last is collected."""
 
-import asyncio
 import time
 
 import pytest
@@ -12,7 +11,7 @@ from foretype.engine.sequence import Sequence
 from foretype.protocol.messages import Isolated, Refused, Tokens
 from foretype.protocol.request import Priority, SamplingParams
 from foretype.worker.loop import StepLoop
-from support.engines import add, generate, make_engine, make_request, step
+from support.engines import add, generate, make_engine, make_request, run_loop_until_idle, step
 
 
 class Recorder:
@@ -52,16 +51,11 @@ class Recorder:
 
 async def serve(engine, *requests, when=lambda recorder, loop: None):
     """`when` is called before each plan."""
-    recorder, idle = Recorder(engine.runner), asyncio.Event()
+    recorder = Recorder(engine.runner)
     loop = StepLoop(engine, engine.runner, recorder, aging_s=60)
-    engine.runner.rest = idle.set
-    loop.admit = lambda: (when(recorder, loop), engine.batcher.admit())
     for request in requests:
         loop.add(Sequence(request, engine.vocabulary))
-    async with asyncio.TaskGroup() as tasks:
-        stepping = tasks.create_task(loop.keep_stepping())
-        await idle.wait()
-        stepping.cancel()
+    await run_loop_until_idle(loop, lambda: when(recorder, loop))
     assert not engine.batcher.sequences and engine.pool.in_use == 0
     return recorder
 

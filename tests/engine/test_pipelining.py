@@ -1,6 +1,5 @@
 """The engine with a step in flight at each stage of a pipeline. On the CPU kernels, that must change no bit."""
 
-import asyncio
 import itertools
 import threading
 import time
@@ -17,7 +16,16 @@ from foretype.protocol.request import Priority, RankedList, SamplingParams, Stop
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loop import StepLoop
 from support import checkpoints
-from support.engines import add, generate, make_engine, make_request, run_to_end, step, text_request
+from support.engines import (
+    add,
+    generate,
+    make_engine,
+    make_request,
+    run_loop_until_idle,
+    run_to_end,
+    step,
+    text_request,
+)
 from support.pipelines import make_pipeline
 
 
@@ -57,16 +65,12 @@ async def test_all_stages_compute_at_once_in_a_workers_loop(deep, prompts):
 
     for stage, backend in enumerate(engine.backends):
         backend.forward = meet(backend.forward, stage, itertools.count())
-    link, idle = SimpleNamespace(id_beside=str, now=time.monotonic, send=lambda *_: None), asyncio.Event()
+    link = SimpleNamespace(id_beside=str, now=time.monotonic, send=lambda *_: None)
     loop = StepLoop(engine, engine.runner, link, aging_s=60)
-    engine.runner.rest = idle.set
     sequences = [Sequence(make_request(prompt, 5), engine.vocabulary) for prompt in prompts]
     for sequence in sequences:
         loop.add(sequence)
-    async with asyncio.TaskGroup() as tasks:
-        stepping = tasks.create_task(loop.keep_stepping())
-        await idle.wait()
-        stepping.cancel()
+    await run_loop_until_idle(loop)
     assert sorted(met) == [0, 1, 2]
     assert [list(each.path) for each in sequences] == generate(make_engine(deep), *(each.request for each in sequences))
 

@@ -25,11 +25,13 @@ from foretype.protocol.messages import (
     Share,
     Tokens,
 )
+from foretype.protocol.names import Role
 from foretype.protocol.prompts import SentPrompts, for_scheduler, without_prompt
 from foretype.protocol.request import Fit, RankedList, SamplingParams, StopConditions
 from foretype.startup.settings import WorkerSettings
-from foretype_decode.main import DecodeWorker
-from foretype_prefill.main import PrefillWorker
+from foretype.worker.worker import Worker
+from foretype_decode.role import DecodeRole
+from foretype_prefill.role import PrefillRole
 from support.engines import generate, make_engine, make_request
 
 PROMPT = list(range(3, 43))
@@ -94,10 +96,10 @@ class Workers:
     def __init__(self, model, run_dir):
         settings = WorkerSettings(model=str(model), backend="cpu", run_dir=run_dir, max_context=512, cluster_secret="s")
         self.by_name, self.heard, self.offers = {}, [], []
-        for name, kind in (("prefill", PrefillWorker), ("decode", DecodeWorker)):
-            worker = self.by_name[name] = kind(settings.model_copy())
+        for kind, role in ((Role.PREFILL, PrefillRole), (Role.DECODE, DecodeRole)):
+            worker = self.by_name[kind.value] = Worker(settings.model_copy(), kind, role)
             REGISTRY.unregister(worker.metrics)
-            worker.links.send, worker.links[0].id = self.send, name
+            worker.member.links.send, worker.member.links[0].id = self.send, kind.value
         self.holds_offers = False
 
     def send(self, to, message):
@@ -109,7 +111,7 @@ class Workers:
             self.heard.append(message)
 
     def deliver(self, to, message):
-        self.by_name[to].on_message(messages.decode(messages.encode(message)), 0)
+        self.by_name[to].member.on_message(messages.decode(messages.encode(message)), 0)
 
     def assign(self, to, request):
         queued = for_scheduler(request)
@@ -140,24 +142,25 @@ class Workers:
         self.assign("decode", ordinary)
         try:
             yield
-            await self.until(lambda: all(each.is_idle() and not each.wake.is_set() for each in self.by_name.values()))
+            await self.until(
+                lambda: all(each.is_idle() and not each.loop.wake.is_set() for each in self.by_name.values())
+            )
         except Exception as error:
             error.add_note(case)
             raise
         assert self.answers()[ordinary.attempt] == self.expected, case
-        assert not any(worker.engine.pool.in_use for worker in self.by_name.values()), case
+        assert not any(worker.model.engine.pool.in_use for worker in self.by_name.values()), case
 
 
 @pytest.fixture
 async def workers(tiny, tmp_path_factory):
     workers = Workers(tiny, tmp_path_factory.mktemp("run"))
     [workers.expected] = generate(make_engine(tiny), make_request(PROMPT, 4))
-    workers.loops = [asyncio.create_task(worker.keep_stepping()) for worker in workers.by_name.values()]
-    workers.by_name["prefill"]._loop = asyncio.get_running_loop()  # as its `run` would, which needs Redis
-    yield workers
-    for task in workers.loops:
-        task.cancel()
-    workers.by_name["prefill"]._sender.close()
+    workers.loops = [asyncio.create_task(worker.loop.run(worker.role)) for worker in workers.by_name.values()]
+    with workers.by_name["prefill"].role.running():
+        yield workers
+        for task in workers.loops:
+            task.cancel()
 
 
 async def test_an_odd_request_is_answered_or_refused_and_its_scheduler_is_told(workers):
@@ -193,9 +196,9 @@ async def test_messages_for_others_or_of_the_wrong_shape_are_ignored(workers):
         for name, worker in workers.by_name.items():
             for message in [*strays, Demand("scheduler@3", 0, [0] * 3, [0] * 3)]:
                 workers.deliver(name, message)
-                worker.on_tick()
+                worker.member.on_tick()
             for partition in (0, 3):
-                worker.on_cluster(Cluster(partition=partition, alive=frozenset({"gateway"})))
+                worker.member.on_cluster(Cluster(partition=partition, alive=frozenset({"gateway"})))
     assert not any(isinstance(message, Share) for message in workers.heard)
 
 
@@ -205,5 +208,5 @@ async def test_a_failed_hand_off_is_forgotten_with_its_partition(workers):
     await workers.until(lambda: workers.offers)
     workers.deliver("decode", replace(workers.offers.pop(), transfer="unknown"))
     await workers.until(lambda: decode.status(0).handoff_problems)
-    decode.on_disconnect(0)
+    decode.member.on_disconnect(0)
     assert not decode.status(0).handoff_problems

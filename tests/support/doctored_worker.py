@@ -56,9 +56,9 @@ if __name__ == "__main__":
         cpu.CpuRunner = Ahead
 
     if mode == "full":
-        from foretype_decode.main import DecodeWorker
+        from foretype_decode.role import DecodeRole
 
-        DecodeWorker.admit = lambda _: None
+        DecodeRole.admit = lambda _: None
 
     CpuBackend.forward = misbehave
     sys.argv = ["foretype", sys.argv[-1]]

@@ -1,5 +1,8 @@
 """The engine, called in this process."""
 
+import asyncio
+from types import SimpleNamespace
+
 import torch
 
 from foretype.engine.batcher import Features
@@ -127,6 +130,21 @@ def step(engine, outputs=None):
             if output.done:
                 engine.batcher.remove(sequence)
     return planned
+
+
+async def run_loop_until_idle(loop, before_admitting=lambda: None):
+    """A worker's loop, in a role that keeps every sequence to its end."""
+    role = SimpleNamespace(
+        admit=lambda: (before_admitting(), loop.batcher.admit()),
+        plan=loop.engine.plan,
+        after_output=lambda sequence: sequence.transcript.finish and loop.finish(sequence),
+    )
+    idle = asyncio.Event()
+    loop.runner.rest = idle.set
+    async with asyncio.TaskGroup() as tasks:
+        stepping = tasks.create_task(loop.run(role))
+        await idle.wait()
+        stepping.cancel()
 
 
 def run_to_end(engine, *requests, outputs=None):

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from typing import Protocol
 
 from foretype.engine.batcher import Batch
 from foretype.engine.engine import Engine
@@ -16,11 +18,29 @@ from foretype.worker.outbox import Outbox, Sender
 log = logging.getLogger(__name__)
 
 
-class StepLoop:
-    """The public methods after `keep_stepping` are what the kinds of worker extend."""
+class StepRole(Protocol):
+    """The decisions that the loop leaves to a worker's role, in the order of a step."""
 
+    def admit(self) -> None:
+        """Gives slots and blocks to sequences that wait."""
+
+    def plan(self, batch: Batch) -> Step | None:
+        """Turns the batch into the next step, if there is to be one."""
+
+    def after_output(self, sequence: Sequence) -> None:
+        """The sequence's new tokens are in the outbox. The role decides whether it stays in the loop."""
+
+
+class StepLoop:
     def __init__(
-        self, engine: Engine, runner: Runner, sender: Sender, aging_s: float, stream_interval_s: float = 0
+        self,
+        engine: Engine,
+        runner: Runner,
+        sender: Sender,
+        aging_s: float,
+        stream_interval_s: float = 0,
+        on_step: Callable[[Step, float], None] = lambda step, seconds: None,
+        on_removed: Callable[[Sequence], None] = lambda sequence: None,
     ) -> None:
         self.engine = engine
         self.batcher = engine.batcher
@@ -29,6 +49,8 @@ class StepLoop:
         self.wake = asyncio.Event()
         self._now = sender.now
         self._aging_s = aging_s
+        self._on_step = on_step
+        self._on_removed = on_removed
         self._executor = StepExecutor(runner)
         self._may_interrupt = True
 
@@ -39,42 +61,30 @@ class StepLoop:
             self.runner.interrupt()
         self.wake.set()
 
-    async def keep_stepping(self) -> None:
+    async def run(self, role: StepRole) -> None:
         while True:
             self.wake.clear()
             self._drop_unwanted()
             self.batcher.age(self._now(), self._aging_s)
-            self.admit()
-            step = self.plan(self.engine.next_batch())
+            role.admit()
+            step = role.plan(self.engine.next_batch())
             self.outbox.send_progress()
             if self.engine.in_flight:
-                await self._advance(step)
+                await self._advance(step, role)
             else:
                 self.runner.rest()
                 await self.wake.wait()
 
-    def admit(self) -> None:
-        self.batcher.admit()
-
-    def plan(self, batch: Batch) -> Step | None:
-        return self.engine.plan(batch)
-
-    def after_step(self, step: Step, seconds: float) -> None:
-        self.engine.step_timer.observe(step.tokens, seconds)
-
-    def after_output(self, sequence: Sequence) -> None:
-        """Its new tokens are on their way to the gateway."""
-        if sequence.transcript.finish:
-            self.finish(sequence)
-
     def finish(self, sequence: Sequence) -> None:
+        """Removes it, and tells its scheduler that the attempt is over."""
         self.outbox.progress_of(sequence.request).finished[sequence.request.attempt] = sequence.transcript.count
         self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.batcher.remove(sequence)
+        self._on_removed(sequence)
 
-    async def _advance(self, step: Step | None) -> None:
+    async def _advance(self, step: Step | None, role: StepRole) -> None:
         """Submits the new step, if any, and commits the oldest one if it has been collected."""
         if step and step.parts and step.parts[0].sequence.suspect:
             await self.outbox.announce_isolated(step.parts[0].sequence.request)
@@ -85,19 +95,21 @@ class StepLoop:
             return
         if collected is None:
             return
-        self._may_interrupt = collected.result is not None  # never twice in a row, so that less urgent work still moves
+        # Two steps in a row are never interrupted, so that less urgent work still moves.
+        self._may_interrupt = collected.result is not None
         if collected.result is None:
             self.engine.abandon_newest()
             return
-        if self.engine.in_flight[0].parts:
-            self.after_step(self.engine.in_flight[0], collected.seconds)
+        if (oldest := self.engine.in_flight[0]).parts:
+            self.engine.step_timer.observe(oldest.tokens, collected.seconds)
+            self._on_step(oldest, collected.seconds)
         outputs = [pair for pair in self.engine.commit(collected.result) if not pair[0].cancelled]
         self.outbox.send_tokens(outputs)
         for sequence, _ in outputs:
-            self.after_output(sequence)
+            role.after_output(sequence)
 
     def _shed_largest(self, step: Step) -> None:
-        """Nothing of the step was kept, so the others just go again."""
+        """Refuses the largest request of a step that ran out of memory. The others run again in the next step."""
         if not step.parts:
             raise MemoryError("the device has no memory left even to copy a block")
         sequence = max(step.parts, key=lambda part: part.count + len(part.draft)).sequence.root

@@ -1,20 +1,19 @@
-"""A worker with a model: it takes requests and cancellations into its loop, and reports its status."""
+"""A worker with a model. It connects its step loop, its membership of the cluster and its role."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from foretype.broker.cluster import Cluster
 from foretype.broker.diagnosis import why_no_gateway_can_use
 from foretype.broker.link import BEAT_S
 from foretype.engine.sequence import Sequence, State
-from foretype.engine.step import Step
 from foretype.handoff.config import make_handoff_config, prepare_handoff
 from foretype.protocol.errors import Fault
-from foretype.protocol.messages import Cancel, Message, Request
-from foretype.protocol.names import partition_of
-from foretype.protocol.status import WORKER_STATUS_TYPES, DecodeStatus, PrefillStatus, SchedulerStatus
+from foretype.protocol.messages import Cancel, Message, Microbatch, Request
+from foretype.protocol.names import Role, partition_of
+from foretype.protocol.status import DecodeStatus, PrefillStatus, SchedulerStatus, WorkerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.service import until
 from foretype.startup.settings import WorkerSettings
@@ -25,34 +24,48 @@ from foretype.worker.loading import load_model
 from foretype.worker.loop import StepLoop
 from foretype.worker.member import WorkerMember
 from foretype.worker.metrics import WorkerMetrics
+from foretype.worker.role import WorkerRole
 from foretype.worker.validation import problem_with
 from foretype.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 
-class Worker(StepLoop, WorkerMember):
-    def __init__(self, settings: WorkerSettings) -> None:
+class Worker:
+    def __init__(self, settings: WorkerSettings, kind: Role, make_role: Callable[["Worker"], WorkerRole]) -> None:
         prepare_handoff(settings)
         self.settings = settings
+        self._kind = kind
         self._monitor = Monitor(settings, self._health)
-        self.model = model = load_model(settings, self.role)
-        WorkerMember.__init__(self, settings, model.engine.capacity.sequences)
-        super().__init__(model.engine, model.runner, self.links, settings.aging_s, settings.stream_interval_ms / 1000)
+        self.model = model = load_model(settings, kind)
+        self._engine = model.engine
+        self._sequences = model.engine.batcher.sequences
+        self.member = WorkerMember(settings, kind, model.engine.capacity.sequences, handler=self)
         self.handoff_config = make_handoff_config(settings, model.revision, model.runner.layout, model.runner.memory)
-        self.metrics = WorkerMetrics(model.engine, model.name, self.role, model.gpus, model.is_degraded)
+        self.metrics = WorkerMetrics(model.engine, model.name, kind, model.gpus, model.is_degraded)
+        self.loop = StepLoop(
+            model.engine,
+            model.runner,
+            self.member.links,
+            settings.aging_s,
+            settings.stream_interval_ms / 1000,
+            on_step=self.metrics.on_step,
+            on_removed=self._on_removed,
+        )
         self._watchdog = Watchdog(model.engine, settings.hang_s)
         self._tombstones = Tombstones()
         self._draining = False
-        self._offer: SchedulerStatus | None = None  # a leader's status, which repeats what the gateways offer
+        self._checked_leader: SchedulerStatus | None = None
         self._why_unusable = ""
+        self.role = make_role(self)
 
     async def run(self) -> None:
         self.model.followers.expect_heartbeats()
         try:
-            async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.serve())
-                tasks.create_task(self.keep_stepping())
+            with self.role.running():
+                async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self.member.serve())
+                    tasks.create_task(self.loop.run(self.role))
         finally:
             self.model.followers.close()
 
@@ -62,83 +75,74 @@ class Worker(StepLoop, WorkerMember):
         await until(self.is_idle)
 
     def is_idle(self) -> bool:
-        return not self.batcher.sequences
+        return not self._sequences and not self.role.partitions_with_offers()
 
     def requests(self) -> Iterable[Request]:
-        return (sequence.request for sequence in self.batcher.sequences.values())
+        return (sequence.request for sequence in self._sequences.values())
+
+    def is_done_with(self, partition: int) -> bool:
+        has_requests = any(partition_of(request.gateway) == partition for request in self.requests())
+        return not has_requests and partition not in self.role.partitions_with_offers()
 
     def on_message(self, message: Message, partition: int) -> None:
-        super().on_message(message, partition)
-        if isinstance(message, Cancel):
+        if isinstance(message, Microbatch):
+            for assignment in message.assignments:
+                assignment.request.prompt = self.member.prompt_of(assignment, partition)
+        elif isinstance(message, Cancel):
             self._tombstones.add(message.attempt, time.monotonic())
-            self.cancel(message.attempt)
+            self._cancel(message.attempt)
+        self.role.on_message(message)
 
     def start(self, request: Request, offered_tokens: int = 0) -> Sequence | None:
-        if request.attempt in self._tombstones or request.attempt in self.batcher.sequences:
+        """Returns None if the request is cancelled already, is a repeat, or is invalid."""
+        if request.attempt in self._tombstones or request.attempt in self._sequences:
             return None
-        if problem := problem_with(request, self.engine.capacity.context, len(self.engine.vocabulary.pieces)):
-            self.outbox.refuse(request, Fault.INVALID, problem)
-            self.outbox.progress_of(request).finished[request.attempt] = 0  # or its room would stay taken
-            self.wake.set()
+        if problem := problem_with(request, self._engine.capacity.context, len(self._engine.vocabulary.pieces)):
+            self.loop.outbox.refuse(request, Fault.INVALID, problem)
+            self.loop.outbox.progress_of(request).finished[request.attempt] = 0  # so that the scheduler frees its slot
+            self.loop.wake.set()
             return None
-        sequence = Sequence(request, self.engine.vocabulary, offered_tokens)
-        self.add(sequence)
+        sequence = Sequence(request, self._engine.vocabulary, offered_tokens)
+        self.loop.add(sequence)
         return sequence
 
-    def cancel(self, attempt: str) -> None:
-        if sequence := self.batcher.sequences.get(attempt):
-            sequence.cancelled = True  # the loop removes it before its next plan
-            self.wake.set()
-
-    def after_step(self, step: Step, seconds: float) -> None:
-        super().after_step(step, seconds)
-        self.metrics.on_step(step, seconds)
-
-    def remove(self, sequence: Sequence) -> None:
-        super().remove(sequence)
-        request, seconds = sequence.request, time.monotonic() - sequence.arrived
-        facts = {"tokens": len(sequence.tokens) - request.length, "cancelled": sequence.cancelled}
-        report_stage(self.role.value, request.traceparent, seconds, attempt=request.attempt, **facts)
-        log.debug("done", extra=about(request.attempt, **facts))
-
     def on_cluster(self, cluster: Cluster) -> None:
-        super().on_cluster(cluster)
         self._check_usable(cluster)
         # Running work belongs to its gateway, and outlives the scheduler that placed it.
-        for attempt, sequence in self.batcher.sequences.items():
+        for attempt, sequence in self._sequences.items():
             if cluster.has_lost(sequence.request.gateway, sequence.arrived):
-                self.cancel(attempt)
+                self._cancel(attempt)
+        self.role.on_cluster(cluster)
 
     def on_tick(self) -> None:
-        super().on_tick()
         self._watchdog.on_tick()
-        self.wake.set()  # deadlines, leases and patience run out even when nothing else happens
+        self.loop.wake.set()  # so that the loop notices deadlines and time-outs even when no message comes
 
     def on_disconnect(self, partition: int) -> None:
-        super().on_disconnect(partition)
         for request in self.requests():
             if partition_of(request.gateway) == partition:
-                self.cancel(request.attempt)
+                self._cancel(request.attempt)
+        self.role.on_disconnect(partition)
 
     def status(self, partition: int) -> PrefillStatus | DecodeStatus:
-        engine, model = self.engine, self.model
-        waiting = sum(sequence.state is State.WAITING for sequence in self.batcher.sequences.values())
-        return WORKER_STATUS_TYPES[self.role](
+        engine, model = self._engine, self.model
+        waiting = sum(sequence.state is State.WAITING for sequence in self._sequences.values())
+        common = WorkerStatus(
             draining=self._draining,
             metrics=self._monitor.address,
             model=model.name,
             revision=model.revision,
             tokenizer=model.tokenizer,
             canonical_tokenizer=model.canonical_tokenizer,
-            backend=self.runner.name,
+            backend=model.runner.name,
             usable_transports=tuple(self.handoff_config.transports),
             context=engine.capacity.context,
             max_running=engine.capacity.sequences,
             step_tokens=engine.capacity.step_tokens,
-            stages=self.runner.stages,
+            stages=model.runner.stages,
             step_s=engine.step_timer.step_s,
-            token_s=engine.step_timer.token_s / self.runner.stages,  # they work on a batch's parts at once
-            running=len(self.batcher.sequences) - waiting,
+            token_s=engine.step_timer.token_s / model.runner.stages,  # a pipeline's stages work at the same time
+            running=len(self._sequences) - waiting,
             waiting=waiting,
             kv_blocks=engine.pool.size,
             kv_blocks_in_use=engine.pool.in_use,
@@ -147,18 +151,33 @@ class Worker(StepLoop, WorkerMember):
             kv_host_blocks_cached=engine.pool.host_cached,
             counters=dict(engine.counters),
         )
+        return self.role.status(common)
+
+    def _cancel(self, attempt: str) -> None:
+        if sequence := self._sequences.get(attempt):
+            sequence.cancelled = True  # the loop removes it before its next plan
+            self.loop.wake.set()
+        self.role.on_cancel(attempt)
+
+    def _on_removed(self, sequence: Sequence) -> None:
+        request, seconds = sequence.request, time.monotonic() - sequence.arrived
+        facts = {"tokens": len(sequence.tokens) - request.length, "cancelled": sequence.cancelled}
+        report_stage(self._kind.value, request.traceparent, seconds, attempt=request.attempt, **facts)
+        log.debug("done", extra=about(request.attempt, **facts))
+        self.role.on_removed(sequence)
 
     def _check_usable(self, cluster: Cluster) -> None:
-        offer = cluster.members.get(cluster.leader or "")
-        if not isinstance(offer, SchedulerStatus) or offer is self._offer:
+        """The leader's status lists the models and tokenizers of all gateways."""
+        leader = cluster.members.get(cluster.leader or "")
+        if not isinstance(leader, SchedulerStatus) or leader is self._checked_leader:
             return
-        self._offer = offer
-        reason = why_no_gateway_can_use(self.status(cluster.partition), offer)
+        self._checked_leader = leader
+        reason = why_no_gateway_can_use(self.status(cluster.partition), leader)
         if reason and reason != self._why_unusable:
             log.warning("this worker gets no work, as %s", reason)
         self._why_unusable = reason
 
     def _health(self) -> Health:
-        """A worker that no gateway can use is not ready, so a rolling update does not replace those that they can."""
-        health = Health.of(self.links, self._draining)
+        """A worker that no gateway can use is not ready, so that a rolling update keeps the usable ones."""
+        health = Health.of(self.member.links, self._draining)
         return health._replace(problem=health.problem or self._why_unusable)
