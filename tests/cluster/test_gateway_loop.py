@@ -15,11 +15,13 @@ import pytest
 from foretype.client import AsyncClient
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
+from foretype_gateway.access import admission
 from foretype_gateway.editors.recognition import WindowSignature
 from foretype_gateway.http import openai
 from foretype_gateway.main import Gateway
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import CompletionRequest
+from foretype_gateway.models.catalog import Catalog
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.prompt import preparation
 from foretype_gateway.rpc import service as rpc_service
 from support.cluster import running_cluster
 
@@ -93,7 +95,7 @@ async def fetch(request):
 
 
 async def test_files_and_addresses_are_never_read_on_the_loop(settings, monkeypatch):
-    gateway = Gateway(settings)
+    gateway = Gateway(settings, Catalog(settings))
     calls = Calls(monkeypatch)
     calls.watch(Path, "stat", only=lambda path: path == settings.api_keys)
     calls.watch(Path, "read_text", only=lambda path, *_: path.parent.name == "playground")
@@ -111,14 +113,14 @@ async def test_files_and_addresses_are_never_read_on_the_loop(settings, monkeypa
 
 
 async def test_a_large_request_is_handled_on_threads_and_a_keystroke_on_the_loop(settings, monkeypatch):
-    gateway = Gateway(settings)
+    gateway = Gateway(settings, Catalog(settings))
     calls = Calls(monkeypatch)
     calls.watch(openai, "parse_body")
     calls.watch(rpc_service, "parse_request")
-    calls.watch(CompletionRequest, "validate")
+    calls.watch(admission, "validate")
     calls.watch(ServedModel, "parse_raw_fim")
     calls.watch(WindowSignature, "__init__")
-    calls.watch(ServedModel, "tokenize")
+    calls.watch(preparation, "tokenize")
     steps = ("parse_body", "parse_request", "validate", "parse_raw_fim", "__init__", "tokenize")
     async with serving(gateway, settings) as http, AsyncClient(f"127.0.0.1:{settings.grpc_port}", KEY) as client:
         for lines, where in ((10, "loop"), (40_000, "thread")):
@@ -132,7 +134,7 @@ async def test_a_large_request_is_handled_on_threads_and_a_keystroke_on_the_loop
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_scores_of_a_long_prompt_are_formatted_on_a_thread(settings, monkeypatch, stream):
-    gateway = Gateway(settings)
+    gateway = Gateway(settings, Catalog(settings))
     calls = Calls(monkeypatch)
     calls.watch(openai.Completions, "choice")
     async with serving(gateway, settings) as http:

@@ -20,6 +20,7 @@ from foretype.startup.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway import metrics
 from foretype_gateway.main import Gateway
+from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.rpc.documents import OpenDocuments
 from foretype_gateway.rpc.editing import EditingStream
 from foretype_gateway.rpc.pacing import Pacer
@@ -36,7 +37,7 @@ def cluster(tiny):
 
 @pytest.fixture
 async def gateway(cluster, tiny, reserve_port):
-    """With `client`, `member`, and `tamper`, which changes or drops each message before the gateway sees it."""
+    """With `client`, and `tamper`, which changes or drops each message before the gateway sees it."""
     settings = GatewaySettings(
         model=f"tiny={tiny}",
         redis_url=cluster.settings.redis_url,
@@ -46,12 +47,11 @@ async def gateway(cluster, tiny, reserve_port):
         grpc_port=reserve_port(),
         http_port=reserve_port(),
     )
-    gateway = Gateway(settings)
-    gateway.member = member = gateway._pipeline.member
-    gateway.tamper, gateway.deliver = lambda message: message, member.on_message
-    member.on_message = lambda message, at: (seen := gateway.tamper(message)) and gateway.deliver(seen, at)
+    gateway = Gateway(settings, Catalog(settings))
+    gateway.tamper, gateway.deliver = lambda message: message, gateway.on_message
+    gateway.on_message = lambda message, at: (seen := gateway.tamper(message)) and gateway.deliver(seen, at)
     running = asyncio.create_task(gateway.run())
-    await until(lambda: all(link.connected for link in member.links) and not gateway._pipeline.problem())
+    await until(lambda: all(link.connected for link in gateway.links) and not gateway.availability.problem())
     async with AsyncClient(f"127.0.0.1:{settings.grpc_port}") as gateway.client:
         yield gateway
     assert not running.done()
@@ -87,11 +87,11 @@ async def test_tokens_whose_placed_was_lost_make_another_attempt(gateway):
 
 async def test_a_handler_that_fails_makes_the_gateway_join_again_and_loses_no_request(gateway, caplog):
     expected = await gateway.client.complete("fault", **SHORT)
-    ids = {link.id for link in gateway.member.links}
+    ids = {link.id for link in gateway.links}
     gateway.tamper = once(Tokens, lambda _: 1 / 0)
     assert (await gateway.client.complete("fault", **SHORT)).token_ids == expected.token_ids
-    await until(lambda: all(link.connected for link in gateway.member.links))
-    assert len({link.id for link in gateway.member.links} - ids) == 1 and "ZeroDivisionError" in caplog.text
+    await until(lambda: all(link.connected for link in gateway.links))
+    assert len({link.id for link in gateway.links} - ids) == 1 and "ZeroDivisionError" in caplog.text
 
 
 async def test_output_that_cannot_be_used_fails_only_its_own_request(gateway):
@@ -135,11 +135,11 @@ async def test_a_missing_entry_counts_as_purged_only_if_no_placed_comes_before_a
 
 
 async def test_a_heartbeat_looks_only_at_the_requests_that_its_news_may_concern(gateway, monkeypatch):
-    dispatcher, checked = gateway.member.dispatcher, []
+    dispatcher, checked = gateway.dispatcher, []
     gateway.tamper = lambda message: None if isinstance(message, Tokens) else message
     asked = [asyncio.create_task(gateway.client.complete("x", session=str(each), **SHORT)) for each in range(40)]
-    await until(lambda: sum(bool(choice.placement.workers) for choice in dispatcher._in_flight.values()) == 40)
-    monkeypatch.setattr(dispatcher, "_check_placement", lambda choice, _: checked.append(choice.placement.partition))
+    await until(lambda: sum(attempt.is_on_workers for attempt, _ in dispatcher._in_flight.values()) == 40)
+    monkeypatch.setattr(dispatcher, "_check_placement", lambda attempt, *_: checked.append(attempt.partition))
     view = dispatcher._partitions[1].view
     dispatcher.on_cluster(replace(view, as_of=time.monotonic()))
     assert not checked
@@ -152,7 +152,7 @@ async def test_a_heartbeat_looks_only_at_the_requests_that_its_news_may_concern(
 async def test_a_worker_that_no_heartbeat_has_listed_is_lost_at_the_next_one(gateway):
     before = count(metrics.ATTEMPTS_LOST, "worker")
     gateway.tamper = once(Placed, lambda placed: msgspec.structs.replace(placed, prefill_worker="prefill-gone"))
-    dispatcher = gateway.member.dispatcher
+    dispatcher = gateway.dispatcher
     on_output, dispatcher._on_output = dispatcher._on_output, lambda *_: None
     asking = asyncio.create_task(gateway.client.complete("unlisted", **SHORT))
     lose = dispatcher._lose
@@ -196,7 +196,7 @@ async def test_a_failed_hand_over_of_an_editor_is_counted_and_the_editor_is_serv
 
 async def test_an_editor_that_comes_back_before_the_directory_shows_its_move_is_fetched(gateway, editor):
     await editor.there()
-    with patch.object(gateway.member.editor_sync, "claim"):  # as if it were still on its way to Redis
+    with patch.object(gateway.editor_sync, "claim"):  # as if it were still on its way to Redis
         await editor.here()
     await editor.there()
     assert editor.seen.count(FindEditor) == 1
@@ -206,7 +206,7 @@ async def test_an_editor_that_comes_back_before_the_directory_shows_its_move_is_
 
 async def test_a_gateway_that_could_not_look_an_editor_up_fetches_it_the_next_time(gateway, editor):
     await editor.there()
-    with patch.object(gateway.member.editor_sync._directory, "look_up", side_effect=TimeoutError):
+    with patch.object(gateway.editor_sync._directory, "look_up", side_effect=TimeoutError):
         await editor.here()
     await editor.here()
     assert editor.seen.count(EditorFound) == 1
@@ -218,9 +218,8 @@ class Client:
     def __init__(self, gateway, documents=None, pacer=None):
         self.documents = documents or OpenDocuments(10, 1 << 30)
         self.responses, self._incoming = [], asyncio.Queue()
-        call = gateway._pipeline.new_call("grpc", "", {})
-        gateway._pipeline.authenticator.authenticate(call)
-        self.stream = EditingStream(gateway._pipeline, self.documents, pacer or Pacer(), call, self, 60)
+        shared = gateway._service._editing._replace(documents=self.documents, pacers={b"": pacer or Pacer()})
+        self.stream = EditingStream(shared, gateway.gate.new_call("grpc", "", {}), self)
         self.serving = asyncio.create_task(self.stream.serve(self._incoming.get))
 
     def send(self, **fields):

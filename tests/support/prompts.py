@@ -1,19 +1,42 @@
 """What a model is asked for an input, by the gateway's own steps."""
 
+from foretype.keys.file import ApiKey
+from foretype.keys.scope import Scope
 from foretype.model.spec import ModelSpec
-from foretype_gateway.prompt.served_model import ServedModel
+from foretype.protocol.request import Priority
+from foretype_gateway.access.admission import AdmittedRequest
+from foretype_gateway.access.call import Call
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.prompt.tokenizing import tokenize
 from foretype_gateway.request import CompletionRequest
-from support import checkpoints
+from support import tokenizing
 
 
 def served(folder, tokenizer, name="model"):
-    return ServedModel(ModelSpec(name, str(checkpoints.save_tokenizer_only(folder, tokenizer)), None), "auto")
+    return ServedModel(ModelSpec(name, str(tokenizing.save_tokenizer_only(folder, tokenizer)), None), "auto")
 
 
-def tokenized(model, given, **options):
+def admitted(model, request, scope=None, default_min_confidence=0):
+    return AdmittedRequest(
+        request=request,
+        call=Call("id", "grpc", "", {}),
+        key=ApiKey("tenant", "key"),
+        scope=scope or Scope(),
+        session=request.session,
+        model=model,
+        priority=Priority.INTERACTIVE,
+        default_min_confidence=default_min_confidence,
+        size=request.size,
+        arrived=0,
+        deadline=None,
+        traceparent="",
+    )
+
+
+def tokenized(model, given, max_tokens=8, context=512, scope=None, default_min_confidence=0, **options):
     request = CompletionRequest([given], **options)
     [parsed] = model.parse_raw_fim(request)
-    return model.tokenize(parsed, request, 8, 512)
+    return tokenize(model, parsed, admitted(model, request, scope, default_min_confidence), max_tokens, context)
 
 
 def tokens_of(model, given, **options):

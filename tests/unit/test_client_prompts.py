@@ -10,7 +10,7 @@ from foretype.text.alternatives import any_of
 from foretype.text.families import FAMILIES
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.raw_fim import format_raw_fim
-from foretype_gateway.prompt import served_model
+from foretype_gateway.prompt import tokenizing as prompt_tokenizing
 from foretype_gateway.request import CompletionRequest
 from support import checkpoints
 from support.prompts import served, shown, tokenized
@@ -82,7 +82,7 @@ def test_a_file_that_mentions_control_tokens_is_served_as_with_a_suffix(models, 
 def test_every_layout_keeps_mentions_as_text_and_names_its_file(models, monkeypatch, name, layout):
     text = f"TOKENS = {['<|endoftext|>', *MARKERS[name]]}\n"
     paths = []
-    monkeypatch.setattr(served_model, "fit_at", lambda *arguments: paths.append(arguments[-1]))
+    monkeypatch.setattr(prompt_tokenizing, "fit_at", lambda *arguments: paths.append(arguments[-1]))
     raw = layout.format(text, text + "impo", "\n" + text)
     infill = Infill(text + "impo", "\n" + text, [ContextFile("a.py", text)], "b.py")
     assert shown(models[name], raw) == shown(models[name], infill)

@@ -15,9 +15,9 @@ from foretype.text.families import choose_family
 from foretype.text.infill import ContextFile, Cut, Infill, InfillLayout
 from foretype.text.raw_fim import RawFimParser, format_raw_fim
 from foretype.text.tokenizer import Tokenizer
-from foretype_gateway.prompt.served_model import ServedModel
+from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.request import Chat, CompletionRequest, MixedPrompt
-from support import checkpoints
+from support import checkpoints, prompts
 
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
 SEED_CODER = ["<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>"]
@@ -247,9 +247,9 @@ SWEEP = "<|file_sep|>b.py\nB\n<|file_sep|>original/a.py\n{0}\n<|file_sep|>curren
 def test_a_next_edit_prompt_reaches_the_model_as_it_was_sent(tmp_path, markers, text):
     original = BYTES(markers)
     model = ServedModel(ModelSpec("next-edit", str(checkpoints.save_tokenizer_only(tmp_path, original)), None), "auto")
-    request = CompletionRequest(inputs=[text], default_min_confidence=0.3)
+    request = CompletionRequest([text])
     assert model.has_fim and model.parse_raw_fim(request) == [text]
-    tokenized = model.tokenize(text, request, 64, 512)
+    tokenized = prompts.tokenized(model, text, 64, default_min_confidence=0.3)
     assert tokenized.prompt.tokens + tokenized.prompt.taken_back == original.encode(text).ids
     assert tokenized.ending.fit is None  # a rewritten region must not be cut where it becomes unlikely
 
@@ -276,7 +276,7 @@ def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path
         (Infill(f"{text}\n{text}", text, [ContextFile(text, text)]), 3),
         (Chat([("user", text)]), 0),
     ):
-        prompt = model.tokenize(asked, CompletionRequest([asked]), 4, 512).prompt
+        prompt = prompts.tokenized(model, asked, 4).prompt
         tokens = prompt.tokens + prompt.taken_back
         assert sum(token in control for token in tokens) == own_markers and text.encode() in model.vocabulary.spell(
             tokens
@@ -294,9 +294,9 @@ def test_what_cannot_fit_is_never_tokenized(tiny, monkeypatch, filler):
     files = [ContextFile(str(start), text[start : start + 700]) for start in range(0, 175_000, 700)]
     for asked in (text, Chat([("user", text)]), MixedPrompt([5, text])):
         with pytest.raises(RequestError, match="context of 512"):
-            model.tokenize(asked, CompletionRequest([asked]), 4, 512)
+            prompts.tokenized(model, asked, 4)
     asked = Infill(text + "\nthe end", "the start" + text, files, path=text[:50])
-    prompt = model.tokenize(asked, CompletionRequest([asked], prediction=text), 4, 512).prompt
+    prompt = prompts.tokenized(model, asked, 4, prediction=text).prompt
     spelled = model.vocabulary.spell(prompt.tokens + prompt.taken_back)
     assert 400 < prompt.length < 512 and spelled.endswith(b"the end") and b"the start" in spelled
     assert sum(seen) < 100_000 < prompt.omitted

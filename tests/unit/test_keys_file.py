@@ -247,10 +247,10 @@ async def test_a_revocation_is_not_missed_when_the_file_cannot_be_read_for_a_mom
     with monkeypatch.context() as patch:
         patch.setattr("foretype.keys.file.read_text_file", no_descriptor)
         await until(lambda: authenticator.problem)
-    assert authenticator.objection_to(key) is None
+    assert authenticator.why_invalid(key) is None
     await asyncio.wait_for(until(lambda: not authenticator.problem), 60)
     reloading.cancel()
-    assert "revoked" in str(authenticator.objection_to(key))
+    assert "revoked" in str(authenticator.why_invalid(key))
 
 
 def test_keys_that_are_made_at_the_same_time_are_all_kept(tmp_path):

@@ -7,8 +7,7 @@ import pytest
 
 from foretype.model.spec import ModelSpec
 from foretype.text.infill import ContextFile, Infill
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import CompletionRequest
+from foretype_gateway.models.served_model import ServedModel
 from support import checkpoints, gguf_files
 from support.prompts import served, shown, tokenized, tokens_of
 
@@ -242,7 +241,7 @@ def test_markers_that_only_the_header_names(tmp_path, keys, ordinary):
     assert shown(model, infill) == expected
     assert shown(model, "<R>project\n<F>a.py\nA\n<F>b.py\n<P>'<F>'\nli<S>'<D>'<M>") == expected
     assert shown(model, "a<F>b") == "a⟦<F>⟧b"
-    stops = model.tokenize("a", CompletionRequest(["a"]), 4, 512).ending.stop_tokens
+    stops = tokenized(model, "a").ending.stop_tokens
     assert {model.piece_of(token).decode() for token in stops} >= set(named.values())
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from foretype.protocol.errors import Fault, RequestError
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.prompt.catalog import Catalog
-from foretype_gateway.prompt.model_names import ModelName, closest
+from foretype_gateway.models.catalog import Catalog
+from foretype_gateway.models.model_names import ModelName, closest
 
 QWEN = "Qwen/Qwen2.5-Coder-7B"
 

@@ -14,9 +14,13 @@ from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.ollama import Generate
 from foretype_gateway.http.openai import ChatCompletions, Completions
-from foretype_gateway.prompt.served_model import ServedModel
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.prompt.sampling import sampling_params
+from foretype_gateway.prompt.tokenizing import tokenize
 from foretype_gateway.rpc.translate import parse_request
+from foretype_gateway.validation import validate
 from support.engines import generate, make_engine, make_request
+from support.prompts import admitted
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 many = settings(max_examples=max(settings().max_examples, 400))
@@ -66,9 +70,10 @@ def serve(tiny):
     def serve(parse):
         try:
             request = parse()
-            request.validate(len(model.vocabulary.pieces))
-            request.logit_bias = model.biases(request)
-            tokenized = model.tokenize(request.inputs[0], request, min(3, request.max_tokens or 0), 512)
+            validate(request, len(model.vocabulary.pieces))
+            sampling = sampling_params(request.sampling, model, 0.5)
+            max_tokens = min(3, request.ending.max_tokens or 0)
+            tokenized = tokenize(model, request.inputs[0], admitted(model, request), max_tokens, 512)
         except RequestError as error:
             assert 0 < len(str(error).encode()) < 400
             return "refused"
@@ -80,9 +85,7 @@ def serve(tiny):
             "ending": tokenized.ending,
             "logprobs": request.logprobs,
         }
-        attempt = make_request(
-            tokenized.prompt.tokens, sampling=request.sampling(0.5), session=request.session, **fields
-        )
+        attempt = make_request(tokenized.prompt.tokens, sampling=sampling, session=request.session, **fields)
         generate(engine, messages.decode(messages.encode(attempt)))
         return "served"
 
@@ -134,7 +137,7 @@ def test_protobuf_messages(serve):
         data = bytearray(message.SerializeToString())
         for position, replacement in edits:
             data[position : position + len(replacement)] = replacement
-        outcomes[serve(lambda: parse_request(bytes(data), None))] += 1
+        outcomes[serve(lambda: parse_request(bytes(data)))] += 1
 
     check()
     assert min(outcomes["served"], outcomes["refused"]) > 40

@@ -8,9 +8,9 @@ from foretype.keys.scope import Scope
 from foretype.model.spec import parse_model
 from foretype.protocol.prompts import SentPrompts, for_scheduler
 from foretype.text.infill import ContextFile, Infill
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import CompletionRequest
+from foretype_gateway.models.served_model import ServedModel
 from support.engines import generate, make_engine, make_request
+from support.prompts import tokenized
 
 ALICE, BOB = (ApiKey("team", "laptop", digest) for digest in (b"a", b"b"))
 CAROL, DAVE = (ApiKey("open", "laptop", digest, shares_cache=True) for digest in (b"c", b"d"))
@@ -37,7 +37,7 @@ def test_text_is_tokenized_again_for_each_scope(tiny, monkeypatch, given, first,
     characters = []
     for key, salt in (first, second):
         work.clear()
-        model.tokenize(given, CompletionRequest([given], scope=Scope.of(key, salt)), 8, 4096)
+        tokenized(model, given, 8, 4096, Scope.of(key, salt))
         characters.append(sum(map(len, work)))
     assert characters[1] < characters[0] / 2 if is_shared else characters[1] == characters[0]
 

@@ -6,12 +6,13 @@ A request's id begins with its gateway's, so any gateway can pass a report on to
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cachetools import LRUCache
+from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.broker.links import Links
+from foretype.keys.file import ApiKey
 from foretype.protocol.errors import invalid
 from foretype.protocol.messages import Report
 from foretype.protocol.names import Role
@@ -19,27 +20,32 @@ from foretype.protocol.request import Outcome
 from foretype.protocol.status import Acceptance, total_acceptance
 from foretype_gateway import metrics
 from foretype_gateway.peers import Peers
-from foretype_gateway.request import MAX_CHOICES
-from foretype_gateway.usage import OTHERS, KeyUsage
+from foretype_gateway.usage import OTHERS, UsageMetrics
+from foretype_gateway.validation import MAX_CHOICES
 
 MOST_REMEMBERED = 1 << 16  # requests, and editors that report
 MOST_LABEL_SETS = 512  # of model, revision, tenant and source. Beyond them, new tenants are counted together.
 MOST_REVISIONS = 8  # of each model. The counts of earlier ones are forgotten.
 _TENANTS_IN_STATUS = 8
+_NAME_PREFIX = f"{Role.GATEWAY}-"
 _REQUEST_ID = re.compile(r"(?:(?:chat)?cmpl-)?([0-9a-f]{24})")
 
 
-@dataclass(slots=True)
-class _Served:
+class Served(Struct):
+    """A request that has been answered, and what has been reported of it."""
+
     model: str
     revisions: Sequence[str]  # of each choice. A request counts under that of its first.
-    tenant: str
-    usage: KeyUsage
+    key: ApiKey
     editor: str
     lengths: Sequence[int]  # of each choice's text, so far
-    is_inferred: bool | None = None  # the first word on a suggestion decides whose counts
+    is_inferred: bool | None = None  # of its first report. Only reports of that same kind count afterwards.
     verdict: Outcome | None = None
     characters: int = 0
+
+
+def new_request_id(gateway_name: str) -> str:
+    return (gateway_name.removeprefix(_NAME_PREFIX) + secrets.token_hex(12))[:24]
 
 
 def parse_report(given_id: str, tenant: str, outcome: Outcome, index: int, characters: int | None) -> Report:
@@ -54,39 +60,28 @@ def parse_report(given_id: str, tenant: str, outcome: Outcome, index: int, chara
 
 
 class AcceptanceLedger:
-    def __init__(self, links: Links, peers: Peers) -> None:
+    def __init__(self, links: Links, peers: Peers, usage: UsageMetrics) -> None:
         self._links = links
         self._peers = peers
-        self._tag = links.name.removeprefix(f"{Role.GATEWAY}-")
-        self._served: LRUCache[str, _Served] = LRUCache(MOST_REMEMBERED)
+        self._usage = usage
+        self._tag_length = len(links.name) - len(_NAME_PREFIX)
+        self._served: LRUCache[str, Served] = LRUCache(MOST_REMEMBERED)
         self._reporting_editors: LRUCache[str, bool] = LRUCache(MOST_REMEMBERED)
         self._counts: dict[tuple[str, str, str, str], Acceptance] = {}
 
-    def new_request_id(self) -> str:
-        return (self._tag + secrets.token_hex(12))[:24]
-
-    def remember(
-        self,
-        request_id: str,
-        model: str,
-        revisions: Sequence[str],
-        tenant: str,
-        usage: KeyUsage,
-        editor: str,
-        lengths: Sequence[int],
-    ) -> None:
-        self._served[request_id] = _Served(model, revisions, tenant, usage, editor, lengths)
+    def remember(self, request_id: str, served: Served) -> None:
+        self._served[request_id] = served
 
     def report(self, report: Report) -> None:
         """A report on a forgotten request, or on another tenant's, changes nothing. The client is not told."""
         if report.request_id in self._served:
             self.on_message(report)
-        elif gateway := self._peers.find(f"{Role.GATEWAY}-{report.request_id[: len(self._tag)]}"):
+        elif gateway := self._peers.find(_NAME_PREFIX + report.request_id[: self._tag_length]):
             self._links.send(gateway, report)
 
     def on_message(self, report: Report) -> None:
         served = self._served.get(report.request_id)
-        if served is None or served.tenant != report.tenant or report.index >= len(served.lengths):
+        if served is None or served.key.tenant != report.tenant or report.index >= len(served.lengths):
             return
         if not report.is_inferred:
             self._reporting_editors[served.editor] = True
@@ -110,24 +105,24 @@ class AcceptanceLedger:
         named = list(dict.fromkeys(row.tenant for row in rows))[:_TENANTS_IN_STATUS]
         return total_acceptance([row if row.tenant in named else replace(row, tenant=OTHERS) for row in rows])
 
-    def _count(self, served: _Served, outcome: Outcome) -> None:
+    def _count(self, served: Served, outcome: Outcome) -> None:
         labels = self._labels(served)
         row = self._counts[labels]
         setattr(row, outcome, getattr(row, outcome) + 1)
         metrics.SUGGESTIONS.labels(*labels, outcome).inc()
-        served.usage.suggestions[outcome].inc()
+        self._usage.of(served.key).suggestions[outcome].inc()
 
-    def _count_characters(self, served: _Served, characters: int) -> None:
+    def _count_characters(self, served: Served, characters: int) -> None:
         """A suggestion may be accepted a word at a time, and each report gives the total."""
         labels, added = self._labels(served), max(characters - served.characters, 0)
         served.characters += added
         self._counts[labels].characters += added
         metrics.ACCEPTED_CHARACTERS.labels(*labels).inc(added)
-        served.usage.accepted_characters.inc(added)
+        self._usage.of(served.key).accepted_characters.inc(added)
 
-    def _labels(self, served: _Served) -> tuple[str, str, str, str]:
+    def _labels(self, served: Served) -> tuple[str, str, str, str]:
         source = "inferred" if served.is_inferred else "reported"
-        labels = served.model, served.revisions[0], served.tenant, source
+        labels = served.model, served.revisions[0], served.key.tenant, source
         if labels not in self._counts and len(self._counts) >= MOST_LABEL_SETS:
             labels = served.model, served.revisions[0], OTHERS, source
         if labels not in self._counts:

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -35,30 +36,35 @@ _ACCEPTANCE = ["model", "revision", "tenant", "source"]
 SUGGESTIONS = Counter("foretype_suggestions", "Suggestions shown, accepted or dismissed.", [*_ACCEPTANCE, "outcome"])
 ACCEPTED_CHARACTERS = Counter("foretype_accepted_characters", "Characters of suggestions accepted.", _ACCEPTANCE)
 
-
-class _Latency(NamedTuple):
-    ended: float  # on the monotonic clock
-    first_token_s: float
-    total_s: float
+_Metric = TypeVar("_Metric", Counter, Histogram)
 
 
-_recent: deque[_Latency] = deque(maxlen=_MOST_RECENT)
+def _series(metric: _Metric, *labels: str) -> _Metric:
+    return metric.labels(*labels)
+
+
+if TYPE_CHECKING:  # the cache would hide the types
+    series = _series
+else:
+    series = cache(_series)  # `labels` takes longer than counting does. Only for series that are never removed.
+
+# Of the latest answers: when each ended on the monotonic clock, and the seconds to its first token and to its last.
+_recent: deque[tuple[float, float, float]] = deque(maxlen=_MOST_RECENT)
 
 
 def note_recent(ended: float, first_token_s: float, total_s: float) -> None:
-    _recent.append(_Latency(ended, first_token_s, total_s))
+    _recent.append((ended, first_token_s, total_s))
 
 
 def recent() -> Recent | None:
     """The rate and latencies of the last seconds, for `foretype status`."""
     now = time.monotonic()
-    while _recent and _recent[0].ended < now - _RECENT_S:
+    while _recent and _recent[0][0] < now - _RECENT_S:
         _recent.popleft()
     if not _recent:
         return None
-    window_s = now - _recent[0].ended if len(_recent) == _MOST_RECENT else _RECENT_S
-    first_tokens = sorted(each.first_token_s for each in _recent)
-    totals = sorted(each.total_s for each in _recent)
+    window_s = now - _recent[0][0] if len(_recent) == _MOST_RECENT else _RECENT_S
+    _, first_tokens, totals = map(sorted, zip(*_recent, strict=True))
     return Recent(
         requests_per_s=round(len(_recent) / window_s, 1),
         first_token_p50_ms=_quantile_ms(first_tokens, 0.5),

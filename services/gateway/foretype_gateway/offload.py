@@ -5,10 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from foretype.text.tokenizer import TooMuchText, within_allowance
+
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
-MAX_INLINE_TOKENIZING = 8_192  # characters
+MAX_INLINE_TOKENIZING = 12_288  # characters that are not cached: about a new window of llama.vim's
+MAX_INLINE_PROMPT = 32_768  # characters, cached or not
 MAX_INLINE_SIZE = 131_072  # bytes, characters or token ids, for work that is much faster than tokenizing
 _LONG_TEXT = 65_536  # characters
 
@@ -18,9 +21,13 @@ _large_requests = ThreadPoolExecutor(1, thread_name_prefix="large-request")
 
 
 async def run_tokenizer(characters: int, work: Callable[[], _Result]) -> _Result:
-    """The longest texts have a queue of their own, so that shorter ones do not wait for them."""
-    if characters <= MAX_INLINE_TOKENIZING:
-        return work()
+    """`work` may be begun on the loop, and run again on a thread when much of its text turns out to be new."""
+    if characters <= MAX_INLINE_PROMPT:
+        try:
+            return within_allowance(MAX_INLINE_TOKENIZING, work)
+        except TooMuchText:
+            pass  # what it has tokenized so far stays cached
+    # The longest texts have a queue of their own, so that shorter ones do not wait for them.
     executor = _long_texts if characters > _LONG_TEXT else None
     return await asyncio.get_running_loop().run_in_executor(executor, work)
 

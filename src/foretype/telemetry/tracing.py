@@ -6,9 +6,7 @@ once it is over, so they keep no span open. Without an endpoint, OpenTelemetry i
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -19,7 +17,7 @@ from foretype.startup.settings import ServiceSettings
 if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.trace import Tracer
+    from opentelemetry.trace import Span, Tracer
 
 Attributes = dict[str, str | int | float]
 
@@ -30,11 +28,18 @@ _provider: "TracerProvider | None" = None
 _tracer: "Tracer | None" = None
 
 
-@dataclass
 class RootSpan:
-    traceparent: str = ""  # empty unless the request is traced
-    attributes: Attributes = field(default_factory=dict)  # read when the span ends
-    failed: bool = False
+    def __init__(self, span: "Span") -> None:
+        self._span = span
+        ids = span.get_span_context()
+        self.traceparent = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-01"
+
+    def end(self, attributes: Attributes, failed: bool) -> None:
+        from opentelemetry.trace import StatusCode
+
+        self._span.set_attributes(attributes)
+        self._span.set_status(StatusCode.ERROR if failed else StatusCode.UNSET)
+        self._span.end()
 
 
 def start_tracing(service: str, settings: ServiceSettings) -> None:
@@ -66,24 +71,14 @@ def stop_tracing() -> None:
         _provider.shutdown()
 
 
-@contextmanager
-def root_span(name: str, clients_traceparent: str) -> Iterator[RootSpan]:
-    root = RootSpan()
+def start_root_span(name: str, headers: Mapping[str, object]) -> RootSpan | None:
+    """None unless this request is traced. It continues the client's trace, if the headers name one."""
     if _tracer is None:
-        yield root
-        return
-    from opentelemetry.trace import SpanKind, StatusCode
+        return None
+    from opentelemetry.trace import SpanKind
 
-    span = _tracer.start_span(name, _context(clients_traceparent), SpanKind.SERVER)
-    if span.is_recording():
-        ids = span.get_span_context()
-        root.traceparent = f"00-{ids.trace_id:032x}-{ids.span_id:016x}-01"
-    try:
-        yield root
-    finally:
-        span.set_attributes(root.attributes)
-        span.set_status(StatusCode.ERROR if root.failed else StatusCode.UNSET)
-        span.end()
+    span = _tracer.start_span(name, _context(str(headers.get("traceparent", ""))), SpanKind.SERVER)
+    return RootSpan(span) if span.is_recording() else None
 
 
 def report_stage(name: str, traceparent: str, seconds: float, **attributes: str | int | float) -> None:

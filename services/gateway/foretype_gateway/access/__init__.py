@@ -1,1 +1,1 @@
-"""Stage 1, who may ask: API keys and limits."""
+"""Stage 1, who may ask: a Call and its CompletionRequest become an AdmittedRequest."""

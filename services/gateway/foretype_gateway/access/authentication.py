@@ -3,9 +3,7 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from foretype.keys.file import ApiKey, KeysFile, KeysFileError, digest_of, parse_keys, read_keys, read_text
 from foretype.protocol.errors import Fault, RequestError
@@ -28,29 +26,29 @@ class Authenticator:
         metrics.KEYS_STALE.set_function(lambda: bool(self.problem))
         self._use(read_keys(keys_file) if keys_file else KeysFile({_ANONYMOUS.digest: _ANONYMOUS}, {}))
 
-    def identify(self, call: Call) -> None:
-        """Sets the call's key, even one that is no longer valid, so that any refusal is logged under its name."""
+    def identify(self, call: Call) -> ApiKey | None:
+        """The call's key, even one that is no longer valid, so that a refusal can be logged under its name."""
+        if not self._file:
+            return _ANONYMOUS
+        if not (secret := call.secret):
+            return None
         # Only digests are looked up and compared, so timing says nothing about any secret.
-        digest = digest_of(_secret_in(call.headers)) if self._file else _ANONYMOUS.digest
+        digest = digest_of(secret)
         key = self._keys.get(digest)
-        call.key = key if key and hmac.compare_digest(key.digest, digest) else None
+        return key if key and hmac.compare_digest(key.digest, digest) else None
 
     def authenticate(self, call: Call) -> ApiKey:
-        if self._file and not _secret_in(call.headers):
+        key = self.identify(call)
+        if key is None and not call.secret:
             raise RequestError(Fault.UNAUTHENTICATED, "an API key is needed; send it as 'Authorization: Bearer KEY'")
-        self.identify(call)
-        if call.key is None:
+        if key is None:
             raise RequestError(Fault.UNAUTHENTICATED, "this API key is not valid")
-        if error := self.objection_to(call.key):
+        if error := self.why_invalid(key):
             raise error
-        return call.key
+        return key
 
-    def check_if_given(self, call: Call) -> None:
-        if _secret_in(call.headers):
-            self.authenticate(call)
-
-    def objection_to(self, key: ApiKey) -> RequestError | None:
-        """Why a key that was once in the file is not valid now."""
+    def why_invalid(self, key: ApiKey) -> RequestError | None:
+        """For a key that was once in the file: None unless it has since expired, or been revoked or removed."""
         current = self._keys.get(key.digest)
         state = current.state if current else "revoked"
         return None if state == "active" else RequestError(Fault.UNAUTHENTICATED, f"this API key is {state}")
@@ -88,10 +86,3 @@ class Authenticator:
         except OSError:
             return None
         return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None
-
-
-def _secret_in(headers: Mapping[str, Any]) -> str:
-    scheme, _, secret = str(headers.get("authorization", "")).strip().partition(" ")
-    if scheme.lower() != "bearer":
-        secret = str(headers.get("x-api-key", ""))
-    return secret.strip()

@@ -1,1 +1,1 @@
-"""Stage 3, the way through the cluster: submitting each choice, collecting its tokens, and failover."""
+"""Stage 4, the way through the cluster: a PreparedRequest becomes Choices, each with one Attempt at a time."""

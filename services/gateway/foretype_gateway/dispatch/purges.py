@@ -45,9 +45,9 @@ class PurgeWatcher:
             self._missing.setdefault(attempt, time.monotonic())
 
     def on_cluster(self, cluster: Cluster) -> None:
-        """An entry also goes when its request is placed, and the word of that may have been trimmed from our inbox.
+        """An entry also leaves its queue when it is placed, and the Placed message may have been lost from our inbox.
 
-        A later heartbeat would have noticed such a loss, so it is only now that the request counts as purged.
+        The next heartbeat detects such a loss. So a missing entry counts as purged only after that heartbeat.
         """
         for attempt in [attempt for attempt, since in self._missing.items() if since < cluster.as_of]:
             del self._missing[attempt]
@@ -61,17 +61,16 @@ class PurgeWatcher:
             return list(self._queued)
         recently = time.monotonic() - BEAT_S
         first = islice(self._queued, _CHECKED_AT_ONCE)
-        return list(takewhile(lambda attempt: self._queued[attempt].placement.entry_seen_at < recently, first))
+        return list(takewhile(lambda attempt: self._queued[attempt].seen_at < recently, first))
 
     async def _check(self, attempts: list[str]) -> None:
         """They all wait for one scheduler, as a change of leader makes the dispatcher submit them again."""
-        placements = {attempt: self._queued[attempt].placement for attempt in attempts if attempt in self._queued}
-        if not placements:
+        attempts = [attempt for attempt in attempts if attempt in self._queued]
+        if not attempts:
             return
-        for attempt, placement in placements.items():
-            placement.entry_seen_at = time.monotonic()
+        for attempt in attempts:
+            self._queued[attempt].seen_at = time.monotonic()
             self._queued.move_to_end(attempt)
-        attempts = list(placements)
-        entries = [placement.entry for placement in placements.values() if placement.entry]
-        if missing := await find_missing(self._link, placements[attempts[0]].scheduler, entries):
+        entries = [self._queued[attempt].entry for attempt in attempts]
+        if missing := await find_missing(self._link, self._queued[attempts[0]].scheduler, entries):
             self._link.send(self._link.id, Purged([attempts[position] for position in missing]))

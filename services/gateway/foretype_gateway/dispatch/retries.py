@@ -1,24 +1,35 @@
 """Decides whether a choice whose attempt was lost is tried again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from enum import StrEnum
+
+from msgspec import Struct, field
 
 from foretype.protocol.errors import Fault, RequestError
 
 SUSPECT_AFTER = 2  # workers that died under it, with no token in between
 MAX_ISOLATED_DEATHS = 2
 MAX_LOSSES_IN_A_ROW = 16
-_CAUSES = {
-    "worker": "its workers keep dying",
-    "scheduler": "the scheduler keeps changing, and its log says why",
-    "redis": "this gateway keeps losing Redis, and its log says why",
-    "unserved": "the workers of its model keep leaving",
-    "gap": "messages keep going missing on their way",
+
+
+class LossCause(StrEnum):
+    WORKER = "worker"
+    SCHEDULER = "scheduler"
+    REDIS = "redis"
+    UNSERVED = "unserved"
+    GAP = "gap"
+
+
+_WHY_ALL_ARE_LOST = {
+    LossCause.WORKER: "its workers keep dying",
+    LossCause.SCHEDULER: "the scheduler keeps changing, and its log says why",
+    LossCause.REDIS: "this gateway keeps losing Redis, and its log says why",
+    LossCause.UNSERVED: "the workers of its model keep leaving",
+    LossCause.GAP: "messages keep going missing on their way",
 }
 
 
-@dataclass
-class Retries:
+class Retries(Struct):
     losses_in_a_row: int = 0  # attempts lost since the last token
     deaths_in_a_row: int = 0  # of those, the ones lost to a worker's death
     isolated_deaths: int = 0  # deaths of a worker that was running nothing else
@@ -33,7 +44,7 @@ class Retries:
         self.losses_in_a_row = 0
         self.deaths_in_a_row = 0
 
-    def note_loss(self, cause: str, dead_workers: Sequence[str], isolated: bool) -> RequestError | None:
+    def note_loss(self, cause: LossCause, dead_workers: Sequence[str], isolated: bool) -> RequestError | None:
         """Returns the error that ends the choice, or None if it is to be submitted again."""
         self.losses_in_a_row += 1
         if dead_workers:
@@ -45,6 +56,6 @@ class Retries:
             reason = f"{self.isolated_deaths} workers died while running this request alone, so it is not tried again"
             return RequestError(Fault.INTERNAL, reason)
         if self.losses_in_a_row >= MAX_LOSSES_IN_A_ROW:
-            reason = f"{MAX_LOSSES_IN_A_ROW} attempts in a row were lost: {_CAUSES[cause]}"
+            reason = f"{MAX_LOSSES_IN_A_ROW} attempts in a row were lost: {_WHY_ALL_ARE_LOST[cause]}"
             return RequestError(Fault.UNAVAILABLE, reason, 1)
         return None

@@ -5,13 +5,17 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foretype.protocol.errors import invalid
 from foretype.protocol.request import Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.parsing import convert_fields, read_fields
 from foretype_gateway.http.unsupported import refuse_unsupported
-from foretype_gateway.request import CompletionRequest, Input, check_counts
+from foretype_gateway.request import CompletionRequest, Input, PluginTraits, SamplingOptions, StopOptions
+from foretype_gateway.validation import check_counts
+
+ANY_PLUGIN = PluginTraits()
 
 
 class File(Struct):
@@ -51,7 +55,7 @@ class Body(Struct, kw_only=True):
     max_completion_tokens: int | None = None
     n_predict: int | None = None
     num_predict: int | None = None
-    stop: str | list[str | None] = ""
+    stop: str | list[str | None] = msgspec.field(default_factory=list)
     ignore_eos: bool = False
     n_indent: int = 0
     t_max_predict_ms: float = 0
@@ -80,58 +84,67 @@ class Body(Struct, kw_only=True):
     language: str = ""
     path: str = ""
 
-    def request_for(self, inputs: list[Input]) -> CompletionRequest:
-        prediction = self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content)
-        length = next((value for name in self.length_names if (value := getattr(self, name)) is not None), None)
-        request = CompletionRequest(
-            inputs,
-            n=self.n if self.n_cmpl is None else self.n_cmpl,
-            max_tokens=sys.maxsize if length in _NO_LIMIT else length,
-            stop=[self.stop] if isinstance(self.stop, str) else [stop or "" for stop in self.stop],
-            min_indent=self.n_indent,
-            time_limit_ms=max(self.t_max_predict_ms, 0),
-            top_k=0 if self.top_k == -1 else self.top_k,
-            seed=None if self.seed == -1 else self.seed,
-            repetition_penalty=self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty or 1,
-            penalty_window=max(self.repeat_last_n, 0),
-            prediction=prediction,
-            priority=Priority[self.priority.upper()] if self.priority else None,
-            **{name: getattr(self, name) for name in _SAME_NAME},
-        )
-        if self.best_of not in (1, request.n):
+    def request_for(
+        self, inputs: list[Input], plugin: PluginTraits = ANY_PLUGIN, logprobs: int | None = None, echo: bool = False
+    ) -> CompletionRequest:
+        n = self.n if self.n_cmpl is None else self.n_cmpl
+        if self.best_of not in (1, n):
             raise invalid("best_of is not supported, unless it equals n")
         if self.add_special_tokens not in (None, self.adds_special_tokens) and not all(map(are_token_ids, inputs)):
             raise invalid("add_special_tokens cannot be changed; leave it out, or send a prompt of token ids")
-        self._turn_off_unused_samplers(request)
-        return request
+        return CompletionRequest(
+            inputs,
+            model=self.model,
+            n=n,
+            sampling=self.sampling(),
+            ending=StopOptions(
+                max_tokens=self.length(),
+                stop=[stop or "" for stop in self.stop] if isinstance(self.stop, list) else [self.stop],
+                ignore_eos=self.ignore_eos,
+                min_indent=self.n_indent,
+                time_limit_ms=max(self.t_max_predict_ms, 0),
+                min_confidence=self.min_confidence,
+            ),
+            plugin=plugin,
+            logprobs=logprobs,
+            echo=echo,
+            ranked=self.ranked,
+            token_healing=self.token_healing,
+            anchoring=self.anchoring,
+            prediction=self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content),
+            priority=Priority[self.priority.upper()] if self.priority else None,
+            deadline_ms=self.deadline_ms,
+            session=self.session,
+            cache_salt=self.cache_salt,
+            language=self.language,
+            path=self.path,
+        )
 
-    def _turn_off_unused_samplers(self, request: CompletionRequest) -> None:
-        def is_used(letter: str, *names: str) -> bool:
-            if isinstance(self.samplers, str):
-                return letter in self.samplers
-            return self.samplers is None or any(each.replace("-", "_") in names for each in self.samplers)
+    def length(self) -> int | None:
+        for name in self.length_names:
+            if (length := getattr(self, name)) is not None:
+                return sys.maxsize if length in _NO_LIMIT else int(length)
+        return None
 
-        if not is_used("k", "top_k"):
-            request.top_k = 0
-        if not is_used("p", "top_p", "nucleus"):
-            request.top_p = 1
-        if not is_used("m", "min_p"):
-            request.min_p = 0
-        if request.temperature and request.temperature > 0 and not is_used("t", "temperature", "temp"):
-            request.temperature = 1
-        if self.repeat_last_n == 0 or not is_used("e", "penalties"):
-            request.repetition_penalty = 1
-            request.presence_penalty = 0
-            request.frequency_penalty = 0
+    def sampling(self) -> SamplingOptions:
+        options = SamplingOptions(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty or 1,
+            penalty_window=max(self.repeat_last_n, 0),
+        )
+        if self.repeat_last_n == 0:
+            options = _without_penalties(options)
+        return options if self.samplers is None else _with_only(self.samplers, options)
 
 
 _SomeBody = TypeVar("_SomeBody", bound=Body)
 _NO_LIMIT = (-1, -2)  # to llama-server and Ollama, the second means "until the context is full"
-_SAME_NAME = (
-    "model", "ignore_eos", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty",
-    "token_healing", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt",
-    "language", "path",
-)  # fmt: skip
 
 
 def parse_body(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
@@ -143,12 +156,37 @@ def body_of(fields: dict[str, Any], kind: type[_SomeBody]) -> _SomeBody:
     return convert_fields(fields, kind)
 
 
-def clamp_sampling(request: CompletionRequest) -> None:
+def clamped(options: SamplingOptions) -> SamplingOptions:
     """llama-server and Ollama take the nearest value that has a meaning, where OpenAI refuses one that has none."""
-    request.temperature = None if request.temperature is None else max(request.temperature, 0)
-    request.top_k = max(request.top_k, 0)
-    request.top_p = min(max(request.top_p, 0), 1)
-    request.min_p = min(max(request.min_p, 0), 1)
+    return replace(
+        options,
+        temperature=None if options.temperature is None else max(options.temperature, 0),
+        top_k=max(options.top_k, 0),
+        top_p=min(max(options.top_p, 0), 1),
+        min_p=min(max(options.min_p, 0), 1),
+    )
+
+
+def _with_only(samplers: list[str] | str, options: SamplingOptions) -> SamplingOptions:
+    """Turns off those that llama-server's `samplers` leaves out. It has their names, or a letter for each."""
+
+    def is_used(letter: str, *names: str) -> bool:
+        if isinstance(samplers, str):
+            return letter in samplers
+        return any(each.replace("-", "_") in names for each in samplers)
+
+    keeps_temperature = is_used("t", "temperature", "temp") or not (options.temperature or 0) > 0
+    return replace(
+        options if is_used("e", "penalties") else _without_penalties(options),
+        temperature=options.temperature if keeps_temperature else 1,
+        top_k=options.top_k if is_used("k", "top_k") else 0,
+        top_p=options.top_p if is_used("p", "top_p", "nucleus") else 1,
+        min_p=options.min_p if is_used("m", "min_p") else 0,
+    )
+
+
+def _without_penalties(options: SamplingOptions) -> SamplingOptions:
+    return replace(options, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
 
 
 def inputs_of(prompt: str | list[Any] | None) -> list[Input]:

@@ -1,7 +1,8 @@
 """llama-server's /completion and /infill."""
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from foretype.protocol.errors import RequestError
 from foretype.protocol.request import SamplingParams
@@ -10,7 +11,7 @@ from foretype_gateway.dispatch.choice import Choice, Token
 from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
 from foretype_gateway.http.bodies import File, as_infills, parse_body
 from foretype_gateway.http.llama_body import ANY_SEED, InfillBody, LlamaBody
-from foretype_gateway.request import CompletionRequest, Input
+from foretype_gateway.request import CompletionRequest, Input, PluginTraits
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
@@ -18,6 +19,9 @@ _MAX_RESPONSE_FIELDS = 64
 
 
 class LlamaCompletion(ApiAdapter):
+    plugin = PluginTraits(
+        sends_any_model_name=True
+    )  # llama.vscode names a model of its own, which llama-server ignores
     body: LlamaBody
 
     def __init__(self, data: bytes) -> None:
@@ -27,7 +31,8 @@ class LlamaCompletion(ApiAdapter):
         return self.body.prompts()
 
     def request(self) -> CompletionRequest:
-        return self.body.request_for(self.inputs())
+        body = self.body
+        return body.request_for(self.inputs(), self.plugin, body.alternatives if body.wants_probabilities else None)
 
     def whole(self, completion: Completion, chunks: list[Chunk]) -> Json | list[Json]:
         results = [self._select(self._event(completion, chunk)) for chunk in chunks]
@@ -73,7 +78,7 @@ class LlamaCompletion(ApiAdapter):
             "tokens_omitted": choice.omitted_tokens,
         }
         if not fields or "prompt" in fields:
-            spelled = b"".join(map(choice.model.piece_of, request.prompt)) + request.tail
+            spelled = choice.model.spell_with_control_tokens(request.prompt) + request.tail
             summary["prompt"] = spelled.decode(errors="replace")
         return summary
 
@@ -101,15 +106,11 @@ class LlamaCompletion(ApiAdapter):
 
 
 class LlamaInfill(LlamaCompletion):
+    plugin = PluginTraits(sends_any_model_name=True, prefetches=True)  # as llama.vim and llama.vscode do
     body: InfillBody
 
     def __init__(self, data: bytes) -> None:
         self.body = parse_body(data, InfillBody)
-
-    def request(self) -> CompletionRequest:
-        request = super().request()
-        request.prefetches = True  # as llama.vim and llama.vscode do
-        return request
 
     def inputs(self) -> list[Input]:
         body = self.body

@@ -3,10 +3,11 @@
 from typing import Any, ClassVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from foretype.protocol.errors import invalid
-from foretype_gateway.http.bodies import Body, are_token_ids, clamp_sampling
-from foretype_gateway.request import CompletionRequest, Input, MixedPrompt
+from foretype_gateway.http.bodies import Body, are_token_ids, clamped
+from foretype_gateway.request import Input, MixedPrompt, SamplingOptions
 
 ANY_SEED = 2**32 - 1
 _NEVER = -100  # the bias that `false` stands for
@@ -31,23 +32,22 @@ class LlamaBody(Body, kw_only=True):
 
     @property
     def wants_probabilities(self) -> bool:
-        return self._alternatives > 0
+        return self.alternatives > 0
 
     @property
-    def _alternatives(self) -> int:
+    def alternatives(self) -> int:
         return int(self.logprobs) if self.n_probs is None else self.n_probs
 
-    def request_for(self, inputs: list[Input]) -> CompletionRequest:
-        request = super().request_for(inputs)
-        request.model_is_a_hint = True  # llama.vscode names a model of its own, which llama-server ignores
-        clamp_sampling(request)
-        if self.seed == ANY_SEED:
-            request.seed = None
-        if self.wants_probabilities:
-            request.logprobs = self._alternatives
-            request.filtered_logprobs = self.post_sampling_probs
-        self._add_biases(request)
-        return request
+    def sampling(self) -> SamplingOptions:
+        options = clamped(super().sampling())
+        by_token, by_text = self._biases()
+        return replace(
+            options,
+            seed=None if self.seed == ANY_SEED else options.seed,
+            logit_bias=by_token,
+            text_bias=by_text,
+            filtered_logprobs=self.post_sampling_probs and self.wants_probabilities,
+        )
 
     def prompts(self) -> list[Input]:
         """A list with a token id in it is one prompt. Any other list is several."""
@@ -57,7 +57,9 @@ class LlamaBody(Body, kw_only=True):
             return [_one_prompt(each) for each in self.prompt]
         return [_one_prompt(self.prompt)]
 
-    def _add_biases(self, request: CompletionRequest) -> None:
+    def _biases(self) -> tuple[dict[int, float], dict[str, float]]:
+        by_token: dict[int, float] = {}
+        by_text: dict[str, float] = {}
         pairs = self.logit_bias
         if isinstance(pairs, dict):
             pairs = [(int(key) if key.isdecimal() and len(key) < 10 else key, bias) for key, bias in pairs.items()]
@@ -65,9 +67,10 @@ class LlamaBody(Body, kw_only=True):
             if given is not True:
                 bias = _NEVER if given is False else min(max(given, -100), 100)
                 if isinstance(target, int):
-                    request.logit_bias[target] = bias
+                    by_token[target] = bias
                 else:
-                    request.text_bias[target] = bias
+                    by_text[target] = bias
+        return by_token, by_text
 
 
 class InfillBody(LlamaBody, kw_only=True):

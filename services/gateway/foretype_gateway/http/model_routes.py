@@ -14,11 +14,12 @@ from foretype_gateway.http.adapter import Json
 from foretype_gateway.http.llama import sampling_settings
 from foretype_gateway.http.parsing import parse_json
 from foretype_gateway.http.replies import json_reply
+from foretype_gateway.models.availability import Availability
+from foretype_gateway.models.catalog import Catalog
+from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.offload import offload_if_large, run_tokenizer
-from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.processes.siblings import Siblings
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import MAX_TOKENIZED, check_size, check_tokens
+from foretype_gateway.validation import MAX_TOKENIZED, check_size, check_tokens
 
 
 class _TokenizeBody(Struct):
@@ -45,12 +46,13 @@ class _DetokenizeBody(Struct):
 
 
 class ModelRoutes:
-    def __init__(self, settings: GatewaySettings, pipeline: Pipeline, siblings: Siblings) -> None:
+    def __init__(
+        self, settings: GatewaySettings, catalog: Catalog, availability: Availability, siblings: Siblings
+    ) -> None:
         self._siblings = siblings
         self._settings = settings
-        self._pipeline = pipeline
-        self._catalog = pipeline.catalog
-        self._availability = pipeline.availability
+        self._catalog = catalog
+        self._availability = availability
         self._started = int(time.time())
 
     def models(self, asked: str) -> web.Response:
@@ -76,14 +78,13 @@ class ModelRoutes:
 
     def health(self, query: Mapping[str, str], for_tabby: bool) -> web.Response:
         asked = self._catalog.resolve(query["model"]) if query.get("model") else None
-        warnings = (
-            {"warnings": found} if (found := self._availability.warnings(asked) + self._siblings.warnings()) else {}
-        )
-        if problem := self._pipeline.problem(asked):
+        found = self._availability.warnings(asked) + self._siblings.warnings()
+        warnings = {"warnings": found} if found else {}
+        if problem := self._availability.problem(asked):
             return json_reply({"status": "unavailable", "reason": problem, **warnings}, 503)
         reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}
         if not asked:
-            problems = {name: self._pipeline.problem(name) for name in self._catalog.models}
+            problems = {name: self._availability.problem(name) for name in self._catalog.models}
             if unserved := {name: problem for name, problem in problems.items() if problem}:
                 reply["unserved"] = unserved
         return json_reply(reply)
@@ -98,7 +99,7 @@ class ModelRoutes:
                 "total_slots": sum(revision.slots for revision in self._availability.revisions[name]),
                 "model_alias": name,
                 "model_path": name,  # the server's own paths are not shown to clients
-                "chat_template": self._model(name).chat_template,
+                "chat_template": self._model(name).chat.source,
                 "modalities": {"vision": False, "audio": False},
                 "is_sleeping": False,
             }
@@ -134,7 +135,7 @@ class ModelRoutes:
 
         def work() -> web.Response:
             check_tokens(body.tokens, len(model.vocabulary.pieces))
-            return json_reply({"content": b"".join(map(model.piece_of, body.tokens)).decode(errors="replace")})
+            return json_reply({"content": model.spell_with_control_tokens(body.tokens).decode(errors="replace")})
 
         return await run_tokenizer(len(body.tokens), work)
 

@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foretype.protocol.errors import RequestError, invalid
 from foretype.text.infill import Infill
 from foretype.text.transcript import FinishReason
 from foretype_gateway.http.adapter import ApiAdapter, Json
-from foretype_gateway.http.bodies import Body, body_of, clamp_sampling
+from foretype_gateway.http.bodies import Body, body_of, clamped
 from foretype_gateway.http.parsing import convert_fields, read_fields, without_nulls
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import Chat, CompletionRequest, Input
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.request import Chat, CompletionRequest, Input, SamplingOptions
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
@@ -39,6 +40,12 @@ class _GenerateBody(Body, kw_only=True):
     system: str = ""
     raw: bool = False
     template: str = ""
+
+    def length(self) -> int | None:
+        return sys.maxsize if (self.num_predict or 0) < 0 else super().length()
+
+    def sampling(self) -> SamplingOptions:
+        return clamped(super().sampling())
 
 
 _NEVER_OPTIONS = ("model", "stream", "prompt", "suffix", "system", "raw", "template")
@@ -70,12 +77,7 @@ class Generate(ApiAdapter):
         request = body.request_for([self._input()])
         if request.n != 1 or request.ranked:
             raise invalid("this route gives one answer; ask /v1/completions for n or ranked")
-        clamp_sampling(request)
-        if (body.num_predict or 0) < 0:
-            request.max_tokens = sys.maxsize
-        if self._only_loads:
-            request.max_tokens = 0
-        return request
+        return replace(request, ending=replace(request.ending, max_tokens=0)) if self._only_loads else request
 
     def whole(self, completion: Completion, chunks: list[Chunk]) -> Json:
         return self.events(completion, chunks[0])[0]

@@ -1,12 +1,12 @@
 """OpenAI's /v1/completions and /v1/chat/completions."""
 
 from abc import abstractmethod
-from collections import Counter
-from dataclasses import asdict, replace
+from collections import defaultdict
 from itertools import chain, repeat
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 from foretype.protocol.errors import RequestError, invalid
 from foretype.text.infill import Infill
@@ -14,8 +14,8 @@ from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Token
 from foretype_gateway.http import tabby
 from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
-from foretype_gateway.http.bodies import Body, File, Part, as_infills, inputs_of, parse_body, text_of
-from foretype_gateway.request import Chat, CompletionRequest, Input
+from foretype_gateway.http.bodies import ANY_PLUGIN, Body, File, Part, as_infills, inputs_of, parse_body, text_of
+from foretype_gateway.request import Chat, CompletionRequest, Input, SamplingOptions
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 
@@ -23,13 +23,12 @@ from foretype_gateway.response.completion import Completion
 class _OpenAiBody(Body, kw_only=True):
     logit_bias: dict[str, float] | Annotated[list[Any], Meta(max_length=0)] = field(default_factory=dict)
 
-    def request_for(self, inputs: list[Input]) -> CompletionRequest:
-        request = super().request_for(inputs)
+    def sampling(self) -> SamplingOptions:
         try:
-            request.logit_bias = {int(token): bias for token, bias in dict(self.logit_bias).items()}
+            logit_bias = {int(token): bias for token, bias in dict(self.logit_bias).items()}
         except ValueError:
             raise invalid("the keys of logit_bias must be token ids") from None
-        return request
+        return replace(super().sampling(), logit_bias=logit_bias)
 
 
 class _CompletionsBody(_OpenAiBody, kw_only=True):
@@ -82,13 +81,19 @@ class _OpenAi(ApiAdapter):
         return [self._envelope(completion, self.chunk_object, []) | _totals(completion)]
 
     def error_event(self, completion: Completion, error: RequestError) -> Json:
-        unfinished = [Chunk(index, "", [], None) for index in completion.unfinished_indices]
+        unfinished = [Chunk(index, "", []) for index in completion.unfinished_indices]
         choices = [self.choice(completion, chunk) | _finish("error") for chunk in unfinished]
         return self._envelope(completion, self.chunk_object, choices) | {"error": error_json(error)}
 
     def _envelope(self, completion: Completion, kind: str, choices: list[Json]) -> Json:
-        identity = {"id": f"{self.id_prefix}-{completion.id}", "object": kind, "created": completion.created}
-        return identity | {"model": completion.model, "system_fingerprint": completion.revision_id, "choices": choices}
+        return {
+            "id": f"{self.id_prefix}-{completion.id}",
+            "object": kind,
+            "created": completion.created,
+            "model": completion.model,
+            "system_fingerprint": completion.revision_id,
+            "choices": choices,
+        }
 
 
 class Completions(_OpenAi):
@@ -100,20 +105,16 @@ class Completions(_OpenAi):
     def __init__(self, data: bytes) -> None:
         self.body = parse_body(data, _CompletionsBody)
         self._logprobs = None if self.body.logprobs is None or self.body.logprobs is False else int(self.body.logprobs)
-        self._offsets: Counter[int] = Counter()
+        self._offsets: defaultdict[int, int] = defaultdict(int)  # by choice, in the text that has been sent
         self._echoed: set[int] = set()
 
     def request(self) -> CompletionRequest:
         body = self.body
         is_tabbys = body.segments is not None and body.prompt is None
-        request = body.request_for(self._tabbys_inputs() if is_tabbys else self._inputs())
-        request.logprobs = self._logprobs
-        request.echo = body.echo
-        if request.scores_prompt and any(isinstance(given, Infill) for given in request.inputs):
+        inputs, plugin = (self._tabbys_inputs(), tabby.PLUGIN) if is_tabbys else (self._inputs(), ANY_PLUGIN)
+        request = body.request_for(inputs, plugin, self._logprobs, body.echo)
+        if request.scores_prompt and any(isinstance(given, Infill) for given in inputs):
             raise invalid("echo with logprobs scores a plain prompt, and cannot have a suffix or context_files")
-        if is_tabbys:
-            request.default_min_confidence = tabby.MIN_CONFIDENCE
-            request.replaces_closers = True
         return request
 
     def _inputs(self) -> list[Input]:
@@ -136,7 +137,7 @@ class Completions(_OpenAi):
         owes_echo = self.body.echo and chunk.index not in self._echoed
         events = []
         if owes_echo and chunk.finish:  # the echo gets its own event, as the one with the finish reason has no text
-            events = super().events(completion, Chunk(chunk.index, "", [], None))
+            events = super().events(completion, Chunk(chunk.index, "", []))
         return events + super().events(completion, chunk)
 
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
@@ -179,16 +180,14 @@ class ChatCompletions(_OpenAi):
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs needs logprobs to be true")
         turns = [("system" if turn.role == "developer" else turn.role, text_of(turn.content)) for turn in body.messages]
-        request = body.request_for([Chat(turns)])
-        request.logprobs = body.top_logprobs if body.logprobs else None
-        return request
+        return body.request_for([Chat(turns)], logprobs=body.top_logprobs if body.logprobs else None)
 
     def choice(self, completion: Completion, chunk: Chunk) -> Json:
         message = {"content": chunk.text}
         if chunk.index not in self._introduced:
             self._introduced.add(chunk.index)
             message = {"role": "assistant"} | message
-        pieces = completion.vocabulary.pieces
+        pieces = completion.revision.model.vocabulary.pieces
         entries = [
             _chat_logprob(token.text, token.logprob.value)
             | {"top_logprobs": [_chat_logprob(pieces[other], value) for other, value in token.logprob.alternatives]}
@@ -217,7 +216,7 @@ def _with_prompt(completion: Completion, chunk: Chunk) -> Chunk:
         # The first token has no log-probability, and a request that was cut short may have none at all.
         logprobs = chain([None], choice.prompt_logprobs or repeat(None))
         scored = zip(choice.request.prompt, choice.input.echo, logprobs, strict=False)
-        tokens = [Token(token, b"", logprob, 0, text) for token, text, logprob in scored]
+        tokens = [Token(token, b"", logprob, 0, 0, text) for token, text, logprob in scored]
     return replace(chunk, text="".join(choice.input.echo) + chunk.text, tokens=tokens + chunk.tokens)
 
 

@@ -1,18 +1,40 @@
-"""JSON bodies. Null means absent, and 3.0 means 3, as plug-ins in many languages write them so."""
+"""Reads JSON bodies. Null means absent, and 3.0 means 3, as plug-ins in many languages write them so."""
 
 import json
 from typing import Any, TypeVar
 
 import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
-from foretype.protocol.errors import invalid
+from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.text.unicode import decode_leniently, fix_surrogates
-from foretype_gateway.request import MAX_ITEMS, check_size
+from foretype_gateway.timeouts import SharedTimeout
+from foretype_gateway.validation import MAX_BODY_BYTES, MAX_ITEMS, check_size
 
 MAX_STRUCTURES = 1 << 15  # arrays, objects and strings in a body
+_READ_TIMEOUT_S = 30.0
 
 _SomeBody = TypeVar("_SomeBody", bound=Struct)
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._timeout = SharedTimeout(_READ_TIMEOUT_S)
+
+    async def read(self, http: web.Request) -> bytes:
+        try:
+            if (http.content_length or 0) <= MAX_BODY_BYTES:
+                with self._timeout:
+                    return await http.read()
+        except web.HTTPRequestEntityTooLarge:
+            pass
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise invalid("the body's transfer or content encoding is broken") from None
+        except TimeoutError:
+            raise invalid(f"the body did not arrive whole within {_READ_TIMEOUT_S:g} s") from None
+        raise RequestError(Fault.TOO_LARGE, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
 
 
 def parse_json(data: bytes, kind: type[_SomeBody]) -> _SomeBody:

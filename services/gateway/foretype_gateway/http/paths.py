@@ -1,5 +1,6 @@
 """Finds the route that was meant, however a client joined a pasted base URL and its own path."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 _BASE_WORDS = {"v1", "chat", "completions", "completion", "infill"}  # what a pasted base URL may end with
@@ -14,6 +15,7 @@ class Route(NamedTuple):
         return self.path.startswith("/api/")
 
 
+@lru_cache(maxsize=64)
 def find_route(path: str) -> Route:
     """Takes //v1/completions/, /v1/v1/completions, /v1completions, /v1/completions/models, /v1/infill and the like."""
     segments = [segment.strip() for segment in path.split("/") if segment.strip()]

@@ -42,9 +42,13 @@ def json_reply(value: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def error_reply(error: RequestError, status: int | None = None, as_text: bool = False) -> web.Response:
+def error_reply(
+    error: RequestError, status: int | None = None, as_text: bool = False, request_id: str = ""
+) -> web.Response:
     """Ollama's clients need the error `as_text`."""
     response = json_reply({"error": str(error) if as_text else error_json(error)}, status or _STATUSES[error.fault])
+    if request_id:
+        response.headers["X-Request-Id"] = request_id
     if error.retry_after_s is not None:
         response.headers["Retry-After"] = str(max(math.ceil(error.retry_after_s), 1))
         response.headers["Retry-After-Ms"] = str(math.ceil(error.retry_after_s * 1000))
@@ -61,7 +65,7 @@ class Connection(web.RequestHandler):
     ) -> web.StreamResponse:
         if isinstance(exc, HttpProcessingError):
             error = invalid(f"the request is not HTTP that this gateway can read ({type(exc).__name__})")
-            log_refusal(Call("", "http", peer_of(request), {}), "", error)
+            log_refusal(Call("", "http", peer_of(request), {}), None, "", error)
         else:
             error = RequestError(Fault.INTERNAL, "internal error; the gateway's log has it")
             log.error("a request failed", exc_info=exc)

@@ -10,9 +10,10 @@ from msgspec import Struct
 from foretype.protocol.request import Outcome
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.adapter import Json
-from foretype_gateway.request import check_counts
+from foretype_gateway.request import PluginTraits
+from foretype_gateway.validation import check_counts
 
-MIN_CONFIDENCE = 0.3  # these plug-ins cannot send their own
+PLUGIN = PluginTraits(default_min_confidence=0.3, replaces_closers=True)  # they cannot send a min_confidence
 _VERSION = version("foretype")
 
 

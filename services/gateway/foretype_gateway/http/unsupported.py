@@ -80,8 +80,8 @@ _IS_OFF: dict[str, _IsOff] = {
 
 
 def refuse_unsupported(fields: Mapping[str, Any], honoured: Container[str]) -> None:
-    for name, is_off in _IS_OFF.items():
-        if name in fields and name not in honoured and not is_off(fields[name]) and not _is_moot(name, fields):
+    for name, value in fields.items():
+        if name in _IS_OFF and name not in honoured and not _IS_OFF[name](value) and not _is_moot(name, fields):
             raise invalid(f"{name} is not supported on this route; leave it out")
 
 

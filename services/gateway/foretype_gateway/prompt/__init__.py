@@ -1,1 +1,1 @@
-"""Stage 2, what the model is asked: which model and editor, the prompt's tokens, and what is already known."""
+"""Stage 3, what the model is asked: a RecognizedRequest becomes a PreparedRequest, in tokens."""

@@ -1,1 +1,1 @@
-"""Stage 4, what is shown: the text, usage and timings that a front end sends to its client."""
+"""Stage 5, what is shown: a Completion gives the Chunks, Usage and Timings that a front end sends."""

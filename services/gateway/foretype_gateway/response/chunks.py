@@ -1,60 +1,65 @@
 """Turns a choice's tokens into chunks of text, holding back what may turn out to be part of a stop."""
 
-from dataclasses import dataclass, replace
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from foretype.text.line_endings import Detokenizer
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Choice, Token
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(Struct, frozen=True):
     index: int  # of its choice
     text: str
     tokens: list[Token]
-    finish: FinishReason | None
+    finish: FinishReason | None = None
     probability: float | None = None  # of a ranked list's entry, with its finish
-
-    def with_separate_finish(self) -> list["Chunk"]:
-        """Some clients drop the text of an event that has a finish reason, so the finish comes by itself."""
-        if not (self.text and self.finish):
-            return [self]
-        return [replace(self, finish=None, probability=None), replace(self, text="", tokens=[])]
 
 
 class ChunkReader:
     def __init__(self, index: int, choice: Choice) -> None:
         self.index = index
-        self.is_finished = False  # the last chunk has been taken
-        self._choice = choice
-        previous = "\r" if choice.input.after_cr else ""
-        self._detokenizer = Detokenizer(choice.input.crlf, previous)
+        self.choice = choice
+        self._detokenizer = self._new_detokenizer()
         self._sent_bytes = 0
-        # With log-probabilities the text is decoded a second time, token by token.
-        self._token_detokenizer = Detokenizer(choice.input.crlf, previous)
-        self._shown_bytes = 0
+        self._shown_bytes = 0  # of those, the ones that have been given to a token as its `shown`
 
-    def take(self) -> Chunk | None:
-        """Everything new. Only the last chunk may be empty, or clients would measure a false time to first token."""
-        if self.is_finished:
-            return None
-        choice = self._choice
+    def take(self) -> list[Chunk]:
+        """Everything new. Once the choice has finished, call it only one more time.
+
+        Only the finish may have no text, or clients would measure a false time to first token. It never has any, since
+        some clients drop the text of an event that has a finish reason.
+        """
+        choice = self.choice
         settled = choice.transcript.settled()
+        if settled == self._sent_bytes and not choice.finish:
+            return []
         text = self._detokenizer.feed(bytes(choice.transcript.text[self._sent_bytes : settled]))
         self._sent_bytes = settled
-        if not text and not choice.finish:
-            return None
+        if not choice.finish:
+            return [Chunk(self.index, text, self._take_tokens(settled))] if text else []
         tokens = self._take_tokens(settled)
-        self.is_finished = choice.finish is not None
-        return Chunk(self.index, text, tokens, choice.finish, choice.probability)
+        if not text:
+            return [Chunk(self.index, "", tokens, choice.finish, choice.probability)]
+        return [Chunk(self.index, text, tokens), Chunk(self.index, "", [], choice.finish, choice.probability)]
 
     @property
     def taken(self) -> str:
         """As the model wrote it, with LF."""
-        return self._choice.transcript.text[: self._sent_bytes].decode(errors="ignore")
+        return self.choice.transcript.text[: self._sent_bytes].decode(errors="ignore")
+
+    def _new_detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.choice.input.crlf, "\r" if self.choice.input.after_cr else "")
+
+    @cached_property
+    def _token_detokenizer(self) -> Detokenizer:
+        """With log-probabilities the text is decoded a second time, token by token."""
+        return self._new_detokenizer()
 
     def _take_tokens(self, settled: int) -> list[Token]:
-        choice = self._choice
+        choice = self.choice
         tokens = choice.unsent
         choice.unsent = []
         is_trimmed = choice.request.ending.fit is not None
@@ -66,6 +71,8 @@ class ChunkReader:
             tokens = [token for token in tokens if token.end <= settled]
         elif is_trimmed:
             tokens = [token for token in tokens if token.start < settled]
+        if choice.request.logprobs is None:
+            return tokens
         shown = []
         for token in tokens:
             data = bytes(choice.transcript.text[self._shown_bytes : token.end])

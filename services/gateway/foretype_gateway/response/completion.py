@@ -3,26 +3,25 @@
 import asyncio
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 
+from msgspec import Struct
+
+from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Choice, Token
-from foretype_gateway.prompt.availability import Revision
-from foretype_gateway.request import CompletionRequest
+from foretype_gateway.prompt.preparation import PreparedRequest
 from foretype_gateway.response.chunks import Chunk, ChunkReader
 
 _LOGPROB_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
     omitted_tokens: int
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timings(Struct, frozen=True):
     tokenize_ms: float
     queue_ms: float
     prefill_ms: float
@@ -32,44 +31,54 @@ class Timings:
 
 
 class Completion:
-    def __init__(self, request: CompletionRequest, revision: Revision, tokenize_s: float) -> None:
-        self.request = request
-        self.revision = revision  # that it was tokenized for. Until a choice has begun, it may move to another.
-        self.id = request.id
-        self.model = request.model
-        self.vocabulary = revision.model.vocabulary
+    def __init__(self, prepared: PreparedRequest, choices: list[Choice], changed: asyncio.Event) -> None:
+        """A choice sets `changed` when it has new tokens, or has ended."""
+        admitted = prepared.admitted
+        self.prepared = prepared
+        self.request = admitted.request
+        self.id = admitted.call.id
+        self.model = admitted.model.name
+        self.revision = prepared.revision
         self.created = int(time.time())
         self.choices: list[Choice] = []
-        self.changed = asyncio.Event()  # set by a choice that has new tokens, or has ended
         self.lengths: list[int] = []  # of each choice, the characters that have been taken
         self.revisions: list[str] = []  # and the revision that they came from
-        self._readers: list[ChunkReader] = []
-        self._tokenize_s = tokenize_s
+        self.is_over = False  # the last chunk has been taken
+        self._changed = changed
+        self._unfinished: list[ChunkReader] = []
+        for choice in choices:
+            self._add(choice)
+        self._first_reader = self._unfinished[0]
+        self._is_late = False
+        self._deadline_timer: asyncio.TimerHandle | None = None
+        if admitted.deadline:
+            loop = asyncio.get_running_loop()
+            self._deadline_timer = loop.call_later(admitted.deadline.seconds_left, self._on_deadline)
 
-    def add(self, choice: Choice) -> None:
-        self._readers.append(ChunkReader(len(self.choices), choice))
-        self.choices.append(choice)
-        self.lengths.append(0)
-        self.revisions.append(choice.request.revision)
+    def close(self) -> None:
+        if self._deadline_timer:
+            self._deadline_timer.cancel()
 
     @property
     def revision_id(self) -> str:
         """Of the weights that answered. If its choices were answered by different ones, it has them all."""
-        return ",".join(dict.fromkeys(choice.request.revision for choice in self.choices)) or self.revision.id
+        if len(self.choices) == 1:
+            return self.choices[0].request.revision
+        return ",".join(dict.fromkeys(choice.request.revision for choice in self.choices))
 
     @property
     def first_text(self) -> str:
         """What has been taken of the first choice."""
-        return self._readers[0].taken if self._readers else ""
+        return self._first_reader.taken
 
     @property
-    def is_over(self) -> bool:
-        """Whether the last chunk has been taken."""
-        return all(reader.is_finished for reader in self._readers)
+    def was_superseded(self) -> bool:
+        """By a newer request of its session."""
+        return FinishReason.CANCELLED in [choice.finish for choice in self.choices]
 
     @property
     def unfinished_indices(self) -> list[int]:
-        return [reader.index for reader in self._readers if not reader.is_finished]
+        return [reader.index for reader in self._unfinished]
 
     @property
     def first_choices(self) -> list[Choice]:
@@ -79,33 +88,23 @@ class Completion:
     async def next_chunks(self) -> list[Chunk]:
         """Waits for something new. Empty once it is over; raises RequestError if it failed."""
         while not self.is_over:
-            self.changed.clear()
-            chunks: list[Chunk] = []
-            while following := self.choices[-1].next_in_list():
-                self.add(following)
-            for reader in self._readers:
-                if chunk := reader.take():
-                    self.lengths[chunk.index] += len(chunk.text)
-                    self.revisions[chunk.index] = self.choices[chunk.index].request.revision
-                    chunks += chunk.with_separate_finish()
-            if chunks:
+            self._changed.clear()
+            if chunks := self._take_chunks():
                 return chunks
             for choice in self.choices:
                 if choice.error:
                     raise choice.error
-            try:
-                async with asyncio.timeout(self.request.seconds_left()):
-                    await self.changed.wait()
-            except TimeoutError:
-                raise self.request.deadline_error() from None
+            if self._is_late and (deadline := self.prepared.admitted.deadline):
+                raise deadline.error()
+            await self._changed.wait()
         return []
 
     async def whole(self) -> list[Chunk]:
         """Waits for the end, and gives one chunk for each choice."""
         texts: defaultdict[int, list[str]] = defaultdict(list)
         tokens: defaultdict[int, list[Token]] = defaultdict(list)
-        while chunks := await self.next_chunks():
-            for chunk in chunks:
+        while not self.is_over:
+            for chunk in await self.next_chunks():
                 texts[chunk.index].append(chunk.text)
                 tokens[chunk.index] += chunk.tokens
         return [
@@ -113,42 +112,66 @@ class Completion:
             for index, choice in enumerate(self.choices)
         ]
 
-    def formatted_size(self, chunks: list[Chunk]) -> int:
-        """Roughly how many bytes these chunks take in a reply. Log-probabilities are what can make that large."""
-        size = sum(len(chunk.text) for chunk in chunks)
+    def logprobs_size(self, chunks: list[Chunk]) -> int:
+        """Roughly how many bytes these chunks' log-probabilities take in a reply. Nothing else makes one large."""
         if self.request.logprobs is None:
-            return size
+            return 0
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         if self.request.echo:
             tokens += sum(self.choices[chunk.index].prompt_tokens for chunk in chunks)
-        return size + tokens * (1 + self.request.logprobs) * _LOGPROB_BYTES
+        return tokens * (1 + self.request.logprobs) * _LOGPROB_BYTES
 
     def usage(self) -> Usage:
-        """A prompt that was cancelled before any answer to it began is not counted."""
-        served = [choice for choice in self.first_choices if choice.times.first_token]
-        return Usage(
-            prompt_tokens=sum(choice.prompt_tokens for choice in served),
-            completion_tokens=sum(choice.transcript.count for choice in self.choices),
-            cached_tokens=sum(choice.cached_tokens or 0 for choice in served),
-            omitted_tokens=sum(choice.omitted_tokens for choice in served),
-        )
+        prompt = completion = cached = omitted = 0
+        for choice in self.choices:
+            completion += choice.transcript.count
+        for choice in self.first_choices:
+            if choice.times.first_token:  # a prompt that was cancelled before any answer to it began is not counted
+                prompt += choice.prompt_tokens
+                cached += choice.cached_tokens or 0
+                omitted += choice.omitted_tokens
+        return Usage(prompt, completion, cached, omitted)
 
     def timings(self) -> Timings:
         times = self.choices[0].times
         return Timings(
-            tokenize_ms=_ms(self._tokenize_s),
+            tokenize_ms=_ms(self.prepared.tokenize_s),
             queue_ms=_ms_between(times.submitted, times.placed),
             prefill_ms=_ms_between(times.placed, times.first_token),
             handoff_ms=_ms(times.handoff_s),
             decode_ms=_ms_between(times.first_token, times.last_token),
-            total_ms=_ms(time.monotonic() - self.request.arrived),
+            total_ms=_ms(time.monotonic() - self.prepared.admitted.arrived),
         )
+
+    def _add(self, choice: Choice) -> None:
+        self._unfinished.append(ChunkReader(len(self.choices), choice))
+        self.choices.append(choice)
+        self.lengths.append(0)
+        self.revisions.append(choice.request.revision)
+
+    def _take_chunks(self) -> list[Chunk]:
+        while len(self.choices[-1].ranked) > 1:
+            self._add(self.choices[-1].next_in_list())
+        chunks: list[Chunk] = []
+        for reader in self._unfinished.copy():
+            if taken := reader.take():
+                chunks += taken
+                self.lengths[reader.index] += len(taken[0].text)
+                self.revisions[reader.index] = reader.choice.request.revision
+                if reader.choice.finish:
+                    self._unfinished.remove(reader)
+        self.is_over = not self._unfinished
+        return chunks
+
+    def _on_deadline(self) -> None:
+        self._is_late = True
+        self._changed.set()
 
 
 def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 3)
+    return round(1e6 * seconds) / 1000
 
 
 def _ms_between(start: float, end: float) -> float:
     """0 unless both stages were reached."""
-    return _ms(max(end - start, 0)) if start else 0
+    return _ms(end - start) if 0 < start < end else 0

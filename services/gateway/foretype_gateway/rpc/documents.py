@@ -4,7 +4,7 @@ When there is no room, the key that holds the most loses its least recently used
 again. Refusing the newcomer instead would let one key keep all others out.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from typing import Protocol
 
 from foretype.protocol.errors import Fault, RequestError
@@ -19,7 +19,8 @@ class OpenDocuments:
     def __init__(self, max_count: int, max_bytes: int) -> None:
         self._max_count = max_count
         self._max_bytes = max_bytes
-        self._sizes: dict[bytes, OrderedDict[Closable, int]] = {}  # by key, and the least recently used first
+        # By key, and the least recently used first.
+        self._sizes: defaultdict[bytes, OrderedDict[Closable, int]] = defaultdict(OrderedDict)
         self._bytes_by_key: Counter[bytes] = Counter()
         self._is_shut_down = False
         self.count = 0
@@ -29,12 +30,17 @@ class OpenDocuments:
 
     def note_use(self, key: bytes, document: Closable, size_bytes: int) -> None:
         """Adds the document, or updates its size. Its own size counts in deciding who makes room for it."""
-        self.remove(key, document)
         if self._is_shut_down:
+            self.remove(key, document)
             document.close(_shutting_down())
             return
-        self._sizes.setdefault(key, OrderedDict())[document] = size_bytes
-        self._adjust_totals(key, +1, size_bytes)
+        sizes = self._sizes[key]
+        is_new = document not in sizes
+        added_bytes = size_bytes - sizes.pop(document, 0)
+        sizes[document] = size_bytes
+        self.count += is_new
+        self.size_bytes += added_bytes
+        self._bytes_by_key[key] += added_bytes
         while self.count > self._max_count:
             self._evict_from(max(self._sizes, key=lambda each: len(self._sizes[each])), "--max-documents")
         while self.count > 1 and self.size_bytes > self._max_bytes:
@@ -42,7 +48,10 @@ class OpenDocuments:
 
     def remove(self, key: bytes, document: Closable) -> None:
         if document in self._sizes.get(key, ()):
-            self._adjust_totals(key, -1, self._sizes[key].pop(document))
+            size_bytes = self._sizes[key].pop(document)
+            self.count -= 1
+            self.size_bytes -= size_bytes
+            self._bytes_by_key[key] -= size_bytes
             if not self._sizes[key]:
                 del self._sizes[key], self._bytes_by_key[key]
 
@@ -58,11 +67,6 @@ class OpenDocuments:
         idlest.close(
             RequestError(Fault.DOCUMENT_CLOSED, f"this gateway has reached its {limit}; open the document again")
         )
-
-    def _adjust_totals(self, key: bytes, sign: int, size_bytes: int) -> None:
-        self.count += sign
-        self.size_bytes += sign * size_bytes
-        self._bytes_by_key[key] += sign * size_bytes
 
 
 def _shutting_down() -> RequestError:

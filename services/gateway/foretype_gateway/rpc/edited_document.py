@@ -1,19 +1,18 @@
 """The server's copy of an editing stream's document: it applies each change, and makes the request for a cursor."""
 
 import secrets
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
 from foretype.text.infill import Infill
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.editors.document_window import MAX_SIDE, WindowChooser
-from foretype_gateway.request import CompletionRequest, check_range, check_size
+from foretype_gateway.request import CompletionRequest
 from foretype_gateway.rpc.translate import read_request
+from foretype_gateway.validation import check_range, check_size
 
 _UNITS: dict[int, PositionUnit] = {
     pb.POSITION_UNIT_UNSPECIFIED: "code-points",
@@ -50,30 +49,30 @@ class EditedDocument:
 
     def apply(self, change: Any) -> None:
         check_size("the number of edits in a change", len(change.edits), MAX_EDITS)
-        with _in_step():
-            if change.version != self.version + 1:
-                raise ValueError(f"version {change.version} does not follow {self.version}")
-            for edit in change.edits:
+        if change.version != self.version + 1:
+            raise _out_of_step(f"version {change.version} does not follow {self.version}")
+        for edit in change.edits:
+            try:
                 self.document.replace(edit.position, edit.deleted, _decode(edit.text))
-                self._check_length()
-            if change.HasField("length") and change.length != self.document.length:
-                own = f"{self.document.length} in {self.document.unit}"
-                raise ValueError(f"the client's length is {change.length}, and the server's is {own}")
+            except ValueError as error:
+                raise _out_of_step(str(error)) from None
+            self._check_length()
+        if change.HasField("length") and change.length != self.document.length:
+            own = f"{self.document.length} in {self.document.unit}"
+            raise _out_of_step(f"the client's length is {change.length}, and the server's is {own}")
         self.version = change.version
         if change.HasField("options"):
             self._set_options(change.options)
 
     def request_at(self, cursor: int) -> tuple[CompletionRequest, pb.Window]:
-        with _in_step():
+        try:
             window = self._windows.choose(self.document, cursor)
-        infill = replace(self._infill, prefix=window.prefix, suffix=window.suffix)
-        request = replace(
-            self.options,
-            inputs=[infill.with_middle_lines(window.middle_lines)],
-            anchoring=False,
-            session=self.options.session or self._own_session,
-            arrived=time.monotonic(),
-        )
+        except ValueError as error:
+            raise _out_of_step(str(error)) from None
+        infill = Infill(window.prefix, window.suffix, self._infill.files, self._infill.path)
+        session = self.options.session or self._own_session
+        inputs = [infill.with_middle_lines(window.middle_lines)]
+        request = replace(self.options, inputs=inputs, anchoring=False, session=session)
         return request, pb.Window(start=window.start, end=window.end, middle_lines=window.middle_lines)
 
     def _set_options(self, options: Any) -> None:
@@ -103,9 +102,5 @@ def _decode(data: bytes) -> str:
         raise invalid(f"text is not UTF-8, at its byte {error.start}") from None
 
 
-@contextmanager
-def _in_step() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise RequestError(Fault.OUT_OF_STEP, f"{error}; open the document again") from None
+def _out_of_step(problem: str) -> RequestError:
+    return RequestError(Fault.OUT_OF_STEP, f"{problem}; open the document again")

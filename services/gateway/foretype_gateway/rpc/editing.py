@@ -1,124 +1,136 @@
 """One call of Edit: it reads a document's changes, and runs one suggestion at a time, for the latest of them."""
 
 import asyncio
-import logging
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.telemetry.logs import fields
 from foretype.v1 import completion_pb2 as pb
+from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.call import Call
+from foretype_gateway.gate import Gate
 from foretype_gateway.offload import offload_if_large
+from foretype_gateway.open_calls import OpenCall
 from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.request import CompletionRequest
+from foretype_gateway.request_log import CLIENT_GONE, log_opened_document
 from foretype_gateway.rpc.documents import OpenDocuments
 from foretype_gateway.rpc.edited_document import EditedDocument
-from foretype_gateway.rpc.pacing import ITEM_BYTES, Pacer, work_beyond_bytes
-from foretype_gateway.rpc.replies import Replies, responses_of, to_suggestion_error
+from foretype_gateway.rpc.pacing import ITEM_BYTES, Pacers, work_beyond_bytes
+from foretype_gateway.rpc.replies import Replies, write_responses
+from foretype_gateway.rpc.suggestion_writer import SuggestionWriter
 from foretype_gateway.rpc.translate import parse_message, read_report
-
-log = logging.getLogger("foretype.gateway")
+from foretype_gateway.timeouts import SharedTimeout
 
 OPEN_WITHIN_S = 30.0
 
 Read = Callable[[], Awaitable[Any]]
 
 
-@dataclass
-class _Suggestion:
-    call: Call
-    version: int
-    window: pb.Window | None  # until it has been sent
-    task: asyncio.Task[None] = field(init=False)
-    is_over: bool = False  # its last message has been sent, or is on its way
+class Editing(NamedTuple):
+    """What all of a gateway's editing streams share."""
+
+    gate: Gate
+    pipeline: Pipeline
+    acceptance: AcceptanceLedger
+    documents: OpenDocuments
+    pacers: Pacers
+    open_timeout: SharedTimeout  # for the first message
+    idle_timeout: SharedTimeout  # for each later one
+
+
+class _RunningSuggestion(NamedTuple):
+    task: asyncio.Task[None]
+    writer: SuggestionWriter
 
 
 class EditingStream:
-    """From its first moment it counts among its key's documents, with any message that it has yet to handle."""
+    """From its first moment it counts among its key's documents, with any message that it has yet to handle.
 
-    def __init__(
-        self, pipeline: Pipeline, documents: OpenDocuments, pacer: Pacer, call: Call, replies: Replies, idle_s: float
-    ) -> None:
-        """`call` has been authenticated."""
-        assert call.key
-        self._pipeline = pipeline
-        self._documents = documents
-        self._pacer = pacer
+    The call's own task reads and applies the changes. Each suggestion has a task beside it.
+    """
+
+    def __init__(self, shared: Editing, call: Call, replies: Replies) -> None:
+        self._shared = shared
         self._call = call
-        self._key_digest = call.key.digest
+        self._key = shared.gate.authenticate(call)
+        self._pacer = shared.pacers[self._key.digest]
         self._replies = replies
-        self._idle_s = idle_s
         self._document: EditedDocument | None = None
-        self._suggestion: _Suggestion | None = None  # for the latest change, if that had a cursor
-        self._writing: asyncio.Task[None] | None = None
-        self._write_error: OSError | None = None
+        self._suggestion: _RunningSuggestion | None = None  # for the latest change, until its task ends
         self._closed_by: BaseException | None = None
-        self._may_end = asyncio.get_running_loop().create_future()
+        self._write_error: OSError | None = None  # after one, gRPC takes no further write
+        self._waiting_reader: asyncio.Task[Any] | None = None  # the call's task, while `close` may interrupt it
 
     async def serve(self, read: Read) -> None:
+        shared = self._shared
         try:
-            with self._pipeline.member.open_requests.listing_stream(self._call, self.close):
+            with shared.gate.open_stream(self._call, self._key, self.close) as open_call:
                 self._count_memory()
-                first = await self._next_message(read, OPEN_WITHIN_S)
+                first = await self._next_message(read, shared.open_timeout)
                 if first is None or not first.HasField("open"):
                     raise invalid("the first message must be an Open")
-                await self._open(first.open)
+                await self._open(first.open, open_call)
                 del first  # it holds the whole text
-                log.info("opened a document", extra=fields(**self._call.log_fields()))
+                log_opened_document(self._call, self._key)
                 await self._replies.send_headers()
-                while await self._handle_next(read):
+                while await self._handle_next(read, open_call):
                     pass
                 if self._suggestion:
                     await self._suggestion.task  # a client that has sent its last change still gets the answer
         except RequestError:
-            await self._stop_suggestion()
-            await self._finish_writing()  # the status must not overtake it
+            await self._stop_suggestion()  # the status must not overtake one of its messages
             raise
         finally:
-            self._documents.remove(self._key_digest, self)
+            shared.documents.remove(self._key.digest, self)
             if self._suggestion:
                 self._suggestion.task.cancel()
-            if self._writing:
-                self._writing.cancel()
 
     def close(self, error: BaseException) -> None:
         """Forgets the document. The call ends with `error` after its running suggestion, or at its next message."""
         self._document = None
         self._closed_by = self._closed_by or error
-        self._end_if_closed()
+        self._interrupt_reader_if_closed()
 
-    def _end_if_closed(self, _: object = None) -> None:
-        is_suggesting = self._suggestion and not self._suggestion.task.done()
-        if self._closed_by and not is_suggesting and not self._may_end.done():
-            self._may_end.set_result(None)
+    def _interrupt_reader_if_closed(self) -> None:
+        reader = self._waiting_reader
+        if self._closed_by and reader and not self._suggestion and reader is not asyncio.current_task():
+            self._waiting_reader = None
+            reader.cancel()
 
     def _count_memory(self, message_bytes: int = 0) -> None:
+        """It may close this stream, or others, to make room."""
         if not self._closed_by:
             document_bytes = self._document.size_bytes if self._document else 0
-            self._documents.note_use(self._key_digest, self, document_bytes + message_bytes)
+            self._shared.documents.note_use(self._key.digest, self, document_bytes + message_bytes)
 
-    async def _next_message(self, read: Read, within_s: float) -> Any:
+    async def _next_message(self, read: Read, patience: SharedTimeout) -> Any:
         """None once the client has sent its last."""
-        receiving = asyncio.create_task(self._receive(read, within_s))
+        if self._closed_by and not self._suggestion:
+            raise self._closed_by
+        reader = self._waiting_reader = asyncio.current_task()
+        assert reader
         try:
-            await asyncio.wait([receiving, self._may_end], return_when=asyncio.FIRST_COMPLETED)
+            message = await self._receive(read, patience)
+        except asyncio.CancelledError:
+            was_interrupted = self._waiting_reader is None
+            if not was_interrupted or reader.uncancel():  # gRPC cancels the task when its client leaves
+                raise
         finally:
-            if not receiving.cancel() and not receiving.cancelled():
-                receiving.exception()  # or asyncio would log one that is not raised below
+            self._waiting_reader = None
         if self._closed_by:
             raise self._closed_by
-        return receiving.result()
+        return message
 
-    async def _receive(self, read: Read, within_s: float) -> Any:
+    async def _receive(self, read: Read, patience: SharedTimeout) -> Any:
         try:
-            async with asyncio.timeout(within_s):
+            with patience:
                 data = await read()
         except TimeoutError:
-            reason = f"no message came for {within_s:g} s; open the document again"
+            reason = f"no message came for {patience.seconds:g} s; open the document again"
             raise RequestError(Fault.DOCUMENT_CLOSED, reason) from None
         if data is grpc.aio.EOF:
             return None
@@ -130,96 +142,72 @@ class EditingStream:
         await self._pacer.spend(work_beyond_bytes(message))
         return message
 
-    async def _handle_next(self, read: Read) -> bool:
-        message = await self._next_message(read, self._idle_s)
+    async def _handle_next(self, read: Read, open_call: OpenCall) -> bool:
+        message = await self._next_message(read, self._shared.idle_timeout)
         if message is None:
             return False
-        key = self._pipeline.authenticator.authenticate(self._call)  # it may have been revoked or changed meanwhile
-        if message.HasField("report"):
-            self._pipeline.acceptance.report(read_report(message.report, key.tenant))
-            self._count_memory()
-        elif message.HasField("change"):
+        open_call.key = self._shared.gate.authenticate(self._call)  # it may have been revoked or changed meanwhile
+        if message.HasField("change"):
             await self._supersede()
-            await self._change(message.change)
+            await self._change(message.change, open_call)
+        elif message.HasField("report"):
+            self._shared.acceptance.report(read_report(message.report, open_call.key.tenant))
+            self._count_memory()
         elif message.HasField("open"):
             await self._supersede()
-            await self._open(message.open)
+            await self._open(message.open, open_call)
         else:
             raise invalid("a message must have open, change or report")
         return True
 
-    async def _open(self, opening: Any) -> None:
+    async def _open(self, opening: Any, open_call: OpenCall) -> None:
         document = await offload_if_large(opening.ByteSize(), EditedDocument, opening, self._document)
-        await self._keep(document, has_new_options=True)
-
-    async def _change(self, change: Any) -> None:
-        document = self._document
-        if document is None:
-            return  # it has just been closed
-        await offload_if_large(change.ByteSize() + ITEM_BYTES * len(change.edits), document.apply, change)
-        await self._keep(document, change.HasField("options"))
-        if change.HasField("cursor") and not self._closed_by:
-            request, window = document.request_at(change.cursor)
-            call = self._pipeline.new_call("grpc", self._call.peer, self._call.headers)
-            suggestion = self._suggestion = _Suggestion(call, document.version, window)
-            suggestion.task = asyncio.create_task(self._suggest(suggestion, request))
-            suggestion.task.add_done_callback(self._end_if_closed)
-
-    async def _keep(self, document: EditedDocument, has_new_options: bool) -> None:
-        if has_new_options:
-            await self._pipeline.admit(replace(document.options), self._call)  # so that a bad one is refused at once
+        await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
         if not self._closed_by:
             self._document = document
             self._count_memory()
 
-    async def _supersede(self) -> None:
-        if suggestion := await self._stop_suggestion():
-            cancelled = pb.CompleteResponse(request_id=suggestion.call.id, usage=pb.Usage(), timings=pb.Timings())
-            cancelled.finish_reason = pb.FINISH_REASON_CANCELLED
-            await self._send(suggestion, pb.EditResponse(suggestion=cancelled))
+    async def _change(self, change: Any, open_call: OpenCall) -> None:
+        document, call = self._document, self._call
+        if document is None:
+            return  # it has just been closed
+        await offload_if_large(change.ByteSize() + ITEM_BYTES * len(change.edits), document.apply, change)
+        if change.HasField("options"):
+            await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
+        self._count_memory()
+        if change.HasField("cursor") and not self._closed_by:
+            request, window = document.request_at(change.cursor)
+            own_call = self._shared.gate.new_call(call.protocol, call.peer, call.headers)
+            writer = SuggestionWriter(self._replies, own_call.id, document.version, window)
+            task = asyncio.create_task(self._suggest(request, own_call, time.monotonic(), writer))
+            self._suggestion = _RunningSuggestion(task, writer)
 
-    async def _stop_suggestion(self) -> _Suggestion | None:
-        """Returns it if its last message is still to be sent."""
-        suggestion = self._suggestion
-        if suggestion is None:
-            return None
-        if not suggestion.is_over:
-            suggestion.task.cancel()
-        await asyncio.wait([suggestion.task])
-        self._suggestion = None
-        return None if suggestion.is_over else suggestion
-
-    async def _suggest(self, suggestion: _Suggestion, request: CompletionRequest) -> None:
+    async def _suggest(self, request: CompletionRequest, call: Call, arrived: float, writer: SuggestionWriter) -> None:
         try:
             try:
-                with self._pipeline.receive(suggestion.call) as span:
-                    async with self._pipeline.complete(request, suggestion.call, span) as completion:
-                        async for response in responses_of(completion):
-                            await self._send(suggestion, pb.EditResponse(suggestion=response))
+                with self._shared.gate.open_completion(call) as open_call:
+                    async with self._shared.pipeline.complete(request, open_call, arrived) as completion:
+                        await write_responses(completion, writer.write)
             except RequestError as error:
-                await self._send(suggestion, pb.EditResponse(error=to_suggestion_error(error, suggestion.call.id)))
-        except (TimeoutError, ConnectionError) as error:
-            self.close(error)
-
-    async def _send(self, suggestion: _Suggestion, response: pb.EditResponse) -> None:
-        """gRPC allows one write at a time, and cannot take one back. So a write outlasts a cancellation."""
-        await self._finish_writing()
-        response.version = suggestion.version
-        if suggestion.window:
-            response.window.CopyFrom(suggestion.window)
-            suggestion.window = None
-        suggestion.is_over = response.HasField("error") or response.suggestion.HasField("usage")
-        self._writing = asyncio.create_task(self._write(response))
-        await self._finish_writing()
-
-    async def _write(self, response: pb.EditResponse) -> None:
-        try:
-            await self._replies.write(response)
-        except (TimeoutError, ConnectionError) as error:
+                await writer.write_error(error)
+        except CLIENT_GONE as error:
             self._write_error = error
+            self.close(error)
+        finally:
+            self._suggestion = None
+            self._interrupt_reader_if_closed()
 
-    async def _finish_writing(self) -> None:
-        if self._writing:
-            await asyncio.wait([self._writing])  # unlike awaiting the task, this does not pass a cancellation on
+    async def _supersede(self) -> None:
+        if writer := await self._stop_suggestion():
+            await writer.write_cancelled()
+
+    async def _stop_suggestion(self) -> SuggestionWriter | None:
+        """Returns its writer if its last message is still to be sent."""
+        suggestion = self._suggestion
+        if suggestion:
+            suggestion.writer.stop(suggestion.task)
+            await asyncio.wait([suggestion.task])
+            self._suggestion = None  # a task that is cancelled before it starts does not do this itself
         if self._write_error:
             raise self._write_error
+        return suggestion.writer if suggestion and not suggestion.writer.is_over else None

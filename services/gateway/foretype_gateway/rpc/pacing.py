@@ -25,12 +25,20 @@ class Pacer:
         self._burst_s = burst_bytes / bytes_per_s
         self._paid_off_at = 0.0
         self._turn = asyncio.Lock()
+        self._waiters = 0
 
     async def spend(self, work_bytes: int) -> None:
-        async with self._turn:
-            if (wait_s := self._paid_off_at - self._burst_s - time.monotonic()) > 0:
-                await asyncio.sleep(wait_s)
-            self._paid_off_at = max(self._paid_off_at, time.monotonic()) + work_bytes / self._bytes_per_s
+        if self._waiters or self._paid_off_at - self._burst_s > time.monotonic():
+            await self._wait_in_turn()
+        self._paid_off_at = max(self._paid_off_at, time.monotonic()) + work_bytes / self._bytes_per_s
+
+    async def _wait_in_turn(self) -> None:
+        self._waiters += 1
+        try:
+            async with self._turn:
+                await asyncio.sleep(max(self._paid_off_at - self._burst_s - time.monotonic(), 0))
+        finally:
+            self._waiters -= 1
 
 
 class Pacers(LRUCache[bytes, Pacer]):

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -15,9 +15,9 @@ from google.rpc import status_pb2
 from foretype.protocol.errors import Fault, RequestError
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.offload import offload_if_large
-from foretype_gateway.pipeline import WRITE_TIMEOUT_S
 from foretype_gateway.response.completion import Completion
 from foretype_gateway.rpc.translate import to_response
+from foretype_gateway.timeouts import SharedTimeout
 
 ERROR_DOMAIN = "foretype"
 
@@ -43,35 +43,44 @@ _CODES = {
 
 
 class Replies:
-    def __init__(self, context: Any, request_id: str) -> None:
+    def __init__(self, context: Any, request_id: str, write_timeout: SharedTimeout) -> None:
         self._context = context
         self._request_id = request_id
-        self._headers: asyncio.Future[None] | None = None
+        self._write_timeout = write_timeout
+        self._has_begun = False  # its headers have been sent, or are on their way
+        self._early_headers: asyncio.Task[None] | None = None
 
     @contextmanager
     def headers_soon(self) -> Iterator[None]:
         """Around a call that may have to wait, so that its client knows the id meanwhile."""
-        timer = asyncio.get_running_loop().call_later(_HEADERS_AFTER_S, self.send_headers)
+        timer = asyncio.get_running_loop().call_later(_HEADERS_AFTER_S, self._send_headers_early)
         try:
             yield
         finally:
             timer.cancel()
 
-    def send_headers(self) -> asyncio.Future[None]:
-        self._headers = self._headers or asyncio.create_task(self._send_headers())
-        return self._headers
+    async def send_headers(self) -> None:
+        if self._early_headers:
+            await self._early_headers
+        elif not self._has_begun:
+            self._has_begun = True
+            await self._send_headers()
 
     async def write(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(WRITE_TIMEOUT_S):
-                await self.send_headers()
+            with self._write_timeout:
+                if self._early_headers or not self._has_begun:
+                    await self.send_headers()
                 await self._context.write(message)
         except grpc.aio.InternalError:  # raised if the call ends during the write
             raise ConnectionResetError from None
 
+    async def give_up(self) -> None:
+        await self._context.abort(grpc.StatusCode.CANCELLED, "the client stopped reading")
+
     async def abort(self, error: RequestError) -> None:
         """An error that is worth retrying goes without headers if it can, and has the id in its only metadata."""
-        if error.retry_after_s is None or self._headers:
+        if error.retry_after_s is None or self._has_begun:
             await self.send_headers()
         refusal = to_suggestion_error(error, self._request_id)
         status = status_pb2.Status(code=refusal.code, message=refusal.message)
@@ -87,16 +96,25 @@ class Replies:
         except grpc.aio.InternalError:  # the call has just ended, as when its deadline passes on both sides at once
             raise asyncio.CancelledError from None
 
+    def _send_headers_early(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._early_headers = asyncio.create_task(self._send_headers())
+
     async def _send_headers(self) -> None:
         with suppress(grpc.aio.BaseError):  # the call has ended, which its handler is told anyway
             await self._context.send_initial_metadata((("x-request-id", self._request_id),))
 
 
-async def responses_of(completion: Completion) -> AsyncIterator[pb.CompleteResponse]:
-    while chunks := await completion.next_chunks():
+async def write_responses(completion: Completion, write: Callable[[pb.CompleteResponse], Awaitable[None]]) -> None:
+    while not completion.is_over:
+        chunks = await completion.next_chunks()
         for chunk in chunks:
             is_last = completion.is_over and chunk is chunks[-1]
-            yield await offload_if_large(completion.formatted_size([chunk]), to_response, completion, chunk, is_last)
+            if size := completion.logprobs_size([chunk]):
+                await write(await offload_if_large(size, to_response, completion, chunk, is_last))
+            else:
+                await write(to_response(completion, chunk, is_last))
 
 
 def to_suggestion_error(error: RequestError, request_id: str) -> pb.SuggestionError:

@@ -12,12 +12,13 @@ from foretype.protocol.errors import RequestError, StartupError
 from foretype.startup.network import join_address, listen, stop_listening
 from foretype.startup.settings import GatewaySettings
 from foretype.v1 import completion_pb2 as pb
-from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
-from foretype_gateway.pipeline import Pipeline
+from foretype_gateway.gate import Gate
+from foretype_gateway.models.availability import Availability
 from foretype_gateway.processes.siblings import Siblings
-from foretype_gateway.request import MAX_BODY_BYTES
+from foretype_gateway.rpc.replies import Replies
 from foretype_gateway.rpc.service import CompletionService
+from foretype_gateway.validation import MAX_BODY_BYTES
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Completion"].full_name
 LIVENESS = "liveness"  # a health service name that is SERVING for as long as the process answers
@@ -29,15 +30,22 @@ _QUIET_TRIES = 8  # bounded, because a client with an open connection keeps call
 
 
 class GrpcFrontEnd:
-    def __init__(self, settings: GatewaySettings, pipeline: Pipeline, siblings: Siblings) -> None:
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        gate: Gate,
+        service: CompletionService,
+        availability: Availability,
+        siblings: Siblings,
+    ) -> None:
         self._share_port = siblings.share_ports
         self._settings = settings
-        self._pipeline = pipeline
+        self._availability = availability
         self._health = health.aio.HealthServicer()
-        self._service = CompletionService(settings, pipeline)
+        self._service = service
         backlog = settings.max_open_requests + _SPARE_BACKLOG
         self._server = grpc.aio.server(
-            interceptors=[_GuardReflection(pipeline.authenticator, self._service)],
+            interceptors=[_GuardReflection(gate, service)],
             options=[
                 ("grpc.so_reuseport", int(self._share_port)),  # gRPC's default lets a second gateway share the port
                 # More than we take, since gRPC's own refusal has no details and reaches no log.
@@ -77,10 +85,10 @@ class GrpcFrontEnd:
             raise StartupError(f"gRPC cannot listen on {address}; check --grpc-port and the TLS files") from None
 
     async def update_health(self) -> None:
-        pipeline = self._pipeline
+        availability = self._availability
         statuses = health_pb2.HealthCheckResponse
-        serving = dict.fromkeys(("", SERVICE), pipeline.problem() is None)
-        serving |= {f"model/{name}": pipeline.problem(name) is None for name in pipeline.catalog.models}
+        serving = dict.fromkeys(("", SERVICE), availability.problem() is None)
+        serving |= {f"model/{name}": availability.problem(name) is None for name in availability.revisions}
         changed = serving.items() - self._serving.items()
         self._serving = serving
         for name, is_serving in changed:
@@ -103,18 +111,20 @@ class GrpcFrontEnd:
 class _GuardReflection(grpc.aio.ServerInterceptor):
     """Requires a key for reflection. Our calls check their own, and health needs none, as probes cannot send one."""
 
-    def __init__(self, authenticator: Authenticator, service: CompletionService) -> None:
-        self._authenticator = authenticator
+    def __init__(self, gate: Gate, service: CompletionService) -> None:
+        self._gate = gate
         self._service = service
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         if not details.method.startswith((f"/{SERVICE}/", f"/{health.SERVICE_NAME}/")):
             try:
-                self._authenticator.authenticate(Call("", "grpc", "", dict(details.invocation_metadata or ())))
+                self._gate.authenticate(Call("", "grpc", "", dict(details.invocation_metadata or ())))
             except RequestError:
                 return grpc.stream_stream_rpc_method_handler(self._refuse)
         return await continuation(details)
 
     async def _refuse(self, _: Any, context: Any) -> None:
-        async with self._service.answering(context, "reflection") as (call, _replies):
-            self._authenticator.authenticate(call)
+        await self._service.answer("reflection", context, self._authenticate)
+
+    async def _authenticate(self, call: Call, _: Replies) -> None:
+        self._gate.authenticate(call)

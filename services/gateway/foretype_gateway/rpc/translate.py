@@ -1,37 +1,37 @@
 """Converts protobuf requests to a CompletionRequest or a Report, and chunks to protobuf responses."""
 
-from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError, Message
+from msgspec.structs import asdict
 
 from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.protocol.messages import Report
 from foretype.protocol.request import MAX_LOGIT_BIASES, Outcome, Priority
 from foretype.text.infill import ContextFile, Infill
+from foretype.text.transcript import FinishReason
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.acceptance import parse_report
-from foretype_gateway.request import (
+from foretype_gateway.request import CompletionRequest, Input, SamplingOptions, StopOptions
+from foretype_gateway.response.chunks import Chunk
+from foretype_gateway.response.completion import Completion
+from foretype_gateway.validation import (
     MAX_BODY_BYTES,
     MAX_CONTEXT_FILES,
-    MAX_DEADLINE_MS,
     MAX_ITEMS,
     MAX_TOKENIZED,
-    CompletionRequest,
-    Input,
     check_counts,
     check_size,
 )
-from foretype_gateway.response.chunks import Chunk
-from foretype_gateway.response.completion import Completion
 
-_SAME_NAME = (
-    "max_tokens", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
-    "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "deadline_ms", "anchoring",
-    "min_confidence", "ranked",
-)  # fmt: skip
+_INPUT_FIELDS = frozenset(("prompt", "token_ids", "suffix", "context_files", "middle_lines"))
+_SAMPLING_FIELDS = frozenset(SamplingOptions.__struct_fields__)
+_STOP_FIELDS = frozenset(StopOptions.__struct_fields__)
+_PRIORITIES = {pb.PRIORITY_UNSPECIFIED: None} | {pb.Priority.Value(f"PRIORITY_{each.name}"): each for each in Priority}
+_FINISH_REASONS = {each: f"FINISH_REASON_{each.name}" for each in FinishReason}
 _OUTCOMES = {pb.Outcome.Value(f"OUTCOME_{outcome.name}"): outcome for outcome in Outcome}
 
 
@@ -54,38 +54,34 @@ def parse_message(data: bytes, kind: type[Message]) -> Any:
     """A message like one of `kind`, with bytes for its strings."""
     if len(data) > MAX_BODY_BYTES:
         raise RequestError(Fault.TOO_LARGE, f"the message has {len(data)} bytes, and the limit is {MAX_BODY_BYTES}")
-    raw_kind = message_factory.GetMessageClass(_RAW_MESSAGES.FindMessageTypeByName(kind.DESCRIPTOR.full_name))
     try:
-        return raw_kind.FromString(data)
+        return _raw_class(kind.DESCRIPTOR.full_name).FromString(data)
     except DecodeError:
         raise invalid(f"the message is not a {kind.DESCRIPTOR.name}") from None
 
 
-def parse_request(data: bytes, seconds_left: float | None) -> CompletionRequest:
-    request = read_request(parse_message(data, pb.CompleteRequest))
-    if seconds_left is not None:
-        request.call_deadline_ms = min(max(seconds_left * 1000, 1), MAX_DEADLINE_MS)
-    return request
+@cache
+def _raw_class(name: str) -> type[Message]:
+    return message_factory.GetMessageClass(_RAW_MESSAGES.FindMessageTypeByName(name))
+
+
+def parse_request(data: bytes) -> CompletionRequest:
+    return read_request(parse_message(data, pb.CompleteRequest))
 
 
 def read_request(raw: Any) -> CompletionRequest:
-    check_counts(stops=len(raw.stop), files=len(raw.context_files))
-    check_size("the number of token ids", len(raw.token_ids), MAX_ITEMS)
-    check_size("the number of logit_bias entries", len(raw.logit_bias), MAX_LOGIT_BIASES)
-    if raw.priority not in pb.Priority.values():
-        raise invalid(f"priority {raw.priority} is not one of the Priority values")
+    """It looks only at the fields that are set, which are usually few. Most have the same name on both sides."""
+    given = {field.name: value for field, value in raw.ListFields()}
+    check_counts(stops=len(given.get("stop", ())), files=len(given.get("context_files", ())))
+    request: dict[str, Any] = {}
+    sampling: dict[str, Any] = {}
+    ending: dict[str, Any] = {}
+    for name, value in given.items():
+        options = sampling if name in _SAMPLING_FIELDS else ending if name in _STOP_FIELDS else request
+        if name not in _INPUT_FIELDS:
+            options[name] = _option(name, value)
     return CompletionRequest(
-        [_input(raw)],
-        model=decode_leniently(raw.model),
-        stop=[decode_leniently(stop) for stop in raw.stop],
-        prediction=decode_leniently(raw.prediction),
-        session=decode_leniently(raw.session),
-        cache_salt=decode_leniently(raw.cache_salt),
-        language=decode_leniently(raw.language),
-        path=decode_leniently(raw.path),
-        priority=Priority(raw.priority - 1) if raw.priority else None,
-        logit_bias={token: _as_written(bias) for token, bias in raw.logit_bias.items()},
-        **{field.name: _as_written(value) for field, value in raw.ListFields() if field.name in _SAME_NAME},
+        [_input(given)], sampling=SamplingOptions(**sampling), ending=StopOptions(**ending), **request
     )
 
 
@@ -105,22 +101,43 @@ def parse_count_request(data: bytes) -> tuple[str, list[str]]:
     return decode_leniently(raw.model), texts
 
 
-def _as_written(value: Any) -> Any:
+def _option(name: str, value: Any) -> Any:
+    if isinstance(value, float):
+        return _as_written(value)
+    if isinstance(value, bytes):
+        return decode_leniently(value)
+    if name == "stop":
+        return [decode_leniently(stop) for stop in value]
+    if name == "logit_bias":
+        check_size("the number of logit_bias entries", len(value), MAX_LOGIT_BIASES)
+        return {token: _as_written(bias) for token, bias in value.items()}
+    if name == "priority":
+        if value not in _PRIORITIES:
+            raise invalid(f"priority {value} is not one of the Priority values")
+        return _PRIORITIES[value]
+    return value
+
+
+def _as_written(value: float) -> float:
     """Rounds a 32-bit float to 7 digits. Otherwise 0.01 arrives as a little less, and fails a range check."""
-    return float(f"{value:.7g}") if isinstance(value, float) else value
+    return float(f"{value:.7g}")
 
 
-def _input(raw: Any) -> Input:
-    is_infill = raw.HasField("suffix") or len(raw.context_files) > 0
-    if raw.token_ids and (raw.prompt or is_infill):
-        raise invalid("token_ids cannot be combined with prompt, suffix or context_files")
-    if raw.token_ids:
-        return list(raw.token_ids)
+def _input(given: dict[str, Any]) -> Input:
+    is_infill = "suffix" in given or "context_files" in given
+    if "token_ids" in given:
+        check_size("the number of token ids", len(given["token_ids"]), MAX_ITEMS)
+        if is_infill or "prompt" in given:
+            raise invalid("token_ids cannot be combined with prompt, suffix or context_files")
+        return list(given["token_ids"])
+    prompt = decode_leniently(given.get("prompt", b""))
     if not is_infill:
-        return decode_leniently(raw.prompt)
-    files = [ContextFile(decode_leniently(file.path), decode_leniently(file.text)) for file in raw.context_files]
-    infill = Infill(decode_leniently(raw.prompt), decode_leniently(raw.suffix), files, decode_leniently(raw.path))
-    return infill.with_middle_lines(raw.middle_lines)
+        return prompt
+    suffix, path = decode_leniently(given.get("suffix", b"")), decode_leniently(given.get("path", b""))
+    files = [
+        ContextFile(decode_leniently(each.path), decode_leniently(each.text)) for each in given.get("context_files", ())
+    ]
+    return Infill(prompt, suffix, files, path).with_middle_lines(given.get("middle_lines", 0))
 
 
 def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.CompleteResponse:
@@ -130,7 +147,7 @@ def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.Compl
         index=chunk.index,
         text=chunk.text,
         token_ids=[token.id for token in chunk.tokens],
-        finish_reason=f"FINISH_REASON_{chunk.finish.name}" if chunk.finish else None,
+        finish_reason=chunk.finish and _FINISH_REASONS[chunk.finish],
         probability=chunk.probability,
     )
     for token in chunk.tokens:
@@ -139,7 +156,7 @@ def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.Compl
                 token_id=token.id, text=token.text.decode(errors="replace"), logprob=token.logprob.value
             )
             for other, value in token.logprob.alternatives:
-                text = completion.vocabulary.pieces[other].decode(errors="replace")
+                text = completion.revision.model.vocabulary.pieces[other].decode(errors="replace")
                 entry.alternatives.add(token_id=other, text=text, logprob=value)
     if is_last:
         response.revision = completion.revision_id

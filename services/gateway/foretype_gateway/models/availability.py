@@ -3,20 +3,21 @@
 import itertools
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster, merge
 from foretype.broker.errors import describe_address
+from foretype.broker.links import Links
 from foretype.protocol.names import Role
 from foretype.protocol.status import WorkerStatus
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.prompt.catalog import Catalog
-from foretype_gateway.prompt.served_model import ServedModel
+from foretype_gateway.models.catalog import Catalog
+from foretype_gateway.models.served_model import ServedModel
 
 _MOST_WARNINGS = 8
-_RECOUNT_S = 0.1
+_MERGE_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,20 @@ class Revision:
 
 
 class Availability:
-    def __init__(self, catalog: Catalog, settings: GatewaySettings, redis_problem: Callable[[], str]) -> None:
+    def __init__(self, catalog: Catalog, links: Links, settings: GatewaySettings) -> None:
         self._catalog = catalog
         self._recovery_s = settings.recovery_s
         self._partitions = settings.partitions
         self._views: dict[int, Cluster] = {}  # of the partitions that this gateway has joined
         self._served: dict[int, set[tuple[str, str]]] = {}  # the models and revisions in each of those
         self._cluster: Cluster | None = None  # all of them together
-        self._is_counted, self._counted_at = True, 0.0  # whether that has all their changes, and since when
-        self._draining: set[str] = set()  # the models that have a draining worker which it could use
-        self._redis_problem = redis_problem
+        self._is_merged = True  # whether `_cluster` has all of their changes
+        self._merged_at = 0.0
+        self._with_draining_workers: set[str] = set()  # models, counting the workers that it could use
+        self._links = links
         self._redis_address = describe_address(settings)
         self._warnings: dict[str | None, list[str]] = {}  # found since the last change
+        self.is_draining = False  # this gateway itself is shutting down
         self.revisions: dict[str, list[Revision]] = {name: [] for name in catalog.models}
         self.tokenizers = {  # for its heartbeats
             name: tuple(each for model in models for each in _fingerprints(model))
@@ -62,24 +65,24 @@ class Availability:
             served = {(name, revision) for name in self._catalog.models for revision in listed.revisions(name)}
             is_urgent |= served != self._served.get(partition)
             self._served[partition] = served
-            self._is_counted = False
-        # A member that joins changes every partition at once, which is not worth counting all of them each time.
-        if not self._is_counted and (is_urgent or time.monotonic() - self._counted_at > _RECOUNT_S):
-            self._recount()
+            self._is_merged = False
+        # A member that joins changes every partition, so unless what is served has changed, merging can wait a moment.
+        if not self._is_merged and (is_urgent or time.monotonic() - self._merged_at > _MERGE_EVERY_S):
+            self._merge_views()
             has_changed = True
         for name, revisions in self.revisions.items():
             # A draining worker's replacement may not start until it has gone, so the wait is counted from then.
-            if revisions or name in self._draining:
+            if revisions or name in self._with_draining_workers:
                 self._expected_until[name] = time.monotonic() + self._recovery_s
         return has_changed
 
-    def _recount(self) -> None:
+    def _merge_views(self) -> None:
         views = [self._views[partition] for partition in sorted(self._views)]
         cluster = self._cluster = merge(views, self._partitions) if views else None
-        self._is_counted, self._counted_at = True, time.monotonic()
+        self._is_merged, self._merged_at = True, time.monotonic()
         self._warnings.clear()
         statuses = cluster.statuses(WorkerStatus).values() if cluster else ()
-        self._draining = {
+        self._with_draining_workers = {
             status.model
             for status in statuses
             if status.draining and status.has_tokenizer_among(self.tokenizers.get(status.model, ()))
@@ -89,13 +92,21 @@ class Availability:
         for name, models in self._catalog.models.items():
             self.revisions[name] = _served_revisions(cluster, name, models) if cluster else []
 
+    def problem(self, name: str | None = None) -> str | None:
+        """Why no request for this model, or for any, would be served now."""
+        if self.is_draining:
+            return "this gateway is shutting down"
+        is_served = bool(self.revisions[name]) if name else any(self.revisions.values())
+        return None if is_served else self.why_unserved(name or self._catalog.resolve(""))
+
     def is_served_in(self, partition: int, name: str, revision: str) -> bool:
         return (name, revision) in self._served.get(partition, ())
 
     def choose(self, name: str, editor: str, previous: str) -> Revision:
         """An editor keeps its `previous` revision, which has its KV. Others are spread by the number of workers."""
-        if kept := next((revision for revision in self.revisions[name] if revision.id == previous), None):
-            return kept
+        for revision in self.revisions[name]:
+            if revision.id == previous:
+                return revision
         weighted = [revision for revision in self.revisions[name] for _ in range(revision.workers)]
         return weighted[zlib.crc32(editor.encode()) % len(weighted)]
 
@@ -129,7 +140,7 @@ class Availability:
     def why_unserved(self, name: str) -> str:
         cluster = self._cluster
         if cluster is None:
-            return self._redis_problem()
+            return self._links.problem
         if isolation := diagnosis.describe_isolation(cluster, self._redis_address):
             return isolation
         if not cluster.workers(Role.DECODE, name):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from foretype.model.spec import parse_model, split_models
 from foretype.protocol.errors import Fault, RequestError, StartupError
 from foretype.startup.settings import GatewaySettings
-from foretype_gateway.prompt.model_names import ModelName, closest
-from foretype_gateway.prompt.served_model import ServedModel
-from foretype_gateway.request import MAX_MODEL_CHARACTERS, check_size
+from foretype_gateway.models.model_names import ModelName, closest
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.validation import MAX_MODEL_CHARACTERS, check_size
 
 
 class Catalog:

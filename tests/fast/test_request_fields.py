@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -12,11 +11,12 @@ from foretype_gateway.http.llama import LlamaCompletion, LlamaInfill
 from foretype_gateway.http.ollama import Generate
 from foretype_gateway.http.openai import ChatCompletions, Completions
 from foretype_gateway.request import Chat
+from foretype_gateway.validation import validate
 
 
 def parse(adapter, **body):
     request = adapter(json.dumps(body).encode()).request()
-    request.validate(1000)
+    validate(request, 1000)
     return request
 
 
@@ -57,7 +57,7 @@ ROUTES = {
 
 @pytest.fixture(params=ROUTES)
 def ask(request):
-    return lambda **fields: replace(ROUTES[request.param](**fields), arrived=0)
+    return ROUTES[request.param]
 
 
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -154,19 +154,20 @@ def test_whole_numbers_may_be_written_as_floats(ask):
 def test_the_usual_ways_to_say_off(ask):
     off = {"top_k": -1, "seed": -1, "repeat_last_n": -1, "repeat_penalty": 0, "t_max_predict_ms": -1}
     request = ask(**off, max_tokens=-1)
-    assert (request.sampling(1), request.seed, request.time_limit_ms) == (ask().sampling(1), None, 0)
-    assert request.max_tokens == sys.maxsize
-    assert not ask(repeat_last_n=0, repeat_penalty=2, presence_penalty=1).sampling(0).penalizes
+    assert (request.sampling, request.ending.time_limit_ms) == (ask().sampling, 0)
+    assert request.ending.max_tokens == sys.maxsize
+    assert not ask(repeat_last_n=0, repeat_penalty=2, presence_penalty=1).sampling.penalizes
 
 
 def test_ollamas_route_takes_the_nearest_value_that_has_a_meaning():
     request = ROUTES["options"](num_predict=-5, top_k=-5, temperature=-1, top_p=1.5)
-    assert (request.max_tokens, request.top_k, request.temperature, request.top_p) == (sys.maxsize, 0, 0, 1)
+    sampling = request.sampling
+    assert (request.ending.max_tokens, sampling.top_k, sampling.temperature, sampling.top_p) == (sys.maxsize, 0, 0, 1)
 
 
 def test_a_routes_own_name_for_the_length_comes_first():
     lengths = {"max_tokens": 1, "n_predict": 2, "num_predict": 3}
-    assert [ROUTES[name](**lengths).max_tokens for name in ("completions", "infill", "options")] == [1, 2, 3]
+    assert [ROUTES[name](**lengths).ending.max_tokens for name in ("completions", "infill", "options")] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from foretype.keys.file import ApiKey
 from foretype.protocol.messages import Report
 from foretype.protocol.request import Outcome
 from foretype_gateway import metrics
-from foretype_gateway.acceptance import MOST_LABEL_SETS, MOST_REVISIONS, AcceptanceLedger
+from foretype_gateway.acceptance import MOST_LABEL_SETS, MOST_REVISIONS, AcceptanceLedger, Served
 from foretype_gateway.editors.uptake import remember, review
 from foretype_gateway.peers import Peers
-from foretype_gateway.usage import OTHERS, KeyUsage
+from foretype_gateway.usage import OTHERS, UsageMetrics
 
-USAGE = KeyUsage("red", "key")
 TOP = "import os\n" * 9 + "def main():\n    "
 
 
@@ -52,7 +52,7 @@ def test_a_prefetch_is_not_an_acceptance():
 
 @pytest.fixture
 def ledger():
-    return AcceptanceLedger(SimpleNamespace(name="gateway-0123456789"), Peers("gateway-0123456789"))
+    return AcceptanceLedger(SimpleNamespace(name="gateway-0123456789"), Peers("gateway-0123456789"), UsageMetrics(1))
 
 
 def counts(ledger):
@@ -60,7 +60,7 @@ def counts(ledger):
 
 
 def test_a_suggestion_counts_once_and_its_characters_add_up_to_its_length(ledger):
-    ledger.remember("id", "model", ["revision"], "red", USAGE, "editor", [10, 20])
+    ledger.remember("id", Served("model", ["revision"], ApiKey("red", "key"), "editor", [10, 20]))
     ledger.report(Report("id", "blue", Outcome.ACCEPTED))
     ledger.report(Report("id", "red", Outcome.ACCEPTED, index=2))
     ledger.report(Report("unknown", "red", Outcome.ACCEPTED))
@@ -75,7 +75,7 @@ def test_a_suggestion_counts_once_and_its_characters_add_up_to_its_length(ledger
 
 def test_nothing_is_inferred_for_an_editor_that_reports(ledger):
     for request_id, editor in (("a", "talks"), ("b", "talks"), ("c", "silent")):
-        ledger.remember(request_id, "model", ["revision"], "red", USAGE, editor, [10])
+        ledger.remember(request_id, Served("model", ["revision"], ApiKey("red", "key"), editor, [10]))
     ledger.report(Report("a", "red", Outcome.SHOWN))
     for request_id in "abc":
         ledger.report(Report(request_id, "red", Outcome.DISMISSED, is_inferred=True))
@@ -84,7 +84,7 @@ def test_nothing_is_inferred_for_an_editor_that_reports(ledger):
 
 def test_labels_are_bounded_and_no_count_is_lost(ledger):
     for tenant in map(str, range(2 * MOST_LABEL_SETS)):
-        ledger.remember(tenant, "model", ["revision"], tenant, USAGE, tenant, [1])
+        ledger.remember(tenant, Served("model", ["revision"], ApiKey(tenant, "key"), tenant, [1]))
         ledger.report(Report(tenant, tenant, Outcome.SHOWN))
     rows = ledger.status()
     assert len(rows) < 10 and sum(row.shown for row in rows) == 2 * MOST_LABEL_SETS
@@ -93,7 +93,7 @@ def test_labels_are_bounded_and_no_count_is_lost(ledger):
 
 def test_only_a_models_latest_revisions_are_kept(ledger):
     for revision in map(str, range(100)):
-        ledger.remember(revision, "retrained", [revision], "red", USAGE, "editor", [1])
+        ledger.remember(revision, Served("retrained", [revision], ApiKey("red", "key"), "editor", [1]))
         ledger.report(Report(revision, "red", Outcome.ACCEPTED))
     latest = set(map(str, range(100 - MOST_REVISIONS, 100)))
     assert {row.revision for row in ledger.status()} == latest

@@ -1,0 +1,135 @@
+"""This gateway's open requests and editing streams. An operator can list them and end them, as a revoked key's are."""
+
+import time
+from collections.abc import Callable
+
+from foretype.broker.links import Links
+from foretype.keys.file import ApiKey
+from foretype.protocol.errors import Fault, RequestError
+from foretype.protocol.messages import FindRequests, RequestsFound
+from foretype.protocol.open_requests import RequestSummary, Selection, Stage
+from foretype_gateway.access.admission import AdmittedRequest
+from foretype_gateway.access.authentication import Authenticator
+from foretype_gateway.access.call import Call
+from foretype_gateway.dispatch.attempt import AttemptState
+from foretype_gateway.dispatch.choice import Choice
+from foretype_gateway.dispatch.dispatcher import Dispatcher
+from foretype_gateway.response.completion import Completion
+
+_STAGES = list(Stage)  # in the order in which a request reaches them
+
+
+class OpenCall:
+    """An authenticated call, with how far it has come."""
+
+    __slots__ = (
+        "admitted",
+        "call",
+        "completion",
+        "ended_by",
+        "first_stage",
+        "interrupt",
+        "key",
+        "opened",
+        "traceparent",
+    )
+
+    def __init__(
+        self, call: Call, key: ApiKey, first_stage: Stage, interrupt: Callable[[RequestError], object]
+    ) -> None:
+        self.call = call
+        self.key = key
+        self.first_stage = first_stage  # until it has a completion
+        self.interrupt = interrupt  # ends it in that stage
+        self.opened = time.monotonic()
+        self.traceparent = ""  # empty unless it is traced
+        self.admitted: AdmittedRequest | None = None
+        self.completion: Completion | None = None
+        self.ended_by: RequestError | None = None
+
+    def summary(self, gateway: str) -> RequestSummary:
+        """A request with several choices is where its least advanced one is."""
+        places = map(_stage_and_worker, self.completion.choices if self.completion else ())
+        stage, worker = min(places, key=lambda place: _STAGES.index(place[0]), default=(self.first_stage, ""))
+        return RequestSummary(
+            id=self.call.id,
+            client_request_id=self.call.client_request_id,
+            tenant=self.key.tenant,
+            key=self.key.name,
+            peer=self.call.peer,
+            model=self.admitted.model.name if self.admitted else "",
+            priority=(self.admitted.priority if self.admitted else self.key.max_priority).label,
+            age_s=round(time.monotonic() - self.opened, 3),
+            stage=stage,
+            worker=worker,
+            gateway=gateway,
+        )
+
+
+class OpenCalls:
+    def __init__(self, links: Links, dispatcher: Dispatcher) -> None:
+        self._links = links
+        self._dispatcher = dispatcher
+        self._by_key: dict[bytes, dict[str, OpenCall]] = {}  # by the key's digest, and then by id
+
+    def add(self, open_call: OpenCall) -> None:
+        self._by_key.setdefault(open_call.key.digest, {})[open_call.call.id] = open_call
+
+    def remove(self, open_call: OpenCall) -> None:
+        of_key = self._by_key[open_call.key.digest]
+        del of_key[open_call.call.id]
+        if not of_key:
+            del self._by_key[open_call.key.digest]
+
+    def on_message(self, question: FindRequests) -> None:
+        own_id = self._links.id_beside(question.reply_to)
+        found = []
+        for open_call in [open_call for of_key in self._by_key.values() for open_call in of_key.values()]:
+            summary = open_call.summary(own_id)
+            if _matches(summary, question.selection) and not (question.cancel and summary.stage is Stage.SENDING):
+                found.append(summary)
+                if question.cancel:
+                    self._end(
+                        open_call, RequestError(Fault.CANCELLED_BY_OPERATOR, "an operator cancelled this request")
+                    )
+        self._links.send(question.reply_to, RequestsFound(own_id, found))
+
+    def end_unauthorized(self, authenticator: Authenticator) -> None:
+        for of_key in self._by_key.values():
+            if error := authenticator.why_invalid(next(iter(of_key.values())).key):
+                for open_call in of_key.values():
+                    self._end(open_call, RequestError(error.fault, str(error)))
+
+    def _end(self, open_call: OpenCall, error: RequestError) -> None:
+        if open_call.ended_by:
+            return
+        open_call.ended_by = error
+        if open_call.completion is None:
+            open_call.interrupt(error)
+            return
+        for choice in open_call.completion.choices:
+            if not choice.finish:
+                self._dispatcher.withdraw(choice)
+                choice.fail(error)
+
+
+def _stage_and_worker(choice: Choice) -> tuple[Stage, str]:
+    attempt = choice.attempt
+    if choice.finish or choice.error:
+        return Stage.SENDING, ""
+    if attempt is None or attempt.state in (AttemptState.SUBMITTED, AttemptState.ENDED):
+        return Stage.WAITING, ""
+    if attempt.state is AttemptState.QUEUED:
+        return Stage.QUEUED, ""
+    if attempt.state is AttemptState.PLACED:
+        return Stage.PREFILL, attempt.workers[0]
+    return Stage.DECODE, attempt.workers[-1]
+
+
+def _matches(summary: RequestSummary, selection: Selection) -> bool:
+    return (
+        (not selection.ids or summary.id in selection.ids or (summary.client_request_id or None) in selection.ids)
+        and selection.key in (None, summary.key)
+        and selection.tenant in (None, summary.tenant)
+        and selection.priority in (None, summary.priority)
+    )

@@ -1,0 +1,165 @@
+"""Turns one input of a request into tokens, with the conditions that end its answer. It may run on any thread."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from msgspec import Struct
+
+from foretype.protocol.errors import invalid
+from foretype.protocol.request import Fit, StopConditions
+from foretype.text.infill import ContextFile, Cut, Infill
+from foretype.text.line_endings import is_inside_crlf, normalize_newlines, split_as_sent, uses_crlf
+from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
+from foretype.text.raw_fim import is_next_edit
+from foretype.text.trimmer import fit_at
+from foretype_gateway.access.admission import AdmittedRequest
+from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.request import Chat, CompletionRequest, Input, MixedPrompt, StopOptions
+
+
+class TokenizedInput(Struct, frozen=True, kw_only=True):
+    """One input of a request, in tokens. Its `n` choices share it."""
+
+    prompt: Prompt
+    tail: bytes  # the text that healing took back from the prompt
+    stem: list[int]  # how the tokenizer spells the tail, up to its last token
+    ending: StopConditions
+    draft: list[int]  # from the client's prediction
+    crlf: bool  # the answer is to have CRLF line endings
+    after_cr: bool  # the cursor is between a CR and its LF
+    echo: list[str]  # the prompt as it was sent; for scoring, cut into its tokens
+
+
+def tokenize(
+    model: ServedModel, given: Input, admitted: AdmittedRequest, max_tokens: int, context: int, cut: Cut | None = None
+) -> TokenizedInput:
+    request = admitted.request
+    sent, suffix = _text_around_cursor(given)
+    after_cr = is_inside_crlf(sent, suffix)
+    crlf = after_cr or uses_crlf(sent, suffix)
+    before, after = normalize_newlines(sent[:-1] if after_cr else sent), normalize_newlines(suffix)
+
+    if isinstance(given, Infill):
+        # The answer is given its max_tokens, up to a quarter of the context, and the prompt is trimmed to the rest.
+        budget = context - max(min(max_tokens, context // 4), 1)
+        infill = given
+        if given.files or (before, after, request.language) != (given.prefix, given.suffix, given.language):
+            files = [ContextFile(file.path, normalize_newlines(file.text)) for file in given.files]
+            infill = replace(given, prefix=before, suffix=after, files=files, language=request.language)
+        prompt = model.infill_prompt(infill, budget, request.token_healing, admitted.scope.cache, cut)
+    else:
+        prompt = _whole_prompt(model, before if isinstance(given, str) else given, admitted, context)
+
+    length = prompt.length
+    if not prompt.tokens:
+        raise invalid("prompt is empty, and this model has no token to start from")
+    if length >= context:
+        raise invalid(f"the prompt has {length} tokens, which leaves no room in the context of {context}")
+    tail = model.tail_of(prompt)
+    draft = model.guess_tokens(tail + normalize_newlines(request.prediction).encode()) if request.prediction else []
+    max_tokens = min(max_tokens, context - length)
+    # No more than the answer can use, so that the request may move to weights with a smaller context.
+    room = min(len(tail) + max_tokens, context - len(prompt.tokens))
+    fit = None
+    if min_confidence := _min_confidence(model, given, admitted, prompt):
+        # A ranked list leaves out its unlikely entries, and does not cut them short.
+        cut_below = 0 if request.ranked else min_confidence
+        path = (given.path if isinstance(given, Infill) else "") or request.path
+        fit = fit_at(before, after, cut_below, request.plugin.replaces_closers, request.language, path)
+    return TokenizedInput(
+        prompt=prompt,
+        tail=tail,
+        stem=usual_stem(model.tokenizer, prompt),
+        ending=_stop_conditions(model, request.ending, max_tokens, room, crlf, fit),
+        draft=draft,
+        crlf=crlf,
+        after_cr=after_cr,
+        echo=_echo(model, given, request, prompt, sent, before) if request.echo else [],
+    )
+
+
+def _text_around_cursor(given: Input) -> tuple[str, str]:
+    """Empty for chat and for token ids, which have no cursor."""
+    if isinstance(given, Infill):
+        return given.prefix, given.suffix
+    if isinstance(given, str):
+        return given, ""
+    return "", ""
+
+
+def _whole_prompt(
+    model: ServedModel, given: str | list[int] | Chat | MixedPrompt, admitted: AdmittedRequest, context: int
+) -> Prompt:
+    """Unlike an Infill, these are never trimmed to fit."""
+    request, scope = admitted.request, admitted.scope.cache
+    check_text = partial(_refuse_if_far_too_long, model, scope, context)
+    if isinstance(given, str):
+        check_text(given)
+        tokens, last = model.encoder.encode(given, scope)
+        heals = request.token_healing and not request.scores_prompt  # each token is scored as it was sent
+        return encoded_prompt(model.tokenizer, tokens, last if heals else None)
+    if isinstance(given, Chat):
+        return model.chat.prompt(given.turns, check_text)
+    if isinstance(given, MixedPrompt):
+        return _mixed_prompt(model, given, context, check_text)
+    return Prompt(given)
+
+
+def _refuse_if_far_too_long(model: ServedModel, scope: str, context: int, text: str) -> None:
+    if model.encoder.overflow(text, context, scope, markers=True).characters:
+        raise invalid(f"the prompt has far more tokens than the context of {context}")
+
+
+def _mixed_prompt(model: ServedModel, given: MixedPrompt, context: int, check_text: Callable[[str], None]) -> Prompt:
+    tokens = list(model.tokenizer.opening) if isinstance(given.parts[0], str) else []
+    for part in given.parts:
+        if len(tokens) > context:
+            raise invalid(f"the prompt has more tokens than the context of {context}")
+        if isinstance(part, str):
+            check_text(part)
+            tokens += model.tokenizer.encode(part, markers=True).ids
+        else:
+            tokens.append(part)
+    return Prompt(tokens)
+
+
+def _min_confidence(model: ServedModel, given: Input, admitted: AdmittedRequest, prompt: Prompt) -> float:
+    """A default is only for suggestions at a cursor. It would ruin a chat's answer, or a rewritten region."""
+    request, default = admitted.request, admitted.default_min_confidence
+    if request.ending.min_confidence is not None:
+        return request.ending.min_confidence
+    if not default or request.ranked or request.echo:
+        return 0
+    if isinstance(given, str):
+        return 0 if model.has_control_tokens(prompt) or is_next_edit(given) else default
+    return default if isinstance(given, Infill) else 0
+
+
+def _stop_conditions(
+    model: ServedModel, options: StopOptions, max_tokens: int, room: int, crlf: bool, fit: Fit | None
+) -> StopConditions:
+    tokens = () if options.ignore_eos else model.end_tokens
+    if not options.stop:
+        return StopConditions(max_tokens, room, (), tokens, options.min_indent, fit)
+    # Stops are matched in the model's text, which has LF only.
+    stops = [stop.replace("\r\n", "\n") for stop in options.stop if stop]
+    if crlf:
+        stops = [stop.replace("\r", "\n") for stop in stops]
+    control = model.vocabulary.control
+    if named := [control[stop] for stop in stops if stop in control]:
+        tokens = tuple(sorted({*tokens, *named}))
+    encoded = tuple(map(str.encode, dict.fromkeys(stops)))
+    return StopConditions(max_tokens, room, encoded, tokens, options.min_indent, fit)
+
+
+def _echo(
+    model: ServedModel, given: Input, request: CompletionRequest, prompt: Prompt, sent: str, normalized: str
+) -> list[str]:
+    if isinstance(given, list):
+        return model.texts_of(given)
+    if not (request.scores_prompt and isinstance(given, str)):
+        return [sent]
+    ends = [end for _, end in model.tokenizer.encode(normalized, markers=True).offsets]
+    opening = [0] * (len(prompt.tokens) - len(ends))  # tokens such as BOS, which have no text
+    return split_as_sent(sent, opening + ends)

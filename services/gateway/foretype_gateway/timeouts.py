@@ -1,0 +1,43 @@
+"""A time-out for waits that are many and nearly always short, such as for a client to take one message."""
+
+import asyncio
+import time
+from itertools import takewhile
+from typing import Any, cast
+
+WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
+
+
+class SharedTimeout:
+    """`with timeout:` acts as `async with asyncio.timeout(seconds):`, in any number of tasks at once.
+
+    asyncio's own sets and cancels a timer each time, several times for each request. These waits all have one length,
+    so they expire in the order in which they began, and one timer serves them all.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._deadlines: dict[asyncio.Task[Any], float] = {}  # the earliest first
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> None:
+        self._deadlines[cast("asyncio.Task[Any]", asyncio.current_task())] = time.monotonic() + self.seconds
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self.seconds, self._expire)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task = cast("asyncio.Task[Any]", asyncio.current_task())
+        has_expired = self._deadlines.pop(task, None) is None
+        # If something else has cancelled the task as well, that cancellation goes on.
+        if has_expired and not task.uncancel() and kind is asyncio.CancelledError:
+            raise TimeoutError from None
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for task, _ in list(takewhile(lambda each: each[1] <= now, self._deadlines.items())):
+            del self._deadlines[task]
+            task.cancel()
+        self._timer = None
+        if self._deadlines:
+            earliest = next(iter(self._deadlines.values()))
+            self._timer = asyncio.get_running_loop().call_later(earliest - now, self._expire)
