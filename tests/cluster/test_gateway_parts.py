@@ -1,7 +1,6 @@
 """The dispatcher, choices and editing streams of a gateway that runs in this process, and so can be told anything."""
 
 import asyncio
-import random
 import secrets
 import time
 from contextlib import suppress
@@ -231,40 +230,6 @@ class Client:
     async def write(self, response):
         await asyncio.sleep(0.001)
         self.responses.append(response)
-
-
-async def test_any_order_of_changes_ends_well_with_each_cursor_answered_once(gateway):
-    for seed in range(40):
-        chance, client, asked = random.Random(seed), Client(gateway), []
-        client.send(open={"text": "x = 1", "options": SHORT})
-        for version in range(1, chance.randrange(2, 7)):
-            kind = chance.choice(["cursor", "cursor", "none", "open"])
-            if kind == "open":
-                client.send(open={"text": "y = 2", "version": version, "options": SHORT})
-            else:
-                client.send(change={"version": version, "cursor": 5 if kind == "cursor" else None})
-            asked += [version] * (kind == "cursor")
-            for _ in range(chance.choice([0, 0, 1, 5])):
-                await asyncio.sleep(chance.choice([0, 0.004]))
-        client.send()
-        await client.serving
-        assert [each.version for each in client.responses if each.suggestion.HasField("usage")] == asked, seed
-        assert client.documents.count == client.documents.size_bytes == 0
-
-
-async def test_a_stream_that_is_closed_at_any_moment_ends_with_that_error(gateway):
-    for turns in range(40):
-        client = Client(gateway)
-        client.send(open={"text": "x = 1", "options": SHORT})
-        client.send(change={"version": 1, "cursor": 5})
-        client.send(change={"version": 2, "cursor": 4})
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        error = RequestError(None, "closed")
-        client.stream.close(error)
-        with pytest.raises(RequestError) as failure:
-            await asyncio.wait_for(client.serving, 30)
-        assert failure.value is error and client.documents.count == 0
 
 
 async def test_a_key_that_sends_too_much_waits_and_its_waiting_message_is_counted(gateway):

@@ -22,6 +22,9 @@ def start_logging(service: str, settings: ServiceSettings) -> None:
     as_text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(service, as_text))
+    # No line shows these, and a gateway logs every request. The switches are those of logging's own guide.
+    logging._srcfile = None
+    logging.logThreads = logging.logMultiprocessing = False
     logging.basicConfig(handlers=[handler])
     logging.getLogger("foretype").setLevel(settings.log_level.upper())
 
