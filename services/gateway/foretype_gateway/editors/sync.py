@@ -18,7 +18,7 @@ from foretype.broker.errors import BrokerError
 from foretype.broker.link import Link
 from foretype.broker.links import Links
 from foretype.protocol.messages import EditorFound, FindEditor
-from foretype.protocol.names import name_of, partition_for
+from foretype.protocol.names import name_of, partition_for, partition_of
 from foretype_gateway import metrics
 from foretype_gateway.editors.recognition import Editors, EditorState, WindowSignature
 from foretype_gateway.editors.suggestions import Suggestion, Suggestions
@@ -121,7 +121,8 @@ class EditorSync:
 
     def on_message(self, message: FindEditor | EditorFound) -> None:
         if isinstance(message, FindEditor):
-            self._directory.on_asked(message.gateway, message.fingerprints)
+            if not (self._exchange and self._exchange.includes(self._peers.names_in(partition_of(message.gateway)))):
+                self._directory.on_asked(message.gateway, message.fingerprints)  # the asker claims it in Redis
             states = self._editors.candidates(message.fingerprints)[:_STATES_SENT]
             suggestions = self._suggestions.export(key for state in states for key in state.suggestions)
             self._send(message.gateway, EditorFound(message.question, _encode_memories(Memories(states, suggestions))))
