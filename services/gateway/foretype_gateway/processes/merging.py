@@ -48,7 +48,7 @@ def _merge(snapshots: Iterable[list[Metric]]) -> list[Metric]:
             combine = _COMBINE.get(metric.name, operator.add)
             for sample in metric.samples:
                 index = indices.setdefault((sample.name, frozenset(sample.labels.items())), len(total.samples))
-                value = _exactly_summable(sample.value)
+                value = _exactly_summable(sample.value) if metric.type in _CUMULATIVE else sample.value
                 if index == len(total.samples):
                     total.samples.append(sample._replace(value=value))
                 else:
