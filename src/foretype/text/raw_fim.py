@@ -91,6 +91,8 @@ class RawFimParser:
         return end
 
     def _preamble(self, before: str, inside: str) -> Preamble | None:
+        if not (before or inside):
+            return Preamble(files=[])
         outer, inner = self._sections(before), self._sections(inside)
         if outer is None or inner is None:
             return None

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Container
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, TypeVar
 
 import tokenizers
@@ -40,8 +41,6 @@ class Tokenizer:
         normalizer_strips = "Strip" in str(spec.get("normalizer"))
         self.strips_spaces = normalizer_strips or any(token["rstrip"] for token in spec["added_tokens"])
         self._literal = self._make_literal(spec)
-        self.id_count: int = max(self._with_markers.get_vocab().values()) + 1
-        self.exceeds_model = self.id_count > len(self.vocabulary.pieces)  # it has tokens that the model lacks
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]
@@ -52,6 +51,15 @@ class Tokenizer:
         if not self.opening and self.settings.get("add_bos_token") and self.bos is not None:
             self.opening = [self.bos]
         self.implies_space = self.vocabulary.spell(probe.ids).startswith(b" ")
+
+    @cached_property
+    def id_count(self) -> int:
+        return int(max(self._with_markers.get_vocab().values())) + 1
+
+    @property
+    def exceeds_model(self) -> bool:
+        """Whether it has tokens that the model has no embeddings for."""
+        return self.id_count > len(self.vocabulary.pieces)
 
     def encode(self, text: str, markers: bool, offsets: bool = True) -> tokenizers.Encoding:
         """With `markers`, the text is a whole prompt, in which control tokens count. Without, it is a literal
