@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import running_cluster
 
 NAME = "Qwen/Qwen2.5-Coder-1.5B"
@@ -85,7 +85,7 @@ def test_llama_vims_time_limit_only_ends_a_suggestion_after_a_line_break(cluster
 
 
 def test_llama_vims_warm_up_fills_the_cache(cluster):
-    extra = [{"filename": "b.py", "text": checkpoints.source("bisect")[:400]}]
+    extra = [{"filename": "b.py", "text": tokenizing.source("bisect")[:400]}]
     warm_up = {"input_extra": extra, "n_predict": 0, "samplers": [], "t_max_predict_ms": 1, "response_fields": [""]}
     assert cluster.request("/infill", warm_up).json["content"] == ""
     assert cluster.request("/infill", VIM | {"input_extra": extra}).json["tokens_cached"] > 150
@@ -212,7 +212,7 @@ def test_a_prediction_is_drafted(cluster):
 
 def test_a_chats_turns_reuse_its_kv(cluster):
     with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused") as client:
-        messages = [{"role": "user", "content": [{"type": "text", "text": checkpoints.source("bisect")[:300]}]}]
+        messages = [{"role": "user", "content": [{"type": "text", "text": tokenizing.source("bisect")[:300]}]}]
         first = client.chat.completions.create(
             model="chat", messages=messages, max_completion_tokens=8, logprobs=True, top_logprobs=2
         )

@@ -8,11 +8,11 @@ import pytest
 from foretype.client import Client
 from foretype.protocol.request import StopConditions
 from foretype.v1 import completion_pb2 as pb
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import eventually, running_cluster
 from support.engines import generate, make_engine, make_request
 
-FILE = checkpoints.source("argparse")
+FILE = tokenizing.source("argparse")
 KEYS = """
 [[key]]
 tenant = "team"
@@ -117,7 +117,7 @@ def test_plain_prompts_token_ids_and_echo_stay_untouched(cluster, byte_tokenizer
 
 
 def test_the_same_files_in_another_order_are_cached(cluster):
-    files = [(f"{name}.py", checkpoints.source(name)[:300]) for name in ("bisect", "heapq", "shlex")]
+    files = [(f"{name}.py", tokenizing.source(name)[:300]) for name in ("bisect", "heapq", "shlex")]
     over_grpc(cluster, "a = ", "", context_files=files)
     seen, cached, _ = over_grpc(cluster, "b = ", "", context_files=files[::-1])
     assert seen > 300 and seen - cached < 6

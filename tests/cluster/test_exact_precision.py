@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import running_cluster
 
 FILES = ["argparse", "dataclasses", "heapq", "shutil"]
@@ -24,7 +24,7 @@ def oracle():
 @pytest.mark.parametrize("module", FILES)
 def test_greedy_text_equals_transformers(cluster, oracle, module):
     model, tokenizer = oracle
-    prompt = checkpoints.source(module)[9000:9700]
+    prompt = tokenizing.source(module)[9000:9700]
     answer = cluster.client.complete(prompt, max_tokens=24, token_healing=False)
     checkpoints.assert_greedy(model, tokenizer(prompt).input_ids, answer.token_ids)
     assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)

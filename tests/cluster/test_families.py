@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foretype.protocol.names import Role
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import running_cluster
 from support.families import CASES, OTHER_CASES
 
@@ -40,7 +40,7 @@ def serving(folder, names, **settings):
 
 def assert_each_is_greedy(cluster, folder, names, tokenizer):
     """The prompts share a start and run together, so the cache is reused and batches are mixed."""
-    tokens = tokenizer.encode(checkpoints.source("heapq")).ids
+    tokens = tokenizer.encode(tokenizing.source("heapq")).ids
     prompts = [tokens[:290], tokens[:70] + tokens[400:450], tokens[500:507]]
     for name in names:
         with ThreadPoolExecutor() as threads:

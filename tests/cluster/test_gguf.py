@@ -1,6 +1,6 @@
 """A quantized GGUF file through the four services."""
 
-from support import checkpoints, gguf_files
+from support import checkpoints, gguf_files, tokenizing
 from support.cluster import running_cluster
 
 
@@ -9,7 +9,7 @@ def test_a_gguf_file_gives_transformers_text(tmp_path, byte_tokenizer):
     path = gguf_files.save(
         tmp_path / "m.gguf", model, byte_tokenizer, lambda name: "Q8_0" if "attn_v" in name else "Q4_0"
     )
-    name, prompt = "owner/coder-GGUF:Q4_0", checkpoints.source("heapq")[:500]  # as a model from the hub is named
+    name, prompt = "owner/coder-GGUF:Q4_0", tokenizing.source("heapq")[:500]  # as a model from the hub is named
     with running_cluster(model=f"{name}={path}", precision="exact", disaggregation="always") as cluster:
         answer = cluster.client.complete(prompt, max_tokens=24, token_healing=False, ignore_eos=True)
         checkpoints.assert_greedy(model, byte_tokenizer.encode(prompt).ids, answer.token_ids)

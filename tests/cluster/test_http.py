@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from foretype.client import Client
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import Reply, eventually, running_cluster
 from support.engines import make_engine, make_request, outputs_of
 from support.programs import needs
@@ -223,7 +223,7 @@ def test_each_offset_points_into_the_text_that_the_client_has(cluster, prompt, o
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_prompts_are_scored_as_evaluation_harnesses_ask(cluster, tiny, byte_tokenizer, max_tokens):
-    text = checkpoints.source("bisect")[:700]
+    text = tokenizing.source("bisect")[:700]
     tokens = byte_tokenizer.encode(text).ids
     [output] = outputs_of(make_engine(tiny), make_request(tokens, 0, logprobs=1, score_prompt=True))
     values = [each.value for each in output.prompt_logprobs]

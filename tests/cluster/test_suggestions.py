@@ -8,7 +8,7 @@ import pytest
 
 from foretype.bench.results import load
 from foretype.client import Client, ForetypeError
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import eventually, running_cluster
 from support.programs import foretype
 
@@ -68,7 +68,7 @@ def test_a_suggestion_does_not_repeat_what_follows_even_without_fill_in_the_midd
 
 
 def test_a_long_prompt_is_cut_the_same_across_a_hand_off(cluster):
-    prompt = checkpoints.source("textwrap")[:1500] + "\n" + IMPORTS
+    prompt = tokenizing.source("textwrap")[:1500] + "\n" + IMPORTS
     first = cluster.client.complete(prompt, min_confidence=0.05)
     again = cluster.client.complete(prompt, min_confidence=0.05, logprobs=0)  # on the decode worker alone
     assert first.timings.handoff_ms and not again.timings.handoff_ms
@@ -93,7 +93,7 @@ def test_a_keys_default_yields_to_the_request_and_spares_prompts_that_are_not_at
         assert cluster.post(prompt, ignore_eos=True, **fields).json["usage"]["completion_tokens"] == 4
 
 
-@pytest.mark.parametrize("header", ["", checkpoints.source("textwrap")[2000:3000] + "\n"], ids=["direct", "handed off"])
+@pytest.mark.parametrize("header", ["", tokenizing.source("textwrap")[2000:3000] + "\n"], ids=["direct", "handed off"])
 def test_a_ranked_list(cluster, header):
     ranked = cluster.client.complete(header + "how to m", n=5, ranked=True, stop="\n")
     texts, probabilities = ([getattr(each, name) for each in ranked.choices] for name in ("text", "probability"))
@@ -165,7 +165,7 @@ def test_a_report_may_go_to_any_gateway_and_shows_in_metrics_and_status(cluster)
 
 
 def test_acceptance_is_inferred_from_the_next_prompt_at_another_gateway(cluster):
-    text = checkpoints.source("textwrap")[4000:4600] + "\n" + IMPORTS
+    text = tokenizing.source("textwrap")[4000:4600] + "\n" + IMPORTS
     options = {"suffix": "", "min_confidence": 0.01, "stop": "\n"}
     with Client(cluster.address, "silent-key") as here, Client(cluster.other_address, "silent-key") as there:
         first = here.complete(text, **options).text
@@ -219,7 +219,7 @@ def test_the_ollama_package(cluster):
 
 
 def test_comparing_two_settings_on_a_repository(cluster, tmp_path):
-    (tmp_path / "code.py").write_text(checkpoints.source("bisect"))
+    (tmp_path / "code.py").write_text(tokenizing.source("bisect"))
     targets = f"http={cluster.url},grpc=grpc://{cluster.address}"
     flags = "--corpus", tmp_path, "--editors", 1, "--edits", 12, "--plugin", "continue", "--layout", "suffix"
     flags += "--api-key", "plain-key", "--output", tmp_path / "out.json", "--plot", tmp_path / "out.svg"

@@ -5,7 +5,7 @@ import pytest
 
 from foretype.client import ForetypeError
 from foretype.v1 import completion_pb2 as pb
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.cluster import running_cluster
 
 CONTEXT = 512
@@ -20,7 +20,7 @@ def cluster(tmp_path_factory, byte_tokenizer):
         "1索🌶2<|endoftext|>", "3 alpha beta gamma delta<|im_end|>4<|endoftext|>", "<|fim_middle|>5 omega<|file_sep|>6"
     )
     parrot = checkpoints.save_parrot(tmp_path_factory.mktemp("parrot"), byte_tokenizer, scripts)
-    pieces = checkpoints.sentencepiece_tokenizer()
+    pieces = tokenizing.sentencepiece_tokenizer()
     spaced = [pieces.token_to_id(piece) for piece in ("<0x0A>", "▁a", "▁", ",", "▁b", "</s>")]
     llama = checkpoints.save_parrot(tmp_path_factory.mktemp("llama"), pieces, [spaced])
     with running_cluster(model=f"parrot={parrot},llama={llama}", type_through_mb=0, disaggregation="always") as cluster:

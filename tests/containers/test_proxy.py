@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from foretype.client import Client, ForetypeError
-from support import checkpoints
+from support import tokenizing
 from support.cluster import eventually, fetch
 from support.traffic import steady_traffic
 
@@ -87,7 +87,7 @@ def test_gateways_that_stop_at_full_load_lose_no_call(compose, answers):
 
 def test_an_editor_keeps_its_anchor_and_type_through_between_gateways(compose):
     compose.up(replicas=2)
-    text = checkpoints.source("argparse")
+    text = tokenizing.source("argparse")
 
     def answered():
         return [compose.metric(each, "foretype_requests_total") for each in compose.containers("gateway")]

@@ -14,7 +14,7 @@ from foretype.model.families import parse_config
 from foretype.model.rope import rotary_tables
 from foretype.protocol.errors import StartupError
 from foretype.protocol.request import SamplingParams
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.engines import make_backend
 from support.families import CASES, rope
 
@@ -37,7 +37,7 @@ def test_logits_equal_transformers(case, tmp_path, byte_tokenizer):
     model = checkpoints.build_model(family, byte_tokenizer, **overrides)
     checkpoints.save(tmp_path, model, byte_tokenizer, dtype, max_shard_size="100KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
-    tokens = byte_tokenizer.encode(checkpoints.source("heapq")).ids[:300]
+    tokens = byte_tokenizer.encode(tokenizing.source("heapq")).ids[:300]
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(tmp_path), tokens)
     scattered = [7, 3, 30, 11, 0, 22, 5, 9, 38, 14]
     for kind in ("reference", "cpu"):
@@ -53,7 +53,7 @@ def test_logits_equal_transformers(case, tmp_path, byte_tokenizer):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", checkpoints.SMOL])
 def test_real_models_equal_transformers(name):
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(checkpoints.source("bisect")[:900]).input_ids[:200]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(tokenizing.source("bisect")[:900]).input_ids[:200]
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(name), tokens)
     for kind in ("reference", "cpu"):
         logits = chunked_logits(make_backend(kind, name, CAPACITY, precision="exact"), tokens, [90], list(range(10)))
@@ -84,7 +84,7 @@ def test_rounded_weights_stay_near_the_model(case, tmp_path, byte_tokenizer):
 @pytest.mark.parametrize("precision", ["fast", "exact"])
 def test_screening_the_head_changes_no_draw(precision):
     backend, random = make_backend("cpu", checkpoints.SMOL, CAPACITY, precision=precision), np.random.default_rng(0)
-    tokens = checkpoints.load_oracle_tokenizer(checkpoints.SMOL)(checkpoints.source("bisect")).input_ids[:200]
+    tokens = checkpoints.load_oracle_tokenizer(checkpoints.SMOL)(tokenizing.source("bisect")).input_ids[:200]
     masks = [None, None, np.arange(20_000), *(np.sort(random.choice(49_152, size)) for size in (1, 5, 300))]
     draws = [
         SampleRequest(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.chat import ChatTemplate
 from foretype.text.tokenizer import Tokenizer
-from support import checkpoints, gguf_files
+from support import checkpoints, gguf_files, tokenizing
 
 CODELLAMA_MARKERS = ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]
 FRAGMENTS = [*" \t\r\n.'_(1é日🙂", "e\u0301", "    ", "'S", "2024", "self", "Wrap", "<s>", "<|im_end|>", "<|fim_pad|>"]
@@ -27,9 +27,7 @@ def assert_same_tokens(ours, original):
         assert ours.encode(text, markers).ids == original.encode(text, markers).ids
 
     check()
-    assert (
-        ours.encode(checkpoints.source("shutil"), True).ids == original.encode(checkpoints.source("shutil"), True).ids
-    )
+    assert ours.encode(tokenizing.source("shutil"), True).ids == original.encode(tokenizing.source("shutil"), True).ids
     assert ours.vocabulary.control == original.vocabulary.control
     assert ours.vocabulary.pieces[: len(original.vocabulary.pieces)] == original.vocabulary.pieces
     assert (ours.opening, ours.implies_space) == (original.opening, original.implies_space)
@@ -54,10 +52,10 @@ def test_markers_ends_and_the_chat_template(tmp_path, tiny, byte_tokenizer):
 
 @pytest.mark.parametrize("scored", [True, False])
 def test_sentencepiece(tmp_path, scored):
-    tokenizer = checkpoints.sentencepiece_tokenizer(CODELLAMA_MARKERS)
+    tokenizer = tokenizing.sentencepiece_tokenizer(CODELLAMA_MARKERS)
     scores = {} if scored else {"scores": [-1000.0] * (tokenizer.get_vocab_size() + 3)}
     ours = Tokenizer(open_gguf(tmp_path, tokenizer, **scores))
-    original = Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(tmp_path / "original", tokenizer))))
+    original = Tokenizer(Checkpoint(str(tokenizing.save_tokenizer_only(tmp_path / "original", tokenizer))))
     # The trainer adds bytes as special tokens, which a real tokenizer.json does not.
     original.vocabulary.control = {
         name: token for name, token in original.vocabulary.control.items() if "0x" not in name
@@ -72,7 +70,7 @@ def test_gemmas_runs_of_spaces_and_no_implied_one(tmp_path, spaces):
     pieces = ["<unk>", "<s>", "</s>", "a", "b", "▁", "ab", "▁a", spaces, "<0x0A>"]
     scores = [0.0, 0.0, 0.0, -5.0, -6.0, -7.0, -2.0, -1.0, -1000.0, 0.0]
     entries = {"tokens": pieces, "scores": scores, "token_type": [2, 3, 3, 1, 1, 1, 1, 1, 4, 6]}
-    ours = Tokenizer(open_gguf(tmp_path, checkpoints.sentencepiece_tokenizer(), add_space_prefix=False, **entries))
+    ours = Tokenizer(open_gguf(tmp_path, tokenizing.sentencepiece_tokenizer(), add_space_prefix=False, **entries))
     tokens = ours.encode("ab ab\n    a", markers=True).ids
     assert [ours.vocabulary.pieces[token] for token in tokens] == [b"ab", b" a", b"b", b"\n", b"   ", b" a"]
 
@@ -108,7 +106,7 @@ def test_what_a_family_does_beside_cutting(tmp_path, byte_tokenizer):
 
 
 def test_an_old_file_is_known_by_its_markers(tmp_path, caplog):
-    tokenizer = checkpoints.byte_level_tokenizer(["<｜fim▁begin｜>"])
+    tokenizer = tokenizing.byte_level_tokenizer(["<｜fim▁begin｜>"])
     old, new = (open_gguf(tmp_path, tokenizer, pre=pre) for pre in (None, "deepseek-coder"))
     assert old.tokenizer_fingerprint == new.tokenizer_fingerprint
     assert caplog.text.count("deepseek-coder is assumed") == 1

@@ -12,7 +12,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.vocabulary import is_indentation
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.engines import add, answer_of, generate, make_engine, make_request, outputs_of, step, text_request
 
 cursors = st.integers(60, 9000)
@@ -24,7 +24,7 @@ def healed(tiny):
     tokenizer = Tokenizer(Checkpoint(str(tiny)))
 
     def request(cursor, **fields):
-        text = checkpoints.source("textwrap")[cursor - 60 : cursor]
+        text = tokenizing.source("textwrap")[cursor - 60 : cursor]
         return text_request(tokenizer, text, **{"ending": StopConditions(4, room=400)} | fields)
 
     return request

@@ -6,13 +6,13 @@ import torch
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.details import model_details
-from support import checkpoints, gguf_files
+from support import checkpoints, gguf_files, tokenizing
 from support.families import EXPERTS
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return checkpoints.byte_level_tokenizer()
+    return tokenizing.byte_level_tokenizer()
 
 
 @pytest.mark.parametrize(("family", "options"), [("qwen2", {}), ("gpt2", {}), ("qwen3_moe", EXPERTS)])

@@ -15,7 +15,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loop import StepLoop
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.engines import (
     add,
     generate,
@@ -141,7 +141,7 @@ def test_cancellation_preemption_and_drafts_change_no_token(deep):
 
 
 def test_healing_ranked_lists_and_log_probabilities_are_those_of_one_stage(deep):
-    tokenizer, text = Tokenizer(Checkpoint(str(deep))), checkpoints.source("textwrap")
+    tokenizer, text = Tokenizer(Checkpoint(str(deep))), tokenizing.source("textwrap")
     stopping = StopConditions(6, room=100)
     requests = [
         text_request(tokenizer, text[start : start + 150], stopping, logprobs=2) for start in range(0, 900, 150)

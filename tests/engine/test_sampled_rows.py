@@ -7,7 +7,7 @@ import pytest
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.request import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
-from support import checkpoints
+from support import tokenizing
 from support.engines import generate, make_engine, make_request, run_to_end, text_request
 
 
@@ -32,7 +32,7 @@ def answers_and_most_rows(engine, requests):
 @pytest.mark.parametrize("overlap", [False, True], ids=["in series", "planned ahead"])
 @pytest.mark.parametrize(("limit", "most"), [(1, 4), (7, 7)], ids=["a row for each sequence", "a few more"])
 def test_drafts_healing_scoring_and_ranked_lists_share_the_sampled_rows(tiny, overlap, limit, most):
-    tokenizer, text = Tokenizer(Checkpoint(str(tiny))), checkpoints.source("textwrap")
+    tokenizer, text = Tokenizer(Checkpoint(str(tiny))), tokenizing.source("textwrap")
     stopping = StopConditions(6, room=100)
     [known] = generate(make_engine(tiny), make_request([5, 6, 7], 30))
     requests = [

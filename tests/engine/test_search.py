@@ -13,11 +13,11 @@ from foretype.protocol.request import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.devices import DEVICE, GPUS, TRITON
 from support.engines import add, generate, make_engine, make_request, run_to_end, step, text_request
 
-TEXTS = [checkpoints.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 331)]
+TEXTS = [tokenizing.source("textwrap")[cursor - 40 : cursor] for cursor in range(500, 9000, 331)]
 # Healing does not let typed indentation grow without limit, and the exhaustive search has no such rule.
 # A long run of dashes has more spellings of about equal probability than the beam is wide, so its list is not exact.
 TEXTS = [text for text in TEXTS if not text[-2:].isspace() and not text.endswith("-" * 20)]
@@ -116,7 +116,7 @@ def test_a_list_does_not_depend_on_the_load_and_disturbs_no_neighbour(opinionate
 
 def test_the_paths_share_the_prompt_and_run_together(opinionated, ask):
     engine = make_engine(opinionated, step_tokens=256)
-    request = ask(checkpoints.source("textwrap")[500:900] + " alpha", 6)
+    request = ask(tokenizing.source("textwrap")[500:900] + " alpha", 6)
     lists_of(engine, request)
     assert engine.counters["prompt_tokens_computed"] == len(request.prompt) > 100
     assert engine.counters["largest_batch"] >= 5 and engine.counters["steps"] <= 12

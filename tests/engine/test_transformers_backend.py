@@ -11,7 +11,7 @@ from foretype.kernels.transformers_backend.loading import load_paged_model
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
-from support import checkpoints
+from support import checkpoints, tokenizing
 from support.families import OTHER_CASES
 
 
@@ -30,7 +30,7 @@ def change_config(folder, **changes):
 @pytest.mark.parametrize("family", OTHER_CASES)
 def test_logits_equal_transformers(tmp_path, byte_tokenizer, family):
     save(tmp_path, byte_tokenizer, family, **OTHER_CASES[family])
-    tokens = byte_tokenizer.encode(checkpoints.source("heapq")).ids[:300]
+    tokens = byte_tokenizer.encode(tokenizing.source("heapq")).ids[:300]
     expected = checkpoints.oracle_logits(checkpoints.load_oracle(tmp_path), tokens)
     model, config = load(tmp_path), Checkpoint(str(tmp_path)).config
     assert model.block_bytes == 32 * 2 * config.layers * config.kv_heads * config.head_dim * 4  # as pools are planned

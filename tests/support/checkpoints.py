@@ -7,15 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.tokenizing import (  # noqa: F401
-    LLAMA_SIZES,
-    QWEN_MARKERS,
-    byte_level_tokenizer,
-    save_tokenizer_only,
-    sentencepiece_tokenizer,
-    source,
-    vocabulary_config,
-)
+from support.tokenizing import LLAMA_SIZES, vocabulary_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CHAT_TEMPLATE = (

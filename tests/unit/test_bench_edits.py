@@ -19,7 +19,7 @@ from foretype.bench.workloads import Ask, Workloads
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
 from foretype.text.tokenizer import Tokenizer
-from support import checkpoints
+from support import tokenizing
 
 TXNS = [{"time": "2020", "patches": [[1, 0, "é🌶"]]}, {"patches": [[4, 0, "!"], [0, 1, ""]]}]
 RECORDING = json.dumps({"startContent": "a\n", "endContent": "é🌶\n!", "txns": TXNS}, ensure_ascii=False, indent=1)
@@ -56,7 +56,7 @@ def test_a_recordings_mistake_is_named(tmp_path, data, cause):
 
 
 def test_made_up_edits_restore_the_file_and_have_a_programmers_mix():
-    text = checkpoints.source("argparse")
+    text = tokenizing.source("argparse")
     recording = invent_recording(text, 2000, random.Random(0))
     marks = [(m.text.count("\n", 0, m.cursor), m.text[m.cursor] != "\n", m.text == text) for m in play(recording)]
     lines, has_text_to_the_right, is_restored = zip(*marks, strict=True)

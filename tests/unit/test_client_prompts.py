@@ -12,14 +12,14 @@ from foretype.text.infill import ContextFile, Infill
 from foretype.text.raw_fim import format_raw_fim
 from foretype_gateway.prompt import tokenizing as prompt_tokenizing
 from foretype_gateway.request import CompletionRequest
-from support import checkpoints
+from support import tokenizing
 from support.prompts import served, shown, tokenized
 
 PLACEHOLDER = "<|system_separator_istruction_repository_level|>"
 ANGLED = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
 MARKERS = {
-    "qwen": checkpoints.QWEN_MARKERS,
-    "codegemma": [*checkpoints.QWEN_MARKERS[:3], "<|file_separator|>"],
+    "qwen": tokenizing.QWEN_MARKERS,
+    "codegemma": [*tokenizing.QWEN_MARKERS[:3], "<|file_separator|>"],
     "starcoder": [*ANGLED, "<filename>", "<reponame>"],
     "starcoder2": [*ANGLED, "<repo_name>", "<file_sep>"],
     "mellum": [*ANGLED, "<filename>"],
@@ -43,7 +43,7 @@ MENTIONS = [
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return {
-        name: served(tmp_path_factory.mktemp("model"), checkpoints.byte_level_tokenizer(markers), name)
+        name: served(tmp_path_factory.mktemp("model"), tokenizing.byte_level_tokenizer(markers), name)
         for name, markers in MARKERS.items()
     }
 

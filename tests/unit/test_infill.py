@@ -17,22 +17,22 @@ from foretype.text.raw_fim import RawFimParser, format_raw_fim
 from foretype.text.tokenizer import Tokenizer
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.request import Chat, CompletionRequest, MixedPrompt
-from support import checkpoints, prompts
+from support import prompts, tokenizing
 
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<filename>"]
 SEED_CODER = ["<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>"]
-BYTES, PIECES = checkpoints.byte_level_tokenizer, checkpoints.sentencepiece_tokenizer
+BYTES, PIECES = tokenizing.byte_level_tokenizer, tokenizing.sentencepiece_tokenizer
 # name: (vocabulary, markers, the prompt for one file, the prompt with another file). ⟦⟧ marks a control token.
 FAMILIES = {
     "qwen": (
         BYTES,
-        checkpoints.QWEN_MARKERS,
+        tokenizing.QWEN_MARKERS,
         "⟦<|fim_prefix|>⟧up\n⟦<|fim_suffix|>⟧down⟦<|fim_middle|>⟧  li",
         "⟦<|repo_name|>⟧project\n⟦<|file_sep|>⟧a.py\nA\n⟦<|file_sep|>⟧b.py\n⟦<|fim_prefix|>⟧up\n",
     ),
     "codegemma": (
         PIECES,
-        [*checkpoints.QWEN_MARKERS[:3], "<|file_separator|>"],
+        [*tokenizing.QWEN_MARKERS[:3], "<|file_separator|>"],
         "⟦<s>⟧⟦<|fim_prefix|>⟧up\n⟦<|fim_suffix|>⟧down⟦<|fim_middle|>⟧  li",
         "⟦<s>⟧a.py\nA\n⟦<|file_separator|>⟧b.py\n⟦<|fim_prefix|>⟧up\n",
     ),
@@ -85,7 +85,7 @@ FAMILIES = {
 class Family:
     def __init__(self, name, folder):
         make, self.markers, self.one_file, self.two_files = FAMILIES[name]
-        self.tokenizer = Tokenizer(Checkpoint(str(checkpoints.save_tokenizer_only(folder, make(self.markers)))))
+        self.tokenizer = Tokenizer(Checkpoint(str(tokenizing.save_tokenizer_only(folder, make(self.markers)))))
         self.format = choose_family("auto", name, self.tokenizer.vocabulary.control)
         self.layout = InfillLayout(self.tokenizer, ChunkedEncoder(self.tokenizer), self.format)
         self.names = {token: name for name, token in self.tokenizer.vocabulary.control.items()}
@@ -135,7 +135,7 @@ def test_every_marker_in_use_ends_an_answer(family):
 
 @given(st.integers(0, 3000), st.integers(0, 3000), st.integers(0, 3), st.integers(80, 400), st.booleans())
 def test_trimming_keeps_the_markers_and_what_is_near_the_cursor(family, above, below, files, budget, one_line):
-    text = checkpoints.source("textwrap").replace("\n", " " if one_line else "\n")
+    text = tokenizing.source("textwrap").replace("\n", " " if one_line else "\n")
     shown = family.show(
         Infill(text[:above] + "NEAR", "AFTER" + text[:below], [ContextFile("x", text[:200])] * files), budget
     )
@@ -145,7 +145,7 @@ def test_trimming_keeps_the_markers_and_what_is_near_the_cursor(family, above, b
 
 
 def test_typing_in_a_long_file_keeps_the_start_of_the_prompt(family):
-    text = checkpoints.source("textwrap")
+    text = tokenizing.source("textwrap")
     start = text.index("\n", 9000) + 1
     line = "result = self.wrap(text, width)"
     prompts = [
@@ -172,7 +172,7 @@ def test_the_order_of_files_only_decides_which_are_trimmed(marked, files):
 
 @given(st.integers(0, 9000), st.integers(0, 3), st.integers(0, 8), st.integers(20, 30), st.sampled_from([300, 9000]))
 def test_what_is_seen_and_what_is_left_out_add_up(family, at, head, dropped, end, budget):
-    lines = checkpoints.source("textwrap")[at:].splitlines(keepends=True)
+    lines = tokenizing.source("textwrap")[at:].splitlines(keepends=True)
     prefix, suffix = "".join(lines[:40]) + "  li", "".join(lines[40:70])
     places = [len("".join(part)) for part in (lines[:head], lines[: head + dropped], lines[:38], lines[40 : 40 + end])]
     infill, cut = Infill(prefix, suffix), Cut(*places)
@@ -189,7 +189,7 @@ def test_a_cut_keeps_the_head_and_puts_the_latest_lines_last(marked):
 
 
 def test_a_keystroke_tokenizes_little_but_its_own_line(marked, monkeypatch):
-    text, encode, lengths = checkpoints.source("argparse"), marked.tokenizer.encode, []
+    text, encode, lengths = tokenizing.source("argparse"), marked.tokenizer.encode, []
     files, above = [ContextFile("a.py", text[20_000:24_000])], text[: text.index("\n", 9000) + 1]
     marked.layout.prompt(Infill(above + "x", text[12_000:15_000], files), 20_000, True, "tenant")
     monkeypatch.setattr(
@@ -239,14 +239,14 @@ SWEEP = "<|file_sep|>b.py\nB\n<|file_sep|>original/a.py\n{0}\n<|file_sep|>curren
     [
         (SEED_CODER, ZETA.format("<<<<<<< CURRENT\ny = <|user_cursor|>\n=======\n")),
         (SEED_CODER, ZETA.format("<|marker_1|>y = 2\n<|marker_2|>")),
-        (checkpoints.QWEN_MARKERS, SWEEP.format("x = 1")),
-        (checkpoints.QWEN_MARKERS, SWEEP.format("x = 1") + "f'<|fim_prefix|>{a}\n<|fim_suffix|>{b}<|fim_middle|>'"),
+        (tokenizing.QWEN_MARKERS, SWEEP.format("x = 1")),
+        (tokenizing.QWEN_MARKERS, SWEEP.format("x = 1") + "f'<|fim_prefix|>{a}\n<|fim_suffix|>{b}<|fim_middle|>'"),
     ],
     ids=["zeta-2", "zeta-2.1", "sweep", "sweep on code that holds markers"],
 )
 def test_a_next_edit_prompt_reaches_the_model_as_it_was_sent(tmp_path, markers, text):
     original = BYTES(markers)
-    model = ServedModel(ModelSpec("next-edit", str(checkpoints.save_tokenizer_only(tmp_path, original)), None), "auto")
+    model = ServedModel(ModelSpec("next-edit", str(tokenizing.save_tokenizer_only(tmp_path, original)), None), "auto")
     request = CompletionRequest([text])
     assert model.has_fim and model.parse_raw_fim(request) == [text]
     tokenized = prompts.tokenized(model, text, 64, default_min_confidence=0.3)
@@ -268,7 +268,7 @@ def test_markers_stay_text_where_the_tokenizers_merges_would_build_them(tmp_path
     built = tokenizers.Tokenizer.from_str(json.dumps(spec))
     assert built.token_to_id("▁<MID>") in built.encode("a <MID>").ids
     built.add_special_tokens(markers)
-    checkpoints.save_tokenizer_only(tmp_path, built)
+    tokenizing.save_tokenizer_only(tmp_path, built)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     model, text = ServedModel(ModelSpec("codellama", str(tmp_path), None), "auto"), "a <MID> b <EOT> <PRE>"
     control = {model.vocabulary.control[marker] for marker in markers}

@@ -8,10 +8,10 @@ import pytest
 from foretype.model.spec import ModelSpec
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.models.served_model import ServedModel
-from support import checkpoints, gguf_files
+from support import checkpoints, gguf_files, tokenizing
 from support.prompts import served, shown, tokenized, tokens_of
 
-BYTES, PIECES = checkpoints.byte_level_tokenizer, checkpoints.sentencepiece_tokenizer
+BYTES, PIECES = tokenizing.byte_level_tokenizer, tokenizing.sentencepiece_tokenizer
 ABOVE, LINE, BELOW, OTHER = "    def wrap(self):\n", "        retu", "\n    width = 70\n", "import re\n"
 
 
@@ -183,7 +183,7 @@ def test_a_header_is_a_comment_in_its_files_language(models, other, path, langua
 
 
 def test_markers_that_the_model_has_no_embeddings_for_are_not_used(tmp_path):
-    checkpoints.save_tokenizer_only(tmp_path, PIECES())
+    tokenizing.save_tokenizer_only(tmp_path, PIECES())
     PIECES([*(f"<{number}>" for number in range(7)), "▁<PRE>", "▁<SUF>", "▁<MID>"]).save(f"{tmp_path}/tokenizer.json")
     model = ServedModel(ModelSpec("codellama-34b", str(tmp_path), None), "auto")
     assert not model.has_fim and shown(model, Infill("up", "down")) == "⟦<s>⟧ up"
