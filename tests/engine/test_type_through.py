@@ -29,7 +29,7 @@ samplings = st.just(SamplingParams()) | st.builds(
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_known_tokens_are_the_models_own(kind, tmp_path):
-    vocabulary = getattr(checkpoints, f"{kind}_tokenizer")()
+    vocabulary = getattr(tokenizing, f"{kind}_tokenizer")()
     checkpoints.save(tmp_path, checkpoints.build_model("llama", vocabulary), vocabulary)
     engine, tokenizer, seen = make_engine(tmp_path, speculate=False), Tokenizer(Checkpoint(str(tmp_path))), Counter()
     spell = tokenizer.vocabulary.spell
