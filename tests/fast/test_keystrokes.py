@@ -8,6 +8,7 @@ from hashlib import blake2b
 from zlib import crc32
 
 import pytest
+from tokenizers import Regex, pre_tokenizers
 
 from foretype.kv import BLOCK_TOKENS
 from foretype.model.checkpoint import Checkpoint
@@ -92,6 +93,15 @@ def test_an_anchored_infill_is_laid_out_as_if_no_text_were_cut_into_chunks(token
     assert omitted
 
 
+def test_symbols_that_a_tokenizer_takes_for_one_word_are_healed_as_one(tmp_path):
+    made = tokenizing.byte_level_tokenizer()
+    words = pre_tokenizers.Split(Regex(r"\s?\p{L}+"), "isolated")
+    made.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer = Tokenizer(Checkpoint(str(tokenizing.save_tokenizer_only(tmp_path, made))))
+    prompt = encoded_prompt(tokenizer, *ChunkedEncoder(tokenizer).encode("first total = -", "scope"))
+    assert tokenizer.vocabulary.spell(prompt.taken_back) == b" = -"
+
+
 def test_threads_share_an_encoder_whose_small_memory_keeps_overflowing(tokenizer, monkeypatch):
     monkeypatch.setattr(chunks, "PASSAGE_BYTES", 50_000)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 10_000)
@@ -101,17 +111,17 @@ def test_threads_share_an_encoder_whose_small_memory_keeps_overflowing(tokenizer
     assert results == [tokenizer.encode(text, markers=True).ids for text in texts]
 
 
-def test_a_sliding_window_has_only_its_ends_tokenized_and_a_keystroke_only_its_line(tokenizer, tokenized):
+def test_a_sliding_window_has_only_its_ends_tokenized_and_a_keystroke_only_its_word(tokenizer, tokenized):
     encoder, lines = ChunkedEncoder(tokenizer), FILE.splitlines(keepends=True)
     encoder.encode("".join(lines[40:296]), "scope")
     for first in (41, 44, 39, 50):
         text = "".join(lines[first : first + 256])
         tokenized.clear()
-        encoder.encode(text + "    tot", "scope")
+        encoder.encode(text + "    total = co", "scope")
         assert sum(tokenized) < len(text) / 8
         tokenized.clear()
-        encoder.encode(text + "    tota", "scope")
-        assert len(tokenized) == 1 and tokenized[0] < 200
+        encoder.encode(text + "    total = cou", "scope")
+        assert tokenized == [len(" cou")]
     tokenized.clear()
     encoder.encode(text, "another scope")
     assert sum(tokenized) == len(text)
@@ -119,6 +129,7 @@ def test_a_sliding_window_has_only_its_ends_tokenized_and_a_keystroke_only_its_l
 
 def test_work_stops_at_its_allowance_and_what_it_tokenized_is_kept(tokenizer, tokenized):
     encode = partial(ChunkedEncoder(tokenizer).encode, FILE[:6000], "scope")
+    tokenized.clear()
     with pytest.raises(TooMuchText):
         within_allowance(4000, encode)
     assert 3700 < sum(tokenized[:-1]) <= 4000

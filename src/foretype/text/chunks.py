@@ -1,11 +1,13 @@
 """Tokenizes only what is new. A keystroke's prompt is the last one plus a few characters, perhaps shifted.
 
-Two caches hold the tokens of earlier text. A *passage* is a whole text, such as a suffix or all the lines above the
-cursor, so a keystroke within a line takes one look-up. A passage that is new is put together from *chunks* of a few
-lines, which are found again wherever they now stand in it.
+Two caches hold the tokens of earlier text. A *passage* is a whole text, such as a suffix, the lines above the cursor
+or the finished words of its line, so most keystrokes tokenize only their own word. A passage that is new is put
+together from *chunks* of a few lines, which are found again wherever they now stand in it.
 """
 
 import re
+from itertools import product
+from string import digits, punctuation
 from sys import getsizeof
 from threading import Lock
 from typing import NamedTuple
@@ -25,7 +27,7 @@ _SLICE = 4096  # characters
 _TOKENS_A_CUT = 4  # the most that cutting a text is taken to add to its tokens
 _BYTES_A_TOKEN = 6  # above the usual average, so a text of more than this many bytes times the room seldom fits
 _CUT = re.compile(r"[A-Za-z](?=[ \n])")
-_LAST_CUT = re.compile(rf".*{_CUT.pattern}", re.DOTALL)
+_CUT_AFTER_SYMBOL = re.compile(r"[!-~](?= )")  # at the cursor these are used too, where the tokenizer allows it
 
 _Key = tuple[str, bool, str]  # scope, markers and text
 
@@ -54,9 +56,13 @@ class ChunkedEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        spellings = [*vocabulary.pieces, *(name.encode() for name in vocabulary.control)]
-        spans = re.search(rb"[A-Za-z][ \n]", b"\0".join(spellings))
-        self._may_cut = vocabulary.is_byte_level and not (spans or tokenizer.implies_space or tokenizer.strips_spaces)
+        spellings = b"\0".join([*vocabulary.pieces, *(name.encode() for name in vocabulary.control)]).decode("latin-1")
+        changes_spaces = tokenizer.implies_space or tokenizer.strips_spaces
+        self._may_cut = vocabulary.is_byte_level and not (changes_spaces or _CUT.search(spellings))
+        cuts = [_CUT.pattern]
+        if not _CUT_AFTER_SYMBOL.search(spellings) and _starts_words_at_spaces(tokenizer):
+            cuts.append(_CUT_AFTER_SYMBOL.pattern)
+        self._up_to_last_cut = re.compile(f".*(?:{'|'.join(cuts)})", re.DOTALL)
         self._ids = list(
             range(tokenizer.id_count)
         )  # one object for each id, so that a kept token takes 8 bytes, not 40
@@ -66,13 +72,12 @@ class ChunkedEncoder:
 
     def encode(self, text: str, scope: str, markers: bool = True) -> tuple[list[int], Encoding]:
         """For text that ends at the cursor: its tokens, and the encoding of its last part, which healing needs."""
-        settled = 0
-        if self._may_cut and len(text) > _LONG_LINE:
-            line_start = text.rfind("\n") + 1
-            step = len(text) - (len(text) - line_start) % _LONG_LINE
-            settled = cut.end() if (cut := _LAST_CUT.match(text, 0, step)) else 0
-        last = self._tokenizer.encode(text[settled:], markers)
-        return [*self.encode_settled(text[:settled], scope, markers), *last.ids], last
+        line_start = len(text) - (len(text) - text.rfind("\n") - 1) % _LONG_LINE
+        line, word = self._last_cut(text, line_start), self._last_cut(text, len(text))
+        above = self.encode_settled(text[:line], scope, markers)
+        earlier_words = self.encode_settled(text[line:word], scope, markers)
+        last = self._tokenizer.encode(text[word:], markers)
+        return [*above, *earlier_words, *last.ids], last
 
     def encode_settled(self, text: str, scope: str, markers: bool) -> tuple[int, ...]:
         """For text that the next keystroke will send again, such as a suffix. It is kept even if it cannot be cut."""
@@ -97,6 +102,10 @@ class ChunkedEncoder:
             tokens += len(self.encode_settled(piece, scope, markers)) - _TOKENS_A_CUT
             seen += len(piece)
         return _FITS
+
+    def _last_cut(self, text: str, end: int) -> int:
+        """0 if there is none before `end`."""
+        return found.end() if self._may_cut and (found := self._up_to_last_cut.match(text, 0, end)) else 0
 
     def _passage(self, text: str, scope: str, markers: bool, from_chunks: bool) -> tuple[int, ...]:
         key = scope, markers, text
@@ -150,3 +159,9 @@ class ChunkedEncoder:
         entry = _Encoded(characters, tokens, _ENTRY_BYTES + getsizeof(key[2]) + getsizeof(tokens))
         with self._lock:
             cache[key] = entry
+
+
+def _starts_words_at_spaces(tokenizer: Tokenizer) -> bool:
+    """Some pre-tokenizers make one word of `= -`. A cut there would change what healing takes back."""
+    pairs = [f"{one} {other}" for one, other in product(punctuation + digits, repeat=2)]
+    return all(len(set(tokenizer.encode(pair, markers=False).word_ids)) > 1 for pair in pairs)
