@@ -27,7 +27,7 @@ _SLICE = 4096  # characters
 _TOKENS_A_CUT = 4  # the most that cutting a text is taken to add to its tokens
 _BYTES_A_TOKEN = 6  # above the usual average, so a text of more than this many bytes times the room seldom fits
 _CUT = re.compile(r"[A-Za-z](?=[ \n])")
-_CUT_AFTER_SYMBOL = re.compile(r"[!-~](?= )")  # at the cursor these are used too, where the tokenizer allows it
+_CUT_AFTER_SYMBOL = re.compile(r"[!-~](?= )")  # only near the cursor, to keep the last word short
 
 _Key = tuple[str, bool, str]  # scope, markers and text
 
@@ -63,9 +63,8 @@ class ChunkedEncoder:
         if not _CUT_AFTER_SYMBOL.search(spellings) and _starts_words_at_spaces(tokenizer):
             cuts.append(_CUT_AFTER_SYMBOL.pattern)
         self._up_to_last_cut = re.compile(f".*(?:{'|'.join(cuts)})", re.DOTALL)
-        self._ids = list(
-            range(tokenizer.id_count)
-        )  # one object for each id, so that a kept token takes 8 bytes, not 40
+        # One shared object for each id, so that a kept token takes 8 bytes and not 40.
+        self._ids = list(range(tokenizer.id_count))
         self._passages: LRUCache[_Key, _Encoded] = LRUCache(PASSAGE_BYTES, lambda entry: entry.size_bytes)
         self._chunks: LRUCache[_Key, _Encoded] = LRUCache(CHUNK_BYTES, lambda entry: entry.size_bytes)
         self._lock = Lock()  # long requests are tokenized on other threads

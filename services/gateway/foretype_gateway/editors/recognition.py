@@ -27,8 +27,8 @@ _FINGERPRINT_BYTES = 256  # an entry of that index
 _SUGGESTIONS_KEPT = 8  # in each state
 _MOST_CANDIDATES = 4
 _OPENING_TOKENS = 64
-_NAMING_CHARACTERS = 1024
-_IDENTITIES_KEPT = 4096  # of about 1 KiB each
+_NAMING_CHARACTERS = 1024  # at the end of a plain prompt, whose digest names a new editor
+_OWNERS_KEPT = 4096  # with their sessions and digests, of about 1 KiB each
 
 
 class EditorState(Struct, kw_only=True):
@@ -70,7 +70,7 @@ class WindowSignature:
             self.fingerprints.append(of_session)
 
 
-@lru_cache(_IDENTITIES_KEPT)
+@lru_cache(_OWNERS_KEPT)
 def _owner_digests(*owner_and_session: str) -> tuple[bytes, bytes, str, bytes]:
     """The salt, the owner's digest, the session's name if there is one, and the session's fingerprint."""
     salt = blake2b(repr(owner_and_session).encode(), digest_size=16).digest()
