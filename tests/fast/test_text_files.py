@@ -10,7 +10,15 @@ TEXT = "# l’équipe paie 5 €\nname = 'Zoë'\n"
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("bom", "encoding"),
-    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be"), ("", "windows-1252")],
+    [
+        ("", "utf-8"),
+        ("\ufeff", "utf-8"),
+        ("\ufeff", "utf-16-le"),
+        ("\ufeff", "utf-16-be"),
+        ("", "windows-1252"),
+        ("\ufeff", "utf-32-le"),
+        ("\ufeff", "utf-32-be"),
+    ],
 )
 def test_every_way_of_saving_gives_the_same_text(tmp_path, bom, encoding, line_end):
     path = tmp_path / "file"

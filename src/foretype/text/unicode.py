@@ -1,6 +1,7 @@
 """Text as editors really send and save it: cut in the middle of an emoji, or with a BOM and CRLF."""
 
 import codecs
+import json
 from pathlib import Path
 
 
@@ -17,13 +18,13 @@ def decode_leniently(data: bytes) -> str:
 
 
 def read_text_file(path: Path, limit_bytes: int) -> str:
-    """UTF-16 if its BOM says so, else UTF-8, else Windows-1252. Lines end in LF. Raises OSError or ValueError."""
+    """In the encoding that its BOM names, or UTF-8, or Windows-1252, with LF. Raises OSError or ValueError."""
     with path.open("rb") as file:
         data = file.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise ValueError(f"it is larger than {limit_bytes} bytes")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        text = data.decode(json.detect_encoding(data))
     else:
         data = data.removeprefix(codecs.BOM_UTF8)
         try:
