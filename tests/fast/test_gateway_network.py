@@ -17,6 +17,7 @@ from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.dispatch.attempt import Attempt, AttemptState
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.request import CompletionRequest, StopOptions
+from foretype_gateway.response.completion import Completion
 from foretype_gateway.rpc.editing import EditingStream
 from support import tokenizing
 from support.gateway_network import Network
@@ -61,8 +62,8 @@ async def ask(network, prompt, length, n=1, opened=None):
     with gateway.gate.open_completion(gateway.gate.new_call("grpc", "", {})) as open_call:
         if opened is not None:
             opened.append(open_call)
-        async with gateway.pipeline.complete(request, open_call, time.monotonic()) as completion:
-            return [[token.id for token in chunk.tokens] for chunk in await completion.whole()]
+        chunks = await gateway.pipeline.complete(request, open_call, time.monotonic(), Completion.whole)
+    return [[token.id for token in chunk.tokens] for chunk in chunks]
 
 
 def assert_nothing_is_left(network):

@@ -5,6 +5,7 @@ from collections import deque
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from cachetools.func import ttl_cache
 from prometheus_client import Counter, Gauge, Histogram
 
 from foretype.protocol.status import Recent
@@ -56,6 +57,7 @@ def note_recent(ended: float, first_token_s: float, total_s: float) -> None:
     _recent.append((ended, first_token_s, total_s))
 
 
+@ttl_cache(maxsize=1, ttl=1)  # it sorts thousands of numbers, and every heartbeat asks
 def recent() -> Recent | None:
     """The rate and latencies of the last seconds, for `foretype status`."""
     now = time.monotonic()

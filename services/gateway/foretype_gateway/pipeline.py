@@ -4,8 +4,8 @@ CompletionRequest -> AdmittedRequest -> RecognizedRequest -> PreparedRequest -> 
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from foretype.protocol.errors import Fault, RequestError
 from foretype.startup.service import until
@@ -19,7 +19,9 @@ from foretype_gateway.models.availability import Availability
 from foretype_gateway.open_calls import OpenCall
 from foretype_gateway.prompt.preparation import Preparation, PreparedRequest
 from foretype_gateway.request import CompletionRequest
-from foretype_gateway.response.completion import Completion
+from foretype_gateway.response.completion import Completion, Wakeup
+
+_Response = TypeVar("_Response")
 
 
 class Pipeline:
@@ -43,11 +45,14 @@ class Pipeline:
         self._dispatcher = dispatcher
         self._acceptance = acceptance
 
-    @asynccontextmanager
     async def complete(
-        self, request: CompletionRequest, open_call: OpenCall, arrived: float
-    ) -> AsyncIterator[Completion]:
-        """`arrived` is when its body had been read. Leaving the block, in whatever way, stops what is still running."""
+        self,
+        request: CompletionRequest,
+        open_call: OpenCall,
+        arrived: float,
+        respond: Callable[[Completion], Awaitable[_Response]],
+    ) -> _Response:
+        """`arrived` is when its body had been read. However `respond` ends, what is still running is stopped."""
         admitted = await self.admit(request, open_call, arrived)
         try:
             await self._wait_until_served(admitted)
@@ -59,7 +64,7 @@ class Pipeline:
                 completion = open_call.completion = self._completion_of(prepared)
                 try:
                     self._dispatcher.start(completion.choices)
-                    yield completion
+                    return await respond(completion)
                 finally:
                     completion.close()
                     for choice in completion.choices:
@@ -75,8 +80,8 @@ class Pipeline:
         return open_call.admitted
 
     def _completion_of(self, prepared: PreparedRequest) -> Completion:
-        changed = asyncio.Event()
-        completion = Completion(prepared, self._choice_maker.choices_of(prepared, changed.set), changed)
+        wakeup = Wakeup()
+        completion = Completion(prepared, self._choice_maker.choices_of(prepared, wakeup.wake), wakeup)
         key, editor = prepared.admitted.key, prepared.editor.name
         served = Served(completion.model, completion.revisions, key, editor, completion.lengths)
         self._acceptance.remember(completion.id, served)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 WRITE_TIMEOUT_S = 30.0  # for a client to take one chunk
 
@@ -15,18 +15,22 @@ class SharedTimeout:
     so they expire in the order in which they began, and one timer serves them all.
     """
 
+    _loop: asyncio.AbstractEventLoop  # while the timer is set. Looking it up for each wait would take a system call.
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._deadlines: dict[asyncio.Task[Any], float] = {}  # the earliest first
+        self._deadlines: dict[Any, float] = {}  # by task, the earliest first
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> None:
-        self._deadlines[cast("asyncio.Task[Any]", asyncio.current_task())] = time.monotonic() + self.seconds
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self.seconds, self._expire)
+            self._loop = asyncio.get_running_loop()
+            self._timer = self._loop.call_later(self.seconds, self._expire)
+        self._deadlines[asyncio.current_task(self._loop)] = time.monotonic() + self.seconds
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        task = cast("asyncio.Task[Any]", asyncio.current_task())
+        task = asyncio.current_task(self._loop)
+        assert task
         has_expired = self._deadlines.pop(task, None) is None
         # If something else has cancelled the task as well, that cancellation goes on.
         if has_expired and not task.uncancel() and kind is asyncio.CancelledError:
@@ -40,4 +44,4 @@ class SharedTimeout:
         self._timer = None
         if self._deadlines:
             earliest = next(iter(self._deadlines.values()))
-            self._timer = asyncio.get_running_loop().call_later(earliest - now, self._expire)
+            self._timer = self._loop.call_later(earliest - now, self._expire)

@@ -63,10 +63,11 @@ class UsageMetrics:
 
     def of(self, key: ApiKey) -> KeyUsage:
         labels = key.tenant, key.name
-        if labels not in self._by_key and len(self._by_key) < self._limit:
-            self._by_key[labels] = KeyUsage(*labels)
-        if labels in self._by_key:
-            return self._by_key[labels]
+        if own := self._by_key.get(labels):
+            return own
+        if len(self._by_key) < self._limit:
+            own = self._by_key[labels] = KeyUsage(*labels)
+            return own
         has_room = key.tenant in self._by_tenant or len(self._by_tenant) < self._limit
         tenant = key.tenant if has_room else OTHERS
         if tenant not in self._by_tenant:
@@ -74,9 +75,11 @@ class UsageMetrics:
         return self._by_tenant[tenant]
 
     def note_editor(self, name: str, usage: KeyUsage) -> None:
-        self.forget_editor(name)
+        if name not in self._editors or self._editors[name][0] is not usage:
+            self.forget_editor(name)
+            usage.active_editors.inc()
         self._editors[name] = usage, time.monotonic()
-        usage.active_editors.inc()
+        self._editors.move_to_end(name)
         if len(self._editors) > MOST_ACTIVE_EDITORS:
             self.forget_editor(next(iter(self._editors)))
 

@@ -5,6 +5,7 @@ is in it, one guess at a time. Every cache of prompts is therefore keyed by a Sc
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import blake2b
 
 from foretype.keys.file import ApiKey
@@ -19,12 +20,17 @@ class Scope:
 
     @classmethod
     def of(cls, key: ApiKey, cache_salt: str) -> "Scope":
-        owner = _digest("key", key.tenant, key.digest.hex(), cache_salt)
-        return cls(owner, _digest("tenant", key.tenant, cache_salt) if key.shares_cache else owner)
+        return _scope(key.digest, key.tenant, key.shares_cache, cache_salt)
 
     def session(self, name: str) -> str:
         """The name by which the cluster knows this owner's session. No session stays none."""
         return name and f"{self.owner}:{name}"
+
+
+@lru_cache(maxsize=4096)
+def _scope(key_digest: bytes, tenant: str, shares_cache: bool, cache_salt: str) -> Scope:
+    owner = _digest("key", tenant, key_digest.hex(), cache_salt)
+    return Scope(owner, _digest("tenant", tenant, cache_salt) if shares_cache else owner)
 
 
 def _digest(*parts: str) -> str:

@@ -11,6 +11,7 @@ import tokenizers
 from foretype.model.checkpoint import Checkpoint
 from foretype.text.vocabulary import Vocabulary
 
+_WORD_CHARACTERS = 64
 _NEVER_CHOSEN_SCORE = -1e6  # for a piece of a Unigram model
 
 _Result = TypeVar("_Result")
@@ -69,9 +70,12 @@ class Tokenizer:
                 raise TooMuchText
             _characters_left.set(left - len(text))
         tokenizer = self._with_markers if markers else self._literal
-        # These two release the GIL, and `encode` does not.
-        encode = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
-        encoding: tokenizers.Encoding = encode([text], add_special_tokens=False)[0]
+        encoding: tokenizers.Encoding
+        if len(text) <= _WORD_CHARACTERS:
+            encoding = tokenizer.encode(text, add_special_tokens=False)
+        else:  # these two release the GIL, which costs more than a word does
+            encode = tokenizer.encode_batch if offsets else tokenizer.encode_batch_fast
+            encoding = encode([text], add_special_tokens=False)[0]
         return encoding
 
     def named_token(self, name: str) -> str:

@@ -1,6 +1,7 @@
 """The one handler that every completion route shares. An ApiAdapter supplies what differs between them."""
 
 import time
+from functools import partial
 
 from aiohttp import web
 
@@ -19,6 +20,10 @@ from foretype_gateway.response.completion import Completion
 from foretype_gateway.timeouts import WRITE_TIMEOUT_S, SharedTimeout
 
 
+class _EventStream(web.StreamResponse):
+    _send_headers_immediately = False  # so that they go in one packet with the first event, as a web.Response's do
+
+
 class CompletionRoutes:
     def __init__(self, gate: Gate, pipeline: Pipeline, bodies: BodyReader) -> None:
         self._gate = gate
@@ -31,7 +36,7 @@ class CompletionRoutes:
         self, adapter_class: type[ApiAdapter], http: web.Request, call: Call, errors_as_text: bool
     ) -> web.StreamResponse:
         """It writes while the request holds its slot, so that unread answers are bounded and a drain waits for them."""
-        stream = web.StreamResponse()
+        stream = _EventStream()
         try:
             with self._gate.open_completion(call) as open_call:
                 data = await self._bodies.read(http)
@@ -39,14 +44,17 @@ class CompletionRoutes:
                     time.monotonic()
                 )  # before any wait for a thread, so that a session's requests keep their order
                 adapter, request = await offload_if_large(len(data), _parse, adapter_class, data)
-                async with self._pipeline.complete(request, open_call, arrived) as completion:
-                    if not adapter.body.stream:
-                        return await self._write_whole(http, adapter, completion)
-                    await self._write_events(http, stream, adapter, completion)
+                if adapter.body.stream:
+                    respond = partial(self._write_events, http, stream, adapter)
+                else:
+                    respond = partial(self._write_whole, http, adapter)
+                return await self._pipeline.complete(request, open_call, arrived, respond)
         except RequestError as error:
             if not stream.prepared:
                 return error_reply(error, as_text=errors_as_text, request_id=call.id)
-            await stream.write_eof(adapter.frame(adapter.error_event(completion, error)) + adapter.end_of_stream)
+            assert open_call.completion
+            event = adapter.error_event(open_call.completion, error)
+            await stream.write_eof(adapter.frame(event) + adapter.end_of_stream)
         except CLIENT_GONE:
             if http.transport:
                 http.transport.abort()
@@ -54,7 +62,7 @@ class CompletionRoutes:
 
     async def _write_events(
         self, http: web.Request, stream: web.StreamResponse, adapter: ApiAdapter, completion: Completion
-    ) -> None:
+    ) -> web.StreamResponse:
         while not completion.is_over:
             chunks = await completion.next_chunks()
             data = await offload_if_large(completion.logprobs_size(chunks), _format_events, adapter, completion, chunks)
@@ -66,8 +74,9 @@ class CompletionRoutes:
                     headers["X-Accel-Buffering"] = "no"
                     await self._prepare(http, stream, completion)
                 await (stream.write_eof(data) if completion.is_over else stream.write(data))
+        return stream
 
-    async def _write_whole(self, http: web.Request, adapter: ApiAdapter, completion: Completion) -> web.Response:
+    async def _write_whole(self, http: web.Request, adapter: ApiAdapter, completion: Completion) -> web.StreamResponse:
         chunks = await completion.whole()
         size = completion.logprobs_size(chunks)
         response = await offload_if_large(size, lambda: json_reply(adapter.whole(completion, chunks)))

@@ -43,15 +43,10 @@ def parse_json(data: bytes, kind: type[_SomeBody]) -> _SomeBody:
 
 def read_fields(data: bytes) -> dict[str, Any]:
     _check_item_counts(data)
-    # json accepts NaN and lone surrogates, unlike msgspec. So the error for a NaN can name its field, and a surrogate
-    # can be replaced.
-    text = decode_leniently(data).removeprefix("\ufeff")
     try:
-        fields = json.loads(text, parse_float=_number)
-        if "\\ud" in text or "\\uD" in text:
-            fields = json.loads(fix_surrogates(json.dumps(fields, ensure_ascii=False)))
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"the body is not valid JSON: {error}") from None
+        fields = _decode_json(data)
+    except (ValueError, RecursionError):
+        fields = _decode_leniently(data)
     if not isinstance(fields, dict):
         raise invalid("the body must be a JSON object")
     return without_nulls(fields)
@@ -71,6 +66,18 @@ def convert_fields(fields: dict[str, Any], kind: type[_SomeBody]) -> _SomeBody:
 def _number(text: str) -> int | float:
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**64 else value
+
+
+_decode_json = msgspec.json.Decoder(float_hook=_number).decode
+
+
+def _decode_leniently(data: bytes) -> Any:
+    """Plug-ins cut text in the middle of an emoji, which msgspec refuses. A NaN gets an error that names its field."""
+    try:
+        fields = json.loads(decode_leniently(data).removeprefix("\ufeff"), parse_float=_number)
+        return json.loads(fix_surrogates(json.dumps(fields, ensure_ascii=False)))
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the body is not valid JSON: {error}") from None
 
 
 def _check_item_counts(data: bytes) -> None:

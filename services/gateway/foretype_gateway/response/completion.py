@@ -30,9 +30,26 @@ class Timings(Struct, frozen=True):
     total_ms: float
 
 
+class Wakeup:
+    """By which choices wake their completion's one reader. asyncio.Event does the same for several, and costs more."""
+
+    __slots__ = ("_waiter", "loop")
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        self._waiter = self.loop.create_future()
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
 class Completion:
-    def __init__(self, prepared: PreparedRequest, choices: list[Choice], changed: asyncio.Event) -> None:
-        """A choice sets `changed` when it has new tokens, or has ended."""
+    def __init__(self, prepared: PreparedRequest, choices: list[Choice], wakeup: Wakeup) -> None:
         admitted = prepared.admitted
         self.prepared = prepared
         self.request = admitted.request
@@ -44,7 +61,7 @@ class Completion:
         self.lengths: list[int] = []  # of each choice, the characters that have been taken
         self.revisions: list[str] = []  # and the revision that they came from
         self.is_over = False  # the last chunk has been taken
-        self._changed = changed
+        self._wakeup = wakeup
         self._unfinished: list[ChunkReader] = []
         for choice in choices:
             self._add(choice)
@@ -52,8 +69,7 @@ class Completion:
         self._is_late = False
         self._deadline_timer: asyncio.TimerHandle | None = None
         if admitted.deadline:
-            loop = asyncio.get_running_loop()
-            self._deadline_timer = loop.call_later(admitted.deadline.seconds_left, self._on_deadline)
+            self._deadline_timer = wakeup.loop.call_later(admitted.deadline.seconds_left, self._on_deadline)
 
     def close(self) -> None:
         if self._deadline_timer:
@@ -88,7 +104,6 @@ class Completion:
     async def next_chunks(self) -> list[Chunk]:
         """Waits for something new. Empty once it is over; raises RequestError if it failed."""
         while not self.is_over:
-            self._changed.clear()
             if chunks := self._take_chunks():
                 return chunks
             for choice in self.choices:
@@ -96,7 +111,7 @@ class Completion:
                     raise choice.error
             if self._is_late and (deadline := self.prepared.admitted.deadline):
                 raise deadline.error()
-            await self._changed.wait()
+            await self._wakeup.wait()
         return []
 
     async def whole(self) -> list[Chunk]:
@@ -165,7 +180,7 @@ class Completion:
 
     def _on_deadline(self) -> None:
         self._is_late = True
-        self._changed.set()
+        self._wakeup.wake()
 
 
 def _ms(seconds: float) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -186,8 +187,8 @@ class EditingStream:
         try:
             try:
                 with self._shared.gate.open_completion(call) as open_call:
-                    async with self._shared.pipeline.complete(request, open_call, arrived) as completion:
-                        await write_responses(completion, writer.write)
+                    respond = partial(write_responses, writer.write)
+                    await self._shared.pipeline.complete(request, open_call, arrived, respond)
             except RequestError as error:
                 await writer.write_error(error)
         except CLIENT_GONE as error:

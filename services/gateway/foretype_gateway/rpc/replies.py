@@ -106,7 +106,7 @@ class Replies:
             await self._context.send_initial_metadata((("x-request-id", self._request_id),))
 
 
-async def write_responses(completion: Completion, write: Callable[[pb.CompleteResponse], Awaitable[None]]) -> None:
+async def write_responses(write: Callable[[pb.CompleteResponse], Awaitable[None]], completion: Completion) -> None:
     while not completion.is_over:
         chunks = await completion.next_chunks()
         for chunk in chunks:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import lru_cache, partial
 from operator import methodcaller
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -90,7 +90,7 @@ class CompletionService:
         return None
 
     def _begin(self, context: Any) -> tuple[Call, Replies]:
-        peer = unquote(context.peer()).partition(":")[2]  # such as ipv4:127.0.0.1:5000
+        peer = _address_of(context.peer())
         call = self._gate.new_call("grpc", peer, dict(context.invocation_metadata() or ()), context.time_remaining())
         return call, Replies(context, call.id, self._write_timeout)
 
@@ -102,8 +102,7 @@ class CompletionService:
         try:
             with replies.headers_soon(), self._gate.open_completion(call) as open_call:
                 request = await offload_if_large(len(data), parse_request, data)
-                async with self._pipeline.complete(request, open_call, arrived) as completion:
-                    await write_responses(completion, replies.write)
+                await self._pipeline.complete(request, open_call, arrived, partial(write_responses, replies.write))
         except CLIENT_GONE:
             await replies.give_up()
         except RequestError as error:
@@ -137,3 +136,9 @@ class CompletionService:
             model = self._availability.model(self._catalog.resolve(asked))
             counts = await run_tokenizer(len(data), lambda: list(map(model.count_tokens, texts)))
         return pb.CountTokensResponse(counts=counts)
+
+
+@lru_cache(maxsize=1024)
+def _address_of(peer: str) -> str:
+    """gRPC writes a peer as a URI, such as ipv4:127.0.0.1:5000."""
+    return unquote(peer).partition(":")[2]
