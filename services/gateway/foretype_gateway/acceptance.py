@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
+from prometheus_client import Counter
 
 from foretype.broker.links import Links
 from foretype.keys.file import ApiKey
@@ -68,6 +69,7 @@ class AcceptanceLedger:
         self._served: LRUCache[str, Served] = LRUCache(MOST_REMEMBERED)
         self._reporting_editors: LRUCache[str, bool] = LRUCache(MOST_REMEMBERED)
         self._counts: dict[tuple[str, str, str, str], Acceptance] = {}
+        self._series: dict[tuple[str, str, str, str], dict[Outcome, Counter]] = {}  # under the same labels
 
     def remember(self, request_id: str, served: Served) -> None:
         self._served[request_id] = served
@@ -109,7 +111,7 @@ class AcceptanceLedger:
         labels = self._labels(served)
         row = self._counts[labels]
         setattr(row, outcome, getattr(row, outcome) + 1)
-        metrics.SUGGESTIONS.labels(*labels, outcome).inc()
+        self._series[labels][outcome].inc()
         self._usage.of(served.key).suggestions[outcome].inc()
 
     def _count_characters(self, served: Served, characters: int) -> None:
@@ -127,8 +129,8 @@ class AcceptanceLedger:
             labels = served.model, served.revisions[0], OTHERS, source
         if labels not in self._counts:
             self._counts[labels] = Acceptance(*labels)
-            for outcome in Outcome:  # from 0, so that a rate of acceptance exists before the first one
-                metrics.SUGGESTIONS.labels(*labels, outcome)
+            # All start at 0, so that a rate of acceptance exists before the first one.
+            self._series[labels] = {outcome: metrics.SUGGESTIONS.labels(*labels, outcome) for outcome in Outcome}
             metrics.ACCEPTED_CHARACTERS.labels(*labels)
             self._forget_old_revisions(served.model)
         return labels
@@ -138,7 +140,7 @@ class AcceptanceLedger:
         newest = list(dict.fromkeys(labels[1] for labels in reversed(rows)))[:MOST_REVISIONS]
         for labels in rows:
             if labels[1] not in newest:
-                del self._counts[labels]
+                del self._counts[labels], self._series[labels]
                 metrics.ACCEPTED_CHARACTERS.remove(*labels)
                 for outcome in Outcome:
                     metrics.SUGGESTIONS.remove(*labels, outcome)

@@ -49,7 +49,7 @@ class Choice:
         model: ServedModel,
         tokenized: TokenizedInput,
         time_limit_s: float,
-        notify: Callable[[], None],
+        notify: Callable[[bool], None],
     ) -> None:
         self._time_limit_s = 0 if request.ranked else time_limit_s
         self._notify = notify
@@ -157,15 +157,15 @@ class Choice:
             self.finish = self.finish or FinishReason.STOP
         if is_late and not self.finish and b"\n" in transcript.text:
             self.finish = FinishReason.LENGTH
-        self._notify()
+        self._notify(self.finish is not None)
 
     def cancel(self) -> None:
         self.finish = FinishReason.CANCELLED
-        self._notify()
+        self._notify(True)
 
     def fail(self, error: RequestError) -> None:
         self.error = error
-        self._notify()
+        self._notify(True)
 
     def _push(self, token: int, logprob: Logprob | None) -> None:
         transcript = self.transcript

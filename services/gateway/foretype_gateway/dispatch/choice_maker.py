@@ -19,8 +19,8 @@ class ChoiceMaker:
         self._suggestions = suggestions
         self._partitions = partitions
 
-    def choices_of(self, prepared: PreparedRequest, notify: Callable[[], None]) -> list[Choice]:
-        """`n` for each input. A ranked list starts as one. A choice calls `notify` whenever it changes."""
+    def choices_of(self, prepared: PreparedRequest, notify: Callable[[bool], None]) -> list[Choice]:
+        """`n` for each input. A ranked list starts as one. At each change, a choice tells `notify` if it ended."""
         request = prepared.admitted.request
         origin = Origin(prepared.admitted, self._partition_of(prepared))
         choices: list[Choice] = []
@@ -42,7 +42,7 @@ class ChoiceMaker:
         index: int,
         number: int,
         origin: Origin,
-        notify: Callable[[], None],
+        notify: Callable[[bool], None],
     ) -> Choice:
         """`index` counts all of the request's choices, and `number` those of this input."""
         request, editor, model = prepared.admitted.request, prepared.editor, prepared.revision.model

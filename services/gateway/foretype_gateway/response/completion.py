@@ -33,18 +33,19 @@ class Timings(Struct, frozen=True):
 class Wakeup:
     """By which choices wake their completion's one reader. asyncio.Event does the same for several, and costs more."""
 
-    __slots__ = ("_waiter", "loop")
+    __slots__ = ("_waiter", "loop", "wants_every_token")
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.wants_every_token = True  # or else only a choice's end
         self._waiter: asyncio.Future[None] | None = None
 
     def wait(self) -> asyncio.Future[None]:
         self._waiter = self.loop.create_future()
         return self._waiter
 
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
+    def wake(self, has_ended: bool = True) -> None:
+        if (has_ended or self.wants_every_token) and self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
 
@@ -116,6 +117,7 @@ class Completion:
 
     async def whole(self) -> list[Chunk]:
         """Waits for the end, and gives one chunk for each choice."""
+        self._wakeup.wants_every_token = False
         texts: defaultdict[int, list[str]] = defaultdict(list)
         tokens: defaultdict[int, list[Token]] = defaultdict(list)
         while not self.is_over:
