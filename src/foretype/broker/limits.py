@@ -76,7 +76,7 @@ class Account(NamedTuple):
     quota: Quota
 
 
-class Admission(NamedTuple):
+class CountedRequest(NamedTuple):
     link: Link
     open_in: list[str]  # the accounts that count it as open
     gateway: str
@@ -91,7 +91,7 @@ class Limiter:
         self._links = links
         self._serials = itertools.count()
 
-    async def enter(self, accounts: Sequence[Account], session: str, patience_s: float) -> Admission:
+    async def enter(self, accounts: Sequence[Account], session: str, patience_s: float) -> CountedRequest:
         """Counts one request against all of the accounts, or raises. They are kept where the last one is."""
         give_up_at = time.monotonic() + patience_s
         while True:
@@ -106,28 +106,28 @@ class Limiter:
                 raise RequestError(Fault.UNAVAILABLE, f"{_UNCHECKED}: {self._links.problem}", 1)
             await asyncio.sleep(_RETRY_S)
 
-    async def _enter(self, link: Link, accounts: Sequence[Account], session: str) -> Admission:
+    async def _enter(self, link: Link, accounts: Sequence[Account], session: str) -> CountedRequest:
         gateway, keys = link.id, link.keys
         open_in = [keys.usage(account.digest) for account in accounts if account.quota.max_concurrent]
         session_key = keys.session_usage(accounts[0].digest, session) if session and open_in else None
-        admission = Admission(link, open_in, gateway, session_key, f"{gateway} {next(self._serials)}")
+        counted = CountedRequest(link, open_in, gateway, session_key, f"{gateway} {next(self._serials)}")
         names = [*(keys.usage(account.digest) for account in accounts), keys.leases]
         if session_key:
             names.append(session_key)
-        arguments: list[str | float] = [gateway, admission.request, _IDLE_S, _MOST_SUPERSEDED]
+        arguments: list[str | float] = [gateway, counted.request, _IDLE_S, _MOST_SUPERSEDED]
         arguments += [limit for account in accounts for limit in account.quota]
         if refused := await link.channel.run(_ENTER, names, arguments):
             number, wait_ms = refused
             raise _over_limit(accounts[number - 1], wait_ms)
-        return admission
+        return counted
 
-    def leave(self, admission: Admission) -> None:
-        link = admission.link
-        if admission.session_key:
-            link.execute(("SREM", admission.session_key, admission.request))
-        if admission.gateway == link.id:
-            for usage in admission.open_in:
-                link.execute(("HINCRBY", usage, admission.gateway, -1))
+    def leave(self, counted: CountedRequest) -> None:
+        link = counted.link
+        if counted.session_key:
+            link.execute(("SREM", counted.session_key, counted.request))
+        if counted.gateway == link.id:
+            for usage in counted.open_in:
+                link.execute(("HINCRBY", usage, counted.gateway, -1))
                 link.execute(("EXPIRE", usage, _IDLE_S))
 
 

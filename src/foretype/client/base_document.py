@@ -23,7 +23,7 @@ Event = pb.EditResponse | ForetypeError  # an error here is the end of the call
 
 
 @dataclass
-class Call:
+class EditCall:
     send: Callable[[pb.EditRequest | None], None]  # None is the end of the client's messages
     cancel: Callable[[], object]
     listeners: dict[int, Callable[[Event], None]] = field(default_factory=dict)  # by the version that they await
@@ -43,7 +43,7 @@ class BaseDocument(ABC):
     def __init__(self, state: DocumentState, stub: Any, metadata: Any) -> None:
         self._state = state
         self._stub, self._metadata = stub, metadata
-        self._call: Call | None = None
+        self._call: EditCall | None = None
         self._latest: _Ask | None = None  # until an edit or another request makes it stale
         self._has_been_open = False
         self._is_closed = False
@@ -78,9 +78,9 @@ class BaseDocument(ABC):
             (self._call or self._send_change(None)).send(message)
 
     @abstractmethod
-    def _connect(self) -> Call: ...
+    def _connect(self) -> EditCall: ...
 
-    def _send_change(self, cursor: int | None) -> Call:
+    def _send_change(self, cursor: int | None) -> EditCall:
         if self._is_closed:
             raise ValueError("the document is closed")
         if self._call is None:
@@ -125,7 +125,7 @@ class BaseDocument(ABC):
             raise error
         return min(waited_s, _LONGEST_PAUSE_S)
 
-    def _on_response(self, call: Call, response: pb.EditResponse) -> None:
+    def _on_response(self, call: EditCall, response: pb.EditResponse) -> None:
         with self._lock:
             self._has_been_open = True
             listener = call.listeners.get(response.version)
@@ -134,7 +134,7 @@ class BaseDocument(ABC):
         if listener:
             listener(response)
 
-    def _on_end(self, call: Call, error: grpc.RpcError | None) -> None:
+    def _on_end(self, call: EditCall, error: grpc.RpcError | None) -> None:
         ending = ForetypeError(error or _ENDED)
         with self._lock:
             self._has_been_open |= bool(ending.request_id)
@@ -143,7 +143,7 @@ class BaseDocument(ABC):
             for listener in call.listeners.values():
                 listener(ending)
 
-    def _hang_up(self) -> Call | None:
+    def _hang_up(self) -> EditCall | None:
         """Ends the call in order, so that the server still reads the last reports."""
         with self._lock:
             call = self._call

@@ -10,7 +10,7 @@ from typing import Self
 
 import grpc
 
-from foretype.client.base_document import BaseDocument, Call, Event, is_last
+from foretype.client.base_document import BaseDocument, EditCall, Event, is_last
 from foretype.client.results import Completion, ForetypeError, join_responses
 from foretype.v1 import completion_pb2 as pb
 
@@ -70,10 +70,10 @@ class Document(BaseDocument):
         finally:
             self._abandon(ask)
 
-    def _connect(self) -> Call:
+    def _connect(self) -> EditCall:
         outgoing: queue.SimpleQueue[pb.EditRequest | None] = queue.SimpleQueue()
         responses = self._stub.Edit(iter(outgoing.get, None), metadata=self._metadata)
-        call = Call(outgoing.put, responses.cancel)
+        call = EditCall(outgoing.put, responses.cancel)
 
         def read() -> None:
             try:
@@ -142,7 +142,7 @@ class AsyncDocument(BaseDocument):
         finally:
             self._abandon(ask)
 
-    def _connect(self) -> Call:
+    def _connect(self) -> EditCall:
         outgoing: asyncio.Queue[pb.EditRequest | None] = asyncio.Queue()
 
         async def messages() -> AsyncIterator[pb.EditRequest]:
@@ -150,7 +150,7 @@ class AsyncDocument(BaseDocument):
                 yield message
 
         responses = self._stub.Edit(messages(), metadata=self._metadata)
-        call = Call(outgoing.put_nowait, responses.cancel)
+        call = EditCall(outgoing.put_nowait, responses.cancel)
 
         async def read() -> None:
             failure = None

@@ -19,8 +19,8 @@ from foretype.runner.team import Residual, Shared, Team
 from foretype.worker.joining import admit_stages, terms_of
 from foretype.worker.rank import Job, rank_name, spawn_rank
 from foretype.worker.rank_link import (
-    Call,
     Collected,
+    KvCall,
     KvRequest,
     OfferKv,
     PullKv,
@@ -128,7 +128,7 @@ class Followers:
         number = next(self._call_numbers)
         reply = self._awaited[number] = Future()
         reply.set_running_or_notify_cancel()  # a call that has been sent cannot be taken back
-        self._writer.submit(link.send_frame, framed(Call(number, request)))
+        self._writer.submit(link.send_frame, framed(KvCall(number, request)))
         return reply
 
     def _on_message(self, sender: int, message: RankMessage) -> None:

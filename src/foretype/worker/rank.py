@@ -27,7 +27,7 @@ from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import start_logging
 from foretype.worker.joining import join_worker, terms_of
 from foretype.worker.rank_kv import KvService
-from foretype.worker.rank_link import Call, Collected, Failed, RankLink, RankMessage, Serving
+from foretype.worker.rank_link import Collected, Failed, KvCall, RankLink, RankMessage, Serving
 from foretype.worker.revision import revision_of
 
 log = logging.getLogger(__name__)
@@ -65,13 +65,13 @@ def run_rank(job: Job, number: int, connection: socket.socket | None = None, hos
     link = RankLink(connection, settings.lease_s)
     team = Team(number, settings.tensor_parallel, settings.pipeline_parallel, host, link.send)
     orders: SimpleQueue[Order] = SimpleQueue()
-    calls: SimpleQueue[Call] = SimpleQueue()
+    calls: SimpleQueue[KvCall] = SimpleQueue()
 
     def on_message(message: RankMessage) -> None:
         match message:
             case Order():
                 orders.put(message)
-            case Call():
+            case KvCall():
                 calls.put(message)
             case Shared() | Residual():
                 team.deliver(message)

@@ -10,7 +10,7 @@ from foretype.handoff.config import HandoffConfig
 from foretype.handoff.peers import Peers
 from foretype.handoff.sender import Sender
 from foretype.startup.settings import WorkerSettings, private_folder
-from foretype.worker.rank_link import Call, OfferKv, PullKv, Reply, ServeKv, WithdrawKv
+from foretype.worker.rank_link import KvCall, OfferKv, PullKv, Reply, ServeKv, WithdrawKv
 
 _TIDY_S = 0.2
 
@@ -25,7 +25,7 @@ class KvService:
         self._reply = reply
         self._peers = Peers(config)
 
-    def serve(self, calls: SimpleQueue[Call]) -> None:
+    def serve(self, calls: SimpleQueue[KvCall]) -> None:
         while True:
             with suppress(Empty):
                 call = calls.get(timeout=_TIDY_S)
@@ -35,7 +35,7 @@ class KvService:
                     self._reply(Reply(call.number, error=str(error) or type(error).__name__))
             self._peers.forget_the_gone()
 
-    def _handle(self, call: Call) -> None:
+    def _handle(self, call: KvCall) -> None:
         match call.request:
             case ServeKv():
                 host, run_dir = self._settings.handoff_host, private_folder(self._settings.run_dir)

@@ -48,7 +48,7 @@ class PullKv(Struct, tag=True):
 KvRequest = ServeKv | OfferKv | WithdrawKv | PullKv
 
 
-class Call(Struct, tag=True):
+class KvCall(Struct, tag=True):
     number: int
     request: KvRequest
 
@@ -75,7 +75,7 @@ class _Beat(Struct, tag=True):
     pass
 
 
-RankMessage = Order | Collected | Call | Reply | Shared | Residual | Serving | Failed
+RankMessage = Order | Collected | KvCall | Reply | Shared | Residual | Serving | Failed
 
 # Only rank 0's samples count, so healing masks and the prefix index, which msgpack cannot hold, are sent as None.
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda _value: None).encode

@@ -34,7 +34,7 @@ class Quotas:
     async def _counting(self, accounts: list[limits.Account], session: str, patience_s: float) -> AsyncIterator[None]:
         entering = asyncio.create_task(self._limiter.enter(accounts, session, patience_s))
 
-        def leave(entered: asyncio.Task[limits.Admission]) -> None:
+        def leave(entered: asyncio.Task[limits.CountedRequest]) -> None:
             if not entered.cancelled() and entered.exception() is None:
                 self._limiter.leave(entered.result())
 

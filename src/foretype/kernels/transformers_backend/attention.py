@@ -22,7 +22,7 @@ class Mask(NamedTuple):
     is_visible: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # by batch, head, query position and key position
 
 
-class Call(NamedTuple):
+class AttentionInputs(NamedTuple):
     """What a layer asks for."""
 
     queries: Tensor  # [tokens, heads, dim]
@@ -41,11 +41,11 @@ class Pages(NamedTuple):
     values: Tensor
 
 
-_handler: ContextVar[Callable[[Call], Tensor]] = ContextVar("attention")
+_handler: ContextVar[Callable[[AttentionInputs], Tensor]] = ContextVar("attention")
 
 
 @contextmanager
-def attending_by(handler: Callable[[Call], Tensor]) -> Iterator[None]:
+def attending_by(handler: Callable[[AttentionInputs], Tensor]) -> Iterator[None]:
     token = _handler.set(handler)
     try:
         yield
@@ -66,9 +66,9 @@ class PagedStep:
             for span, positions in zip(spans, seen, strict=True)
         ]
 
-    def __call__(self, call: Call) -> Tensor:
+    def __call__(self, inputs: AttentionInputs) -> Tensor:
         pages, results = next(self._layers), []
-        by_span = (part.split(self._lengths) for part in (call.queries, call.keys, call.values))
+        by_span = (part.split(self._lengths) for part in (inputs.queries, inputs.keys, inputs.values))
         for span, (blocks, slots), queries, keys, values in zip(self._spans, self._places, *by_span, strict=True):
             new = blocks[span.start :], slots[span.start :]
             pages.keys[new], pages.values[new] = keys.to(pages.keys.dtype), values.to(pages.values.dtype)
@@ -76,27 +76,27 @@ class PagedStep:
             for first in range(0, len(queries), _QUERIES_AT_ONCE):
                 part = queries[first : first + _QUERIES_AT_ONCE]
                 end = span.start + first + len(part)
-                results.append(_attend(call, part, all_keys[:end], all_values[:end]))
+                results.append(_attend(inputs, part, all_keys[:end], all_values[:end]))
         return torch.cat(results)
 
 
-def _attend(call: Call, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend(inputs: AttentionInputs, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The queries are those of the last keys' tokens."""
     count, heads, dim = queries.shape
     grouped = queries.to(keys.dtype).reshape(count, keys.shape[1], -1, dim)
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).float() * call.scale
-    if call.softcap:
-        scores = torch.tanh(scores / call.softcap) * call.softcap
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys).float() * inputs.scale
+    if inputs.softcap:
+        scores = torch.tanh(scores / inputs.softcap) * inputs.softcap
     key_positions = torch.arange(len(keys))[None, :]
     query_positions = key_positions[0, -count:, None]
     visible = key_positions <= query_positions
-    if call.mask:
+    if inputs.mask:
         first = torch.zeros_like(query_positions)
-        visible = visible & call.mask.is_visible(first, first, query_positions, key_positions)
+        visible = visible & inputs.mask.is_visible(first, first, query_positions, key_positions)
     scores = scores.masked_fill(~visible, float("-inf"))
     total = scores.logsumexp(dim=-1, keepdim=True)
-    if call.sinks is not None:
-        total = torch.logaddexp(total, call.sinks.float().view(*total.shape[:2], 1, 1))
+    if inputs.sinks is not None:
+        total = torch.logaddexp(total, inputs.sinks.float().view(*total.shape[:2], 1, 1))
     weights = (scores - total).exp().to(values.dtype)
     return torch.einsum("hgqk,khd->qhgd", weights, values).reshape(count, heads, -1).to(queries.dtype)
 
@@ -116,8 +116,8 @@ def _attention(
     if not isinstance(attention_mask, Mask | None):
         raise TypeError("it makes its attention mask in a way of its own")
     queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
-    call = Call(queries, keys, values, attention_mask, scaling or query.shape[-1] ** -0.5, softcap, s_aux)
-    return _handler.get()(call)[None], None
+    inputs = AttentionInputs(queries, keys, values, attention_mask, scaling or query.shape[-1] ** -0.5, softcap, s_aux)
+    return _handler.get()(inputs)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foretype.kernels.backend import Span
 from foretype.kernels.sampler import Logits, SampleRequest
-from foretype.kernels.transformers_backend.attention import NAME, Call, PagedStep, Pages, attending_by
+from foretype.kernels.transformers_backend.attention import NAME, AttentionInputs, PagedStep, Pages, attending_by
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import as_tensor
 from foretype.kv.memory import BlockMemory
@@ -60,9 +60,9 @@ class PagedModel:
         )
         return output.logits[0, : len(wanted), : self.config.vocab_size]
 
-    def _note_shapes(self, call: Call) -> Tensor:
-        self._shapes += [(BLOCK_TOKENS, *call.keys.shape[1:]), (BLOCK_TOKENS, *call.values.shape[1:])]
-        return call.queries.new_zeros(*call.queries.shape[:2], call.values.shape[2])
+    def _note_shapes(self, inputs: AttentionInputs) -> Tensor:
+        self._shapes += [(BLOCK_TOKENS, *inputs.keys.shape[1:]), (BLOCK_TOKENS, *inputs.values.shape[1:])]
+        return inputs.queries.new_zeros(*inputs.queries.shape[:2], inputs.values.shape[2])
 
 
 class TransformersBackend:
