@@ -45,7 +45,7 @@ def read_fields(data: bytes) -> dict[str, Any]:
     _check_item_counts(data)
     try:
         fields = _decode_json(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         fields = _decode_leniently(data)
     if not isinstance(fields, dict):
         raise invalid("the body must be a JSON object")
