@@ -104,11 +104,11 @@ def make_engine(
     return engine
 
 
-def text_request(tokenizer, text, stopping, **fields):
+def text_request(tokenizer, text, ending, **fields):
     """With its last word healed."""
     prompt = text_prompt(tokenizer, text, heal=True)
     tail = tokenizer.vocabulary.spell(prompt.taken_back)
-    return make_request(prompt.tokens, tail=tail, stem=usual_stem(tokenizer, prompt), ending=stopping, **fields)
+    return make_request(prompt.tokens, tail=tail, stem=usual_stem(tokenizer, prompt), ending=ending, **fields)
 
 
 def add(engine, request):

@@ -143,10 +143,8 @@ class Choice:
         times.last_token = time.monotonic()
         times.first_token = times.first_token or times.last_token
 
-        is_late = 0 < self._time_limit_s < times.last_token - times.first_token
         for offset, token in enumerate(output.tokens):
-            # Checked for each token, so that an answer ends in the same place whether tokens come singly or together.
-            if transcript.finish or (is_late and b"\n" in transcript.text):
+            if transcript.finish or (self._time_limit_s and self._is_out_of_time()):
                 break
             self._push(token, output.logprobs[offset] if output.logprobs else None)
         self.finish = transcript.finish
@@ -155,7 +153,7 @@ class Choice:
         if output.done or output.ranked is not None:
             # Nothing more will come. A list may be empty, and a worker of another build may cut a suggestion sooner.
             self.finish = self.finish or FinishReason.STOP
-        if is_late and not self.finish and b"\n" in transcript.text:
+        if self._time_limit_s and not self.finish and self._is_out_of_time():
             self.finish = FinishReason.LENGTH
         self._notify(self.finish is not None)
 
@@ -178,3 +176,7 @@ class Choice:
             text = self.model.vocabulary.pieces[token][tail_bytes:]
             shown_logprob = None if self.request.logprobs is None else logprob
             self.unsent.append(Token(token, text, shown_logprob, start, len(transcript.text)))
+
+    def _is_out_of_time(self) -> bool:
+        """Checked for each token, so that an answer ends in the same place whether tokens come singly or together."""
+        return time.monotonic() - self.times.first_token > self._time_limit_s and b"\n" in self.transcript.text
