@@ -37,7 +37,8 @@ from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.open_calls import OpenCalls
 from foretype_gateway.peers import Peers
 from foretype_gateway.pipeline import Pipeline
-from foretype_gateway.processes.launch import Build, launch
+from foretype_gateway.processes.child import Build
+from foretype_gateway.processes.launch import launch
 from foretype_gateway.processes.siblings import NO_SIBLINGS, Siblings
 from foretype_gateway.prompt.preparation import Preparation
 from foretype_gateway.rpc.server import GrpcFrontEnd

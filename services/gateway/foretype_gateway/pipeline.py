@@ -103,7 +103,7 @@ class Pipeline:
 
     def _with_warning(self, error: RequestError, admitted: AdmittedRequest) -> RequestError:
         """A mistake in the cluster's set-up may be why it is too slow."""
-        if error.fault in (Fault.OVERLOADED, Fault.DEADLINE):
-            for warning in self._availability.warnings(admitted.model.name)[:1]:
-                return RequestError(error.fault, f"{error}; besides, {warning}", error.retry_after_s)
+        is_too_slow = error.fault in (Fault.OVERLOADED, Fault.DEADLINE)
+        if is_too_slow and (warnings := self._availability.warnings(admitted.model.name)):
+            return RequestError(error.fault, f"{error}; besides, {warnings[0]}", error.retry_after_s)
         return error

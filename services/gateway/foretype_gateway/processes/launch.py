@@ -8,7 +8,7 @@ from foretype.protocol.errors import StartupError
 from foretype.startup.service import exit_on_sigterm_as_init, freeze_heap, run_service
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.logs import start_logging
-from foretype_gateway.processes.child import Build as Build
+from foretype_gateway.processes.child import Build
 from foretype_gateway.processes.ports import hold_port
 from foretype_gateway.processes.siblings import NO_SIBLINGS
 from foretype_gateway.processes.supervisor import Supervisor
