@@ -64,7 +64,7 @@ def through_the_pipeline(report: Report) -> None:
             if run.edits:
                 plan, pace = editing.waiting(run.editors, run.edits), "waiting for each answer"
             else:
-                plan, pace = editing.paced(run.editors, run.seconds), "at a person's pace"
+                plan, pace = editing.paced(run.editors, run.seconds, _IN_TIME_S), "at a person's pace"
             point = _measure(report, cluster, f"{run.editors} x {run.plugin}, {pace}", plan)
             if run.seconds and point.in_time_share < _IN_TIME_SHARE:
                 break  # more editors would only be later

@@ -45,6 +45,9 @@ def test_every_workload_over_both_protocols(tiny, bench, tmp_path):
         sizing = bench("editors", "--first", 2, "--seconds", 0.5, "--slo-ms", 0.001, *targets)
         for series in sizing.series:
             assert series.editors_held == 0 and [point.editors for point in series.points] == [1, 2]
+        roomy = ("--first", 2, "--most", 2, "--seconds", 1, "--slo-ms", 60_000, "--plugin", "stream")
+        [series] = bench("editors", *roomy, "--target", targets[1].split(",")[0]).series
+        assert series.editors_held == 2 and series.points[0].saved_without_deadline is not None
         sweep = bench(
             "sweep",
             "--first-rate",

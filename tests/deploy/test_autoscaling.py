@@ -154,10 +154,13 @@ def total(prometheus, metric, short_role, role):
 
 def test_a_queue_that_moves_slowly_adds_the_role_that_it_waits_for(clusters, prometheus, triggers):
     def ask(cluster, role):
-        assert cluster.post(**body(BRIEF[role])).status == 200
+        fields = body(BRIEF[role])
+        if role == "prefill":  # text, which is cut to about as many tokens
+            fields |= {"prompt": "\n".join(map(str, fields["prompt"] * 4)), "answer_within_ms": 1}
+        assert cluster.post(**fields).status == 200
 
     with clients(clusters, 3 * SLOTS, ask):
-        names = {"prefill": ["queue-wait", "busy"], "decode": ["queue-wait", "batch-fill"]}
+        names = {"prefill": ["queue-wait", "busy", "windows-cut"], "decode": ["queue-wait", "batch-fill"]}
         assert_only_the_short_role_grows(prometheus, triggers, names)
         assert_alerts_name_only_the_short_role(prometheus, "ForetypeWorkersShort")
     for short, other in itertools.permutations(ROLES):

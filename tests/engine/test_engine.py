@@ -222,6 +222,19 @@ def test_less_urgent_work_fills_what_a_step_can_carry_beside_a_keystroke(tiny, t
     assert urgent in planned.sequences and least <= planned.tokens <= most
 
 
+@pytest.mark.parametrize(("token_s", "alone", "beside"), [(0.1, 17, 0), (0.005, 48, 47)])
+def test_background_work_takes_short_steps_and_joins_others_only_for_free(tiny, token_s, alone, beside):
+    engine = make_engine(tiny, speculate=False)
+    engine.step_timer.step_s, engine.step_timer.token_s = 1.0, token_s
+    behind = add(engine, make_request(list(range(10, 400)), 0, priority=Priority.BATCH, background=True))
+    assert step(engine).is_background and behind.computed == alone
+    for now in range(3):
+        add(engine, make_request([5], 1, priority=Priority.BATCH))
+        engine.batcher.age(100 * now, patience_s=5)
+        assert not step(engine).is_background
+    assert behind.computed == alone + 3 * beside and behind.priority is Priority.BATCH
+
+
 def test_preempted_work_ages_back_in(tiny):
     engine = make_engine(tiny, max_running=1, speculate=False)
     bulk = add(engine, make_request([5], 3, priority=Priority.BATCH))

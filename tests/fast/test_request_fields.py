@@ -205,3 +205,12 @@ def test_a_chats_earlier_tool_calls_are_not_dropped_in_silence():
 )
 def test_what_ollamas_route_asks_the_model(fields, given):
     assert ROUTES["generate"](**fields).inputs == [given]
+
+
+def test_a_time_to_aim_for_is_read_and_checked(ask):
+    assert ask().ending.answer_within_ms is None and ask(answer_within_ms=0).ending.answer_within_ms == 0
+    assert ask(t_max_prompt_ms=500).plugin.default_answer_within_ms == 500
+    assert ask(t_max_prompt_ms=-1).plugin == ask().plugin
+    for wrong in (-1, 3_600_001, "soon"):
+        with pytest.raises(RequestError, match="answer_within_ms"):
+            ask(answer_within_ms=wrong)

@@ -166,6 +166,7 @@ def running_cluster(own_redis=False, start=True, **settings):
         log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab"))
         # A long lease, so that a busy test machine is not taken for a death. Failover tests set their own.
         defaults = {"lease_s": 10}
+        defaults["answer_within_ms"] = 0  # nor is an editor's answer to depend on how busy it is
         defaults |= {} if "tensor_parallel" in settings else {"backend": "cpu"}  # also where there is a GPU
         stack = cleanup.enter_context(Stack(StackSettings(**defaults | settings), log))
         stack.settings.grpc_port, stack.settings.http_port = stack.group.reserve_port(), stack.group.reserve_port()

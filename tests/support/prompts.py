@@ -26,6 +26,7 @@ def admitted(model, request, scope=None, default_min_confidence=0):
         model=model,
         priority=Priority.INTERACTIVE,
         default_min_confidence=default_min_confidence,
+        answer_within_ms=0,
         size=request.size,
         arrived=0,
         deadline=None,

@@ -14,7 +14,8 @@ from foretype.bench.plugins import PLUGINS, Layout
 from foretype.bench.recordings import Moment, play, read_recording
 from foretype.bench.results import summarize
 from foretype.bench.runner import Outcome
-from foretype.bench.sweep import most_editors
+from foretype.bench.sizing import most_editors
+from foretype.bench.usefulness import saved_share, tally_blocks
 from foretype.bench.workloads import Ask, Workloads
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.errors import StartupError
@@ -86,15 +87,36 @@ def test_each_editor_gets_its_own_stretch_and_what_was_typed_next(workloads, tmp
 
 
 @pytest.mark.parametrize(("plugin", "low", "high"), [("lines", 0.7, 1.2), ("minuet", 0.05, 0.25)])
-def test_paced_editors_cancel_nothing_and_ask_as_often_as_their_plug_in(workloads, plugin, low, high):
-    plan = Editing(workloads, PLUGINS[plugin], None, "0").paced(8, 200)
-    assert len(plan.warm_up) == 8 and all(len(asks) == 1 and asks[0].at for asks in plan.clients)
-    assert low < len(plan.clients) / 8 / 200 < high
+def test_paced_editors_ask_as_often_as_their_plug_in_and_every_edit_is_counted(workloads, plugin, low, high):
+    plan = Editing(workloads, PLUGINS[plugin], None, "0").paced(8, 200, 0.2)
+    asks = [ask for asks in plan.clients for ask in asks]
+    assert len(plan.warm_up) == len(plan.clients) == 8 and all(ask.at for ask in asks)
+    assert low < len(asks) / 8 / 200 < high
+    assert 0.7 < sum(1 + ask.edit.unasked_edits for ask in asks) / 8 / 200 < 1.2
+
+
+def test_a_late_suggestion_saves_nothing(workloads):
+    plan = Editing(workloads, PLUGINS["lines"], None, "0").paced(2, 100, 0.2)
+    right = [Outcome(ask, 0, 0.1, 0.3, text=ask.edit.typed_next) for asks in plan.clients for ask in asks]
+    assert saved_share(tally_blocks(plan, right, 0.2)) == 0 < saved_share(tally_blocks(plan, right, 0.4))
+
+
+def test_the_short_window_holds_its_start_while_the_cursor_is_near():
+    text = "".join(f"line {number}\n" for number in range(500))
+    cursors = [2000, 2100, 1900, 2800, 3000, 2000]
+    windows = PLUGINS["short"].windows(Moment(text, cursor) for cursor in cursors)
+    starts = [cursor - len(prefix) for cursor, (prefix, _) in zip(cursors, windows, strict=True)]
+    assert len(set(starts[:4])) == 1 and starts[4] > 2600 and starts[5] == starts[0]
 
 
 @pytest.mark.parametrize("capacity", [0, 1, 3, 50])
 async def test_the_search_for_editors_ends_near_the_limit(capacity):
     async def measure(editors):
-        return summarize([Outcome(Ask("", 1), 0, 0, 0.1 if editors <= capacity else 1)], 0.2)
+        point = summarize([Outcome(Ask("", 1), 0, 0, 0.1 if editors <= capacity else 1)], 0.2)
+        point.saved_kept = 0.9 if editors <= capacity // 2 else 0.8
+        return point
 
-    assert 0.79 * capacity <= (await most_editors("queue", measure, 4, 0.95)).editors_held <= capacity
+    found = await most_editors("queue", measure, 4, 0.95, 0.85)
+    assert 0.79 * capacity <= found.editors_held <= capacity
+    assert 0.79 * (capacity // 2) <= found.editors_saving <= capacity // 2
+    assert (await most_editors("queue", measure, 4, 0.95, 0.85, most=1)).editors_held == min(capacity, 1)

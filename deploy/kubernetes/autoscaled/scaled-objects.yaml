@@ -1,8 +1,9 @@
 # docs/autoscaling.md has the reason for each number. Lost metrics are an error, never idleness.
 #
 # Each query gives a total for all workers, and its threshold is what one worker may have of that. Three triggers
-# measure the queue. Each of those is capped at twice its threshold, and multiplied by the workers that have served for a
-# minute, so it asks for at most twice as many. A role's waits and refusals count only if it causes a third of them.
+# measure the queue, and one the windows that are cut. Each of those is capped at twice its threshold, and multiplied by the
+# workers that have served for a minute, so it asks for at most twice as many. A role's waits and refusals count only if it
+# causes a third of them.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {name: prefill-worker}
@@ -65,6 +66,25 @@ spec:
               > sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="decode"}[30s])) / 2
             ) / sum(rate(foretype_queue_wait_seconds_count{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s])), 0.02)
             or 0 * sum(rate(foretype_refusals_total{namespace="$(NAMESPACE)", priority="interactive", role="prefill"}[30s]))
+          ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="prefill"}[1m]))
+    - name: windows-cut  # the share of timed requests that get an excerpt, while there is little idle time to catch up in
+      type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        ignoreNullValues: "false"
+        threshold: "0.25"
+        query: |-
+          (
+            clamp_max(
+              sum(rate(foretype_timed_requests_total{namespace="$(NAMESPACE)", window="cut"}[30s]))
+              / sum(rate(foretype_timed_requests_total{namespace="$(NAMESPACE)"}[30s])) > 0, 0.5
+            )
+            and avg(
+              rate(foretype_step_seconds_sum{namespace="$(NAMESPACE)", role="prefill"}[30s])
+              + rate(foretype_background_seconds_total{namespace="$(NAMESPACE)", role="prefill"}[30s])
+            ) > 0.5
+            or 0 * sum(rate(foretype_step_seconds_sum{namespace="$(NAMESPACE)", role="prefill"}[30s]))
           ) * max(min_over_time(foretype_workers{namespace="$(NAMESPACE)", role="prefill"}[1m]))
 ---
 apiVersion: keda.sh/v1alpha1

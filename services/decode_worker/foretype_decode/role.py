@@ -92,10 +92,10 @@ class DecodeRole:
             self._loop.finish(sequence)
 
     def _should_wait(self, batch: Batch) -> bool:
-        """On cores shared with a prefill worker, sequences from it with no deadline may wait for a larger batch."""
+        """On cores shared with a prefill worker, sequences from it that are in no hurry may wait for a larger batch."""
         if not self._runner.shares_device:
             return False
-        if not all(each.handoff_s is not None and each.request.deadline is None for each in batch):
+        if any(each.handoff_s is None or each.request.deadline or each.request.timed for each in batch):
             return False
         urgency = urgency_of(min(each.priority for each in batch))
         step_s = self._engine.step_timer.step_s

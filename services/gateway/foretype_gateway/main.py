@@ -10,7 +10,7 @@ from foretype.broker.cluster import Cluster
 from foretype.broker.link import BEAT_S
 from foretype.broker.links import Links
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import EditorFound, FindEditor, FindRequests, Message, Purged, Report
+from foretype.protocol.messages import EditorFound, Estimate, FindEditor, FindRequests, Message, Purged, Report
 from foretype.protocol.names import Role
 from foretype.protocol.status import GatewayStatus
 from foretype.startup.network import is_loopback, join_address
@@ -22,6 +22,7 @@ from foretype_gateway.access.admission import Admission
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.quotas import Quotas
 from foretype_gateway.access.slots import Slots
+from foretype_gateway.dispatch.background import BackgroundWork
 from foretype_gateway.dispatch.choice_maker import ChoiceMaker
 from foretype_gateway.dispatch.dispatcher import Dispatcher
 from foretype_gateway.dispatch.purges import PurgeWatcher
@@ -40,6 +41,7 @@ from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.processes.child import Build
 from foretype_gateway.processes.launch import launch
 from foretype_gateway.processes.siblings import NO_SIBLINGS, Siblings
+from foretype_gateway.prompt.estimates import Estimates
 from foretype_gateway.prompt.preparation import Preparation
 from foretype_gateway.rpc.server import GrpcFrontEnd
 from foretype_gateway.rpc.service import CompletionService
@@ -75,15 +77,20 @@ class Gateway:
         self._purges = [PurgeWatcher(link, dispatcher) for link in links]
         self._open_calls = OpenCalls(links, dispatcher)
 
+        self._estimates = Estimates(links, availability, settings.lease_s)
+        choice_maker = ChoiceMaker(suggestions if settings.type_through_mb else None, settings.partitions)
+        self.background = BackgroundWork(choice_maker, dispatcher, usage)
+
         self.gate = gate = Gate(links.name, authenticator, self._slots, quotas, self._open_calls, usage)
         self.pipeline = pipeline = Pipeline(
-            Admission(catalog, settings.min_confidence),
+            Admission(catalog, settings.min_confidence, settings.answer_within_ms),
             availability,
             quotas,
             EditorTracker(editors, self.editor_sync, acceptance, usage, settings.anchoring),
-            Preparation(availability, settings),
-            ChoiceMaker(suggestions if settings.type_through_mb else None, settings.partitions),
+            Preparation(availability, self._estimates, settings),
+            choice_maker,
             dispatcher,
+            self.background,
             acceptance,
         )
         model_routes = ModelRoutes(settings, catalog, availability, siblings)
@@ -135,6 +142,8 @@ class Gateway:
     def on_message(self, message: Message, partition: int) -> None:
         if isinstance(message, (FindEditor, EditorFound)):
             self.editor_sync.on_message(message)
+        elif isinstance(message, Estimate):
+            self._estimates.on_message(message)
         elif isinstance(message, Report):
             self._acceptance.on_message(message)
         elif isinstance(message, FindRequests):
@@ -170,6 +179,7 @@ class Gateway:
             try:
                 self._open_calls.end_unauthorized(self._authenticator)
                 self.dispatcher.expire_parked()
+                self.background.on_tick()
                 self._usage.expire_editors()
             except Exception:  # ending the gateway would end every request in it
                 log.exception("the upkeep of open requests failed")

@@ -31,7 +31,16 @@ FIRST_TOKEN = Histogram("foretype_first_token_seconds", "Arrival to first token.
 BETWEEN_TOKENS = Histogram(
     "foretype_between_tokens_seconds", "An answer's mean time a token.", _LABELS, buckets=SECONDS
 )
-TOKENS = Counter("foretype_tokens", "Tokens: prompt, cached, omitted, repeated or completion.", ["model", "kind"])
+TOKENS = Counter(
+    "foretype_tokens",
+    "Tokens: prompt, cached, omitted, cut_for_time, repeated, completion or background.",
+    ["model", "kind"],
+)
+TIMED = Counter(
+    "foretype_timed_requests",
+    "Requests with a time to aim for. The window is whole or cut; the answer is in_time, ended for time, late or none.",
+    ["model", "window", "answer"],
+)
 TYPED_THROUGH = Counter("foretype_typed_through", "Requests answered with no forward pass.", ["model"])
 _ACCEPTANCE = ["model", "revision", "tenant", "source"]
 SUGGESTIONS = Counter("foretype_suggestions", "Suggestions shown, accepted or dismissed.", [*_ACCEPTANCE, "outcome"])

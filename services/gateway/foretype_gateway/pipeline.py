@@ -4,6 +4,7 @@ CompletionRequest -> AdmittedRequest -> RecognizedRequest -> PreparedRequest -> 
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -12,8 +13,10 @@ from foretype.startup.service import until
 from foretype_gateway.acceptance import AcceptanceLedger, Served
 from foretype_gateway.access.admission import Admission, AdmittedRequest
 from foretype_gateway.access.quotas import Quotas
+from foretype_gateway.dispatch.background import BackgroundWork
 from foretype_gateway.dispatch.choice_maker import ChoiceMaker
 from foretype_gateway.dispatch.dispatcher import Dispatcher
+from foretype_gateway.editors.recognition import session_name
 from foretype_gateway.editors.tracker import EditorTracker
 from foretype_gateway.models.availability import Availability
 from foretype_gateway.open_calls import OpenCall
@@ -34,6 +37,7 @@ class Pipeline:
         preparation: Preparation,
         choice_maker: ChoiceMaker,
         dispatcher: Dispatcher,
+        background: BackgroundWork,
         acceptance: AcceptanceLedger,
     ) -> None:
         self._admission = admission
@@ -43,6 +47,7 @@ class Pipeline:
         self._preparation = preparation
         self._choice_maker = choice_maker
         self._dispatcher = dispatcher
+        self._background = background
         self._acceptance = acceptance
 
     async def complete(
@@ -64,6 +69,7 @@ class Pipeline:
                 completion = open_call.completion = self._completion_of(prepared)
                 try:
                     self._dispatcher.start(completion.choices)
+                    self._background.want(prepared)
                     return await respond(completion)
                 finally:
                     completion.close()
@@ -78,6 +84,19 @@ class Pipeline:
         call, key = open_call.call, open_call.key
         open_call.admitted = await self._admission.admit(request, call, key, arrived, open_call.traceparent)
         return open_call.admitted
+
+    async def anticipate(self, request: CompletionRequest, open_call: OpenCall) -> None:
+        """Starts on the prompt that this request would need, in the background. It is for a cursor that has arrived."""
+        admitted = await self.admit(request, open_call, time.monotonic())
+        if not admitted.answer_within_ms:
+            return
+        recognized = await self._editors.recognize(admitted)
+        if self._availability.revisions[admitted.model.name]:
+            self._background.want(await self._preparation.prepare(recognized, only_anticipates=True))
+
+    def on_session_closed(self, admitted: AdmittedRequest, session: str) -> None:
+        """`admitted` is any of its requests."""
+        self._background.drop(session_name((admitted.model.name, admitted.scope.owner), session))
 
     def _completion_of(self, prepared: PreparedRequest) -> Completion:
         wakeup = Wakeup()

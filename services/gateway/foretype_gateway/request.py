@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from foretype.protocol.request import Priority
 from foretype.text.infill import Infill
 
+LIVE_EDITOR_MS = 250  # the answer_within_ms of a client that is plainly an editor; docs/in-time.md has the reason
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -50,13 +52,15 @@ class StopOptions(Struct, frozen=True, kw_only=True):
     min_indent: int = 0
     time_limit_ms: float = 0  # from the first token; it only ends an answer that has a line break
     min_confidence: float | None = None
+    answer_within_ms: float | None = None  # 0 is off
 
 
 class PluginTraits(Struct, frozen=True, kw_only=True):
     """What is known of the plug-ins that use a route, and that they cannot say in a request."""
 
     sends_any_model_name: bool = False  # so where only one model is served, any name means that one
-    default_min_confidence: float = 0  # unless the server or the key has one
+    default_min_confidence: float = 0  # these two apply unless the server or the key has one
+    default_answer_within_ms: float = 0
     replaces_closers: bool = False  # it overwrites the brackets and quotes that end the cursor's line
     prefetches: bool = False  # it asks what follows a suggestion before that has been accepted
 

@@ -16,7 +16,9 @@ MOST_ACTIVE_EDITORS = 100_000
 
 _LABELS = ["tenant", "key"]
 _REQUESTS = Counter("foretype_usage_requests", "Requests: ok, cancelled, refused or failed.", [*_LABELS, "outcome"])
-_TOKENS = Counter("foretype_usage_tokens", "Tokens: prompt, of those cached, and completion.", [*_LABELS, "kind"])
+_TOKENS = Counter(
+    "foretype_usage_tokens", "Tokens: prompt, of those cached, completion, and background.", [*_LABELS, "kind"]
+)
 _SUGGESTIONS = Counter("foretype_usage_suggestions", "Shown, accepted or dismissed.", [*_LABELS, "outcome"])
 _ACCEPTED_CHARACTERS = Counter("foretype_usage_accepted_characters", "Characters of suggestions accepted.", _LABELS)
 _ACTIVE_EDITORS = Gauge("foretype_active_editors", "Editors that have asked within the last minute.", _LABELS)
@@ -27,7 +29,9 @@ class KeyUsage:
 
     def __init__(self, *labels: str) -> None:
         self._requests = {each: _REQUESTS.labels(*labels, each) for each in ("ok", "cancelled", "refused", "failed")}
-        self._tokens = {kind: _TOKENS.labels(*labels, kind) for kind in ("prompt", "cached", "completion")}
+        self._tokens = {
+            kind: _TOKENS.labels(*labels, kind) for kind in ("prompt", "cached", "completion", "background")
+        }
         self.suggestions = {outcome: _SUGGESTIONS.labels(*labels, outcome) for outcome in Outcome}
         self.accepted_characters = _ACCEPTED_CHARACTERS.labels(*labels)
         self.active_editors = _ACTIVE_EDITORS.labels(*labels)
@@ -41,6 +45,9 @@ class KeyUsage:
         self._tokens["prompt"].inc(prompt)
         self._tokens["cached"].inc(cached)
         self._tokens["completion"].inc(completion)
+
+    def count_background(self, computed: int) -> None:
+        self._tokens["background"].inc(computed)
 
 
 class UsageMetrics:

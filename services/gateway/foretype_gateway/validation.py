@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.request import MAX_LOGIT_BIASES, MAX_LOGPROBS
+from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, MAX_LOGIT_BIASES, MAX_LOGPROBS
 from foretype_gateway.request import CompletionRequest, MixedPrompt, SamplingOptions, StopOptions
 
 MAX_BODY_BYTES = 4 << 20
@@ -27,6 +27,7 @@ _STOP_RANGES: _Ranges = (
     ("min_indent", 0, 4096),
     ("time_limit_ms", 0, math.inf),
     ("min_confidence", 0, 1),
+    ("answer_within_ms", 0, MAX_ANSWER_WITHIN_MS),
 )
 _SAMPLING_RANGES: _Ranges = (
     ("temperature", 0, 100),

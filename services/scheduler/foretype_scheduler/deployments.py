@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from foretype.protocol.messages import Request, Share
+from foretype.protocol.messages import AskEstimate, Estimate, Request, Share
 from foretype.protocol.names import Role
 from foretype.protocol.request import Priority
 from foretype.protocol.status import WorkerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype_scheduler.backlog import Backlog
 from foretype_scheduler.demands import Demands
-from foretype_scheduler.estimates import AnswerLengths
+from foretype_scheduler.estimates import AnswerLengths, affordable_tokens
 from foretype_scheduler.fleet import Fleet, WorkerLoad
 from foretype_scheduler.waits import Waits
 
@@ -29,8 +29,20 @@ class Deployment:
     @property
     def is_unused(self) -> bool:
         """No worker takes its work, and no request waits or runs."""
-        has_backlog = any(map(self.backlog.count, Priority))
-        return self.decoders.is_empty and self.prefillers.is_empty and not has_backlog
+        return self.decoders.is_empty and self.prefillers.is_empty and not self.has_backlog
+
+    @property
+    def has_backlog(self) -> bool:
+        return any(map(self.backlog.count, Priority))
+
+    def estimate(self, question: AskEstimate, always_prefills: bool) -> Estimate:
+        index = (self.prefillers if always_prefills else self.decoders).prefix_index
+        cached = [index.most_cached_tokens(prompt) for prompt in question.prompts]
+        if self.backlog.count(question.priority) or not question.seconds > 0:
+            return Estimate(question.question, cached, 0)  # there is no telling when it would start
+        steps = self.answer_lengths.expected(question.max_tokens, may_stop=True)
+        affordable = affordable_tokens(question.seconds, steps, question.priority, self.decoders, self.prefillers)
+        return Estimate(question.question, cached, affordable)
 
 
 class Deployments:
@@ -48,6 +60,9 @@ class Deployments:
     def of(self, request: Request) -> Deployment:
         key = request.model, request.revision
         return self._deployments.get(key) or self._get_or_create(*key)
+
+    def find(self, model: str, revision: str) -> Deployment | None:
+        return self._deployments.get((model, revision))
 
     def forget_unused(self) -> None:
         self._deployments = {name: each for name, each in self._deployments.items() if not each.is_unused}

@@ -6,9 +6,12 @@ It does no I/O: it is given messages and the time, and hands its own messages to
 import itertools
 
 from foretype.broker.queues import QueueEntry
+from foretype.protocol.errors import Fault
 from foretype.protocol.messages import (
     Adopt,
+    AskEstimate,
     Cancel,
+    Estimate,
     Message,
     Progress,
     QueuedRequest,
@@ -29,7 +32,7 @@ from foretype_scheduler.deployments import Deployment, Deployments
 from foretype_scheduler.outputs import Observer, Outbox
 from foretype_scheduler.placement import Placer
 from foretype_scheduler.queueing import WaitingRoom
-from foretype_scheduler.routing import NoRoom, blocking_role, choose_route
+from foretype_scheduler.routing import NoRoom, Route, blocking_role, choose_route
 from foretype_scheduler.sessions import Session, Sessions
 
 _MAX_TRIED = 16  # how many waiting attempts are tried in search of one that has room
@@ -72,6 +75,9 @@ class Dispatcher:
             return
         deployment = self.deployments.of(request)
         attempt = self._open(request, entry, deployment, now)
+        if request.background:
+            self._place_in_background(attempt, deployment, now)
+            return
         self._join_session(attempt, now)
         if attempt.state is State.ENDED:
             return
@@ -95,6 +101,8 @@ class Dispatcher:
             self._supersede(self._sessions.named(message.tenant, message.session), message.created, now)
         elif isinstance(message, Share):
             self.deployments.on_share(message)
+        elif isinstance(message, AskEstimate):
+            self._outbox.send(message.gateway, self._estimate(message))
 
     def on_members(self, members: dict[str, MemberStatus], as_of: float, now: float) -> None:
         if members is not self._members:
@@ -149,7 +157,7 @@ class Dispatcher:
                 self._outbox.send(request.gateway, refusal)
             elif request.attempt not in self._ended:
                 return True
-            elif request.session:  # though it was cancelled on its way, it supersedes its session's older requests
+            elif request.session and not request.background:  # though cancelled on its way, it supersedes older ones
                 self._supersede(self._sessions.of(request), request.created, now)
         self._outbox.remove_entry(entry)
         return False
@@ -164,7 +172,7 @@ class Dispatcher:
 
     def _join_session(self, attempt: Attempt, now: float) -> None:
         """It supersedes the older attempts of its session, or is itself superseded if a newer one came first."""
-        if attempt.request.session:
+        if attempt.request.session and not attempt.request.background:
             attempt.session.open_attempts[attempt.id] = attempt.request.created
             self._supersede(attempt.session, attempt.request.created, now)
 
@@ -181,7 +189,27 @@ class Dispatcher:
             self._placer.adopt(attempt, deployment, worker, now)
             self._join_session(attempt, now)
 
+    def _estimate(self, question: AskEstimate) -> Estimate:
+        if deployment := self.deployments.find(question.model, question.revision):
+            return deployment.estimate(question, always_prefills=self._settings.disaggregation == "always")
+        return Estimate(question.question, [0] * len(question.prompts), 0)
+
     # Placing and running
+
+    def _place_in_background(self, attempt: Attempt, deployment: Deployment, now: float) -> None:
+        """Now or not at all. Its gateway tries again, so it is in no backlog, and its refusal is no shortage."""
+        route = choose_route(attempt, deployment.decoders, deployment.prefillers, self._settings)
+        if (
+            isinstance(route, Route)
+            and not deployment.has_backlog
+            and (route.prefill or route.decode).has_room_for_background()
+        ):
+            self._placer.place(attempt, deployment, route, now)
+        else:
+            self._outbox.send(
+                attempt.request.gateway, Refused(attempt.id, Fault.OVERLOADED, "no worker has spare time")
+            )
+            self._end(attempt, now)
 
     def _serve_next(self, deployment: Deployment, now: float) -> bool:
         """Returns whether an attempt has left the backlog. If none has, it records what blocks them."""
@@ -214,7 +242,10 @@ class Dispatcher:
     def _on_progress(self, progress: Progress, now: float) -> None:
         for attempt_id in progress.prefilled:
             if attempt := self._running(attempt_id):
-                self.deployments.of(attempt.request).prefillers.release(attempt)
+                prefillers = self.deployments.of(attempt.request).prefillers
+                prefillers.release(attempt)
+                if attempt.request.background and attempt.prefill_worker:
+                    prefillers.record_cached(attempt, attempt.prefill_worker)
         for attempt_id in progress.landed:
             if attempt := self._running(attempt_id):
                 deployment = self.deployments.of(attempt.request)
@@ -222,7 +253,11 @@ class Dispatcher:
                 deployment.prefillers.record_handed_off(attempt)
         for attempt_id, tokens in progress.finished.items():
             if attempt := self._running(attempt_id):
-                self.deployments.of(attempt.request).answer_lengths.observe(tokens)
+                deployment = self.deployments.of(attempt.request)
+                if not attempt.request.background:
+                    deployment.answer_lengths.observe(tokens)
+                elif not attempt.prefill_worker:
+                    deployment.decoders.record_cached(attempt, attempt.decode_worker)
                 self._end(attempt, now)
 
     def _running(self, attempt_id: str) -> Attempt | None:
@@ -286,7 +321,7 @@ class Dispatcher:
         deployment = self.deployments.of(attempt.request)
         if attempt.state in (State.RUNNING, State.BATCHING):
             self._placer.release(attempt, deployment)
-        else:
+        elif not attempt.request.background:
             self._waiting_room.leave(attempt, deployment, now)
         if attempt.state is not State.RUNNING:
             assert attempt.queue_entry  # only an adopted attempt has none

@@ -9,6 +9,9 @@ from foretype_scheduler.waits import Delay
 
 _INITIAL_ANSWER_TOKENS = 16.0
 _LEARNING_RATE = 0.05
+_MOST_FOR_DECODING = 0.4  # of a time to aim for; a long answer is ended rather than given no context
+_PROMPT_MARGIN = 1.4  # on a prompt's time, for the work that arrives after it
+_MOST_AFFORDABLE = 1 << 30  # tokens
 
 
 class AnswerLengths:
@@ -51,6 +54,23 @@ def delay_on_route(attempt: Attempt, route: Route) -> Delay:
     tokens_ahead += own_tokens * route.prefill.others[priority]  # the lengths of other partitions' are not known
     timer = route.prefill.step_timer
     return Delay(timer.seconds(own_tokens + tokens_ahead) - timer.seconds(own_tokens), decode_s)
+
+
+def affordable_tokens(seconds: float, steps: float, priority: int, decoders: Fleet, prefillers: Fleet) -> int:
+    """How many tokens of a prompt could be computed, if they and `steps` of decoding are to end within `seconds`."""
+    if not decoders.accepting:
+        return _MOST_AFFORDABLE
+    [decoder] = decoders.least_loaded(priority)
+    [worker] = prefillers.least_loaded(priority) or [decoder]
+    if not worker.status.token_s:
+        return _MOST_AFFORDABLE
+    decode_s = min(steps * decoder.step_timer.seconds(decoder.load_at(priority) + 1), _MOST_FOR_DECODING * seconds)
+    tokens = worker.step_timer.tokens_within((seconds - decode_s) / _PROMPT_MARGIN)
+    # Short prompts go first, so each of the others takes its own length or an equal part, whichever is less.
+    lengths = [other.uncached_tokens for other in worker.at_least_as_urgent(priority)]
+    equal_part = tokens / (1 + len(lengths) + worker.others[priority])
+    left = tokens - sum(lengths) - equal_part * worker.others[priority]
+    return int(min(max(left, equal_part), _MOST_AFFORDABLE))
 
 
 def seconds_from_backlog(attempt: Attempt, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float) -> float:

@@ -20,6 +20,7 @@ ALL_PRIORITIES = -1  # the index in `counts` and `sizes` that covers every reque
 _PREFILL_STEPS_AHEAD = 2  # enough to keep a worker busy; the rest waits in the backlog, where it can be reordered
 _LONG_PROMPT_STEPS = 4  # a prompt is long if it fills more steps than this
 _MAX_LONG_PROMPTS = 2  # on one prefill worker
+_MAX_BACKGROUND = 2  # attempts that one worker computes
 _LEAST_LOADED_CANDIDATES = 2
 
 _SortKey = tuple[bool, int, int, str]
@@ -29,7 +30,7 @@ _SortKey = tuple[bool, int, int, str]
 class WorkerLoad:
     """The lists are indexed by priority. Each entry covers that priority and the more urgent ones.
 
-    So a request is never kept out by less urgent work, which the worker can put aside.
+    So a request is never kept out by less urgent work, which the worker can put aside. Background work is in no list.
     """
 
     id: str
@@ -68,7 +69,11 @@ class WorkerLoad:
         return max(requests, math.ceil(blocks * self.status.max_running / max(self.status.kv_blocks, 1)))
 
     def at_least_as_urgent(self, priority: int) -> list[Attempt]:
-        return [attempt for attempt in self.placed if attempt.request.priority <= priority]
+        return [each for each in self.placed if each.request.priority <= priority and not each.request.background]
+
+    def has_room_for_background(self) -> bool:
+        background = [each for each in self.placed if each.request.background]
+        return sum((each.prefill_worker or each.decode_worker) == self.id for each in background) < _MAX_BACKGROUND
 
     def has_room_to_decode(self, attempt: Attempt) -> bool:
         priority = attempt.request.priority
@@ -185,6 +190,8 @@ class Fleet:
         return list(dict.fromkeys((*able_to_send(self.best_holders(attempt)), *least_loaded)))
 
     def _adjust_load(self, worker: WorkerLoad, attempt: Attempt, sign: int) -> None:
+        if attempt.request.background:
+            return
         size = attempt.uncached_tokens if worker.status.role is Role.PREFILL else attempt.reserved_blocks
         for priority in range(attempt.request.priority, len(Priority)):
             self.counts[priority] += sign

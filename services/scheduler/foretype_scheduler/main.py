@@ -143,6 +143,7 @@ class Scheduler:
             models=offer.models,
             tokenizers=offer.tokenizers,
             needs_prefill=self._settings.disaggregation == "always",
+            gives_estimates=True,
             leads_its_share=self._partitions_led() >= self._fair_share(partition),
             waiting=self._partitions[partition].waiting,
         )

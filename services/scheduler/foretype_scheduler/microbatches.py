@@ -58,7 +58,9 @@ class Microbatcher:
     def take_closed(self, now: float) -> list[PendingBatch]:
         """The batches that are full or due, and all whose worker has nothing else to do."""
         for group, batch in list(self._open.items()):
-            worker_is_busy = any(attempt.state is State.RUNNING for attempt in batch.worker.placed)
+            worker_is_busy = any(
+                each.state is State.RUNNING and not each.request.background for each in batch.worker.placed
+            )
             if batch.closes_at <= now or not worker_is_busy:
                 self._close(group)
         closed, self._closed = self._closed, []

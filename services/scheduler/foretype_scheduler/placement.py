@@ -26,17 +26,23 @@ class Placer:
         self.microbatches = Microbatcher(settings)
 
     def place(self, attempt: Attempt, deployment: Deployment, route: Route, now: float) -> None:
-        """An attempt that goes straight to its decode worker is sent now, and any other with its microbatch."""
+        """An attempt that goes straight to its decode worker is sent now, and any other with its microbatch.
+
+        Its prompt counts as cached at once. Background work may take long or be dropped, so it counts only when done.
+        """
+        counts_as_cached = not attempt.request.background
         attempt.uncached_tokens = route.uncached_tokens
         _reserve_decode_room(attempt, deployment, route.decode, now)
         if route.prefill is None:
-            deployment.decoders.record_cached(attempt, route.decode.id)
+            if counts_as_cached:
+                deployment.decoders.record_cached(attempt, route.decode.id)
             self._send(route.decode.id, [attempt], deployment, now)
             return
         attempt.move_to(State.BATCHING)
         attempt.prefill_worker = route.prefill.id
         deployment.prefillers.place(attempt, route.prefill)
-        deployment.prefillers.record_cached(attempt, route.prefill.id)
+        if counts_as_cached:
+            deployment.prefillers.record_cached(attempt, route.prefill.id)
         status = route.prefill.status
         if isinstance(status, PrefillStatus) and status.recycles_kv and self._settings.disaggregation == "auto":
             # A start that the decode worker has already, such as a header, will probably be asked for again.
@@ -48,7 +54,8 @@ class Placer:
         """Counts an attempt that an earlier scheduler has sent to this decode worker."""
         attempt.move_to(State.RUNNING)
         _reserve_decode_room(attempt, deployment, worker, now)
-        deployment.decoders.record_cached(attempt, worker.id)
+        if not attempt.request.background:
+            deployment.decoders.record_cached(attempt, worker.id)
 
     def send_closed_microbatches(self, now: float) -> None:
         for batch in self.microbatches.take_closed(now):

@@ -52,6 +52,10 @@ class PrefixIndex:
     def cached_tokens(self, worker: str, prefix_hashes: list[int]) -> int:
         return BLOCK_TOKENS * _matching_blocks(prefix_hashes, self._prefixes_by_worker.get(worker, ()))
 
+    def most_cached_tokens(self, prefix_hashes: list[int]) -> int:
+        """On any one worker."""
+        return BLOCK_TOKENS * _matching_blocks(prefix_hashes, self._workers_by_prefix)
+
     def best_holders(self, prefix_hashes: list[int]) -> list[str]:
         """A few of the workers that have the most of this prompt, the newest first."""
         blocks = _matching_blocks(prefix_hashes, self._workers_by_prefix)

@@ -19,6 +19,10 @@ _COLUMNS = {
     "offered_per_s": "Offered /s",
     "requests_per_s": "Answered /s",
     "in_time_share": "In time",
+    "saved_in_time": "Saved in time",
+    "saved_without_deadline": "With no deadline",
+    "saved_kept": "Kept",
+    "whole_window": "Whole window",
     "first_p50_ms": "First p50 ms",
     "total_p50_ms": "Total p50 ms",
     "total_p95_ms": "Total p95 ms",
@@ -34,7 +38,7 @@ _PANELS_A_ROW = 3
 
 
 def show(results: Results) -> None:
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 240)
     rows = [(series.target, point) for series in results.series for point in series.points]
     columns = [name for name in _COLUMNS if any(getattr(point, name) for _, point in rows)]
     table = Table(box=None, padding=(0, 1, 0, 0))
@@ -61,6 +65,9 @@ def show(results: Results) -> None:
             )
         if series.editors_held is not None:
             console.print(f"Editors that {series.target} holds within the SLO: {series.editors_held}")
+        if series.editors_saving is not None:
+            kept = f"{results.options['saved_share']:.0%} of the keystrokes saved"
+            console.print(f"Editors for which {series.target} keeps {kept}: {series.editors_saving}")
         if failure := next((point.first_failure for point in series.points if point.first_failure), None):
             console.print(f"{series.target} failed a request: {failure}")
     for name, value in results.figures.items():

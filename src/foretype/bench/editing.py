@@ -26,25 +26,33 @@ class Editing:
 
     def waiting(self, editors: int, edits: int, own_slots: bool = False) -> Plan:
         """Each editor asks after every edit, and makes the next as soon as it has the answer."""
+        stretches = self._editors(editors, edits, own_slots)
+        return Plan([asks[1:] for asks in stretches], [asks[0] for asks in stretches])
+
+    def paced(self, editors: int, seconds: float, patience_s: float, own_slots: bool = False) -> Plan:
+        """They type and pause as people do, and hang up on a request once it is both late and overtaken by the next."""
+        times = [list(self._edit_times(seconds)) for _ in range(editors)]
+        stretches = self._editors(editors, max(map(len, times)), own_slots)
+        clients = [list(self._sent(asks[1:], its_times)) for asks, its_times in zip(stretches, times, strict=True)]
+        return Plan(clients, [asks[0] for asks in stretches], patience_s=patience_s)
+
+    def _editors(self, editors: int, edits: int, own_slots: bool) -> list[list[Ask]]:
         stretches = self._stretches(editors, edits)
         if self._plugin.streams_edits:
             stretches = [[replace(ask, document=number) for ask in asks] for number, asks in enumerate(stretches)]
         if own_slots:
             stretches = [[replace(ask, slot=slot) for ask in asks] for slot, asks in enumerate(stretches)]
-        return Plan([asks[1:] for asks in stretches], [asks[0] for asks in stretches])
+        return stretches
 
-    def paced(self, editors: int, seconds: float) -> Plan:
-        """They type and pause as people do. They cancel nothing, or a server could keep up by not answering."""
-        if self._plugin.streams_edits:
-            raise StartupError("this study cancels nothing, and an editing stream would; give another --plugin")
-        times = [list(self._edit_times(seconds)) for _ in range(editors)]
-        stretches = self._stretches(editors, max(map(len, times)))
-        clients = [
-            [replace(asks[1 + number], at=at)]
-            for asks, its_times in zip(stretches, times, strict=True)
-            for number, at in self._request_times(its_times)
-        ]
-        return Plan(clients, [asks[0] for asks in stretches])
+    def _sent(self, asks: list[Ask], edit_times: list[float]) -> Iterator[Ask]:
+        """Of one for each edit, those that the plug-in sends, with their times."""
+        first_unasked = 0
+        for number, at in self._request_times(edit_times):
+            facts = [ask.edit for ask in asks[first_unasked : number + 1] if ask.edit]
+            keystrokes = sum(each.is_keystroke for each in facts[:-1])
+            edit = replace(facts[-1], unasked_edits=len(facts) - 1, unasked_keystrokes=keystrokes)
+            yield replace(asks[number], at=at, edit=edit)
+            first_unasked = number + 1
 
     def _edit_times(self, seconds: float) -> Iterator[float]:
         now = self._random.uniform(0, min(_PAUSE_S, seconds))
@@ -85,12 +93,13 @@ class Editing:
 
     def _asks(self, moments: list[Moment], count: int) -> list[Ask]:
         files = [(f"other{number}", self._other_file()) for number in range(self._plugin.other_files)]
+        windows = self._plugin.windows(moments)
         return [
             replace(
-                self._workloads.ask(*self._plugin.window(moment), SUGGESTION_TOKENS, rest, files),
+                self._workloads.ask(*window, SUGGESTION_TOKENS, rest, files),
                 edit=_facts(moment, rest),
             )
-            for moment, rest in zip(moments[:count], _rests_of_lines(moments), strict=False)
+            for moment, window, rest in zip(moments[:count], windows, _rests_of_lines(moments), strict=False)
         ]
 
     def _other_file(self) -> str:

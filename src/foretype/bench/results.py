@@ -39,11 +39,16 @@ class Point(Struct, kw_only=True):
     total_p99_ms: float | None
     line_exact: float | None
     first_failure: str | None
-    editors: int | None = None  # from a search for how many a server holds
+    # These four are from a search for how many editors a server holds.
+    editors: int | None = None
+    saved_in_time: float | None = None  # of the characters typed
+    saved_without_deadline: float | None = None  # by the same edits, with whole windows and every answer awaited
+    saved_kept: float | None = None  # the one divided by the other
     # These are means over the answers, where the server reports its cache.
     prompt_tokens: float | None = None
     computed_tokens: float | None = None
     nothing_computed: float | None = None  # the share with no prompt token computed
+    whole_window: float | None = None  # the share that was not cut for time; None if none was
     served_by: list[str] = field(default_factory=list)  # the models that answered, as the server names them
 
 
@@ -58,7 +63,8 @@ class Series(Struct):
     points: list[Point]
     saturation_per_s: float | None = None  # these two from a sweep
     within_slo_per_s: float | None = None
-    editors_held: int | None = None
+    editors_held: int | None = None  # the most for which enough answers are in time
+    editors_saving: int | None = None  # the most that keep enough of the keystrokes saved
     usefulness: dict[str, Estimate] = field(default_factory=dict)  # these two from a comparison
     against_first: dict[str, Estimate] = field(default_factory=dict)  # as ratios to the first series
 
@@ -93,6 +99,7 @@ def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None
     firsts, totals = [each.first - each.due for each in answered], [each.seconds for each in answered]
     lines = [each.text == each.ask.rest_of_line for each in answered if each.ask.rest_of_line is not None]
     usages = [each.usage for each in answered if each.usage]
+    is_whole = [not usage.cut_for_time for usage in usages]
     return Point(
         offered_per_s=offered_per_s and round(offered_per_s, 3),
         **{status: counts[status] for status in ("answered", "cancelled", "refused", "failed")},
@@ -108,6 +115,7 @@ def summarize(outcomes: list[Outcome], slo_s: float, offered_per_s: float | None
         prompt_tokens=_mean([usage.tokens for usage in usages], 1),
         computed_tokens=_mean([usage.tokens - usage.cached for usage in usages], 1),
         nothing_computed=_mean([usage.tokens == usage.cached for usage in usages], 3),
+        whole_window=_mean(is_whole, 3) if not all(is_whole) else None,
         served_by=sorted({each.served_by for each in answered if each.served_by}),
         first_failure=next((outcome.text for outcome in outcomes if outcome.status == "failed"), None),
     )

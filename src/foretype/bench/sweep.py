@@ -3,8 +3,6 @@
 import math
 from collections.abc import Awaitable, Callable
 
-from msgspec.structs import replace
-
 from foretype.bench.results import Point, Series
 
 SLO_SHARE = 0.95  # of requests that must be answered in time
@@ -13,7 +11,6 @@ _KEEPS_UP = 0.85  # of the offered rate
 _HOPELESS_SHARE = 0.5  # in time; a short run can miss the objective by chance, and must not end the sweep
 _MOST_STEPS = 24
 _REFINEMENTS = 2
-_EDITORS_PRECISION = 4  # the search for editors ends within a quarter of the answer
 
 
 async def sweep(name: str, measure: Callable[[float], Awaitable[Point]], first_rate: float) -> Series:
@@ -36,17 +33,3 @@ def _boundary(points: dict[float, Point]) -> tuple[float, float]:
     """The highest rate that met the objective, and the next one tried. 0 for none."""
     met = max((rate for rate, point in points.items() if point.in_time_share >= SLO_SHARE), default=0.0)
     return met, min((rate for rate in points if rate > met), default=0.0)
-
-
-async def most_editors(name: str, measure: Callable[[int], Awaitable[Point]], first: int, share: float) -> Series:
-    """Doubles or halves their number, then narrows in on the most for which `share` of the answers are in time."""
-    points: list[Point] = []
-    held, too_many, editors = 0, math.inf, first
-    while len(points) < _MOST_STEPS and too_many - held > max(held // _EDITORS_PRECISION, 1):
-        points.append(replace(await measure(editors), editors=editors))
-        if points[-1].in_time_share >= share:
-            held = editors
-        else:
-            too_many = editors
-        editors = 2 * held if too_many == math.inf else (held + int(too_many)) // 2
-    return Series(name, sorted(points, key=lambda point: point.editors or 0), editors_held=held)

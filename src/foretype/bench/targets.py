@@ -18,6 +18,7 @@ from foretype.v1 import completion_pb2 as pb
 class PromptUsage(NamedTuple):
     tokens: int
     cached: int
+    cut_for_time: int = 0
 
 
 class ServedBy(NamedTuple):
@@ -37,8 +38,15 @@ _REFUSING_STATUSES = (429, 503, 504)
 
 class Unanswered(Exception):
     def __init__(self, reason: str, refused: bool = False) -> None:
+        """It is `refused` for load or lateness, which is no fault."""
         super().__init__(reason)
-        self.refused = refused  # for load or lateness, which is no fault
+        self.status = "refused" if refused else "failed"
+
+
+class Superseded(Unanswered):
+    def __init__(self) -> None:
+        super().__init__("a newer change of its document came first")
+        self.status = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -83,9 +91,12 @@ class _Grpc:
         try:
             async with aclosing(self._responses(client, ask)) as responses:
                 async for response in responses:
+                    if response.finish_reason == pb.FINISH_REASON_CANCELLED:
+                        raise Superseded
                     yield response.text
                     if response.HasField("usage"):
-                        yield PromptUsage(response.usage.prompt_tokens, response.usage.cached_tokens)
+                        usage = response.usage
+                        yield PromptUsage(usage.prompt_tokens, usage.cached_tokens, usage.cut_for_time_tokens)
                         yield ServedBy(response.model, response.revision)
         except ForetypeError as error:
             raise Unanswered(str(error), error.code in _REFUSING_CODES) from None
@@ -96,7 +107,8 @@ class _Grpc:
             return client.stream(ask.prompt, **fields)
         text = ask.prompt + fields.pop("suffix", "")
         if ask.document not in self._documents:
-            self._documents[ask.document] = client.open_document(text, **fields)
+            # As with every other plug-in, the whole window is measured unless a time to aim for is given.
+            self._documents[ask.document] = client.open_document(text, **{"answer_within_ms": 0, **fields})
         self._documents[ask.document].set_text(text)
         return self._documents[ask.document].stream(len(ask.prompt))
 
@@ -135,7 +147,8 @@ class _OpenAi:
                                 yield choice["text"]
                         usage = event.get("usage") or {}
                         if details := usage.get("prompt_tokens_details"):
-                            yield PromptUsage(usage["prompt_tokens"], details.get("cached_tokens", 0))
+                            cached, cut = details.get("cached_tokens", 0), details.get("cut_for_time_tokens", 0)
+                            yield PromptUsage(usage["prompt_tokens"], cached, cut)
                 if not finished:
                     raise Unanswered("the stream ended without a finish reason")
                 yield ServedBy(event.get("model") or self._model, event.get("system_fingerprint") or "")

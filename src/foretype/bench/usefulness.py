@@ -26,8 +26,8 @@ class Tally:
     seconds: list[float] = field(default_factory=list)
 
 
-def tally_blocks(plan: Plan, outcomes: Iterable[Outcome]) -> list[Tally]:
-    """In the plan's order, so that two runs of one plan can be paired."""
+def tally_blocks(plan: Plan, outcomes: Iterable[Outcome], within_s: float = math.inf) -> list[Tally]:
+    """In the plan's order, so that two runs of one plan can be paired. A later answer than `within_s` is not shown."""
     by_ask = {id(outcome.ask): outcome for outcome in outcomes}
     blocks: list[Tally] = []
     for asks in plan.clients:
@@ -38,13 +38,13 @@ def tally_blocks(plan: Plan, outcomes: Iterable[Outcome]) -> list[Tally]:
                 blocks.append(Tally())
             tally, outcome = blocks[-1], by_ask[id(ask)]
             tally.requests += 1
-            tally.typed += ask.edit.is_keystroke
-            covered -= 1
+            tally.typed += ask.edit.is_keystroke + ask.edit.unasked_keystrokes
+            covered -= 1 + ask.edit.unasked_edits
             if outcome.status != "answered":
                 continue
             tally.seconds.append(outcome.seconds)
             text = outcome.text.removesuffix(ask.edit.after_cursor)  # plug-ins drop a repeat of the line's end
-            if not text.strip():
+            if not text.strip() or outcome.seconds > within_s:
                 continue
             tally.shown += 1
             if ask.edit.typed_next.startswith(text):
@@ -53,6 +53,11 @@ def tally_blocks(plan: Plan, outcomes: Iterable[Outcome]) -> list[Tally]:
                     tally.saved += len(text) - 1
                     covered = len(text)
     return blocks
+
+
+def saved_share(blocks: Sequence[Tally]) -> float:
+    """Of the characters typed."""
+    return sum(block.saved for block in blocks) / max(sum(block.typed for block in blocks), 1)
 
 
 def estimate(runs: Sequence[Sequence[Tally]]) -> list[tuple[dict[str, Estimate], dict[str, Estimate]]]:

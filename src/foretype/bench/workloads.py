@@ -26,6 +26,8 @@ class EditFacts:
     is_keystroke: bool  # it typed one character
     after_cursor: str  # on its line
     typed_next: str  # what came to stand between the cursor and that, by the time that the line was left
+    unasked_edits: int = 0  # since the last request, by a plug-in that waits for a pause
+    unasked_keystrokes: int = 0  # of those
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Plan:
     clients: list[list[Ask]]
     warm_up: list[Ask] = field(default_factory=list)  # answered before the clock starts
     background: list[list[Ask]] = field(default_factory=list)  # runs beside the clients, and is not counted
+    patience_s: float = 0  # if set, a request stays open beside its client's next ones until it has had this long
 
 
 class Workloads:

@@ -23,6 +23,7 @@ app = typer.Typer(help="Measure Foretype, or any OpenAI-compatible server.", no_
 
 Count = Annotated[int, typer.Option(min=1)]
 Seconds = Annotated[float, typer.Option(min=0.1, help="Length of each run.")]
+OwnSlots = Annotated[bool, typer.Option(help="Give each editor a slot of its own in llama-server.")]
 
 
 def _command(kind: type[Settings], panel: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -38,7 +39,7 @@ def edits(
     settings: EditSettings,
     editors: Count = 8,
     edits: Annotated[int, typer.Option(min=1, help="Requests from each editor.")] = 60,
-    own_slots: Annotated[bool, typer.Option(help="Give each editor a slot of its own in llama-server.")] = False,
+    own_slots: OwnSlots = False,
 ) -> None:
     """Editors type, delete and jump about, and send a sliding window. Each waits for its answer."""
     plan = settings.editing().waiting(editors, edits, own_slots)
@@ -74,22 +75,30 @@ def compare(
 def editors(
     settings: SizingSettings,
     first: Annotated[int, typer.Option(min=1, help="Editors to begin with.")] = 4,
+    most: Annotated[int | None, typer.Option(min=1, help="Try no more editors than this.")] = None,
     share: Annotated[float, typer.Option(min=0.01, max=1, help="Of the answers, that must be in time.")] = 0.95,
+    saved_share: Annotated[
+        float, typer.Option(min=0, max=1, help="Of the keystrokes saved with no deadline, that must be kept.")
+    ] = 0.85,
     seconds: Seconds = 120,
+    own_slots: OwnSlots = False,
 ) -> None:
-    """Find how many editors a server holds, typing and pausing at a person's pace without waiting for answers."""
-    from foretype.bench.results import Point, Results, Series, summarize
-    from foretype.bench.runner import run_plan
-    from foretype.bench.sweep import most_editors
+    """Find how many editors a server holds, typing and pausing at a person's pace without waiting for answers.
+
+    Requests have an answer_within_ms of nine tenths of --slo-ms, unless --extra gives one.
+    """
+    from foretype.bench.results import Point, Results, Series
+    from foretype.bench.sizing import measure_editors, most_editors
 
     def search(target: "Target") -> Series:
         async def measure(count: int) -> Point:
-            plan = settings.editing(f"/{count}").paced(count, seconds)
-            return summarize(await run_plan(target, plan), settings.slo_ms / 1000, len(plan.clients) / seconds)
+            plan = settings.editing(f"/{count}").paced(count, seconds, settings.slo_ms / 1000, own_slots)
+            return await measure_editors(target, plan, seconds)
 
-        return asyncio.run(most_editors(target.name, measure, first, share))
+        return asyncio.run(most_editors(target.name, measure, first, share, saved_share, most))
 
-    title, options = f"Editors at a person's pace: {settings.describe()}", {"seconds": seconds, "share": share}
+    title = f"Editors at a person's pace: {settings.describe()}"
+    options = {"seconds": seconds, "share": share, "saved_share": saved_share}
     settings.report(Results(workload=title, options=options, series=list(map(search, settings.targets()))))
 
 

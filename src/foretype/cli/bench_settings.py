@@ -124,10 +124,11 @@ class LoadSettings(StudySettings):
 
 
 class EditSettings(LoadSettings):
-    plugin: Literal["lines", "chars", "stream", "llama.vim", "minuet", "continue"] = Field(
+    plugin: Literal["lines", "chars", "stream", "short", "llama.vim", "minuet", "continue"] = Field(
         "lines",
         description="The window that is sent: 96 and 24 lines, 3,000 and 1,000 characters, or a plug-in's. "
-        "stream sends only the edits, over gRPC's editing stream.",
+        "stream sends only the edits, over gRPC's editing stream. "
+        "short is about 300 characters, with a start that stays.",
     )
     recording: Path | None = Field(
         None, description="Edits in the editing-traces format, .json or .json.gz. Default: made up from --corpus."

@@ -18,6 +18,7 @@ def describe(file: KeysFile) -> Report:
             "expires": key.expires and key.expires.isoformat(timespec="seconds").replace("+00:00", "Z"),
             "max_priority": key.max_priority.label,
             "min_confidence": key.min_confidence,
+            "answer_within_ms": key.answer_within_ms,
             **_limits(key.quota),
         }
         for key in file.keys.values()

@@ -66,6 +66,13 @@ class BaseDocument(ABC):
             self._state.set_text(text)
             self._latest = None
 
+    def move_to(self, cursor: int) -> None:
+        """Says that the cursor has arrived there, so that the server can prepare. It asks for nothing."""
+        with self._lock:
+            self._state.document.check_position(cursor)
+            self._latest = None
+            self._send_change(None, moved_to=cursor)
+
     def set_options(self, **options: Unpack[Options]) -> None:
         """Changes these options, such as context_files, and keeps the others."""
         with self._lock:
@@ -75,18 +82,22 @@ class BaseDocument(ABC):
         """As the client's own, but it does not wait, and is lost if the stream is."""
         message = pb.EditRequest(report=report_request(request_id, outcome, index, characters))
         with self._lock:
-            (self._call or self._send_change(None)).send(message)
+            self._open().send(message)
 
     @abstractmethod
     def _connect(self) -> EditCall: ...
 
-    def _send_change(self, cursor: int | None) -> EditCall:
+    def _open(self) -> EditCall:
+        with self._lock:
+            return self._call or self._send_change(None)
+
+    def _send_change(self, cursor: int | None, moved_to: int | None = None) -> EditCall:
         if self._is_closed:
             raise ValueError("the document is closed")
         if self._call is None:
             self._call = self._connect()
             self._state.start_over()
-        for message in self._state.messages(cursor):
+        for message in self._state.messages(cursor, moved_to):
             self._call.send(message)
         return self._call
 

@@ -58,7 +58,7 @@ class Client:
         characters_after: int | None = None,
         **options: Unpack[Options],
     ) -> Document:
-        """An editing stream, whose positions count in `unit`. The text is sent with the first request."""
+        """An editing stream, whose positions count in `unit`. The text is sent now, so that the server can prepare."""
         state = DocumentState(text, unit, characters_before, characters_after, options)
         return Document(state, self._stub, self._metadata)
 
@@ -124,6 +124,7 @@ class AsyncClient:
         characters_after: int | None = None,
         **options: Unpack[Options],
     ) -> AsyncDocument:
+        """The text is sent on entering `async with`, or else with the first message."""
         state = DocumentState(text, unit, characters_before, characters_after, options)
         return AsyncDocument(state, self._stub, self._metadata)
 

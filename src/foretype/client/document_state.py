@@ -56,7 +56,7 @@ class DocumentState:
         """The next messages open the document again."""
         self._unsent = None
 
-    def messages(self, cursor: int | None) -> list[pb.EditRequest]:
+    def messages(self, cursor: int | None, moved_to: int | None = None) -> list[pb.EditRequest]:
         """They bring the server up to date, and ask for a suggestion if there is a cursor."""
         messages = []
         if self._unsent is None:
@@ -71,6 +71,8 @@ class DocumentState:
             messages.append(pb.EditRequest(open=opening))
         self.version += 1
         change = pb.Change(version=self.version, edits=self._unsent, length=self.document.length, cursor=cursor)
+        if moved_to is not None:
+            change.moved_to = moved_to
         if self._options_changed and not messages:
             change.options.CopyFrom(self._options_message)
         self._unsent, self._inserted, self._options_changed = [], 0, False

@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator
 from contextlib import aclosing, closing, suppress
-from typing import Self
+from typing import Any, Self
 
 import grpc
 
 from foretype.client.base_document import BaseDocument, EditCall, Event, is_last
+from foretype.client.document_state import DocumentState
 from foretype.client.results import Completion, ForetypeError, join_responses
 from foretype.v1 import completion_pb2 as pb
 
@@ -21,6 +22,10 @@ class Document(BaseDocument):
     """Any thread may use it. A request supersedes the one before, which then ends as "cancelled"."""
 
     _reader: threading.Thread
+
+    def __init__(self, state: DocumentState, stub: Any, metadata: Any) -> None:
+        super().__init__(state, stub, metadata)
+        self._open()
 
     def complete(self, cursor: int) -> Completion:
         responses: list[pb.EditResponse] = []
@@ -115,6 +120,7 @@ class AsyncDocument(BaseDocument):
             call.cancel()
 
     async def __aenter__(self) -> Self:
+        self._open()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     session: str
     anchoring: bool | None
     min_confidence: float | None
+    answer_within_ms: int | None
     ranked: bool
     cache_salt: str
     logit_bias: Mapping[int, float]

@@ -14,8 +14,13 @@ from foretype.protocol.step_timer import StepTimer
 from foretype.runner.base import Capacity
 
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute anyway
-_BACKGROUND_STRETCH = 1.25  # less urgent work may make a step take this much longer
-_LEAST_BACKGROUND = 2  # tokens
+_LESS_URGENT_STRETCH = 1.25  # less urgent work may make a step take this much longer
+_LEAST_LESS_URGENT = 2  # tokens
+_BACKGROUND_RANK = len(Priority)
+_BACKGROUND_STEPS = 2  # a step of background work alone takes this many times the shortest step
+# It joins other work only on a device that has many rows to spare for next to no time, which a CPU does not.
+_FREE_STRETCH = 1.03
+_LEAST_FREE_TOKENS = 16
 _LEAST_CHUNK_STEPS = 2  # a pipeline's chunk of a prompt takes at least this many times the shortest step
 _OLDEST_SHARE = 4  # the oldest prompt gets a quarter of each step, however many shorter ones arrive
 
@@ -92,7 +97,8 @@ class Batcher:
 
     def age(self, now: float, patience_s: float) -> None:
         """The oldest sequence of each lower class becomes urgent once it has stood still for too long."""
-        oldest = {each.request.priority: each for each in reversed(self._runnable()) if each.request.priority}
+        lower = (each for each in reversed(self._runnable()) if each.request.priority and not each.background)
+        oldest = {each.request.priority: each for each in lower}
         for sequence in oldest.values():
             if sequence.still_since is None:
                 sequence.still_since = now
@@ -127,20 +133,31 @@ class Batcher:
         first = next(iter(ready))
         if first.suspect:  # it runs alone, so that a crash can be blamed on it
             return {} if steps_in_flight else _share({first: ready[first]}, self._step_tokens)
+        if first.background:  # a keystroke that arrives meanwhile waits for at most this one short step
+            tokens = max(int(step_timer.tokens_within(_BACKGROUND_STEPS * step_timer.step_s)), 1)
+            return {} if steps_in_flight else _share(ready, min(tokens, self._step_tokens))
         urgent, *others = _by_rank(ready)
+        background = others.pop() if others and next(iter(others[-1])).background else None
         if self._stages == 1:
             batch = _share(urgent, self._step_tokens)
         elif not (batch := self._urgent_microbatch(urgent, step_timer, steps_in_flight)):
             others.insert(0, urgent)
         used = sum(batch.values())
         # A small step's time goes into reading the weights, so it carries several more tokens almost for free.
-        spare = int(step_timer.tokens_within(_BACKGROUND_STRETCH * step_timer.seconds(used))) - used
-        budget = min(max(spare, _LEAST_BACKGROUND), self._step_tokens - used)
+        spare = int(step_timer.tokens_within(_LESS_URGENT_STRETCH * step_timer.seconds(used))) - used
+        budget = min(max(spare, _LEAST_LESS_URGENT), self._step_tokens - used)
         for equals in others:
             if budget > 0:
                 shares = _share(equals, budget)
                 batch |= shares
                 budget -= sum(shares.values())
+        if background and batch:
+            used = sum(batch.values())
+            free = (
+                min(int(step_timer.tokens_within(_FREE_STRETCH * step_timer.seconds(used))), self._step_tokens) - used
+            )
+            if free >= _LEAST_FREE_TOKENS:
+                batch |= _share(background, free)
         return batch
 
     def _urgent_microbatch(self, ready: Batch, step_timer: StepTimer, steps_in_flight: int) -> Batch:
@@ -242,7 +259,9 @@ class Batcher:
 
 
 def _rank(sequence: Sequence) -> int:
-    return -1 if sequence.suspect else sequence.priority
+    if sequence.suspect:
+        return -1
+    return _BACKGROUND_RANK if sequence.background else sequence.priority
 
 
 def _by_rank(ready: Batch) -> list[Batch]:

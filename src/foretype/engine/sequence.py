@@ -52,6 +52,7 @@ class Sequence:
     state: State = State.WAITING
     arrived: float = field(init=False)
     priority: Priority = field(init=False)  # the request's, until it ages
+    background: bool = field(init=False)
     suspect: bool = field(init=False)
     still_since: float | None = None
     table: BlockTable | None = None
@@ -88,6 +89,7 @@ class Sequence:
             self.prompt_logprobs = []
         self.reports_logprobs = request.alternatives is not None
         self.arrived, self.priority, self.suspect = time.monotonic(), request.priority, request.suspect
+        self.background = request.background
         self.copies, self.proposal = CopyTracker(self.tokens, request.draft, vocabulary.line_ends), NOTHING
         # Only a plug-in that stops in mid-word will come back to these places with other letters.
         self.needs_rankings = bool(request.tail)

@@ -23,6 +23,11 @@ class Step:
     def sequences(self) -> list[Sequence]:
         return [part.sequence for part in self.parts]
 
+    @property
+    def is_background(self) -> bool:
+        """Whether nobody waits for it. The most urgent parts come first."""
+        return bool(self.parts) and self.parts[0].sequence.background
+
 
 def urgency_of(priority: Priority) -> int:
     """For a runner, which counts up from 1 for the least urgent."""

@@ -16,7 +16,7 @@ from msgspec import Meta
 
 from foretype.keys.expiry import parse_expiry
 from foretype.protocol.errors import Fault, RequestError, StartupError
-from foretype.protocol.request import Priority
+from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, Priority
 from foretype.text.unicode import read_text_file
 
 MAX_FILE_BYTES = 16 << 20
@@ -49,7 +49,8 @@ class ApiKey:
     tenant_quota: Quota = _UNLIMITED
     shares_cache: bool = False  # with its tenant's other keys
     max_priority: Priority = Priority.INTERACTIVE
-    min_confidence: float | None = None  # for its requests that give none
+    min_confidence: float | None = None  # these two are for its requests that give none
+    answer_within_ms: int | None = None
     expires: datetime | None = None
     revoked: bool = False
 
@@ -101,6 +102,7 @@ class _KeyTable(_Limited):
     name: str = ""
     max_priority: str = "interactive"
     min_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
+    answer_within_ms: Annotated[int, Meta(ge=0, le=MAX_ANSWER_WITHIN_MS)] | None = None
     expires: Any = None  # one of TOML's dates, or a string
     revoked: bool = False
 
@@ -197,6 +199,7 @@ def _parse_key(table: _KeyTable, number: int, file: KeysFile) -> ApiKey:
         shares_cache=tenant in file.sharing_tenants,
         max_priority=Priority[priority],
         min_confidence=table.min_confidence,
+        answer_within_ms=table.answer_within_ms,
         expires=None if table.expires is None else parse_expiry(str(table.expires)),
         revoked=table.revoked,
     )

@@ -18,6 +18,10 @@ class Message(Struct, tag=True, omit_defaults=True):
     pass
 
 
+def cache_scope(tenant: str, cache_salt: str) -> str:
+    return repr((tenant, cache_salt))
+
+
 class Request(Message, kw_only=True):
     """One attempt at one choice. Gateway to scheduler, through a priority queue."""
 
@@ -51,6 +55,8 @@ class Request(Message, kw_only=True):
     suspect: bool = False  # workers died under its earlier attempts, so it runs alone
     lost_workers: list[str] = field(default_factory=list)  # the scheduler may not have noticed yet
     traceparent: str = ""
+    timed: bool = False  # it has a time to aim for, so a worker does not hold it back for a larger batch
+    background: bool = False  # it only fills the cache. It ranks below every priority, and never waits in a backlog.
 
     @property
     def length(self) -> int:
@@ -64,7 +70,7 @@ class Request(Message, kw_only=True):
     @property
     def cache_scope(self) -> str:
         """KV and drafts are shared only among requests that agree in this."""
-        return repr((self.tenant, self.cache_salt))
+        return cache_scope(self.tenant, self.cache_salt)
 
     @property
     def alternatives(self) -> int | None:
@@ -118,6 +124,27 @@ class Supersede(Message):
     tenant: str
     session: str
     created: float
+
+
+class AskEstimate(Message, kw_only=True):
+    """Gateway to scheduler, before it chooses among an editor's possible prompts."""
+
+    question: str
+    gateway: str
+    model: str
+    revision: str
+    priority: Priority
+    seconds: float  # that are left for the answer
+    max_tokens: int
+    prompts: list[list[int]]  # the `prefix_hashes` of each
+
+
+class Estimate(Message):
+    """The answer."""
+
+    question: str
+    cached_tokens: list[int]  # of each prompt, in whole blocks
+    affordable_tokens: int  # how many more could be computed in that time, with room for decoding
 
 
 class FindEditor(Message):
@@ -308,4 +335,5 @@ encode = msgspec.msgpack.Encoder().encode
 _FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report | Purged | RequestsFound
 _FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
 _OfShares = Share | Demand
-decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | _OfShares | FindRequests).decode
+_OfEstimates = AskEstimate | Estimate
+decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | _OfShares | _OfEstimates | FindRequests).decode

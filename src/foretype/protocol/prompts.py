@@ -52,7 +52,7 @@ def _cached_prefix_hashes(request: Request, encoded: bytes) -> list[int]:
     key = request.tenant, request.cache_salt, blocks
     hashes = _recent_hashes.get(key)
     if hashes is None:
-        hashes = _recent_hashes[key] = tuple(_hash_prefixes(request))
+        hashes = _recent_hashes[key] = tuple(hash_prefixes(request.prompt, request.cache_scope))
     return list(hashes)
 
 
@@ -60,14 +60,14 @@ def _without_header(encoded: bytes | memoryview) -> bytes:
     return bytes(encoded[_HEADER_BYTES.get(encoded[0], 1) :])
 
 
-def _hash_prefixes(request: Request) -> list[int]:
+def hash_prefixes(prompt: list[int], cache_scope: str) -> list[int]:
     """For each whole block of the prompt, a hash of its cache scope and of all tokens up to the block's end.
 
     Python's hash of integers, unlike that of text, is the same in every process.
     """
     hashes = []
-    prefix_hash = int.from_bytes(blake2b(request.cache_scope.encode(), digest_size=7).digest())
-    for block in zip(*[iter(request.prompt)] * BLOCK_TOKENS, strict=False):
+    prefix_hash = int.from_bytes(blake2b(cache_scope.encode(), digest_size=7).digest())
+    for block in zip(*[iter(prompt)] * BLOCK_TOKENS, strict=False):
         prefix_hash = hash((prefix_hash, block))
         hashes.append(prefix_hash)
     return hashes

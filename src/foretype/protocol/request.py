@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 MAX_LOGPROBS = 20  # alternatives for each token
 MAX_LOGIT_BIASES = 300
+MAX_ANSWER_WITHIN_MS = 3_600_000
 
 
 class Priority(IntEnum):

@@ -112,6 +112,7 @@ class SchedulerStatus(OfferingStatus, kw_only=True, tag=Role.SCHEDULER.value):
 
     waiting: int = 0
     needs_prefill: bool = False  # it sends everything through prefill
+    gives_estimates: bool = False  # in a rolling upgrade, a gateway must not wait for one that does not
     leads_its_share: bool = False  # it leaves further partitions to the other schedulers
 
     @property

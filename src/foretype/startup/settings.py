@@ -22,6 +22,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from foretype.model.arithmetic import Arithmetic, Precision, Quantize
 from foretype.model.spec import DEFAULT_MODEL
 from foretype.protocol.errors import StartupError
+from foretype.protocol.request import MAX_ANSWER_WITHIN_MS
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MAX_PARTITIONS = 64
@@ -132,6 +133,13 @@ class GatewaySettings(ModelSettings):
         le=1,
         description="Cut a suggestion where its probability falls below this. A request or a key may set its own. "
         "Default: 0, which is off; 0.3 for Tabby's plug-ins.",
+    )
+    answer_within_ms: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_ANSWER_WITHIN_MS,
+        description="Fit a suggestion's context and length to this time; 0 is off. A request or a key may set its own. "
+        "Default: 250 for the editing stream, Tabby's plug-ins and the playground; t_max_prompt_ms; or else off.",
     )
     max_output_tokens: int = Field(2048, ge=1, description="Larger max_tokens are lowered to this.")
     max_open_requests: int = Field(4096, ge=1, description="Requests that this gateway holds open at once.")

@@ -110,7 +110,7 @@ class InfillLayout:
         lead = preamble.heading[-1].text if preamble.heading else ""
         if self._implies_space:
             lead = "" if heading else " "
-        split = _split_offset(infill, cut) if family.middle else len(kept)
+        split = split_offset(infill, cut) if family.middle else len(kept)
         text = truncator.end_of(kept[:split])
         text = lead + text if text or heading else ""
         if family.middle:
@@ -186,7 +186,7 @@ def _encode_after(encode: _Encode, before: str, text: str) -> _Tokens:
     return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)
 
 
-def _split_offset(infill: Infill, cut: Cut) -> int:
+def split_offset(infill: Infill, cut: Cut) -> int:
     """Where the middle begins in the prefix, once the text between `cut.head` and `cut.start` is left out."""
     split = cut.split if infill.split is None else infill.split
     left_out = cut.start - cut.head

@@ -8,6 +8,7 @@ from enum import StrEnum
 from itertools import accumulate
 
 from foretype.protocol.request import Logprob, StopConditions
+from foretype.text.lexer import split_units
 from foretype.text.trimmer import Trimmer
 from foretype.text.vocabulary import Vocabulary
 
@@ -37,6 +38,7 @@ class Transcript:
         self._trimmer = Trimmer(stopping.fit) if stopping.fit else None
         self._trimmed = 0  # bytes that the trimmer has been fed
         self._after_stop = b""  # what stands for a stop string in its eyes: the end of a line, or of a word
+        self._whole_words = 0  # bytes, as last found
         self.logprobs: list[float] = []  # with `min_confidence`: each token's, given what was typed of it
         self._log_confidence = 0.0  # their sum
 
@@ -94,6 +96,20 @@ class Transcript:
         if self.finish:
             return len(self.text)
         return self._trimmer.settled if self._trimmer else self._before_partial_stop()
+
+    def settled_words(self) -> int:
+        """As `settled`, but only as far as a word or symbol that is known to have ended."""
+        settled = self.settled()
+        if self.finish or self._trimmer:  # a trimmer settles nothing but whole words
+            return settled
+        units = split_units(self.text[self._whole_words : settled].decode(errors="surrogateescape"))
+        self._whole_words += len("".join(units[:-1]).rstrip().encode(errors="surrogateescape"))
+        return self._whole_words
+
+    def end_early(self) -> None:
+        """What is left is the start of the text that the whole answer would have had."""
+        del self.text[self.settled_words() :]
+        self.finish = FinishReason.LENGTH
 
     def _weigh(self, piece: bytes, logprob: Logprob | None) -> bool:
         """Whether the answer is still likely enough with this token."""

@@ -51,7 +51,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_CANCELLED: FinishReason
 
 class CompleteRequest(_message.Message):
-    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language")
+    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language", "answer_within_ms")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class CompleteRequest(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     MIDDLE_LINES_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_WITHIN_MS_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -121,7 +122,8 @@ class CompleteRequest(_message.Message):
     logit_bias: _containers.ScalarMap[int, float]
     middle_lines: int
     language: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ...) -> None: ...
+    answer_within_ms: int
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ..., answer_within_ms: _Optional[int] = ...) -> None: ...
 
 class ContextFile(_message.Message):
     __slots__ = ("path", "text")
@@ -184,34 +186,38 @@ class EditRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., change: _Optional[_Union[Change, _Mapping]] = ..., report: _Optional[_Union[ReportRequest, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("text", "version", "unit", "options", "characters_before", "characters_after")
+    __slots__ = ("text", "version", "unit", "options", "characters_before", "characters_after", "moved_to")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     CHARACTERS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     CHARACTERS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    MOVED_TO_FIELD_NUMBER: _ClassVar[int]
     text: str
     version: int
     unit: PositionUnit
     options: CompleteRequest
     characters_before: int
     characters_after: int
-    def __init__(self, text: _Optional[str] = ..., version: _Optional[int] = ..., unit: _Optional[_Union[PositionUnit, str]] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., characters_before: _Optional[int] = ..., characters_after: _Optional[int] = ...) -> None: ...
+    moved_to: int
+    def __init__(self, text: _Optional[str] = ..., version: _Optional[int] = ..., unit: _Optional[_Union[PositionUnit, str]] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., characters_before: _Optional[int] = ..., characters_after: _Optional[int] = ..., moved_to: _Optional[int] = ...) -> None: ...
 
 class Change(_message.Message):
-    __slots__ = ("version", "edits", "length", "cursor", "options")
+    __slots__ = ("version", "edits", "length", "cursor", "options", "moved_to")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_TO_FIELD_NUMBER: _ClassVar[int]
     version: int
     edits: _containers.RepeatedCompositeFieldContainer[TextEdit]
     length: int
     cursor: int
     options: CompleteRequest
-    def __init__(self, version: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[TextEdit, _Mapping]]] = ..., length: _Optional[int] = ..., cursor: _Optional[int] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ...) -> None: ...
+    moved_to: int
+    def __init__(self, version: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[TextEdit, _Mapping]]] = ..., length: _Optional[int] = ..., cursor: _Optional[int] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., moved_to: _Optional[int] = ...) -> None: ...
 
 class TextEdit(_message.Message):
     __slots__ = ("position", "deleted", "text")
@@ -310,16 +316,18 @@ class TokenLogprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., alternatives: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "omitted_tokens")
+    __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "omitted_tokens", "cut_for_time_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OMITTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CUT_FOR_TIME_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
     omitted_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., omitted_tokens: _Optional[int] = ...) -> None: ...
+    cut_for_time_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., omitted_tokens: _Optional[int] = ..., cut_for_time_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("tokenize_ms", "queue_ms", "prefill_ms", "handoff_ms", "decode_ms", "total_ms")

@@ -57,7 +57,7 @@ class StepLoop:
     def add(self, sequence: Sequence) -> None:
         self.batcher.add(sequence)
         in_flight = self.engine.in_flight
-        if in_flight and sequence.priority < in_flight[0].priority and self._may_interrupt:
+        if in_flight and self._gives_way(in_flight[0], sequence):
             self.runner.interrupt()
         self.wake.set()
 
@@ -84,6 +84,11 @@ class StepLoop:
         self.batcher.remove(sequence)
         self._on_removed(sequence)
 
+    def _gives_way(self, step: Step, newcomer: Sequence) -> bool:
+        if step.is_background:
+            return not newcomer.background
+        return newcomer.priority < step.priority and self._may_interrupt
+
     async def _advance(self, step: Step | None, role: StepRole) -> None:
         """Submits the new step, if any, and commits the oldest one if it has been collected."""
         if step and step.parts and step.parts[0].sequence.suspect:
@@ -101,7 +106,8 @@ class StepLoop:
             self.engine.abandon_newest()
             return
         if (oldest := self.engine.in_flight[0]).parts:
-            self.engine.step_timer.observe(oldest.tokens, collected.seconds)
+            if not oldest.is_background:  # which may have stood still for other workers on the same cores
+                self.engine.step_timer.observe(oldest.tokens, collected.seconds)
             self._on_step(oldest, collected.seconds)
         outputs = [pair for pair in self.engine.commit(collected.result) if not pair[0].cancelled]
         self.outbox.send_tokens(outputs)

@@ -17,6 +17,7 @@ _LABELS = ["model", "role"]
 _STEP_SECONDS = Histogram("foretype_step_seconds", "Length of a step.", _LABELS, buckets=SECONDS)
 _STEP_SEQUENCES = Histogram("foretype_step_sequences", "Sequences in a step.", _LABELS, buckets=COUNTS)
 _STEP_TOKENS = Histogram("foretype_step_tokens", "Tokens in a step.", _LABELS, buckets=COUNTS)
+_BACKGROUND_SECONDS = Counter("foretype_background_seconds", "Time in steps that no request waits for.", _LABELS)
 _HANDOFF_SECONDS = Histogram("foretype_handoff_seconds", "Length of a pull.", [*_LABELS, "transport"], buckets=SECONDS)
 _HANDOFF_BYTES = Counter("foretype_handoff_bytes", "KV pulled.", [*_LABELS, "transport"])
 
@@ -44,10 +45,14 @@ class WorkerMetrics(Collector):
         self._labels = [model, role]
         self._is_degraded = is_degraded
         self._step = [each.labels(model, role) for each in (_STEP_SECONDS, _STEP_SEQUENCES, _STEP_TOKENS)]
+        self._background_seconds = _BACKGROUND_SECONDS.labels(model, role)
         self._gpus = GpuReadings(gpus)
         REGISTRY.register(self)
 
     def on_step(self, step: Step, seconds: float) -> None:
+        if step.is_background:  # it fills idle time, so it must not make a worker look busy to an autoscaler
+            self._background_seconds.inc(seconds)
+            return
         for histogram, value in zip(self._step, (seconds, len(step.parts), step.tokens), strict=True):
             histogram.observe(value)
 

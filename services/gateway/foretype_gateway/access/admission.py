@@ -8,6 +8,7 @@ from foretype.keys.file import ApiKey
 from foretype.keys.scope import Scope
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.request import Priority
+from foretype.text.infill import Infill
 from foretype_gateway.access.call import Call
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
@@ -37,6 +38,7 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
     model: ServedModel  # under its served name. A revision may have another tokenizer than this one.
     priority: Priority
     default_min_confidence: float
+    answer_within_ms: float  # its own, or the default; 0 for none
     size: int  # in characters and token ids, which decides whether work on it leaves the event loop
     arrived: float  # on the monotonic clock
     deadline: Deadline | None
@@ -44,9 +46,10 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
 
 
 class Admission:
-    def __init__(self, catalog: Catalog, min_confidence: float | None) -> None:
+    def __init__(self, catalog: Catalog, min_confidence: float | None, answer_within_ms: int | None) -> None:
         self._catalog = catalog
         self._min_confidence = min_confidence
+        self._answer_within_ms = answer_within_ms
 
     async def admit(
         self, request: CompletionRequest, call: Call, key: ApiKey, arrived: float, traceparent: str
@@ -56,6 +59,11 @@ class Admission:
         await offload_if_large(size, validate, request, len(model.vocabulary.pieces))
         scope = Scope.of(key, request.cache_salt)
         min_confidence = self._min_confidence if key.min_confidence is None else key.min_confidence
+        priority = key.allowed_priority(request.priority)
+        answer_within_ms = self._time_to_aim_for(request, key, priority)
+        if answer_within_ms and request.ending.max_tokens == 0 and not request.echo:
+            # An editor's warm-up is of use only if it is whole, and nobody waits for it.
+            answer_within_ms, priority = 0, Priority.BATCH
         return AdmittedRequest(
             request=request,
             call=call,
@@ -63,13 +71,24 @@ class Admission:
             scope=scope,
             session=scope.session(request.session),
             model=model,
-            priority=key.allowed_priority(request.priority),
+            priority=priority,
             default_min_confidence=request.plugin.default_min_confidence if min_confidence is None else min_confidence,
+            answer_within_ms=answer_within_ms,
             size=size,
             arrived=arrived,
             deadline=_deadline(request, call, arrived),
             traceparent=traceparent,
         )
+
+    def _time_to_aim_for(self, request: CompletionRequest, key: ApiKey, priority: Priority) -> float:
+        """A default is only for a suggestion that a person waits for."""
+        if request.ending.answer_within_ms is not None:
+            return request.ending.answer_within_ms
+        configured = self._answer_within_ms if key.answer_within_ms is None else key.answer_within_ms
+        default = request.plugin.default_answer_within_ms if configured is None else configured
+        if not default or priority is not Priority.INTERACTIVE or request.ranked or request.echo:
+            return 0
+        return default if len(request.inputs) == 1 and isinstance(request.inputs[0], (str, Infill)) else 0
 
 
 def _deadline(request: CompletionRequest, call: Call, arrived: float) -> Deadline | None:

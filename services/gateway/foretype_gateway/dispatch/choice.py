@@ -19,6 +19,8 @@ from foretype_gateway.editors.suggestions import Suggestion, SuggestionMatch
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.prompt.tokenizing import TokenizedInput
 
+_SENDING_SHARE = 0.04  # of a time to aim for, that is left for the reply to reach the client
+
 
 class Token(Struct, frozen=True):
     id: int
@@ -50,7 +52,13 @@ class Choice:
         tokenized: TokenizedInput,
         time_limit_s: float,
         notify: Callable[[bool], None],
+        within_s: float = 0,
     ) -> None:
+        """`within_s` is the time to aim for. A ranked list comes all at once, so it cannot be ended early."""
+        self._within_s = 0 if request.ranked else within_s
+        # When the answer is to end, on the monotonic clock; 0 for never.
+        self.ends_at = self._within_s and origin.arrived + (1 - _SENDING_SHARE) * self._within_s
+        self.was_ended_for_time = False
         self._time_limit_s = 0 if request.ranked else time_limit_s
         self._notify = notify
         self.request = request  # what its attempts have in common. Its `attempt` is "<request id>.<choice>".
@@ -87,6 +95,17 @@ class Choice:
     def has_begun(self) -> bool:
         """Whether a part of the answer exists, which ties the rest to the same revision."""
         return bool(self.tokens) or self.prompt_logprobs is not None
+
+    def settled(self) -> int:
+        """How many bytes of the text may be shown. If it may be ended at any moment, that is only whole words."""
+        return self.transcript.settled_words() if self.ends_at else self.transcript.settled()
+
+    def end_if_due(self) -> None:
+        """An answer that has no word yet is late rather than empty."""
+        if self.ends_at and not self.finish and time.monotonic() >= self.ends_at and self.settled():
+            self.transcript.end_early()
+            self.finish, self.was_ended_for_time = FinishReason.LENGTH, True
+            self._notify(True)
 
     def type_through(self, match: SuggestionMatch) -> None:
         """Starts the answer with the tokens that are known from an earlier suggestion."""
@@ -141,6 +160,8 @@ class Choice:
         if self.request.ranked and not (output.done or output.ranked):
             return  # a prefill worker has computed the prompt, and the search is still to come
         times.last_token = time.monotonic()
+        if self.ends_at and not times.first_token and times.last_token > self.ends_at:
+            self.ends_at = times.last_token + self._within_s  # it is late anyway, and one word would be of little use
         times.first_token = times.first_token or times.last_token
 
         for offset, token in enumerate(output.tokens):
@@ -156,6 +177,7 @@ class Choice:
         if self._time_limit_s and not self.finish and self._is_out_of_time():
             self.finish = FinishReason.LENGTH
         self._notify(self.finish is not None)
+        self.end_if_due()
 
     def cancel(self) -> None:
         self.finish = FinishReason.CANCELLED

@@ -1,16 +1,23 @@
 """Makes a request's choices. Each starts from what earlier suggestions say about it, which may be all of its answer."""
 
+import time
 from collections.abc import Callable
+from itertools import count
+
+from msgspec.structs import replace
 
 from foretype.protocol.messages import Request
-from foretype.protocol.names import partition_for
-from foretype.protocol.request import RankedList
+from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
+from foretype.text.prompt import Prompt
 from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.editors.suggestions import SuggestionMatch, Suggestions, SuggestionScope
+from foretype_gateway.prompt.estimates import partition_of_editor
 from foretype_gateway.prompt.preparation import PreparedRequest
 from foretype_gateway.prompt.sampling import with_seed
 from foretype_gateway.prompt.tokenizing import TokenizedInput
+
+Notify = Callable[[bool], None]
 
 
 class ChoiceMaker:
@@ -18,22 +25,41 @@ class ChoiceMaker:
         """Without `suggestions`, there is no type-through."""
         self._suggestions = suggestions
         self._partitions = partitions
+        self._warm_up_numbers = count()
 
-    def choices_of(self, prepared: PreparedRequest, notify: Callable[[bool], None]) -> list[Choice]:
+    def choices_of(self, prepared: PreparedRequest, notify: Notify) -> list[Choice]:
         """`n` for each input. A ranked list starts as one. At each change, a choice tells `notify` if it ended."""
         request = prepared.admitted.request
-        origin = Origin(prepared.admitted, self._partition_of(prepared))
+        origin = Origin(prepared.admitted.arrived, prepared.admitted.deadline, self._partition_of(prepared))
         choices: list[Choice] = []
         for tokenized in prepared.inputs:
             for number in range(1 if request.ranked else request.n):
                 choices.append(self._choice(prepared, tokenized, len(choices), number, origin, notify))
         return choices
 
+    def warm_up_maker(self, prepared: PreparedRequest, tokens: list[int]) -> Callable[[Notify], Choice]:
+        """Makes a choice that only computes `tokens`, for the request's editor, each time that it is called.
+
+        It keeps none of the request's text.
+        """
+        ending = StopConditions(max_tokens=0, room=1)
+        tokenized = TokenizedInput(
+            prompt=Prompt(tokens), tail=b"", stem=[], ending=ending, draft=[], crlf=False, after_cr=False, echo=[]
+        )
+        message = _message(prepared, tokenized, 0, SuggestionMatch(SamplingParams()))
+        message = replace(message, priority=Priority.BATCH, background=True, timed=False, repeat=False)
+        message = replace(message, logprobs=None, ranked=None, traceparent="")
+        request_id, model, partition = prepared.admitted.call.id, prepared.revision.model, self._partition_of(prepared)
+
+        def make(notify: Notify) -> Choice:
+            # The cluster remembers the attempts that have ended, so each try needs an id of its own.
+            request = replace(message, attempt=f"{request_id}.background{next(self._warm_up_numbers)}")
+            return Choice(request, Origin(time.monotonic(), None, partition), model, tokenized, 0, notify)
+
+        return make
+
     def _partition_of(self, prepared: PreparedRequest) -> int:
-        """A session's requests all meet one scheduler, whatever their model, so that each can cancel the last."""
-        if self._partitions == 1:
-            return 0
-        return partition_for((prepared.admitted.session or prepared.editor.name).encode(), self._partitions)
+        return partition_of_editor(prepared.admitted, prepared.editor.name, self._partitions)
 
     def _choice(
         self,
@@ -42,7 +68,7 @@ class ChoiceMaker:
         index: int,
         number: int,
         origin: Origin,
-        notify: Callable[[bool], None],
+        notify: Notify,
     ) -> Choice:
         """`index` counts all of the request's choices, and `number` those of this input."""
         request, editor, model = prepared.admitted.request, prepared.editor, prepared.revision.model
@@ -57,7 +83,8 @@ class ChoiceMaker:
             match = SuggestionMatch(sampling)
 
         message = _message(prepared, tokenized, index, match)
-        choice = Choice(message, origin, model, tokenized, request.ending.time_limit_ms / 1000, notify)
+        time_limit_s = request.ending.time_limit_ms / 1000
+        choice = Choice(message, origin, model, tokenized, time_limit_s, notify, prepared.timing.within_s)
         if suggestions:
             logprobs = choice.logprobs if tokenized.ending.min_confidence else None
             choice.suggestion = suggestions.remember(
@@ -97,6 +124,7 @@ def _message(prepared: PreparedRequest, tokenized: TokenizedInput, index: int, m
         score_prompt=request.scores_prompt,
         ranked=RankedList(request.n, request.ending.min_confidence or 0) if request.ranked else None,
         traceparent=admitted.traceparent,
+        timed=prepared.timing.within_s > 0,
     )
 
 

@@ -61,7 +61,8 @@ class Dispatcher:
         for choice in choices:
             if not choice.finish:
                 self._submit(choice)
-        if choices[0].request.session and not any(choice.attempt for choice in choices):
+        first = choices[0].request
+        if first.session and not first.background and not any(choice.attempt for choice in choices):
             self._supersede_session(choices[0])
 
     def withdraw(self, choice: Choice) -> None:

@@ -26,6 +26,7 @@ _LONGEST_MIDDLE = 2048  # characters before the current line
 # At most the first quarter of a prefix is left out, and a new start goes this far into that quarter. Windows mostly
 # slide down, so most of the quarter is kept for that, and the rest for sliding a few lines up.
 _NEW_START_DEPTH = 0.7
+_EARLY_MOVE_DEPTH = 0.2  # a start that moves early does so once it is within this share of the quarter from the top
 _PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
 _Item = TypeVar("_Item")
@@ -39,6 +40,10 @@ class Split(Struct, frozen=True, array_like=True):
     below_checksum: int  # of its first MARK_CHARACTERS characters
     below_length: int
 
+    @staticmethod
+    def of(prefix: str, at: int, below: str) -> "Split":
+        return Split(at, _checksum(prefix[:at]), _checksum(below[:MARK_CHARACTERS]), len(below))
+
 
 class AnchorHistory(Struct, frozen=True):
     """Where an editor's prompts were cut, the latest first. The workers probably still have their KV."""
@@ -49,15 +54,22 @@ class AnchorHistory(Struct, frozen=True):
     splits: tuple[Split, ...] = ()
 
 
-def anchor(history: AnchorHistory, window: Window, slide: Slide | None) -> tuple[Cut, AnchorHistory]:
-    """`slide` is `history.track.slide_to(window)`."""
+def anchor(
+    history: AnchorHistory, window: Window, slide: Slide | None, moves_early: bool = False
+) -> tuple[Cut, AnchorHistory]:
+    """`slide` is `history.track.slide_to(window)`.
+
+    A start that `moves_early` does so while the window still has the old one, to be served until the new is cached.
+    """
     prefix, suffix = window.prefix, window.suffix
     state = history.track.followed_by(window, slide)
     head = state.head
     start = head
     end = len(suffix)
     if state.start_slides:
-        start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
+        start = _choose_start(
+            history.starts, prefix, head, may_move=moves_early or slide is not None, moves_early=moves_early
+        )
         end = _choose_end(history.ends, suffix, may_move=state.end_slides)
     split = choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
     start_mark = prefix[start : start + min(MARK_CHARACTERS, (len(prefix) - head) // 4)]
@@ -72,14 +84,17 @@ def anchor(history: AnchorHistory, window: Window, slide: Slide | None) -> tuple
     return cut, updated
 
 
-def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool) -> int:
-    if len(prefix) - head < _SHORTEST_CUT or any(prefix.startswith(mark, head) for mark in marks if mark):
+def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool, moves_early: bool) -> int:
+    if len(prefix) - head < _SHORTEST_CUT:
+        return head
+    if not moves_early and any(prefix.startswith(mark, head) for mark in marks if mark):
         return head
     quarter = (len(prefix) - head) // 4
+    margin = int(_EARLY_MOVE_DEPTH * quarter) if moves_early else 0
     for mark in filter(None, marks):
-        if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
+        if (found := prefix.find(mark, head + margin, head + quarter + len(mark))) >= 0:
             return found
-    return choose_new_start(prefix, head, quarter) if may_move else head
+    return choose_new_start(prefix, head + 2 * margin, quarter - 2 * margin) if may_move else head
 
 
 def choose_new_start(prefix: str, head: int, quarter: int) -> int:
@@ -120,7 +135,13 @@ def choose_split(earlier: tuple[Split, ...], prefix: str, head: int, below: str)
         is_near = max(line_start - longest, head) <= split.at <= line_start
         if is_near and split.below_checksum == below_checksum and split.above_checksum == _checksum(prefix[: split.at]):
             return replace(split, below_length=len(below))
-    return Split(line_start, _checksum(prefix[:line_start]), below_checksum, len(below))
+    return Split.of(prefix, line_start, below)
+
+
+def has_same_suffix(split: Split, suffix: str) -> bool:
+    """Whether `suffix` seems to begin with all that the split had below it."""
+    start = suffix[: min(split.below_length, MARK_CHARACTERS)]
+    return split.below_length <= len(suffix) and split.below_checksum == _checksum(start)
 
 
 def _checksum(text: str) -> int:

@@ -10,6 +10,7 @@ from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, Document
 from foretype.text.line_endings import normalize_newlines
 from foretype.text.unicode import fix_surrogates
 from foretype_gateway.editors.anchors import MARK_CHARACTERS, Split, choose_new_start, choose_split, move_to_front
+from foretype_gateway.editors.excerpts import Excerpt
 
 MAX_SIDE = 32_768
 
@@ -25,6 +26,14 @@ class DocumentWindow:
     start: int  # these two are positions in the document
     end: int
     middle_lines: int
+
+    def narrowed(self, excerpt: Excerpt, document: Document) -> "DocumentWindow":
+        """To the excerpt of it that was served. `document` only says in which unit positions count."""
+        above, below = normalize_newlines(self.prefix)[excerpt.start :], normalize_newlines(self.suffix)[: excerpt.end]
+        prefix, suffix = _end_as_sent(self.prefix, above), _start_as_sent(self.suffix, below)
+        cursor = self.start + document.length_of(self.prefix)
+        start, end = cursor - document.length_of(prefix), cursor + document.length_of(suffix)
+        return DocumentWindow(prefix, suffix, start, end, above.count("\n", excerpt.split))
 
 
 class WindowChooser:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from foretype.text.infill import Cut, Infill
 from foretype.text.line_endings import normalize_newlines
 from foretype_gateway.editors.anchors import AnchorHistory, anchor
+from foretype_gateway.editors.excerpts import ExcerptHistory
 from foretype_gateway.editors.fingerprints import fingerprints_of, salted_digest
 from foretype_gateway.editors.slides import Slide
 from foretype_gateway.editors.suggestions import SuggestionKey
@@ -39,6 +40,7 @@ class EditorState(Struct, kw_only=True):
     visits: int = 0  # of two gateways' copies, the one with more visits is newer
     revision: str = ""
     history: AnchorHistory = AnchorHistory()
+    excerpts: ExcerptHistory = ExcerptHistory()
     last_submitted: bytes = b""  # the input's digest
     suggestions: tuple[SuggestionKey, ...] = ()  # the latest first
     pending: tuple[PendingSuggestion, ...] = ()  # its next prompts show whether these were accepted
@@ -53,11 +55,13 @@ class WindowSignature:
     def __init__(self, owner: Sequence[str], session: str, given: Input, anchored: bool = True) -> None:
         """`owner` and `session` salt every hash, so requests that differ in them never match the same editor.
 
-        Only the signature of an Infill that is `anchored` here can be anchored by `Editors.visit`.
+        Only the signature of an Infill or a text that is `anchored` here can be anchored by `Editors.visit`.
         """
         salt, self.owner, self.session_name, of_session = _owner_digests(*owner, session)
         if anchored and isinstance(given, Infill):
             self.window = Window.of(given.prefix, given.suffix)
+        elif anchored and isinstance(given, str):
+            self.window = Window.of(given, "")
         else:
             self.window = Window(normalize_newlines(_text_before_cursor(given)))
         prefix = self.window.prefix
@@ -68,6 +72,11 @@ class WindowSignature:
         self.fingerprints = fingerprints_of(prefix, salt) if self.window.sizes or not session else []
         if session:
             self.fingerprints.append(of_session)
+
+
+def session_name(owner: Sequence[str], session: str) -> str:
+    """The name of the editor that has this session."""
+    return _owner_digests(*owner, session)[2]
 
 
 @lru_cache(_OWNERS_KEPT)
@@ -93,18 +102,22 @@ class Editors:
         return self._most_voted(list(map(self._state_ids.get, fingerprints)))
 
     def visit(
-        self, signature: WindowSignature, anchored: bool, remote_states: Sequence[EditorState] = ()
+        self,
+        signature: WindowSignature,
+        anchored: bool,
+        remote_states: Sequence[EditorState] = (),
+        moves_early: bool = False,
     ) -> tuple[EditorState, Cut | None]:
         """Finds or creates the editor's state. If `anchored`, it also cuts the window and updates the history.
 
-        `remote_states` are another gateway's candidates.
+        `remote_states` are another gateway's candidates. `moves_early` is as in `anchor`.
         """
         votes = list(map(self._state_ids.get, signature.fingerprints))
         candidates = [*map(self._newer_copy, remote_states), *self._most_voted(votes)]
         cut = None
         if anchored:
             state, slide = _sliding_state(signature, candidates)
-            cut, state.history = anchor(state.history, signature.window, slide)
+            cut, state.history = anchor(state.history, signature.window, slide, moves_early)
         elif candidates:
             state = candidates[0]
         else:
@@ -158,4 +171,4 @@ def _text_before_cursor(given: Input) -> str:
 def _size_of(state: EditorState) -> int:
     history = state.history
     texts = (history.track.prefix, history.track.travel.above, *history.starts, *history.ends)
-    return _STATE_BYTES + sum(map(str.__sizeof__, texts))
+    return _STATE_BYTES + state.excerpts.size_bytes + sum(map(str.__sizeof__, texts))

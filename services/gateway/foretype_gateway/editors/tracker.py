@@ -49,7 +49,9 @@ class EditorTracker:
     async def recognize(self, admitted: AdmittedRequest) -> RecognizedRequest:
         inputs, anchored, signature = await offload_if_large(admitted.size, self._parse_and_sign, admitted)
         elsewhere = await self._sync.fetch(signature)
-        editor, cut = self._editors.visit(signature, anchored, elsewhere.states)
+        editor, cut = self._editors.visit(
+            signature, anchored, elsewhere.states, moves_early=admitted.answer_within_ms > 0
+        )
         self._sync.claim(signature, elsewhere)
         return RecognizedRequest(
             admitted=admitted,
@@ -88,7 +90,9 @@ class EditorTracker:
         """The inputs, whether their window is to be anchored, and the hashes by which its editor is looked up."""
         request, model = admitted.request, admitted.model
         inputs = model.parse_raw_fim(request)
-        anchored = self._anchoring and request.anchoring and not request.echo and _is_window(inputs)
+        # A plain prompt with a time to aim for is a window too: if its start slid, all of it would never be cached.
+        is_timed_text = admitted.answer_within_ms > 0 and len(inputs) == 1 and isinstance(inputs[0], str)
+        anchored = self._anchoring and request.anchoring and not request.echo and (_is_window(inputs) or is_timed_text)
         owner = model.name, admitted.scope.owner
         return inputs, anchored, WindowSignature(owner, request.session, inputs[0], anchored)
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.request import Priority
+from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.parsing import convert_fields, read_fields
 from foretype_gateway.http.unsupported import refuse_unsupported
@@ -59,6 +59,7 @@ class Body(Struct, kw_only=True):
     ignore_eos: bool = False
     n_indent: int = 0
     t_max_predict_ms: float = 0
+    t_max_prompt_ms: float = 0
 
     temperature: float | None = None
     top_p: float = 1
@@ -79,6 +80,7 @@ class Body(Struct, kw_only=True):
     session: str = ""
     anchoring: bool = True
     min_confidence: float | None = None
+    answer_within_ms: float | None = None
     ranked: bool = False
     cache_salt: str = ""
     language: str = ""
@@ -92,6 +94,8 @@ class Body(Struct, kw_only=True):
             raise invalid("best_of is not supported, unless it equals n")
         if self.add_special_tokens not in (None, self.adds_special_tokens) and not all(map(are_token_ids, inputs)):
             raise invalid("add_special_tokens cannot be changed; leave it out, or send a prompt of token ids")
+        if self.t_max_prompt_ms > 0:  # only editors' plug-ins send it
+            plugin = replace(plugin, default_answer_within_ms=min(self.t_max_prompt_ms, MAX_ANSWER_WITHIN_MS))
         return CompletionRequest(
             inputs,
             model=self.model,
@@ -104,6 +108,7 @@ class Body(Struct, kw_only=True):
                 min_indent=self.n_indent,
                 time_limit_ms=max(self.t_max_predict_ms, 0),
                 min_confidence=self.min_confidence,
+                answer_within_ms=self.answer_within_ms,
             ),
             plugin=plugin,
             logprobs=logprobs,

@@ -76,6 +76,7 @@ class LlamaCompletion(ApiAdapter):
             "tokens_predicted": choice.transcript.count,
             "tokens_cached": choice.cached_tokens or 0,
             "tokens_omitted": choice.omitted_tokens,
+            "tokens_cut_for_time": completion.prepared.timing.cut_tokens,
         }
         if not fields or "prompt" in fields:
             spelled = choice.model.spell_with_control_tokens(request.prompt) + request.tail

@@ -114,6 +114,7 @@ class Generate(ApiAdapter):
             "total_duration": _nanoseconds(timings.total_ms),
             "load_duration": 0,
             "prompt_eval_count": usage.prompt_tokens,
+            "cut_for_time_count": usage.cut_for_time_tokens,
             "prompt_eval_duration": _nanoseconds(timings.prefill_ms),
             "eval_count": usage.completion_tokens,
             "eval_duration": _nanoseconds(timings.decode_ms),

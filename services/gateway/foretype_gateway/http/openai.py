@@ -246,5 +246,9 @@ def _usage(completion: Completion) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "omitted_tokens": usage.omitted_tokens},
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "omitted_tokens": usage.omitted_tokens,
+            "cut_for_time_tokens": usage.cut_for_time_tokens,
+        },
     }

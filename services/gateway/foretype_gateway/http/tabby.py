@@ -10,10 +10,11 @@ from msgspec import Struct
 from foretype.protocol.request import Outcome
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.adapter import Json
-from foretype_gateway.request import PluginTraits
+from foretype_gateway.request import LIVE_EDITOR_MS, PluginTraits
 from foretype_gateway.validation import check_counts
 
-PLUGIN = PluginTraits(default_min_confidence=0.3, replaces_closers=True)  # they cannot send a min_confidence
+# They can send neither of the two.
+PLUGIN = PluginTraits(default_min_confidence=0.3, default_answer_within_ms=LIVE_EDITOR_MS, replaces_closers=True)
 _VERSION = version("foretype")
 
 

@@ -11,13 +11,14 @@ from foretype.broker.cluster import Cluster, merge
 from foretype.broker.errors import describe_address
 from foretype.broker.links import Links
 from foretype.protocol.names import Role
-from foretype.protocol.status import WorkerStatus
+from foretype.protocol.status import SchedulerStatus, WorkerStatus
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
 
 _MOST_WARNINGS = 8
 _MERGE_EVERY_S = 0.1
+_NO_VIEW = Cluster()
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Revision:
     context: int  # the smallest among its workers
     workers: int
     slots: int  # of its decode workers' batches
+    decoders_checksum: int  # it changes when a decode worker comes or goes
 
 
 class Availability:
@@ -101,6 +103,12 @@ class Availability:
 
     def is_served_in(self, partition: int, name: str, revision: str) -> bool:
         return (name, revision) in self._served.get(partition, ())
+
+    def estimator_in(self, partition: int) -> str | None:
+        """The partition's leader, if it would answer an AskEstimate."""
+        view = self._views.get(partition, _NO_VIEW)
+        leader = view.members.get(view.leader or "")
+        return view.leader if isinstance(leader, SchedulerStatus) and leader.gives_estimates else None
 
     def choose(self, name: str, editor: str, previous: str) -> Revision:
         """An editor keeps its `previous` revision, which has its KV. Others are spread by the number of workers."""
@@ -178,10 +186,15 @@ def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) ->
             context=min(status.context for status in statuses),
             workers=len(statuses),
             slots=sum(status.max_running for status in statuses if status.role is Role.DECODE),
+            decoders_checksum=_decoders_checksum(statuses),
         )
         for revision, statuses in sorted(cluster.revisions(name).items())
         if (model := _with_tokenizer_of(statuses[0], models))
     ]
+
+
+def _decoders_checksum(statuses: list[WorkerStatus]) -> int:
+    return sum(zlib.crc32(f"{each.host} {each.pid}".encode()) for each in statuses if each.role is Role.DECODE)
 
 
 def _with_tokenizer_of(worker: WorkerStatus, models: list[ServedModel]) -> ServedModel | None:

@@ -32,24 +32,22 @@ class TokenizedInput(Struct, frozen=True, kw_only=True):
 
 
 def tokenize(
-    model: ServedModel, given: Input, admitted: AdmittedRequest, max_tokens: int, context: int, cut: Cut | None = None
+    model: ServedModel,
+    given: Input,
+    admitted: AdmittedRequest,
+    max_tokens: int,
+    context: int,
+    cut: Cut | None = None,
+    prompt: Prompt | None = None,
 ) -> TokenizedInput:
+    """`prompt` is for one that has been made already, from a part of the input."""
     request = admitted.request
     sent, suffix = _text_around_cursor(given)
     after_cr = is_inside_crlf(sent, suffix)
     crlf = after_cr or uses_crlf(sent, suffix)
-    before, after = normalize_newlines(sent[:-1] if after_cr else sent), normalize_newlines(suffix)
-
-    if isinstance(given, Infill):
-        # The answer is given its max_tokens, up to a quarter of the context, and the prompt is trimmed to the rest.
-        budget = context - max(min(max_tokens, context // 4), 1)
-        infill = given
-        if given.files or (before, after, request.language) != (given.prefix, given.suffix, given.language):
-            files = [ContextFile(file.path, normalize_newlines(file.text)) for file in given.files]
-            infill = replace(given, prefix=before, suffix=after, files=files, language=request.language)
-        prompt = model.infill_prompt(infill, budget, request.token_healing, admitted.scope.cache, cut)
-    else:
-        prompt = _whole_prompt(model, before if isinstance(given, str) else given, admitted, context)
+    normal = normalized(given, request.language)
+    before, after = _text_around_cursor(normal)
+    prompt = prompt or prompt_for(model, normal, admitted, max_tokens, context, cut)
 
     length = prompt.length
     if not prompt.tokens:
@@ -77,6 +75,36 @@ def tokenize(
         after_cr=after_cr,
         echo=_echo(model, given, request, prompt, sent, before) if request.echo else [],
     )
+
+
+def normalized(given: Input, language: str) -> Input:
+    """As the model reads it, with LF."""
+    if not isinstance(given, Infill):
+        return normalize_newlines(given) if isinstance(given, str) else given
+    sent = given.prefix[:-1] if is_inside_crlf(given.prefix, given.suffix) else given.prefix
+    before, after = normalize_newlines(sent), normalize_newlines(given.suffix)
+    if not given.files and (before, after, language) == (given.prefix, given.suffix, given.language):
+        return given
+    files = [ContextFile(file.path, normalize_newlines(file.text)) for file in given.files]
+    return replace(given, prefix=before, suffix=after, files=files, language=language)
+
+
+def prompt_for(
+    model: ServedModel, normal: Input, admitted: AdmittedRequest, max_tokens: int, context: int, cut: Cut | None
+) -> Prompt:
+    """`normal` is `normalized`. Only an Infill is cut."""
+    if not isinstance(normal, Infill):
+        return _whole_prompt(model, normal, admitted, context)
+    # The answer is given its max_tokens, up to a quarter of the context, and the prompt is trimmed to the rest.
+    budget = context - max(min(max_tokens, context // 4), 1)
+    return model.infill_prompt(normal, budget, admitted.request.token_healing, admitted.scope.cache, cut)
+
+
+def is_at_a_cursor(model: ServedModel, given: Input, prompt: Prompt) -> bool:
+    """Whether it is a file's text to be continued, unlike a chat or a region to be rewritten."""
+    if isinstance(given, str):
+        return not (model.has_control_tokens(prompt) or is_next_edit(given))
+    return isinstance(given, Infill)
 
 
 def _text_around_cursor(given: Input) -> tuple[str, str]:
@@ -131,9 +159,7 @@ def _min_confidence(model: ServedModel, given: Input, admitted: AdmittedRequest,
         return request.ending.min_confidence
     if not default or request.ranked or request.echo:
         return 0
-    if isinstance(given, str):
-        return 0 if model.has_control_tokens(prompt) or is_next_edit(given) else default
-    return default if isinstance(given, Infill) else 0
+    return default if is_at_a_cursor(model, given, prompt) else 0
 
 
 def _stop_conditions(

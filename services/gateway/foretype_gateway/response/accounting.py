@@ -1,5 +1,7 @@
 """What is recorded of a completion that has ended: its latencies and its token counts."""
 
+import time
+
 from msgspec.structs import asdict
 
 from foretype.telemetry.tracing import Attributes
@@ -12,6 +14,9 @@ from foretype_gateway.usage import KeyUsage
 def count(completion: Completion, key_usage: KeyUsage) -> None:
     usage = completion.usage()
     key_usage.count_tokens(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+    if completion.prepared.timing.within_s:
+        window = "cut" if completion.prepared.timing.cut_tokens else "whole"
+        series(metrics.TIMED, completion.model, window, _punctuality(completion)).inc()
     if completion.choices[0].times.first_token:
         _observe_latency(completion)
         _count_tokens(completion, usage)
@@ -28,13 +33,24 @@ def log_fields(completion: Completion) -> Attributes:
         else:
             cached += choice.cached_tokens
             computed += choice.prompt_tokens - choice.cached_tokens
-    return asdict(completion.usage()) | {
+    fields: Attributes = asdict(completion.usage()) | {
         "revision": completion.revision_id,
         "computed_tokens": computed,
         "cached_tokens": cached,
         "typed_through_tokens": typed_through,
         "cancelled_tokens": cancelled,
     }
+    if within_s := completion.prepared.timing.within_s:
+        fields |= {"answer_within_ms": round(1000 * within_s), "answer": _punctuality(completion)}
+    return fields
+
+
+def _punctuality(completion: Completion) -> str:
+    if time.monotonic() - completion.prepared.admitted.arrived > completion.prepared.timing.within_s:
+        return "late"
+    if not completion.is_over or completion.was_superseded:
+        return "none"
+    return "ended" if any(choice.was_ended_for_time for choice in completion.choices) else "in_time"
 
 
 def _observe_latency(completion: Completion) -> None:
@@ -61,5 +77,7 @@ def _count_tokens(completion: Completion, usage: Usage) -> None:
     series(metrics.TOKENS, model, "prompt").inc(usage.prompt_tokens)
     series(metrics.TOKENS, model, "cached").inc(usage.cached_tokens)
     series(metrics.TOKENS, model, "omitted").inc(usage.omitted_tokens)
+    if completion.prepared.timing.within_s:
+        series(metrics.TOKENS, model, "cut_for_time").inc(usage.cut_for_time_tokens)
     if not any(choice.attempt for choice in completion.choices):
         series(metrics.TYPED_THROUGH, model).inc()

@@ -33,7 +33,7 @@ class ChunkReader:
         some clients drop the text of an event that has a finish reason.
         """
         choice = self.choice
-        settled = choice.transcript.settled()
+        settled = choice.settled()
         if settled == self._sent_bytes and not choice.finish:
             return []
         text = self._detokenizer.feed(bytes(choice.transcript.text[self._sent_bytes : settled]))
@@ -62,8 +62,8 @@ class ChunkReader:
         choice = self.choice
         tokens = choice.unsent
         choice.unsent = []
-        is_trimmed = choice.request.ending.fit is not None
-        if choice.request.logprobs is None and not is_trimmed:
+        is_trimmed = choice.request.ending.fit is not None or choice.was_ended_for_time
+        if choice.request.logprobs is None and not (is_trimmed or choice.ends_at):
             return tokens
         # A token that may yet be cut off waits, so that the tokens' texts add up to the client's.
         if not choice.finish:

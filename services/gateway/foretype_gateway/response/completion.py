@@ -12,6 +12,7 @@ from foretype_gateway.prompt.preparation import PreparedRequest
 from foretype_gateway.response.chunks import Chunk, ChunkReader
 
 _LOGPROB_BYTES = 64
+_TIMER_PRECISION_S = 0.002  # the event loop rounds to milliseconds, so a timer can fire this much too soon
 
 
 class Usage(Struct, frozen=True):
@@ -19,6 +20,7 @@ class Usage(Struct, frozen=True):
     completion_tokens: int
     cached_tokens: int
     omitted_tokens: int
+    cut_for_time_tokens: int  # of the omitted ones
 
 
 class Timings(Struct, frozen=True):
@@ -68,13 +70,17 @@ class Completion:
             self._add(choice)
         self._first_reader = self._unfinished[0]
         self._is_late = False
-        self._deadline_timer: asyncio.TimerHandle | None = None
+        self._timers: list[asyncio.TimerHandle] = []
         if admitted.deadline:
-            self._deadline_timer = wakeup.loop.call_later(admitted.deadline.seconds_left, self._on_deadline)
+            self._timers.append(wakeup.loop.call_later(admitted.deadline.seconds_left, self._on_deadline))
+        for choice in choices:
+            if choice.ends_at and not choice.finish:
+                delay_s = choice.ends_at - time.monotonic() + _TIMER_PRECISION_S
+                self._timers.append(wakeup.loop.call_later(delay_s, choice.end_if_due))
 
     def close(self) -> None:
-        if self._deadline_timer:
-            self._deadline_timer.cancel()
+        for timer in self._timers:
+            timer.cancel()
 
     @property
     def revision_id(self) -> str:
@@ -147,7 +153,7 @@ class Completion:
                 prompt += choice.prompt_tokens
                 cached += choice.cached_tokens or 0
                 omitted += choice.omitted_tokens
-        return Usage(prompt, completion, cached, omitted)
+        return Usage(prompt, completion, cached, omitted, min(self.prepared.timing.cut_tokens, omitted))
 
     def timings(self) -> Timings:
         times = self.choices[0].times

@@ -9,8 +9,8 @@ from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
 from foretype.text.infill import Infill
 from foretype.v1 import completion_pb2 as pb
-from foretype_gateway.editors.document_window import MAX_SIDE, WindowChooser
-from foretype_gateway.request import CompletionRequest
+from foretype_gateway.editors.document_window import MAX_SIDE, DocumentWindow, WindowChooser
+from foretype_gateway.request import LIVE_EDITOR_MS, CompletionRequest, PluginTraits
 from foretype_gateway.rpc.translate import read_request
 from foretype_gateway.validation import check_range, check_size
 
@@ -20,6 +20,7 @@ _UNITS: dict[int, PositionUnit] = {
     pb.POSITION_UNIT_UTF16: "utf-16",
     pb.POSITION_UNIT_UTF8: "utf-8",
 }
+_PLUGIN = PluginTraits(default_answer_within_ms=LIVE_EDITOR_MS)
 _WIDEST_CHARACTER = 4  # bytes
 _ITEM_BYTES = 256  # of the objects that hold a context file, a stop or a bias
 
@@ -64,22 +65,33 @@ class EditedDocument:
         if change.HasField("options"):
             self._set_options(change.options)
 
-    def request_at(self, cursor: int) -> tuple[CompletionRequest, pb.Window]:
+    @property
+    def session(self) -> str:
+        return self.options.session or self._own_session
+
+    def first_position(self) -> int:
+        """For a document whose cursor is not known: the end of a window that begins at its top."""
+        _, text = self.document.around(0, 0, self._windows.before)
+        return self.document.length_of(text)
+
+    def check_position(self, position: int) -> None:
         try:
-            window = self._windows.choose(self.document, cursor)
+            self.document.check_position(position)
         except ValueError as error:
             raise _out_of_step(str(error)) from None
+
+    def request_at(self, cursor: int) -> tuple[CompletionRequest, DocumentWindow]:
+        self.check_position(cursor)
+        window = self._windows.choose(self.document, cursor)
         infill = Infill(window.prefix, window.suffix, self._infill.files, self._infill.path)
-        session = self.options.session or self._own_session
         inputs = [infill.with_middle_lines(window.middle_lines)]
-        request = replace(self.options, inputs=inputs, anchoring=False, session=session)
-        return request, pb.Window(start=window.start, end=window.end, middle_lines=window.middle_lines)
+        return replace(self.options, inputs=inputs, anchoring=False, session=self.session), window
 
     def _set_options(self, options: Any) -> None:
         if options.prompt or options.token_ids or options.suffix or options.middle_lines:
             raise invalid("options cannot have prompt, token_ids, suffix or middle_lines; they come from the document")
         options.suffix = b""
-        self.options = read_request(options)
+        self.options = replace(read_request(options), plugin=_PLUGIN)
         [infill] = self.options.inputs
         assert isinstance(infill, Infill)
         self._infill = infill

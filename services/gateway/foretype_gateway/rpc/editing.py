@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import grpc
 
 from foretype.protocol.errors import Fault, RequestError, invalid
+from foretype.text.document import Document
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.call import Call
@@ -18,15 +19,17 @@ from foretype_gateway.open_calls import OpenCall
 from foretype_gateway.pipeline import Pipeline
 from foretype_gateway.request import CompletionRequest
 from foretype_gateway.request_log import CLIENT_GONE, log_opened_document
+from foretype_gateway.response.completion import Completion
 from foretype_gateway.rpc.documents import OpenDocuments
 from foretype_gateway.rpc.edited_document import EditedDocument
-from foretype_gateway.rpc.pacing import ITEM_BYTES, Pacers, work_beyond_bytes
+from foretype_gateway.rpc.pacing import ANTICIPATION_BYTES, ITEM_BYTES, Pacers, work_beyond_bytes
 from foretype_gateway.rpc.replies import Replies, write_responses
 from foretype_gateway.rpc.suggestion_writer import SuggestionWriter
 from foretype_gateway.rpc.translate import parse_message, read_report
 from foretype_gateway.timeouts import SharedTimeout
 
 OPEN_WITHIN_S = 30.0
+_SETTLING_S = 0.05  # a cursor that moves on sooner than this is only passing
 
 Read = Callable[[], Awaitable[Any]]
 
@@ -62,6 +65,9 @@ class EditingStream:
         self._replies = replies
         self._document: EditedDocument | None = None
         self._suggestion: _RunningSuggestion | None = None  # for the latest change, until its task ends
+        self._anticipation: asyncio.Task[None] | None = None  # for the cursor's latest arrival
+        self._open_call: OpenCall | None = None
+        self._session = ""  # the document's, which outlasts it
         self._closed_by: BaseException | None = None
         self._write_error: OSError | None = None  # after one, gRPC takes no further write
         self._waiting_reader: asyncio.Task[Any] | None = None  # the call's task, while `close` may interrupt it
@@ -70,6 +76,7 @@ class EditingStream:
         shared = self._shared
         try:
             with shared.gate.open_stream(self._call, self._key, self.close) as open_call:
+                self._open_call = open_call
                 self._count_memory()
                 first = await self._next_message(read, shared.open_timeout)
                 if first is None or not first.HasField("open"):
@@ -89,6 +96,9 @@ class EditingStream:
             shared.documents.remove(self._key.digest, self)
             if self._suggestion:
                 self._suggestion.task.cancel()
+            self._stop_anticipating()
+            if self._session and self._open_call and self._open_call.admitted:
+                shared.pipeline.on_session_closed(self._open_call.admitted, self._session)
 
     def close(self, error: BaseException) -> None:
         """Forgets the document. The call ends with `error` after its running suggestion, or at its next message."""
@@ -149,12 +159,16 @@ class EditingStream:
             return False
         open_call.key = self._shared.gate.authenticate(self._call)  # it may have been revoked or changed meanwhile
         if message.HasField("change"):
+            change = message.change
+            if change.edits or change.HasField("cursor") or change.HasField("moved_to"):
+                self._stop_anticipating()
             await self._supersede()
-            await self._change(message.change, open_call)
+            await self._change(change, open_call)
         elif message.HasField("report"):
             self._shared.acceptance.report(read_report(message.report, open_call.key.tenant))
             self._count_memory()
         elif message.HasField("open"):
+            self._stop_anticipating()
             await self._supersede()
             await self._open(message.open, open_call)
         else:
@@ -165,8 +179,10 @@ class EditingStream:
         document = await offload_if_large(opening.ByteSize(), EditedDocument, opening, self._document)
         await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
         if not self._closed_by:
-            self._document = document
+            self._document, self._session = document, document.session
             self._count_memory()
+            position = opening.moved_to if opening.HasField("moved_to") else document.first_position()
+            self._anticipate_soon(document, position, open_call)
 
     async def _change(self, change: Any, open_call: OpenCall) -> None:
         document, call = self._document, self._call
@@ -175,19 +191,46 @@ class EditingStream:
         await offload_if_large(change.ByteSize() + ITEM_BYTES * len(change.edits), document.apply, change)
         if change.HasField("options"):
             await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
+            self._session = document.session
         self._count_memory()
         if change.HasField("cursor") and not self._closed_by:
             request, window = document.request_at(change.cursor)
             own_call = self._shared.gate.new_call(call.protocol, call.peer, call.headers)
             writer = SuggestionWriter(self._replies, own_call.id, document.version, window)
-            task = asyncio.create_task(self._suggest(request, own_call, time.monotonic(), writer))
+            task = asyncio.create_task(self._suggest(request, own_call, time.monotonic(), writer, document.document))
             self._suggestion = _RunningSuggestion(task, writer)
+        elif change.HasField("moved_to") and not self._closed_by:
+            self._anticipate_soon(document, change.moved_to, open_call)
 
-    async def _suggest(self, request: CompletionRequest, call: Call, arrived: float, writer: SuggestionWriter) -> None:
+    def _anticipate_soon(self, document: EditedDocument, position: int, open_call: OpenCall) -> None:
+        document.check_position(position)
+        self._anticipation = asyncio.create_task(self._anticipate(position, open_call))
+
+    async def _anticipate(self, position: int, open_call: OpenCall) -> None:
+        await asyncio.sleep(_SETTLING_S)
+        if self._document:
+            await self._pacer.spend(ANTICIPATION_BYTES)
+        if self._document:
+            request, _ = self._document.request_at(position)
+            with suppress(RequestError):  # nothing was asked. A request at this position will be told what is wrong.
+                await self._shared.pipeline.anticipate(request, open_call)
+
+    def _stop_anticipating(self) -> None:
+        if self._anticipation:
+            self._anticipation.cancel()
+            self._anticipation = None
+
+    async def _suggest(
+        self, request: CompletionRequest, call: Call, arrived: float, writer: SuggestionWriter, text: Document
+    ) -> None:
+        def respond(completion: Completion) -> Awaitable[None]:
+            if excerpt := completion.prepared.timing.excerpt:
+                writer.window = writer.window.narrowed(excerpt, text)
+            return write_responses(writer.write, completion)
+
         try:
             try:
                 with self._shared.gate.open_completion(call) as open_call:
-                    respond = partial(write_responses, writer.write)
                     await self._shared.pipeline.complete(request, open_call, arrived, respond)
             except RequestError as error:
                 await writer.write_error(error)

@@ -5,6 +5,7 @@ const INDENT = "    ";
 const NEXT_WORD = /^\s*(?:[\p{L}\p{M}\p{N}_]+|[^\s\p{L}\p{M}\p{N}_]+)?/u;
 // At exactly 0 the server would also stop fitting a suggestion to the text after the cursor.
 const LEAST_CONFIDENCE = 1e-30;
+const ANSWER_WITHIN_MS = 250;
 
 class Editor {
   #field = $("editor");
@@ -58,6 +59,7 @@ class Editor {
     if (this.#isComposing || this.#isSelecting || !before) return;
     const confidence = $("confidence").valueAsNumber;
     const fields = { prompt: before, suffix: after, max_tokens: 48, min_confidence: confidence || LEAST_CONFIDENCE };
+    fields.t_max_prompt_ms = ANSWER_WITHIN_MS; // unlike answer_within_ms, this yields to the key's and the server's
     const reply = await this.#asker.ask(
       confidence ? fields : { ...fields, stop: ["\n"] },
       confidence ? "No suggestion at this confidence" : "No suggestion",
