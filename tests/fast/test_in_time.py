@@ -73,7 +73,7 @@ async def warm(cluster, clock, line, files=()):
 async def test_a_jump_gets_an_excerpt_that_stands_still_until_the_whole_window_is_warm(new_cluster, clock):
     cluster = new_cluster()
     first = await cluster.ask(at_line(300))
-    assert AFFORDABLE // 2 < computed(first) <= AFFORDABLE and not cluster.background
+    assert AFFORDABLE // 3 < computed(first) <= AFFORDABLE and not cluster.background
     before, after, line = (
         cluster.text_of(cluster.asked[0])
         .removeprefix("<|fim_prefix|>")

@@ -35,13 +35,13 @@ class Deployment:
     def has_backlog(self) -> bool:
         return any(map(self.backlog.count, Priority))
 
-    def estimate(self, question: AskEstimate, always_prefills: bool) -> Estimate:
+    def estimate(self, question: AskEstimate, always_prefills: bool, now: float) -> Estimate:
         index = (self.prefillers if always_prefills else self.decoders).prefix_index
         cached = [index.most_cached_tokens(prompt) for prompt in question.prompts]
         if self.backlog.count(question.priority) or not question.seconds > 0:
             return Estimate(question.question, cached, 0)  # there is no telling when it would start
         steps = self.answer_lengths.expected(question.max_tokens, may_stop=True)
-        affordable = affordable_tokens(question.seconds, steps, question.priority, self.decoders, self.prefillers)
+        affordable = affordable_tokens(question.seconds, steps, question.priority, self.decoders, self.prefillers, now)
         return Estimate(question.question, cached, affordable)
 
 

@@ -102,7 +102,7 @@ class Dispatcher:
         elif isinstance(message, Share):
             self.deployments.on_share(message)
         elif isinstance(message, AskEstimate):
-            self._outbox.send(message.gateway, self._estimate(message))
+            self._outbox.send(message.gateway, self._estimate(message, now))
 
     def on_members(self, members: dict[str, MemberStatus], as_of: float, now: float) -> None:
         if members is not self._members:
@@ -189,9 +189,9 @@ class Dispatcher:
             self._placer.adopt(attempt, deployment, worker, now)
             self._join_session(attempt, now)
 
-    def _estimate(self, question: AskEstimate) -> Estimate:
+    def _estimate(self, question: AskEstimate, now: float) -> Estimate:
         if deployment := self.deployments.find(question.model, question.revision):
-            return deployment.estimate(question, always_prefills=self._settings.disaggregation == "always")
+            return deployment.estimate(question, self._settings.disaggregation == "always", now)
         return Estimate(question.question, [0] * len(question.prompts), 0)
 
     # Placing and running

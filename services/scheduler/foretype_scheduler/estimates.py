@@ -56,7 +56,9 @@ def delay_on_route(attempt: Attempt, route: Route) -> Delay:
     return Delay(timer.seconds(own_tokens + tokens_ahead) - timer.seconds(own_tokens), decode_s)
 
 
-def affordable_tokens(seconds: float, steps: float, priority: int, decoders: Fleet, prefillers: Fleet) -> int:
+def affordable_tokens(
+    seconds: float, steps: float, priority: int, decoders: Fleet, prefillers: Fleet, now: float
+) -> int:
     """How many tokens of a prompt could be computed, if they and `steps` of decoding are to end within `seconds`."""
     if not decoders.accepting:
         return _MOST_AFFORDABLE
@@ -66,11 +68,17 @@ def affordable_tokens(seconds: float, steps: float, priority: int, decoders: Fle
         return _MOST_AFFORDABLE
     decode_s = min(steps * decoder.step_timer.seconds(decoder.load_at(priority) + 1), _MOST_FOR_DECODING * seconds)
     tokens = worker.step_timer.tokens_within((seconds - decode_s) / _PROMPT_MARGIN)
-    # Short prompts go first, so each of the others takes its own length or an equal part, whichever is less.
-    lengths = [other.uncached_tokens for other in worker.at_least_as_urgent(priority)]
+    # Prompts that have a time of their own were sized to need it, so this one must fit behind them. Short prompts go
+    # first, so each of the others takes its own length or an equal part, whichever is less.
+    others = worker.at_least_as_urgent(priority)
+    timed = [other for other in others if other.request.timed]
+    if timed:
+        done = (now - timed[0].placed_at) / worker.status.token_s
+        tokens -= max(sum(other.uncached_tokens for other in timed) - done, 0)
+    lengths = [other.uncached_tokens for other in others if not other.request.timed]
     equal_part = tokens / (1 + len(lengths) + worker.others[priority])
     left = tokens - sum(lengths) - equal_part * worker.others[priority]
-    return int(min(max(left, equal_part), _MOST_AFFORDABLE))
+    return int(min(max(left, equal_part, 0), _MOST_AFFORDABLE))
 
 
 def seconds_from_backlog(attempt: Attempt, ahead: Work, decoders: Fleet, prefillers: Fleet, now: float) -> float:

@@ -102,6 +102,7 @@ class Traffic:
         """On an editing stream, whose answers must be those that Complete gave for the whole document."""
         options = keystrokes[0].options.copy()
         suffix = options.pop("suffix") or ""
+        options["answer_within_ms"] = 0  # or a fault would shorten them
         kills_before = gateway.kills
         async with self._random.choice(gateway.clients).open_document("", **options) as document:
 

@@ -29,6 +29,9 @@ _RECHECK_S = 0.4  # how often an editor that is served an excerpt asks whether i
 # has been computed in the background is always taken up.
 _LEAST_AFFORDABLE = BLOCK_TOKENS + 8
 _KEYSTROKE_TOKENS = 16  # so few, or a quarter of what was last affordable, are computed without asking
+_SPENT_SHARE = (
+    0.65  # of what is affordable, that a new excerpt takes. The last lines add little, and delay other editors.
+)
 _WORTH_CUTTING = 0.75  # where nothing is in time, an excerpt must cost less than this share of the whole window
 _CHARACTERS_A_TOKEN = (4.5, 3.5, 2.5, 1.5, 0.7)  # tried in turn, to turn the tokens that are spare into text
 
@@ -139,7 +142,7 @@ class Fitting:
     def _choose(self, costs: dict[Candidate, int], affordable: int) -> Excerpt:
         for candidate, cost in costs.items():
             if cost <= max(affordable, _LEAST_AFFORDABLE):
-                return self._grown(candidate, cost, affordable)
+                return self._grown(candidate, cost, int(_SPENT_SHARE * affordable))
         whole, cheapest = next(iter(costs)), min(costs, key=costs.__getitem__)
         return cheapest.excerpt if costs[cheapest] < _WORTH_CUTTING * costs[whole] else whole.excerpt
 
