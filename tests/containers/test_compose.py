@@ -38,7 +38,10 @@ def test_it_serves_the_default_model_and_the_docs_commands_work(project):
     assert queue in scanned.split() and length.strip() == "0" and "scheduler-" in groups
     assert len(members.splitlines()) == len(SERVICES)
     assert "No request is open" in project.run("exec", "gateway", "foretype", "requests")
-    with Client(project.address) as client, client.open_document("import numpy as ", stop="\n") as document:
+    with (
+        Client(project.address) as client,
+        client.open_document("import numpy as ", stop="\n", answer_within_ms=60_000) as document,
+    ):
         document.edit(16, 0, "n")
         assert document.complete(17).text == "p"
 

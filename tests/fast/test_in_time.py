@@ -120,6 +120,13 @@ async def test_a_nearby_line_keeps_the_text_above_and_shortens_the_suffix(new_cl
     assert len(cluster.background) == 1  # at once, as the editor has stayed
 
 
+async def test_tokens_far_into_a_prompt_count_for_more(new_cluster, clock):
+    cluster = new_cluster()
+    await warm(cluster, clock, 300)
+    cluster.model.doubling_position = 500
+    assert computed(await cluster.ask(at_line(299, above=59))) < AFFORDABLE // 2
+
+
 async def test_the_warm_files_are_served_until_a_new_one_is_ready_and_a_removed_one_never(new_cluster, clock):
     cluster = new_cluster()
     await warm(cluster, clock, 300, CHUNKS[:2])

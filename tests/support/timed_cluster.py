@@ -1,6 +1,7 @@
 """A real gateway and a real scheduler in one process, before workers of a stated speed that the test steps."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 
@@ -25,6 +26,7 @@ class TimedCluster:
     def __init__(self, settings, catalog, token_s):
         self.gateway = Gateway(settings, catalog)
         [[self.model]] = catalog.models.values()
+        self.model.doubling_position = math.inf  # as in the worker here, every token takes the same time
         self.scheduler = Dispatcher("scheduler", SchedulerSettings(), self, Telemetry())
         self.asked, self.background = [], {}  # requests: the answered ones, and those that the worker holds
         self.sent = Counter()  # by the gateway, of each type of message

@@ -86,10 +86,8 @@ class Pipeline:
         return open_call.admitted
 
     async def anticipate(self, request: CompletionRequest, open_call: OpenCall) -> None:
-        """Starts on the prompt that this request would need, in the background. It is for a cursor that has arrived."""
+        """Starts on the prompt that this request would need, in the background. It must have a time to aim for."""
         admitted = await self.admit(request, open_call, time.monotonic())
-        if not admitted.answer_within_ms:
-            return
         recognized = await self._editors.recognize(admitted)
         if self._availability.revisions[admitted.model.name]:
             self._background.want(await self._preparation.prepare(recognized, only_anticipates=True))

@@ -1,5 +1,6 @@
 """A model's shape and arithmetic, in the one decoder's terms. families.py reads them from config.json."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,15 @@ class ModelConfig:
     @property
     def head_name(self) -> str:
         return "embed" if self.tied_head else "head"
+
+    @property
+    def doubling_position(self) -> float:
+        """About where in a prompt a token's attention takes as many multiplications as its weights do."""
+        if not (self.is_native and self.heads):
+            return math.inf
+        mlp_width = self.experts.active * self.experts.width if self.experts else self.intermediate
+        weights = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + (2 + self.gated) * mlp_width)
+        return weights / (2 * self.heads * self.head_dim)
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

@@ -227,6 +227,9 @@ class Dispatcher:
             self._links.send(cluster.leader, Adopt(for_scheduler(attempt.request), attempt.workers[-1]))
 
     def _lose(self, attempt: Attempt, choice: Choice, cause: LossCause, dead_workers: Sequence[str] = ()) -> None:
+        if choice.request.background:  # as a suspect it would hold others up. Its editor's next request renews it.
+            self.fail(attempt.id, RequestError(Fault.UNAVAILABLE, f"its attempt was lost: {cause}"))
+            return
         log.info("an attempt was lost", extra=about(attempt.id, cause=cause))
         metrics.ATTEMPTS_LOST.labels(cause).inc()
         self.withdraw(choice)

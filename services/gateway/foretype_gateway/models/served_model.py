@@ -30,6 +30,7 @@ class ServedModel:
         checkpoint = Checkpoint(spec.source, spec.revision)
         self.name = spec.name
         self.context = checkpoint.config.context
+        self.doubling_position = checkpoint.config.doubling_position
         self.details = model_details(checkpoint)
         self.tokenizer_fingerprint = checkpoint.tokenizer_fingerprint
         self.canonical_tokenizer = canonical_fingerprint(checkpoint)

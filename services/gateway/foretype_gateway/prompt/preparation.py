@@ -107,12 +107,12 @@ class Preparation:
             return prompt_for(model, part, admitted, max_tokens, context, None)
 
         prompts = ExcerptPrompts(normal, cut, usual.prompt, model.has_fim, make_prompt)
-        fitting = Fitting(prompts, editor, revision.decoders_checksum, admitted.size, bool(admitted.session))
+        fitting = Fitting(prompts, editor, revision, admitted)
         by = admitted.arrived + within_s + (_ANTICIPATED_S if only_anticipates else 0)
         ask = partial(self._estimates.ask, admitted, editor.name, revision.id, max_tokens, by=by)
         if only_anticipates:
             return usual, await fitting.anticipate(ask)
-        prompt, timing = await fitting.fit(ask, within_s)
+        prompt, timing = await fitting.fit(ask)
         if prompt is usual.prompt:
             return usual, timing
         remake = partial(tokenize, model, given, admitted, max_tokens, context, prompt=prompt)

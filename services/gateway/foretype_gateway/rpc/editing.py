@@ -204,12 +204,12 @@ class EditingStream:
 
     def _anticipate_soon(self, document: EditedDocument, position: int, open_call: OpenCall) -> None:
         document.check_position(position)
-        self._anticipation = asyncio.create_task(self._anticipate(position, open_call))
+        if open_call.admitted and open_call.admitted.answer_within_ms:
+            self._anticipation = asyncio.create_task(self._anticipate(position, open_call))
 
     async def _anticipate(self, position: int, open_call: OpenCall) -> None:
         await asyncio.sleep(_SETTLING_S)
-        if self._document:
-            await self._pacer.spend(ANTICIPATION_BYTES)
+        await self._pacer.spend(ANTICIPATION_BYTES)
         if self._document:
             request, _ = self._document.request_at(position)
             with suppress(RequestError):  # nothing was asked. A request at this position will be told what is wrong.

@@ -14,7 +14,7 @@ BYTES_PER_S = 8 << 20
 BURST_BYTES = 64 << 20  # so that a team that shares a key can open its documents again all at once
 _MESSAGE_BYTES = 8 << 10  # for one that asks for no suggestion
 ITEM_BYTES = 1 << 10  # an edit, a context file, a stop or a bias
-ANTICIPATION_BYTES = 64 << 10  # preparing for a cursor that has arrived, which no limit on requests counts
+ANTICIPATION_BYTES = 16 << 10  # preparing for a cursor that has arrived, which no limit on requests counts
 _MOST_KEYS = 1 << 16
 
 
