@@ -11,7 +11,7 @@ from foretype.bench.editing import Editing
 from foretype.bench.plugins import PLUGINS, Layout, Plugin
 from foretype.bench.recordings import read_recording
 from foretype.bench.results import Point, summarize
-from foretype.bench.runner import run_plan
+from foretype.bench.runner import TIMEOUT_S, run_plan
 from foretype.bench.targets import Target
 from foretype.bench.workloads import SUGGESTION_TOKENS, Plan, Workloads
 from foretype.model.checkpoint import Checkpoint
@@ -64,7 +64,8 @@ def through_the_pipeline(report: Report) -> None:
             if run.edits:
                 plan, pace = editing.waiting(run.editors, run.edits), "waiting for each answer"
             else:
-                plan, pace = editing.paced(run.editors, run.seconds, _IN_TIME_S), "at a person's pace"
+                # They never hang up, so that late answers are timed too.
+                plan, pace = editing.paced(run.editors, run.seconds, TIMEOUT_S), "at a person's pace"
             point = _measure(report, cluster, f"{run.editors} x {run.plugin}, {pace}", plan)
             if run.seconds and point.in_time_share < _IN_TIME_SHARE:
                 break  # more editors would only be later

@@ -54,7 +54,7 @@ def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(clus
     def every_panel_has_data():
         prompt = random.Random(f"{namespace}{next(seeds)}").choices(range(3, 690), k=150)
         for _ in range(2):  # the second is typed through
-            answer = cluster.client.complete(prompt, max_tokens=20, ignore_eos=True)
+            answer = cluster.client.complete(prompt, max_tokens=20, ignore_eos=True, answer_within_ms=60_000)
         cluster.client.report(answer.request_id, "accepted")
         return all(prometheus.query(text) for text in panels if not re.search("gpu|refusals|attempts_lost", text))
 

@@ -49,10 +49,10 @@ class ApiKey:
     tenant_quota: Quota = _UNLIMITED
     shares_cache: bool = False  # with its tenant's other keys
     max_priority: Priority = Priority.INTERACTIVE
-    min_confidence: float | None = None  # these two are for its requests that give none
-    answer_within_ms: int | None = None
+    min_confidence: float | None = None  # for its requests that give none
     expires: datetime | None = None
     revoked: bool = False
+    answer_within_ms: int | None = None  # as `min_confidence`
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:
