@@ -10,7 +10,7 @@ from foretype_scheduler.waits import Delay
 _INITIAL_ANSWER_TOKENS = 16.0
 _LEARNING_RATE = 0.05
 _MOST_FOR_DECODING = 0.4  # of a time to aim for; a long answer is ended rather than given no context
-_PROMPT_MARGIN = 1.4  # on a prompt's time, for the work that arrives after it
+_PROMPT_MARGIN = 1.25  # on a prompt's time, for the work that arrives after it
 _MOST_AFFORDABLE = 1 << 30  # tokens
 
 

@@ -25,14 +25,12 @@ STAYING_REQUESTS = 4  # near one place, before its whole window is computed. Thr
 _STAYING_S = 1.5  # or so long there, for an editor with a session: only then is a pause known from a jump
 # A prompt that was served this recently is taken to be cached, or on its way there, without asking the scheduler.
 _TRUSTED_S = 2.0
-_RECHECK_S = 0.4  # how often an editor that is served an excerpt asks whether its whole window is ready
+_RECHECK_S = 0.15  # how often an editor that is served an excerpt asks whether its whole window is ready
 # No new excerpt is much cheaper than this. It also exceeds the scheduler's rounding to whole blocks, so a window that
 # has been computed in the background is always taken up.
 _ALWAYS_AFFORDABLE = BLOCK_TOKENS + 8
 _KEYSTROKE_TOKENS = 16  # so few, or a quarter of what was last affordable, are computed without asking
-_SPENT_SHARE = (
-    0.65  # of what is affordable, that a new excerpt takes. The last lines add little, and delay other editors.
-)
+_SUFFIX_SPENDS = 0.5  # of what is affordable, where only the suffix is new: lines change often, and its end adds little
 _WORTH_CUTTING = 0.75  # where nothing is in time, an excerpt must cost less than this share of the whole window
 _CHARACTERS_A_TOKEN = (4.5, 3.5, 2.5, 1.5, 0.7)  # tried in turn, to turn the tokens that are spare into text
 
@@ -157,7 +155,7 @@ class Fitting:
         """`costs` has the best candidate first, which is the whole window."""
         for candidate, cost in costs.items():
             if cost.work <= affordable or cost.tokens <= _ALWAYS_AFFORDABLE:
-                return self._grown(candidate, cost, _SPENT_SHARE * affordable)
+                return self._grown(candidate, cost, affordable * (1 if candidate.has_new_start else _SUFFIX_SPENDS))
         whole, cheapest = next(iter(costs)), min(costs, key=lambda candidate: costs[candidate].work)
         return cheapest.excerpt if costs[cheapest].work < _WORTH_CUTTING * costs[whole].work else whole.excerpt
 
