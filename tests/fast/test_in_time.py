@@ -140,15 +140,17 @@ async def test_the_warm_files_are_served_until_a_new_one_is_ready_and_a_removed_
     assert "bisect.py" not in cluster.text_of(cluster.asked[-1])
 
 
-async def test_the_next_anchor_is_computed_before_the_old_one_slides_out(new_cluster, clock):
-    cluster, lines, prompts = new_cluster(), FILE.split("\n"), []
-    for line in range(300, 345):
-        prefix = "\n".join(lines[line - 60 : line]) + "\n"
-        prompts.append(await cluster.ask(Infill(prefix, "\nend\n")))
-        await cluster.compute_background()
-        clock.now += 1
-    assert not any(map(cut, prompts[8:])) and max(map(computed, prompts)) <= AFFORDABLE
-    assert len({tuple(request.prompt[:20]) for request in cluster.asked[8:]}) > 2
+async def test_a_moved_anchor_is_hidden_by_the_old_start_while_the_window_has_that(new_cluster, clock):
+    cluster = new_cluster()
+    await cluster.ask(at_line(299))
+    await warm(cluster, clock, 300)
+    start = cluster.asked[-1].prompt[:100]
+    for line in range(299, 280, -1):
+        assert computed(await cluster.ask(at_line(line))) <= AFFORDABLE and cluster.asked[-1].prompt[:100] == start
+    [behind] = cluster.background.values()
+    assert behind.prompt[:100] != start
+    slid_out = await cluster.ask(at_line(325))
+    assert cut(slid_out) and computed(slid_out) <= AFFORDABLE and cluster.asked[-1].prompt[:100] != start
 
 
 async def test_a_lost_worker_is_hidden_at_the_next_keystroke(new_cluster, clock):

@@ -26,7 +26,6 @@ _LONGEST_MIDDLE = 2048  # characters before the current line
 # At most the first quarter of a prefix is left out, and a new start goes this far into that quarter. Windows mostly
 # slide down, so most of the quarter is kept for that, and the rest for sliding a few lines up.
 _NEW_START_DEPTH = 0.7
-_EARLY_MOVE_DEPTH = 0.2  # a start that moves early does so once it is within this share of the quarter from the top
 _PARAGRAPH = re.compile(r"\n[ \t]*\n([ \t]*)\S")
 
 _Item = TypeVar("_Item")
@@ -54,22 +53,15 @@ class AnchorHistory(Struct, frozen=True):
     splits: tuple[Split, ...] = ()
 
 
-def anchor(
-    history: AnchorHistory, window: Window, slide: Slide | None, moves_early: bool = False
-) -> tuple[Cut, AnchorHistory]:
-    """`slide` is `history.track.slide_to(window)`.
-
-    A start that `moves_early` does so while the window still has the old one, to be served until the new is cached.
-    """
+def anchor(history: AnchorHistory, window: Window, slide: Slide | None) -> tuple[Cut, AnchorHistory]:
+    """`slide` is `history.track.slide_to(window)`."""
     prefix, suffix = window.prefix, window.suffix
     state = history.track.followed_by(window, slide)
     head = state.head
     start = head
     end = len(suffix)
     if state.start_slides:
-        start = _choose_start(
-            history.starts, prefix, head, may_move=moves_early or slide is not None, moves_early=moves_early
-        )
+        start = _choose_start(history.starts, prefix, head, may_move=slide is not None)
         end = _choose_end(history.ends, suffix, may_move=state.end_slides)
     split = choose_split(history.splits, prefix[:head] + prefix[start:], head, suffix[:end])
     start_mark = prefix[start : start + min(MARK_CHARACTERS, (len(prefix) - head) // 4)]
@@ -84,17 +76,14 @@ def anchor(
     return cut, updated
 
 
-def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool, moves_early: bool) -> int:
-    if len(prefix) - head < _SHORTEST_CUT:
-        return head
-    if not moves_early and any(prefix.startswith(mark, head) for mark in marks if mark):
+def _choose_start(marks: tuple[str, ...], prefix: str, head: int, may_move: bool) -> int:
+    if len(prefix) - head < _SHORTEST_CUT or any(prefix.startswith(mark, head) for mark in marks if mark):
         return head
     quarter = (len(prefix) - head) // 4
-    margin = int(_EARLY_MOVE_DEPTH * quarter) if moves_early else 0
     for mark in filter(None, marks):
-        if (found := prefix.find(mark, head + margin, head + quarter + len(mark))) >= 0:
+        if (found := prefix.find(mark, head, head + quarter + len(mark))) >= 0:
             return found
-    return choose_new_start(prefix, head + 2 * margin, quarter - 2 * margin) if may_move else head
+    return choose_new_start(prefix, head, quarter) if may_move else head
 
 
 def choose_new_start(prefix: str, head: int, quarter: int) -> int:

@@ -102,22 +102,18 @@ class Editors:
         return self._most_voted(list(map(self._state_ids.get, fingerprints)))
 
     def visit(
-        self,
-        signature: WindowSignature,
-        anchored: bool,
-        remote_states: Sequence[EditorState] = (),
-        moves_early: bool = False,
+        self, signature: WindowSignature, anchored: bool, remote_states: Sequence[EditorState] = ()
     ) -> tuple[EditorState, Cut | None]:
         """Finds or creates the editor's state. If `anchored`, it also cuts the window and updates the history.
 
-        `remote_states` are another gateway's candidates. `moves_early` is as in `anchor`.
+        `remote_states` are another gateway's candidates.
         """
         votes = list(map(self._state_ids.get, signature.fingerprints))
         candidates = [*map(self._newer_copy, remote_states), *self._most_voted(votes)]
         cut = None
         if anchored:
             state, slide = _sliding_state(signature, candidates)
-            cut, state.history = anchor(state.history, signature.window, slide, moves_early)
+            cut, state.history = anchor(state.history, signature.window, slide)
         elif candidates:
             state = candidates[0]
         else:

@@ -49,9 +49,7 @@ class EditorTracker:
     async def recognize(self, admitted: AdmittedRequest) -> RecognizedRequest:
         inputs, anchored, signature = await offload_if_large(admitted.size, self._parse_and_sign, admitted)
         elsewhere = await self._sync.fetch(signature)
-        editor, cut = self._editors.visit(
-            signature, anchored, elsewhere.states, moves_early=admitted.answer_within_ms > 0
-        )
+        editor, cut = self._editors.visit(signature, anchored, elsewhere.states)
         self._sync.claim(signature, elsewhere)
         return RecognizedRequest(
             admitted=admitted,
