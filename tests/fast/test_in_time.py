@@ -19,7 +19,7 @@ from support.scheduling import Bench, prompt
 from support.timed_cluster import TimedCluster
 
 FILE = tokenizing.source("argparse")[3000:60_000]
-AFFORDABLE = 250  # tokens, a little more than the slow worker has time for
+AFFORDABLE = 266  # tokens that the slow worker has time for: 100 s, less the scheduler's margin
 SLOW, FAST = 0.3, 1e-3  # seconds for a token
 CHUNKS = [ContextFile(f"{name}.py", tokenizing.source(name)[1000:1900]) for name in ("bisect", "shlex", "heapq")]
 
