@@ -52,6 +52,7 @@ class StopOptions(Struct, frozen=True, kw_only=True):
     min_indent: int = 0
     time_limit_ms: float = 0  # from the first token; it only ends an answer that has a line break
     min_confidence: float | None = None
+    min_confidence_is_default: bool = False  # it gives way to the key's setting and the server's
     answer_within_ms: float | None = None  # 0 is off
 
 

@@ -13,6 +13,7 @@ from foretype.cli import bench, keys
 from foretype.cli.bench_settings import StudySettings
 from foretype.cli.options import AsJson, PriorityName, with_settings
 from foretype.cli.studies import require_studies
+from foretype.lsp.settings import LspSettings
 from foretype.protocol.errors import StartupError
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.extras import require_extra
@@ -95,6 +96,15 @@ def complete(
         options["stop"] = "\n"  # so that each entry is one line
     with Client(address, api_key, tls_ca.read_bytes() if tls_ca else tls) as client:
         print_completion(client, address, text, options)
+
+
+@app.command()
+@with_settings(LspSettings)
+def lsp(settings: LspSettings) -> None:
+    """Serve an editor as a language server, on standard input and output."""
+    from foretype.lsp.server import serve
+
+    serve(settings)
 
 
 @app.command()

@@ -54,6 +54,11 @@ class BaseDocument(ABC):
         with self._lock:
             return self._state.document.text
 
+    @property
+    def has_stream(self) -> bool:
+        """Without one, the next message carries the whole text."""
+        return self._call is not None
+
     def edit(self, position: int, deleted: int, text: str) -> None:
         """Replaces `deleted` positions with `text`. Edits are sent with the next request."""
         with self._lock:
@@ -65,6 +70,10 @@ class BaseDocument(ABC):
         with self._lock:
             self._state.set_text(text)
             self._latest = None
+
+    def prepare(self) -> None:
+        """Sends the text unless the server has it, so that it can prepare the start of the document."""
+        self._open()
 
     def move_to(self, cursor: int) -> None:
         """Says that the cursor has arrived there, so that the server can prepare. It asks for nothing."""

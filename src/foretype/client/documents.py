@@ -25,7 +25,7 @@ class Document(BaseDocument):
 
     def __init__(self, state: DocumentState, stub: Any, metadata: Any) -> None:
         super().__init__(state, stub, metadata)
-        self._open()
+        self.prepare()
 
     def complete(self, cursor: int) -> Completion:
         responses: list[pb.EditResponse] = []
@@ -120,7 +120,7 @@ class AsyncDocument(BaseDocument):
             call.cancel()
 
     async def __aenter__(self) -> Self:
-        self._open()
+        self.prepare()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     session: str
     anchoring: bool | None
     min_confidence: float | None
+    min_confidence_is_default: bool
     answer_within_ms: int | None
     ranked: bool
     cache_salt: str

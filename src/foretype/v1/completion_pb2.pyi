@@ -51,7 +51,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_CANCELLED: FinishReason
 
 class CompleteRequest(_message.Message):
-    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language", "answer_within_ms")
+    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language", "answer_within_ms", "min_confidence_is_default")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class CompleteRequest(_message.Message):
     MIDDLE_LINES_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     ANSWER_WITHIN_MS_FIELD_NUMBER: _ClassVar[int]
+    MIN_CONFIDENCE_IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -123,7 +124,8 @@ class CompleteRequest(_message.Message):
     middle_lines: int
     language: str
     answer_within_ms: int
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ..., answer_within_ms: _Optional[int] = ...) -> None: ...
+    min_confidence_is_default: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ..., answer_within_ms: _Optional[int] = ..., min_confidence_is_default: bool = ...) -> None: ...
 
 class ContextFile(_message.Message):
     __slots__ = ("path", "text")

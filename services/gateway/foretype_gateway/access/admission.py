@@ -58,7 +58,6 @@ class Admission:
         size = request.size
         await offload_if_large(size, validate, request, len(model.vocabulary.pieces))
         scope = Scope.of(key, request.cache_salt)
-        min_confidence = self._min_confidence if key.min_confidence is None else key.min_confidence
         priority = key.allowed_priority(request.priority)
         answer_within_ms = self._time_to_aim_for(request, key, priority)
         if answer_within_ms and request.ending.max_tokens == 0 and not request.echo:
@@ -72,7 +71,7 @@ class Admission:
             session=scope.session(request.session),
             model=model,
             priority=priority,
-            default_min_confidence=request.plugin.default_min_confidence if min_confidence is None else min_confidence,
+            default_min_confidence=self._default_min_confidence(request, key),
             answer_within_ms=answer_within_ms,
             size=size,
             arrived=arrived,
@@ -80,13 +79,20 @@ class Admission:
             traceparent=traceparent,
         )
 
+    def _default_min_confidence(self, request: CompletionRequest, key: ApiKey) -> float:
+        clients_own = request.ending.min_confidence if request.ending.min_confidence_is_default else None
+        choices = key.min_confidence, self._min_confidence, clients_own, request.plugin.default_min_confidence
+        return next(each for each in choices if each is not None)
+
     def _time_to_aim_for(self, request: CompletionRequest, key: ApiKey, priority: Priority) -> float:
         """A default is only for a suggestion that a person waits for."""
         if request.ending.answer_within_ms is not None:
             return request.ending.answer_within_ms
         configured = self._answer_within_ms if key.answer_within_ms is None else key.answer_within_ms
         default = request.plugin.default_answer_within_ms if configured is None else configured
-        if not default or priority is not Priority.INTERACTIVE or request.ranked or request.echo:
+        if not default or priority is not Priority.INTERACTIVE or request.echo:
+            return 0
+        if request.ranked and not request.plugin.default_answer_within_ms:  # it is not known to be an editor's menu
             return 0
         return default if len(request.inputs) == 1 and isinstance(request.inputs[0], (str, Infill)) else 0
 

@@ -155,7 +155,7 @@ def _mixed_prompt(model: ServedModel, given: MixedPrompt, context: int, check_te
 def _min_confidence(model: ServedModel, given: Input, admitted: AdmittedRequest, prompt: Prompt) -> float:
     """A default is only for suggestions at a cursor. It would ruin a chat's answer, or a rewritten region."""
     request, default = admitted.request, admitted.default_min_confidence
-    if request.ending.min_confidence is not None:
+    if request.ending.min_confidence is not None and (request.ranked or not request.ending.min_confidence_is_default):
         return request.ending.min_confidence
     if not default or request.ranked or request.echo:
         return 0
