@@ -1,6 +1,6 @@
 """An offer as the protocol's items, and back from an item to its offer."""
 
-import re
+from itertools import takewhile
 from typing import Any
 
 from lsprotocol import types
@@ -10,8 +10,7 @@ from foretype.lsp.editor import Editor
 from foretype.lsp.offers import Offer
 
 ACCEPT_COMMAND = "foretype.accept"
-_WORD = re.compile(r"\w*")
-_LONGEST_WORD = 256  # positions
+LONGEST_WORD = 256  # positions
 
 
 def inline_items(offer: Offer, position: types.Position, editor: Editor) -> list[types.InlineCompletionItem]:
@@ -20,13 +19,19 @@ def inline_items(offer: Offer, position: types.Position, editor: Editor) -> list
     return [types.InlineCompletionItem(text, range=types.Range(position, position), command=_command(offer, 0))]
 
 
-def menu_items(offer: Offer, buffer: Buffer, line: int) -> list[types.CompletionItem]:
+def word_before(buffer: Buffer, line: int, cursor: int) -> tuple[str, types.Range]:
+    before, _ = buffer.document.around(cursor, LONGEST_WORD, 0)
+    word = "".join(takewhile(is_word, reversed(before)))[::-1]
+    ends = cursor - buffer.document.length_of(word), cursor
+    return word, types.Range(*(types.Position(*buffer.place_of(line, each)) for each in ends))
+
+
+def is_word(text: str) -> bool:
+    return text.replace("_", "a").isalnum()
+
+
+def menu_items(offer: Offer, word: str, span: types.Range) -> list[types.CompletionItem]:
     """Each entry begins with the half-typed word and replaces it, since that is what editors filter a menu by."""
-    before, _ = buffer.document.around(offer.cursor, _LONGEST_WORD, 0)
-    typed = _WORD.match(before[::-1])
-    word = typed[0][::-1] if typed else ""
-    start = offer.cursor - buffer.document.length_of(word)
-    span = types.Range(*(types.Position(*buffer.place_of(line, each)) for each in (start, offer.cursor)))
     return [
         types.CompletionItem(
             label=(word + text).strip(),

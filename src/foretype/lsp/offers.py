@@ -11,7 +11,7 @@ from foretype.client import Outcome
 from foretype.text.document import Document
 
 MOST_OFFERS = 16  # that await their verdict. The oldest then gets it early.
-_CONTEXT = 32  # positions on each side, by which an offer's place is known to be undisturbed
+_CONTEXT = 32  # positions on each side, by which a spot is known to be undisturbed
 _PAIRS = ("()", "[]", "{}", "<>", "''", '""', "``")  # one keystroke types both
 
 
@@ -22,12 +22,32 @@ class Report(NamedTuple):
     characters: int | None = None
 
 
+class Spot:
+    """A position, with the text that was around it."""
+
+    def __init__(self, document: Document, cursor: int) -> None:
+        self._cursor = cursor
+        self._length = document.length
+        self._before, self._after = document.around(cursor, _CONTEXT, _CONTEXT)
+
+    def inserted(self, document: Document, most: int) -> str | None:
+        """What has been inserted there since, up to `most` positions. None if the document has changed otherwise."""
+        growth = document.length - self._length
+        if not 0 <= growth <= most:
+            return None
+        try:
+            before, after = document.around(self._cursor, _CONTEXT, growth + _CONTEXT)
+        except ValueError:
+            return None
+        return after.removesuffix(self._after) if before == self._before and after.endswith(self._after) else None
+
+
 class Offer:
-    def __init__(self, request_id: str, texts: Sequence[str], is_menu: bool, document: Document, cursor: int) -> None:
+    def __init__(self, request_id: str, texts: Sequence[str], is_menu: bool, spot: Spot) -> None:
         self.request_id = request_id
         self.texts = texts
         self.is_menu = is_menu  # an entry is taken whole or not at all
-        self.cursor = cursor
+        self.spot = spot
         self.is_shown = False
         self.is_followed = True  # until the text at its place is something else, or all of it
         self.entered = ""  # the start of it that is in the document by now, typed or accepted
@@ -35,19 +55,6 @@ class Offer:
         self.accepted = 0
         self.confirmed_choice: int | None = None  # by the editor's command
         self.was_accepted_as_another = False  # a newer offer of the same text has the credit
-        self._length = document.length
-        self._before, self._after = document.around(cursor, _CONTEXT, _CONTEXT)
-
-    def text_at_its_place(self, document: Document) -> str | None:
-        """What has been inserted at its cursor. None if the document has changed in any other way."""
-        growth = document.length - self._length
-        if not 0 <= growth <= max(map(document.length_of, self.texts)):
-            return None
-        try:
-            before, after = document.around(self.cursor, _CONTEXT, growth + _CONTEXT)
-        except ValueError:
-            return None
-        return after.removesuffix(self._after) if before == self._before and after.endswith(self._after) else None
 
 
 class Offers:
@@ -118,7 +125,7 @@ class Offers:
 
     def _follow(self, offer: Offer, document: Document) -> str:
         """Returns the characters of it that this edit has added."""
-        entered, step = offer.text_at_its_place(document), ""
+        entered, step = offer.spot.inserted(document, max(map(document.length_of, offer.texts))), ""
         if entered is not None and any(text.startswith(entered) for text in offer.texts):
             step = entered[len(offer.entered) :]
             offer.entered, offer.last_step = entered, len(step)

@@ -10,6 +10,7 @@ from foretype.lsp.buffer import Place
 from foretype.lsp.editor import Editor
 from foretype.lsp.files import OpenFile, path_of
 from foretype.lsp.gateway import Gateway
+from foretype.lsp.offers import Spot
 from foretype.lsp.settings import LspSettings
 from foretype.lsp.status import Fate, Status
 from foretype.lsp.streams import Streams
@@ -28,6 +29,7 @@ class Session:
         self._streams = Streams(self._gateway.client, settings, roots)
         self._suggester = Suggester(self._gateway, self._streams, status, settings)
         self._files: dict[str, OpenFile] = {}  # by URI
+        self._menu_request: types.CompletionParams | None = None  # the latest
 
     def start(self) -> None:
         self._gateway.check_soon(after_s=0)
@@ -100,8 +102,19 @@ class Session:
         file, cursor = self._find(params.text_document.uri, params.position)
         if file is None:
             return []
-        offer = await self._suggester.suggest(file, cursor, Style.MENU)
-        return items.menu_items(offer, file.buffer, params.position.line) if offer else []
+        word, span = items.word_before(file.buffer, params.position.line, cursor)
+        spot, typed = Spot(file.buffer.document, cursor), ""
+        self._menu_request = params
+        while True:
+            offer = await self._suggester.suggest(file, cursor + file.buffer.document.length_of(typed), Style.MENU)
+            if offer:
+                return items.menu_items(offer, word + typed, span)
+            # While its request is open, an editor does not ask again as the word grows. It means to filter the answer.
+            grown = spot.inserted(file.buffer.document, items.LONGEST_WORD) or ""
+            is_awaited = self._menu_request is params and self._files.get(params.text_document.uri) is file
+            if grown == typed or not items.is_word(grown) or not is_awaited:
+                return []
+            typed = grown
 
     async def describe(self) -> str:
         problem = await self._gateway.check()

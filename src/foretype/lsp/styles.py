@@ -66,4 +66,4 @@ def options_for(style: Style, settings: LspSettings) -> Options:
             return line | whatever_its_odds | Options(max_tokens=192, stop="\n\n\n", answer_within_ms=within_ms)
         case Style.MENU:
             least = confidence * _MENU_CONFIDENCE_SHARE
-            return line | Options(max_tokens=6, ranked=True, n=_MENU_ENTRIES, min_confidence=least)
+            return line | Options(max_tokens=12, ranked=True, n=_MENU_ENTRIES, min_confidence=least)

@@ -10,7 +10,7 @@ from foretype.client import Completion, ForetypeError
 from foretype.lsp.exclusions import UnusableList
 from foretype.lsp.files import OpenFile
 from foretype.lsp.gateway import Gateway
-from foretype.lsp.offers import Offer
+from foretype.lsp.offers import Offer, Spot
 from foretype.lsp.settings import LspSettings
 from foretype.lsp.status import Fate, Status
 from foretype.lsp.streams import Excluded, Streams
@@ -25,6 +25,11 @@ class Question(NamedTuple):
     version: int
     cursor: int
     style: Style
+
+    def answers(self, other: "Question") -> bool:
+        """What the user has asked for is not to be replaced by the editor's own request at the same place."""
+        is_automatic = other.style in (Style.LINE, Style.BLOCK)
+        return self == other or (is_automatic and self == other._replace(style=Style.INVOKED))
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Suggester:
         """None if there is nothing to show, or if the editor has moved on. Equal requests share one answer."""
         self._stop_warming()
         question, request = Question(file, file.version, cursor, style), self._latest
-        if request is None or request.question != question:
+        if request is None or not request.question.answers(question):
             self._end("a newer request came")
             request = self._latest = _Request(question, asyncio.create_task(self._ask(question)), time.monotonic())
         request.waiters += 1
@@ -149,7 +154,7 @@ class Suggester:
             self._status.record(Fate.HELD_BACK, file.path.name, f"nothing was likely enough and fitted there; {facts}")
         else:
             self._status.record(Fate.SUGGESTED, file.path.name, facts)
-            return Offer(completion.request_id, texts, style is Style.MENU, file.buffer.document, cursor)
+            return Offer(completion.request_id, texts, style is Style.MENU, Spot(file.buffer.document, cursor))
         return None
 
 
