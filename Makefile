@@ -1,4 +1,4 @@
-.PHONY: run test test-fast test-containers lint protos gpu-check gpu-bundle
+.PHONY: run test test-fast test-containers lint protos vsix gpu-check gpu-bundle
 
 run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
 	@scripts/setup run
@@ -27,6 +27,9 @@ lint:
 protos:
 	@scripts/setup test
 	scripts/generate-protos
+
+vsix:  ## The extension for VS Code.
+	python3 scripts/build_vsix.py dist/foretype.vsix
 
 gpu-check:  ## Needs no network once `make test` or `scripts/setup test` has run.
 	@scripts/setup test

@@ -71,6 +71,8 @@ def test_it_is_on_where_the_client_is_plainly_an_editor(cluster):
 
     with cluster.client.open_document("def ", **SHORT) as document:
         assert aim(document.complete(4).request_id) == 250
+        document.set_options(ranked=True, n=2)
+        assert aim(document.complete(4).request_id) == 250
     for path, fields, expected in (
         ("/v1/completions", {"segments": {"prefix": "def "}}, 250),
         ("/infill", {"input_prefix": "def ", "t_max_prompt_ms": 500}, 500),

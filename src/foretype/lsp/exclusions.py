@@ -63,12 +63,17 @@ def _why_name_is_excluded(path: Path) -> str:
         if spec := _list_in(folder):
             lists.insert(0, (folder, spec))
         for base, spec in lists:
-            is_excluded = spec.check_file(_relative(entry, base, is_folder=entry != path)).include
+            is_excluded = _last_rule(spec, _relative(entry, base, is_folder=entry != path))
             if is_excluded:
                 return f"{base / LIST_NAME} lists it"
             if is_excluded is not None:
                 break
     return ""
+
+
+def _last_rule(spec: GitIgnoreSpec, name: str) -> bool | None:
+    """For this very name. pathspec would also apply the rules for its folders, so `!src` would undo a `*.sql` above."""
+    return next((rule.include for rule in reversed(spec.patterns) if rule.regex and rule.regex.fullmatch(name)), None)
 
 
 def _relative(entry: PurePath, base: PurePath, is_folder: bool) -> str:
@@ -96,7 +101,10 @@ def _read_list(path: str, *_version: int) -> GitIgnoreSpec:
 def _as_meant(line: str) -> str:
     """In git, an indented line, `./name` and `folder\\name` match nothing. Here that would be a leak."""
     line = re.sub(r"\\(?=[\w.]|$)", "/", line.lstrip())
-    return _folded(re.sub(r"^(!?)\./", r"\1/", line))
+    line = re.sub(r"^(!?)\./", r"\1/", line)
+    # A last part of stars alone is spelled out, as pathspec has shortcuts for those that match only a part of a name.
+    line = re.sub(r"(?<![^/!])\*\*(?=/?\s*$)", "**/*", line)
+    return _folded(re.sub(r"(?<![^/!])\*(?=/?\s*$)", "?*", line))
 
 
 def _folded(text: str) -> str:

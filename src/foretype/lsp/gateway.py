@@ -90,15 +90,12 @@ class Gateway:
             return self._note_unreachable(str(error).rpartition("last error: ")[2])
         pause_s = _PAUSE_S if error.code in _LASTING else min(error.retry_after_s or 0, _LONGEST_PAUSE_S)
         self._paused_until = time.monotonic() + pause_s
-        message = f"the gateway at {self._settings.address} says: {error}{_HINTS.get(error.code, '')}"
-        return self._tell(error.reason or error.code.name, Problem(Fate.REFUSED, message))
+        self._problem = Problem(Fate.REFUSED, f"{error}{_HINTS.get(error.code, '')}")
+        self._status.tell(error.reason or error.code.name, self._problem.message)
+        return self._problem
 
     def _note_unreachable(self, detail: str) -> Problem:
-        self._paused_until = 0
-        message = f"no gateway answers at {self._settings.address}; check its gRPC address, and tls ({detail})"
-        return self._tell("unreachable", Problem(Fate.UNREACHABLE, message))
-
-    def _tell(self, cause: str, problem: Problem) -> Problem:
-        self._problem = problem
-        self._status.tell(cause, problem.message)
-        return problem
+        message = f"no gateway answers at {self._settings.address}; check its gRPC address, and tls"
+        self._status.tell("unreachable", message)  # without the detail, as a long message makes Neovim wait for a key
+        self._problem, self._paused_until = Problem(Fate.UNREACHABLE, f"{message} ({detail})"), 0
+        return self._problem

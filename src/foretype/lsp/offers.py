@@ -49,12 +49,16 @@ class Offer:
         self.is_menu = is_menu  # an entry is taken whole or not at all
         self.spot = spot
         self.is_shown = False
-        self.is_followed = True  # until the text at its place is something else, or all of it
+        self.has_ended = False  # the text at its spot has been something else, or all of it
         self.entered = ""  # the start of it that is in the document by now, typed or accepted
         self.last_step = 0  # how many of those characters the last edit added, unless they count as accepted
         self.accepted = 0
         self.confirmed_choice: int | None = None  # by the editor's command
         self.was_accepted_as_another = False  # a newer offer of the same text has the credit
+
+    @property
+    def can_grow(self) -> bool:
+        return any(text != self.entered and text.startswith(self.entered) for text in self.texts)
 
 
 class Offers:
@@ -81,7 +85,7 @@ class Offers:
         """Its edit may have come already, or may be about to."""
         if (offer := self._pending.get(request_id)) and 0 <= choice < len(offer.texts):
             offer.confirmed_choice = choice
-            self._on_ended(offer)
+            self._end(offer)
 
     def note_partly_accepted(self, request_id: str, characters: int) -> None:
         """`characters` counts from the start of the suggestion. Only a single one is not known from its edit."""
@@ -97,7 +101,7 @@ class Offers:
     def note_edit(self, document: Document) -> None:
         is_credited = False
         for offer in reversed(self._pending.values()):
-            step = self._follow(offer, document) if offer.is_followed else ""
+            step = self._follow(offer, document)
             is_typing = len(step) < 2 or step in _PAIRS or step.isspace()
             if is_typing or (offer.is_menu and offer.entered not in offer.texts):
                 continue
@@ -124,16 +128,26 @@ class Offers:
             self.settle(offer)
 
     def _follow(self, offer: Offer, document: Document) -> str:
-        """Returns the characters of it that this edit has added."""
-        entered, step = offer.spot.inserted(document, max(map(document.length_of, offer.texts))), ""
-        if entered is not None and any(text.startswith(entered) for text in offer.texts):
-            step = entered[len(offer.entered) :]
-            offer.entered, offer.last_step = entered, len(step)
-            if any(text != entered and text.startswith(entered) for text in offer.texts):
-                return step
-        offer.is_followed = False
-        self._on_ended(offer)
+        """Returns the characters of it that this edit has added.
+
+        One that has ended is followed until its verdict, since Helix takes typed letters back before it inserts.
+        """
+        if not offer.can_grow:
+            return ""
+        entered = offer.spot.inserted(document, max(map(document.length_of, offer.texts)))
+        if entered is None or not any(text.startswith(entered) for text in offer.texts):
+            self._end(offer)
+            return ""
+        step = entered[len(offer.entered) :]
+        offer.entered, offer.last_step = entered, len(step)
+        if not offer.can_grow:
+            self._end(offer)
         return step
+
+    def _end(self, offer: Offer) -> None:
+        if not offer.has_ended:
+            offer.has_ended = True
+            self._on_ended(offer)
 
     def _accept(self, offer: Offer, choice: int, characters: int) -> None:
         if characters:

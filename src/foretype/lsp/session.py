@@ -119,8 +119,7 @@ class Session:
     async def describe(self) -> str:
         problem = await self._gateway.check()
         last = self._status.describe()
-        is_news = problem and problem.message[1:] not in last
-        return f"{last} Now {problem.message}." if problem and is_news else last
+        return f"{last} Now: {problem.message}." if problem and problem.message not in last else last
 
     def _find(self, uri: str, position: types.Position) -> tuple[OpenFile | None, int]:
         file = self._files.get(uri)

@@ -31,7 +31,7 @@ class Status:
 
     def record(self, fate: Fate, name: str, detail: str) -> None:
         self._counts[fate] += 1
-        self._last = f"Last request, in {name}: {fate}. {detail[:1].upper()}{detail[1:].rstrip('.')}."
+        self._last = f"Last request, in {name}: {fate}; {detail.rstrip('.')}."
         if fate in (Fate.SUGGESTED, Fate.HELD_BACK):
             self._answered_at = self._clock()
 
