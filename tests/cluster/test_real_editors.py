@@ -40,6 +40,7 @@ class Desk:
         self.key = create_key(cluster.settings.api_keys, home.name, "laptop", {})
         eventually(lambda: cluster.request("/v1/models", key=self.key).status == 200)
         self.write("project/a.py", BEFORE)
+        self.write("project/b.py", 3 * (BLOCK + "\r\n") + "with lo")  # with no line break at its end
 
     def write(self, name, text):
         path = self.home / name
@@ -96,7 +97,6 @@ def test_neovim(desk):
 @needs("tmux", "nvim")
 def test_neovim_with_several_lines_and_a_stale_suggestion(desk):
     desk.configure(".config/nvim/init.lua", "Neovim", "lua")
-    desk.write("project/b.py", 3 * (BLOCK + "\r\n") + "with lo")  # with no line break at its end
     with desk.editing("nvim", "b.py") as window:
         window.type("GA")
         window.wait_for("with lock:", 4)
@@ -198,3 +198,13 @@ def test_vs_code(desk, reserve_port):
         desk.assert_accepted(1, len(WORD) - 4)
         run("Foretype: Why is there no suggestion?")
         wait_for(page.locator(".notification-toast"), "Last request, in a.py")
+
+        page.locator(".explorer-item", has_text="b.py").dblclick()
+        wait_for(lines, "give(first)")
+        lines.click()
+        press("Control+End")
+        run("Trigger Inline Suggestion")
+        expect(page.locator(".editor-instance").get_by_text("give(first)")).to_have_count(4, timeout=90_000)
+        press("Tab")
+        press("Control+s")
+        desk.assert_saved(3 * (BLOCK + "\r\n") + BLOCK.rstrip(), "b.py")

@@ -39,6 +39,7 @@ def menu_items(offer: Offer, word: str, span: types.Range) -> list[types.Complet
             detail="Foretype",
             sort_text=str(index),
             text_edit=types.TextEdit(span, word + text),
+            insert_text=word + text,  # for an editor that reads no edit
             command=_command(offer, index),
         )
         for index, text in enumerate(offer.texts)
