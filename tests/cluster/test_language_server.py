@@ -312,7 +312,7 @@ def test_it_finds_a_gateway_that_starts_later_and_speaks_tls(cluster, start, tmp
 
 
 def test_it_needs_no_package_of_the_services_and_keeps_prints_out_of_the_protocol(start):
-    absent = ["torch", "numba", "numpy", "tokenizers", "redis", "aiohttp", "uvloop", "huggingface_hub"]
+    absent = ["torch", "numba", "numpy", "tokenizers", "redis", "aiohttp", "huggingface_hub", "uvloop", "fcntl"]
     program = (
         f"import atexit, sys; sys.modules.update(dict.fromkeys({absent})); atexit.register(print, 'stray');"
         "import foretype.__main__"

@@ -15,7 +15,6 @@ from foretype.cli.options import AsJson, PriorityName, with_settings
 from foretype.cli.studies import require_studies
 from foretype.lsp.settings import LspSettings
 from foretype.protocol.errors import StartupError
-from foretype.stack.discovery import join_running_stack
 from foretype.startup.extras import require_extra
 from foretype.startup.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
 
@@ -56,6 +55,7 @@ def up(settings: StackSettings) -> None:
     """Run a private Redis and every service on this machine."""
     require_extra("worker")
     from foretype.cli.up import run_stack
+    from foretype.stack.discovery import join_running_stack
 
     if "redis_url" in settings.model_fields_set:
         join_running_stack(settings)
@@ -241,6 +241,8 @@ def decode_worker(settings: WorkerSettings) -> None:
 
 
 def _serve(name: str, settings: ServiceSettings) -> None:
+    from foretype.stack.discovery import join_running_stack
+
     join_running_stack(settings)
     entry_points(group="foretype.services")[name].load()(settings)
 
