@@ -83,10 +83,14 @@ def test_neovim(desk):
     desk.configure(".config/nvim/init.lua", "Neovim", "lua")
     with desk.editing("nvim", "a.py") as window:
         window.type("G$imess")
+        window.wait_for("5,21")  # the cursor's line and column
         window.wait_for(f"{WORD})", 4)
-        window.type("a")  # the suggestion has to follow at once, or Tab would insert the old one
+        window.type("a")
+        window.wait_for("5,22")
         window.wait_for(f"{WORD})", 4)
-        window.press("Tab", "Escape")
+        window.press("Tab")
+        window.wait_for("5,38")
+        window.press("Escape")
         window.type(":write\r")
         desk.assert_saved(AFTER)
         desk.assert_accepted(1, len(WORD) - 5)
@@ -103,21 +107,22 @@ def test_neovim_with_several_lines_and_a_stale_suggestion(desk):
         window.press("C-Space")
         window.wait_for("give(first)", 4)
         window.press("Tab")
+        window.wait_for("15,13")
         window.type("\r\x15with lo")  # Ctrl-U takes the indentation away
         window.wait_for("with lock:", 5)
-        window.type("#")
-        window.wait_for("with lo#")
-        assert "ck:#" not in window.screen
+        window.tmux("send-keys", "#", "Tab")  # at once, so that Tab comes before any newer suggestion
         window.press("Escape")
         window.type(":write\r")
-        desk.assert_saved(3 * (BLOCK + "\r\n") + BLOCK + "with lo#\r\n", "b.py")
+        desk.assert_saved(3 * (BLOCK + "\r\n") + BLOCK + "with lo#    \r\n", "b.py")
 
 
 @needs("tmux", "hx")
-def test_helix(desk):
+def test_helix(cluster, desk):
     desk.configure(".config/helix/languages.toml", "Helix", "toml")
     with desk.editing("hx", "a.py") as window:
         window.type("5ggglimess")
+        window.wait_for("5:17")
+        cluster.assert_clean()  # so that no newer menu replaces the one that is being chosen from
         window.wait_for(WORD, 4)
         window.press("Tab", "Enter", "Escape")
         window.type(":write\r")
@@ -164,7 +169,7 @@ def code_server(desk, port):
 
 
 @needs("code-server", "chromium")
-def test_vs_code(desk, reserve_port):
+def test_vs_code(cluster, desk, reserve_port):
     desk.configure("data/Machine/settings.json", "VS Code", "json")
     desk.write("data/User/settings.json", '{"workbench.startupEditor": "none", "chat.disableAIFeatures": true}')
     desk.write("project/.vscode/settings.json", '{"foretype.path": "false"}')  # a project has no say in this
@@ -191,6 +196,7 @@ def test_vs_code(desk, reserve_port):
         for key in ("Control+End", "ArrowLeft", "ArrowLeft"):
             press(key)
         page.keyboard.type("mess")
+        cluster.assert_clean()
         wait_for(lines.locator(".view-line", has=page.locator("[class*=ghost-text]")), f"{WORD})")
         press("Tab")
         press("Control+s")

@@ -40,6 +40,7 @@ def test_a_file_is_known_under_other_names(tmp_path):
     assert why_excluded(tmp_path / "src/../private/a.py")
     assert why_excluded(path_of((tmp_path / "my notes.md").as_uri()))
     assert why_excluded(path_of(f"git:{tmp_path}/my%20notes.md?ref=HEAD"))
+    assert not why_excluded(path_of("file://"))  # Neovim's name for a buffer without one
     assert why_excluded(path_of("untitled:Untitled-1"), "dotenv") and not why_excluded(path_of("untitled:Untitled-1"))
 
 
