@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from foretype.client import Client, ForetypeError
-from foretype.keys.editing import create_key, revoke_keys
+from foretype.keys.editing import revoke_keys
 from foretype.v1 import completion_pb2 as pb
 from foretype.v1.completion_pb2_grpc import CompletionStub
 from support.cluster import eventually, running_cluster
@@ -112,12 +112,6 @@ def test_a_session_belongs_to_its_key_and_salt(cluster, first, second, salt, can
     assert last.finish_reason == (pb.FINISH_REASON_CANCELLED if cancels else pb.FINISH_REASON_LENGTH)
 
 
-def new_key(cluster, name, **limits):
-    secret = create_key(cluster.settings.api_keys, "team", name, limits)
-    eventually(lambda: cluster.request("/v1/models", key=secret).status == 200)
-    return secret
-
-
 def listed(cluster, key):
     return json.loads(cluster.command("requests", "--json", "--key", key).stdout)["requests"]
 
@@ -136,7 +130,7 @@ async def test_silent_streams_take_nobodys_room_are_listed_and_end_with_their_ke
             await call.read()
         return ForetypeError(failure.value).reason
 
-    metadata = [("authorization", f"Bearer {new_key(cluster, ending, max_concurrent=1)}")]
+    metadata = [("authorization", f"Bearer {cluster.new_key(ending, max_concurrent=1)}")]
     async with grpc.aio.insecure_channel(cluster.address) as channel:
         calls = [CompletionStub(channel).Edit(metadata=metadata) for _ in range(3 * DOCUMENTS)]
         await asyncio.gather(*(call.initial_metadata() for call in calls))
@@ -153,7 +147,7 @@ async def test_silent_streams_take_nobodys_room_are_listed_and_end_with_their_ke
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/reports", "/tokenize"])
 def test_bodies_that_never_come_take_nobodys_room_are_listed_and_end_with_their_key(cluster, path):
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nX-Api-Key: {new_key(cluster, path)}\r\nContent-Length: 9\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nX-Api-Key: {cluster.new_key(path)}\r\nContent-Length: 9\r\n\r\n"
     with ExitStack() as cleanup:
         address = "127.0.0.1", cluster.settings.http_port
         connections = [cleanup.enter_context(socket.create_connection(address, 20)) for _ in range(2 * SLOTS)]

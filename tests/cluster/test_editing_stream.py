@@ -43,12 +43,6 @@ def cluster(tiny, tmp_path_factory):
         yield cluster
 
 
-def new_key(cluster, name, **limits):
-    secret = create_key(cluster.settings.api_keys, "team", name, limits)
-    eventually(lambda: cluster.request("/v1/models", key=secret).status == 200)
-    return secret
-
-
 @contextmanager
 def bare_stream(cluster, address=None):
     """Gives a function that sends a message, or None for the end, and the call."""
@@ -64,17 +58,6 @@ def failure_of(call):
     with pytest.raises(grpc.RpcError) as failure:
         list(call)
     return ForetypeError(failure.value)
-
-
-@contextmanager
-def another_gateway(cluster, **settings):
-    port = cluster.reserve_port()
-    child = cluster.stack.spawn("gateway", grpc_port=port, http_port=cluster.reserve_port(), lease_s=2, **settings)
-    cluster.wait_until_ready()
-    try:
-        yield child, port
-    finally:
-        cluster.stop(child)
 
 
 def test_a_replay_sends_little_computes_no_more_than_anchored_windows_and_answers_as_complete_does(cluster):
@@ -158,7 +141,7 @@ def test_a_half_close_after_a_change_with_no_cursor_ends_the_call_well(cluster):
 
 async def test_the_client_supersedes_and_cancels_even_at_a_limit_of_one_open_request(cluster):
     cluster_key = cluster.api_key
-    cluster.use_key(new_key(cluster, "narrow", max_concurrent=1))
+    cluster.use_key(cluster.new_key("narrow", max_concurrent=1))
     try:
         async with cluster.async_client() as client, client.open_document("x = 1", **ENDLESS) as document:
             first = asyncio.create_task(document.complete(5))
@@ -175,7 +158,7 @@ async def test_the_client_supersedes_and_cancels_even_at_a_limit_of_one_open_req
 
 def test_reports_come_on_the_stream_and_count_under_the_key(cluster):
     with (
-        Client(cluster.address, new_key(cluster, "reporter")) as client,
+        Client(cluster.address, cluster.new_key("reporter")) as client,
         client.open_document("x", **SHORT) as document,
     ):
         answer = document.complete(1)
@@ -187,7 +170,7 @@ def test_reports_come_on_the_stream_and_count_under_the_key(cluster):
 
 
 def test_a_refused_suggestion_leaves_the_document_open_and_a_revoked_key_closes_it(cluster):
-    secret = new_key(cluster, "slow", requests_per_second=0.001, burst=1)
+    secret = cluster.new_key("slow", requests_per_second=0.001, burst=1)
     with Client(cluster.address, secret) as client, client.open_document("x", **SHORT) as document:
         document.complete(1)
         for _ in range(2):
@@ -226,7 +209,7 @@ def test_a_bad_message_ends_the_call_by_name(cluster, messages, reason, named):
 
 
 def test_idle_and_surplus_documents_are_closed_and_the_client_opens_them_again(cluster):
-    with another_gateway(cluster, max_documents=1, document_idle_s=2) as (_, port):
+    with cluster.another_gateway(max_documents=1, document_idle_s=2) as (_, port):
         with bare_stream(cluster, f"127.0.0.1:{port}") as (send, call):
             send(open={"text": "x"})
             error = failure_of(call)
@@ -247,7 +230,7 @@ async def test_after_a_lost_gateway_the_client_opens_the_document_again(cluster,
     texts = [f"{kind} {how} x", f"{kind} {how} y"]
     expected = [cluster.client.complete(text, suffix="", cache_salt="other", **options).text for text in texts]
     cluster.assert_clean()
-    with another_gateway(cluster) as (gateway, port):
+    with cluster.another_gateway() as (gateway, port):
         ports = [port, cluster.settings.grpc_port]
 
         def lose_the_gateway():
@@ -289,7 +272,7 @@ def test_the_java_example(cluster):
         variables = os.environ | {"FORETYPE_API_KEY": key, "LC_ALL": "C.UTF-8"}
         return subprocess.run(command, capture_output=True, env=variables, timeout=200)
 
-    result = run(new_key(cluster, "java"))
+    result = run(cluster.new_key("java"))
     assert result.returncode == 0, result.stderr
     prefixes = ["s = '😀😁", "s = '😀😁'", "s = '😀😁' "]
     answers = [cluster.client.complete(each, suffix="", max_tokens=12, stop="\n").text for each in prefixes]

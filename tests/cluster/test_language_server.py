@@ -44,32 +44,14 @@ def start(cluster, tmp_path):
     return start
 
 
-def new_key(cluster, name, **settings):
-    secret = create_key(cluster.settings.api_keys, name, name, settings)
-    eventually(lambda: cluster.request("/v1/models", key=secret).status == 200)
-    return secret
-
-
-@contextmanager
-def another_gateway(cluster, port=None, **settings):
-    port = port or cluster.reserve_port()
-    child = cluster.stack.spawn("gateway", grpc_port=port, http_port=cluster.reserve_port(), lease_s=2, **settings)
-    cluster.wait_until_ready()
-    try:
-        yield child, port
-    finally:
-        cluster.stop(child)
-
-
 @contextmanager
 def frozen_gateway(cluster):
-    [gateway] = cluster.statuses("gateway")
-    process = cluster.child(gateway).process
-    process.send_signal(signal.SIGSTOP)
+    [gateway] = map(cluster.child, cluster.statuses("gateway"))
+    gateway.signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        process.send_signal(signal.SIGCONT)
+        gateway.signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -123,7 +105,7 @@ def test_several_lines_come_at_the_start_of_a_block_or_when_asked_for(start, end
 
 
 def test_the_keys_confidence_counts_unless_the_user_gives_one(cluster, start):
-    strict = {"api_key": new_key(cluster, "strict", min_confidence=1.0)}
+    strict = {"api_key": cluster.new_key("strict", min_confidence=1.0)}
     with start(options=strict) as editor:
         assert not editor.open("a.py", GREETING).items() and "in a.py: held back" in editor.status()
     with start("--min-confidence", 0.3, options=strict) as editor:
@@ -194,7 +176,7 @@ def test_opening_or_focusing_warms_and_a_hundred_buffers_hold_few_streams(cluste
 
 
 def test_acceptance_is_counted_once_however_the_editor_says_it(cluster, start):
-    with start(options={"api_key": new_key(cluster, "counted")}) as editor:
+    with start(options={"api_key": cluster.new_key("laptop", tenant="counted")}) as editor:
         by_command, by_edit, in_part, by_notification, typed = files = [
             editor.open(f"{number}.py", GREETING) for number in range(5)
         ]
@@ -286,7 +268,7 @@ def test_bad_messages_disturb_no_other_file(start):
 
 def test_killing_the_gateway_in_mid_typing_loses_at_most_the_suggestion_under_way(cluster, start):
     with (
-        another_gateway(cluster) as (doomed, port),
+        cluster.another_gateway() as (doomed, port),
         relay_to(ports := [port]) as relay,
         start("--address", f"127.0.0.1:{relay.port}") as editor,
     ):
@@ -306,7 +288,7 @@ def test_it_finds_a_gateway_that_starts_later_and_speaks_tls(cluster, start, tmp
     with start("--address", f"127.0.0.1:{port}", "--tls-ca", certificate) as editor:
         file = editor.open("a.py", GREETING)
         assert not file.items() and "unreachable" in editor.status()
-        with another_gateway(cluster, port, tls_cert=certificate, tls_key=key):
+        with cluster.another_gateway(port, tls_cert=certificate, tls_key=key):
             assert eventually(file.suggestion) == REST
         assert len(editor.warnings) == 1
 

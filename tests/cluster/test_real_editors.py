@@ -37,8 +37,7 @@ class Desk:
 
     def __init__(self, cluster, home):
         self._cluster, self.home, self.project = cluster, home, home / "project"
-        self.key = create_key(cluster.settings.api_keys, home.name, "laptop", {})
-        eventually(lambda: cluster.request("/v1/models", key=self.key).status == 200)
+        self.key = cluster.new_key("laptop", tenant=home.name)
         self.write("project/a.py", BEFORE)
         self.write("project/b.py", 3 * (BLOCK + "\r\n") + "with lo")  # with no line break at its end
 

@@ -12,6 +12,7 @@ import redis
 
 from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
+from foretype.keys.editing import create_key
 from foretype.protocol.status import WorkerStatus
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
@@ -69,6 +70,23 @@ class Cluster:
     def use_key(self, key):
         self.client.close()
         self.api_key, self.client = key, Client(self.address, key)
+
+    def new_key(self, name, tenant="team", **settings):
+        """Returns its secret once the gateway knows it."""
+        secret = create_key(self.settings.api_keys, tenant, name, settings)
+        eventually(lambda: self.request("/v1/models", key=secret).status == 200)
+        return secret
+
+    @contextmanager
+    def another_gateway(self, port=None, **settings):
+        """Gives its process and its gRPC port."""
+        port = port or self.reserve_port()
+        child = self.stack.spawn("gateway", grpc_port=port, http_port=self.reserve_port(), lease_s=2, **settings)
+        self.wait_until_ready()
+        try:
+            yield child, port
+        finally:
+            self.stop(child)
 
     def async_client(self):
         return AsyncClient(self.address, self.api_key)
