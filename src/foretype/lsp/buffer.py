@@ -53,9 +53,9 @@ class Buffer:
         length_before = self.document.length
         self.document.replace(*edit)
         growth = self.document.length - length_before
-        keeps_its_start = bool(text) or position > self._start_of(first)
+        line_start = self._start_of(first)  # before any length changes, so that the known line is not a later one
+        keeps_its_start = bool(text) or position > line_start
         if first == last and keeps_its_start and "\n" not in text and "\r" not in text:
-            self._start_of(first)
             self._lengths[first] += growth
             return edit
         first = max(first - 1, 0)  # a CR that ends the line above may now be half of a CRLF

@@ -35,7 +35,11 @@ _PRIVATE_KEY = re.compile(
 )
 
 
-class UnusableList(Exception):
+class Excluded(Exception):
+    """A file is not to be sent. The message says why."""
+
+
+class UnusableList(Excluded):
     """The files below such a list are all excluded, since it may name any of them."""
 
 

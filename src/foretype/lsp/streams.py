@@ -8,7 +8,7 @@ from pathlib import Path
 
 from foretype.client import AsyncClient, AsyncDocument, Options
 from foretype.lsp.buffer import Edit
-from foretype.lsp.exclusions import UnusableList
+from foretype.lsp.exclusions import Excluded
 from foretype.lsp.files import OpenFile
 from foretype.lsp.offers import Offer, Offers, Report
 from foretype.lsp.settings import LspSettings
@@ -17,10 +17,6 @@ from foretype.lsp.styles import Style, options_for
 MOST_STREAMS = 4
 _COMMAND_FOLLOWS_WITHIN_S = 1.0  # the edit that accepts a suggestion
 _LONGEST_PATH, _LONGEST_LANGUAGE = 4096, 64  # that a gateway takes
-
-
-class Excluded(Exception):
-    """The message says why."""
 
 
 class Stream:
@@ -52,20 +48,19 @@ class Streams:
         return [stream.offers for stream in self._open.values()]
 
     def use(self, file: OpenFile, style: Style) -> Stream:
-        """Raises Excluded or UnusableList."""
+        """Raises Excluded."""
         self._check(file)
-        options = options_for(style, self._settings)
         stream = self._open.pop(file, None)
         if stream is None:
             if len(self._open) >= MOST_STREAMS:
                 self.close(next(iter(self._open)))
             path, language = file.name_within(self._roots)[-_LONGEST_PATH:], file.language[:_LONGEST_LANGUAGE]
-            options |= Options(path=path, language=language, session=self._session)
+            options = options_for(style, self._settings) | Options(path=path, language=language, session=self._session)
             text = file.buffer.document
             stream = Stream(self._client.open_document(text.text, text.unit, **options), style)
         elif stream.style is not style:
             stream.style = style
-            stream.document.set_options(**options)
+            stream.document.set_options(**options_for(style, self._settings))
         self._open[file] = stream
         return stream
 
@@ -74,7 +69,7 @@ class Streams:
         stream = self._open.get(file)
         if stream is None:
             return
-        with suppress(Excluded, UnusableList):  # the next request says so
+        with suppress(Excluded):  # the next request says so
             self._check(file)
             if edit:
                 stream.document.edit(*edit)
@@ -98,6 +93,6 @@ class Streams:
         try:
             if reason := file.why_withheld():
                 raise Excluded(reason)
-        except (Excluded, UnusableList):
+        except Excluded:
             self.close(file)
             raise

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from foretype.client import Completion, ForetypeError
-from foretype.lsp.exclusions import UnusableList
+from foretype.lsp.exclusions import Excluded, UnusableList
 from foretype.lsp.files import OpenFile
 from foretype.lsp.gateway import Gateway
 from foretype.lsp.offers import Offer, Spot
 from foretype.lsp.settings import LspSettings
 from foretype.lsp.status import Fate, Status
-from foretype.lsp.streams import Excluded, Streams
+from foretype.lsp.streams import Streams
 from foretype.lsp.styles import Style
 
 PATIENCE_S = 5.0  # beyond any time to aim for that the settings give. Some editors wait for a menu.
@@ -90,7 +90,7 @@ class Suggester:
     def _warm(self, file: OpenFile, style: Style) -> None:
         if self._gateway.standing_refusal or (self._latest and not self._latest.task.done()):
             return
-        with suppress(Excluded, UnusableList, ValueError):  # nothing was asked. A request here will say what is wrong.
+        with suppress(Excluded, ValueError):  # nothing was asked. A request here will say what is wrong.
             document = self._streams.use(file, style).document
             if file.cursor:
                 document.move_to(file.buffer.position_of(file.cursor))
@@ -126,10 +126,9 @@ class Suggester:
             async with asyncio.timeout(self._patience_s):
                 completion = await stream.document.complete(cursor)
         except Excluded as reason:
+            if isinstance(reason, UnusableList):
+                self._status.tell(str(reason), f"{reason}; the files beside and below it get no suggestions")
             self._fail(file, Fate.EXCLUDED, str(reason))
-        except UnusableList as error:
-            self._status.tell(str(error), f"{error}; the files beside and below it get no suggestions")
-            self._fail(file, Fate.EXCLUDED, str(error))
         except ForetypeError as error:
             self._fail(file, *self._gateway.note_error(error))
         except TimeoutError:
