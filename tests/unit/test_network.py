@@ -3,8 +3,10 @@ from contextlib import suppress
 
 import pytest
 
+from foretype.client import Client
 from foretype.stack.processes import ProcessGroup
 from foretype.startup.network import listen, reserved_port, stop_listening
+from support.programs import foretype
 
 
 def can_be_taken(port):
@@ -43,3 +45,11 @@ def test_a_server_that_stops_listening_keeps_its_connections_and_its_neighbours(
             assert client.recv(1) == b"?"
             client.sendall(b"!")
             assert accepted.recv(1) == b"!"
+
+
+def test_an_empty_ca_is_refused_and_does_not_turn_tls_off(tmp_path, reserve_port):
+    address, empty = f"127.0.0.1:{reserve_port()}", tmp_path / "ca.pem"
+    empty.touch()
+    assert "holds no PEM certificate" in foretype("complete", "x", "--address", address, "--tls-ca", empty).stderr
+    with pytest.raises(ValueError, match="tls is empty"):
+        Client(address, tls=b"")

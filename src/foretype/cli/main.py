@@ -16,6 +16,7 @@ from foretype.cli.studies import require_studies
 from foretype.lsp.settings import LspSettings
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
+from foretype.startup.network import read_ca
 from foretype.startup.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
 
 app = typer.Typer(
@@ -94,7 +95,7 @@ def complete(
     options |= Options(min_confidence=min_confidence, ranked=ranked is not None, n=ranked)
     if ranked and not stop:
         options["stop"] = "\n"  # so that each entry is one line
-    with Client(address, api_key, tls_ca.read_bytes() if tls_ca else tls) as client:
+    with Client(address, api_key, read_ca(tls_ca, "--tls-ca") if tls_ca else tls) as client:
         print_completion(client, address, text, options)
 
 

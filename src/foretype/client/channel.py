@@ -42,6 +42,8 @@ _CHANNEL_OPTIONS = [
 
 def open_channel(api: Any, address: str, tls: bool | bytes) -> Any:
     """Besides HOST:PORT and gRPC's own forms of address, it takes a URL such as https://HOST:PORT/."""
+    if tls == b"":  # which would otherwise mean no TLS at all
+        raise ValueError("tls is empty; give True, or the PEM of a CA")
     address = address.strip()
     if url := re.fullmatch(r"(?:http|grpc)(s?)://([^/]*).*", address, re.IGNORECASE):
         address, tls = url[2], tls or bool(url[1])

@@ -7,6 +7,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic.alias_generators import to_snake
 
 from foretype.protocol.errors import StartupError
+from foretype.startup.network import read_ca
 from foretype.startup.settings import Settings
 
 DEFAULT_MIN_CONFIDENCE = 0.3
@@ -64,12 +65,4 @@ class LspSettings(Settings):
 
     def trust(self) -> bool | bytes:
         """The client's `tls` argument."""
-        if self.tls_ca is None:
-            return self.tls
-        try:
-            certificates = self.tls_ca.expanduser().read_bytes()
-        except OSError as error:
-            raise StartupError(f"tls_ca: cannot read {self.tls_ca}: {error.strerror}") from None
-        if b"CERTIFICATE-----" not in certificates:  # an empty one would turn TLS off
-            raise StartupError(f"tls_ca: {self.tls_ca} holds no PEM certificate")
-        return certificates
+        return read_ca(self.tls_ca, "tls_ca") if self.tls_ca else self.tls

@@ -7,6 +7,7 @@ import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from foretype.protocol.errors import StartupError
@@ -65,6 +66,17 @@ def is_this_host(address: str) -> bool:
     except ValueError:
         return False
     return is_loopback(host) or host in ("0.0.0.0", "::")
+
+
+def read_ca(path: Path, setting: str) -> bytes:
+    """The certificates that a client is to trust. `setting` is named if there are none."""
+    try:
+        certificates = path.expanduser().read_bytes()
+    except OSError as error:
+        raise StartupError(f"{setting}: cannot read {path}: {error.strerror}") from None
+    if b"CERTIFICATE-----" not in certificates:
+        raise StartupError(f"{setting}: {path} holds no PEM certificate")
+    return certificates
 
 
 def join_address(host: str, port: int) -> str:
