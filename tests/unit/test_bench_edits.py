@@ -58,16 +58,20 @@ def test_a_recordings_mistake_is_named(tmp_path, data, cause):
 
 def test_made_up_edits_restore_the_file_and_have_a_programmers_mix():
     text = tokenizing.source("argparse")
-    recording = invent_recording(text, 2000, random.Random(0))
-    marks = [(m.text.count("\n", 0, m.cursor), m.text[m.cursor] != "\n", m.text == text) for m in play(recording)]
-    lines, has_text_to_the_right, is_restored = zip(*marks, strict=True)
-    moves = [abs(after - before) for before, after in pairwise(lines)]
+    edits, moves, has_text_to_the_right = [], [], []
+    for seed in range(5):  # the text differs between Python's versions, and one recording's mix varies too much with it
+        recording = invent_recording(text, 2000, random.Random(seed))
+        marks = [(m.text.count("\n", 0, m.cursor), m.text[m.cursor] != "\n", m.text == text) for m in play(recording)]
+        lines, is_mid_line, is_restored = zip(*marks, strict=True)
+        assert is_restored[-1] and not any(is_restored[:-1])
+        edits += recording.edits
+        moves += [abs(after - before) for before, after in pairwise(lines)]
+        has_text_to_the_right += is_mid_line
 
     def share(cases):
-        return sum(cases) / len(marks)
+        return sum(cases) / len(edits)
 
-    assert is_restored[-1] and not any(is_restored[:-1])
-    assert 0.76 < share(len(edit.patches[0][2]) == 1 for edit in recording.edits) < 0.86
+    assert 0.76 < share(len(edit.patches[0][2]) == 1 for edit in edits) < 0.86
     assert 0.08 < share(move > 0 for move in moves) < 0.13 and 0.025 < share(move > 5 for move in moves) < 0.055
     assert 0.3 < share(has_text_to_the_right) < 0.45
 
