@@ -91,6 +91,8 @@ _SIDES = (("left", "right"), ("top", "bottom"))
 def stranger(browser, cluster):
     """A first visit, before any key is given."""
     with browser.new_context() as context:
+        # Any route turns interception on. If that happens in a loaded page, its next request may slip past unseen.
+        context.route("**/never-requested", lambda route: route.abort())
         visit = Visit(context.new_page())
         visit.page.goto(cluster.url)
         yield visit
@@ -296,8 +298,10 @@ def test_the_history_scrolls_and_shows_large_figures_whole(visit):
 
 
 def test_a_request_under_way_shows_and_escape_cancels_it(parrot):
-    parrot.page.route(COMPLETIONS, lambda route: None)
+    held = []
+    parrot.page.route(COMPLETIONS, lambda route: held.append(route))
     parrot.type("1")
+    parrot.wait(lambda: held)  # the page says that it asks before the browser has sent anything
     expect(parrot["editor-status"]).to_have_text("Asking…")
     with parrot.page.expect_event("requestfailed"):
         parrot.press("Escape")
