@@ -1,6 +1,7 @@
 """The default model on a Redis Cluster of three primaries, each with a replica."""
 
 import asyncio
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,6 +47,16 @@ def test_every_node_carries_traffic_and_a_primarys_death_loses_no_request(tmp_pa
 
                 eventually(has_failed_or_all_had_two, 120)
 
+            def kill_under_open_requests(node):
+                """The editors share a batch and get their answers together, so at times no request is open."""
+                worker = cluster.child(cluster.statuses("decode")[0])
+                worker.signal(signal.SIGSTOP)
+                try:
+                    eventually(lambda: cluster.metric("foretype_open_requests") == EDITORS)
+                    node.child.kill()
+                finally:
+                    worker.signal(signal.SIGCONT)
+
             with ThreadPoolExecutor(EDITORS) as pool:
                 expected = list(pool.map(ask, range(EDITORS)))
                 assert all(map(requests_on, nodes[:3]))
@@ -55,7 +66,7 @@ def test_every_node_carries_traffic_and_a_primarys_death_loses_no_request(tmp_pa
                 editors = [pool.submit(keep_asking, editor) for editor in range(EDITORS)]
                 try:
                     wait_for_answers()
-                    nodes[0].child.kill()  # the only one that --redis-url leads to
+                    kill_under_open_requests(nodes[0])  # the only one that --redis-url leads to
                     replica = nodes[3]
                     with redis.Redis("127.0.0.1", replica.port, password="p") as client:
                         eventually(lambda: client.info("replication")["role"] == "master")
