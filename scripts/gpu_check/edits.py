@@ -9,7 +9,7 @@ import msgspec
 from foretype.bench.corpus import read_corpus
 from foretype.bench.editing import Editing
 from foretype.bench.plugins import PLUGINS, Layout, Plugin
-from foretype.bench.recordings import read_recording
+from foretype.bench.recordings import Session, read_recording
 from foretype.bench.results import Point, summarize
 from foretype.bench.runner import TIMEOUT_S, run_plan
 from foretype.bench.targets import Target
@@ -50,6 +50,8 @@ def through_the_pipeline(report: Report) -> None:
     path, real_model = (Path(each) if each else None for each in (report.inputs.recording, report.inputs.model))
     size = FULL if real_model and not report.small else choose_size(report)  # a real model's workers size themselves
     recording = read_recording(path) if path else None
+    if isinstance(recording, Session):
+        raise ValueError(f"{path} has work in several files; give a recording of one")
     report.note("edits", f"recorded, from {path.name}" if path else "made up from Python's library; give --recording")
     caveat = f"random, so without drafts or type-through, and nearly every answer runs to {SUGGESTION_TOKENS} tokens"
     report.note("weights", f"{real_model}, with drafts" if real_model else caveat)

@@ -9,7 +9,6 @@ import pytest
 
 from foretype.keys.editing import create_key
 from foretype.lsp.settings import LspSettings
-from foretype.lsp.streams import MOST_STREAMS
 from foretype.lsp.styles import Style, options_for
 from support import checkpoints
 from support.cluster import eventually, running_cluster
@@ -150,7 +149,7 @@ def test_an_edit_or_a_newer_request_ends_the_older_without_waiting_for_the_gatew
         assert " late" in editor.status()
 
 
-def test_opening_or_focusing_warms_and_a_hundred_buffers_hold_few_streams(cluster, start):
+def test_opening_or_focusing_warms_and_a_hundred_buffers_hold_one_stream(cluster, start):
     def streams():
         return cluster.metric("foretype_open_documents")
 
@@ -169,7 +168,7 @@ def test_opening_or_focusing_warms_and_a_hundred_buffers_hold_few_streams(cluste
         eventually(lambda: computed_behind() > before)
         for file in files[:10]:
             file.items()
-        eventually(lambda: streams() == MOST_STREAMS)
+        eventually(lambda: streams() == 1)
         for file in files:
             file.close()
         eventually(lambda: streams() == 0)
@@ -203,6 +202,35 @@ def test_acceptance_is_counted_once_however_the_editor_says_it(cluster, start):
 
     cluster.assert_clean()
     assert counts() == [("reported", 5, 4, 1, 2 * len(REST) + 7 + 1)]
+
+
+def test_it_suggests_from_open_files_and_from_those_of_the_project_that_may_be_sent(cluster, start, tmp_path):
+    def called(editor, typed):
+        return editor.open("main.py", f"x = {typed}▮").suggestion(INVOKED)
+
+    (tmp_path / ".gitignore").write_text("ignored.py\n")
+    (tmp_path / "ignored.py").write_text(3 * "y = quuxify_gadget(1)\n")
+    (tmp_path / "unopened.py").write_text(3 * "y = zorblate_sprocket(1)\n")
+    with start() as editor:
+        util = editor.open("util.py", 3 * "y = frobnicate_widget(1)\n")
+        assert called(editor, "frob").startswith("nicate_widget(")
+        eventually(lambda: called(editor, "zorb").startswith("late_sprocket("))
+        assert "gadget" not in called(editor, "quux")
+        util.set_text(3 * "y = frobulate_gizmo(1)\n")
+        assert called(editor, "frob").startswith("ulate_gizmo(")
+        (tmp_path / ".foretypeignore").write_text("util.py\nunopened.py\n")
+        assert "gizmo" not in called(editor, "frob") and "sprocket" not in called(editor, "zorb")
+
+
+@pytest.mark.parametrize("flag", ["--no-workspace", "--no-unopened-files"])
+def test_unopened_files_can_be_kept_back(cluster, start, tmp_path, flag):
+    (tmp_path / "unopened.py").write_text(PADDING)
+    with relay_to([cluster.settings.grpc_port]) as relay, start("--address", f"127.0.0.1:{relay.port}", flag) as editor:
+        file = editor.open("a.py", GREETING)
+        for typed, character in enumerate(REST[:5]):
+            assert file.suggestion() == REST[typed:]
+            file.insert(character)
+        assert relay.bytes_sent < len(PADDING)
 
 
 def test_excluded_files_never_leave_the_machine(cluster, start, tmp_path):

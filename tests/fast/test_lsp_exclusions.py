@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from foretype.lsp.exclusions import LIST_NAME, MAX_LIST_BYTES, UnusableList, holds_private_key, why_excluded
+from foretype.lsp.exclusions import LIST_NAME, MAX_LIST_BYTES, UnusableList, why_excluded
 from foretype.lsp.files import OpenFile, path_of
+from foretype.text.secret_files import holds_private_key
 from support.programs import needs
 
 HEADER, BODY = "-----BEGIN RSA PRIVATE KEY-----", "MIIEowIBAAKCAQEA" * 4

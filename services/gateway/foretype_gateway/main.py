@@ -83,7 +83,7 @@ class Gateway:
 
         self.gate = gate = Gate(links.name, authenticator, self._slots, quotas, self._open_calls, usage)
         self.pipeline = pipeline = Pipeline(
-            Admission(catalog, settings.min_confidence, settings.answer_within_ms),
+            Admission(catalog, settings),
             availability,
             quotas,
             EditorTracker(editors, self.editor_sync, acceptance, usage, settings.anchoring),

@@ -114,7 +114,7 @@ class OpenCalls:
 
 
 def _stage_and_worker(choice: Choice) -> tuple[Stage, str]:
-    attempt = choice.attempt
+    attempt = choice.run.attempt
     if choice.finish or choice.error:
         return Stage.SENDING, ""
     if attempt is None or attempt.state in (AttemptState.SUBMITTED, AttemptState.ENDED):

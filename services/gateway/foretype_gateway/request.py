@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from foretype.protocol.request import Priority
 from foretype.text.infill import Infill
+from foretype_gateway.workspace.counts import Workspace
 
 LIVE_EDITOR_MS = 250  # the answer_within_ms of a client that is plainly an editor; docs/in-time.md has the reason
 
@@ -60,8 +61,9 @@ class PluginTraits(Struct, frozen=True, kw_only=True):
     """What is known of the plug-ins that use a route, and that they cannot say in a request."""
 
     sends_any_model_name: bool = False  # so where only one model is served, any name means that one
-    default_min_confidence: float = 0  # these two apply unless the server or the key has one
+    default_min_confidence: float = 0  # these three apply unless the server or the key has one
     default_answer_within_ms: float = 0
+    default_workspace: bool = False
     replaces_closers: bool = False  # it overwrites the brackets and quotes that end the cursor's line
     prefetches: bool = False  # it asks what follows a suggestion before that has been accepted
 
@@ -85,6 +87,8 @@ class CompletionRequest(Struct, frozen=True):
     cache_salt: str = ""
     language: str = ""  # of the edited file, as editors name it
     path: str = ""  # of the edited file. An Infill has its own; this tells the language of any other input.
+    workspace: bool | None = None  # whether a workspace's counts are mixed with the model
+    stream_workspace: Workspace | None = None  # an editing stream's. Any other request's own text serves as one.
 
     @property
     def size(self) -> int:

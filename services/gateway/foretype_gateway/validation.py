@@ -14,11 +14,12 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_CONTEXT_FILES = 256
 MAX_MODEL_CHARACTERS = 1024
+MAX_PATH_CHARACTERS = 4096
 MAX_DEADLINE_MS = 3_600_000
 MAX_ITEMS = 1 << 19  # token ids in a request, and values of any kind in a JSON body
 MAX_TOKENIZED = 1 << 17  # characters that a call may have tokenized or counted, and tokens that it may have spelled
 
-_MAX_LENGTHS = {"session": 256, "cache_salt": 256, "language": 64, "path": 4096}
+_MAX_LENGTHS = {"session": 256, "cache_salt": 256, "language": 64, "path": MAX_PATH_CHARACTERS}
 
 _Ranges = Sequence[tuple[str, float, float]]
 _REQUEST_RANGES: _Ranges = (("n", 1, MAX_CHOICES), ("logprobs", 0, MAX_LOGPROBS), ("deadline_ms", 0, MAX_DEADLINE_MS))
@@ -58,6 +59,8 @@ def validate(request: CompletionRequest, vocabulary_size: int) -> None:
             check_size(f"the length of {name}", len(text), limit)
     if request.ranked:
         _check_ranked(request)
+    if request.workspace and (conflict := workspace_conflict(request)):
+        raise invalid(f"workspace cannot be combined with {conflict}")
     if request.sampling.logit_bias or request.sampling.text_bias:
         _check_biases(request.sampling, vocabulary_size)
     check_size("the length of the prompt in characters", request.size, MAX_PROMPT_CHARACTERS)
@@ -66,6 +69,11 @@ def validate(request: CompletionRequest, vocabulary_size: int) -> None:
             check_tokens([part for part in given.parts if isinstance(part, int)], vocabulary_size)
         elif isinstance(given, list):
             check_tokens(given, vocabulary_size)
+
+
+def workspace_conflict(request: CompletionRequest) -> str:
+    """What it asks of the model's own probabilities that counts would not honour, if anything."""
+    return "ranked" if request.ranked else _use_of_probabilities(request)
 
 
 def check_counts(prompts: int = 0, stops: int = 0, files: int = 0) -> None:
@@ -100,16 +108,18 @@ def _check_ranges(options: CompletionRequest | SamplingOptions | StopOptions, ra
 
 def _check_ranked(request: CompletionRequest) -> None:
     """The list is in the order of the model's own probabilities, so it cannot honour what would change them."""
-    conflicts = {
-        "several prompts": len(request.inputs) > 1,
+    if conflict := "several prompts" if len(request.inputs) > 1 else _use_of_probabilities(request):
+        raise invalid(f"ranked cannot be combined with {conflict}")
+
+
+def _use_of_probabilities(request: CompletionRequest) -> str:
+    uses = {
         "logprobs": request.logprobs is not None,
         "echo": request.echo,
         "logit_bias": bool(request.sampling.logit_bias or request.sampling.text_bias),
         "a penalty": request.sampling.penalizes,
     }
-    for name, is_asked_for in conflicts.items():
-        if is_asked_for:
-            raise invalid(f"ranked cannot be combined with {name}")
+    return next((name for name, is_asked_for in uses.items() if is_asked_for), "")
 
 
 def _check_biases(sampling: SamplingOptions, vocabulary_size: int) -> None:

@@ -53,7 +53,11 @@ def _walk(folder: Path, pattern: str) -> Iterator[Path]:
 def _read(path: Path) -> str:
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"larger than {MOST_BYTES} bytes")
-    text = read_text_file(path, MOST_BYTES)
+    return checked_source(read_text_file(path, MOST_BYTES))
+
+
+def checked_source(text: str) -> str:
+    """Raises ValueError, with what it is if not source code."""
     if "\0" in text:
         raise ValueError("binary")
     if not text.strip():

@@ -49,7 +49,7 @@ class Editing:
         first_unasked = 0
         for number, at in self._request_times(edit_times):
             facts = [ask.edit for ask in asks[first_unasked : number + 1] if ask.edit]
-            keystrokes = sum(each.is_keystroke for each in facts[:-1])
+            keystrokes = sum(each.typed for each in facts[:-1])
             edit = replace(facts[-1], unasked_edits=len(facts) - 1, unasked_keystrokes=keystrokes)
             yield replace(asks[number], at=at, edit=edit)
             first_unasked = number + 1

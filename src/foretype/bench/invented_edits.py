@@ -31,7 +31,7 @@ def invent_recording(text: str, edits: int, chance: random.Random) -> Recording:
     for start, end in pieces:
         missing_above = ordered[: bisect_left(ordered, (start, end))]
         position = start - sum(above_end - above_start for above_start, above_end in missing_above)
-        recording.edits += [Edit([patch]) for patch in _type(text[start:end], position, chance)]
+        recording.edits += [Edit([patch]) for patch in type_piece(text[start:end], position, chance)]
         ordered.remove((start, end))
     if len(recording.edits) < edits:
         raise StartupError("the files of --corpus have too little text to edit")
@@ -57,7 +57,7 @@ def _pieces(text: str, count: int, chance: random.Random) -> Iterator[tuple[int,
             yield piece[0].start(), piece[-1].end()
 
 
-def _type(piece: str, position: int, chance: random.Random) -> Iterator[Patch]:
+def type_piece(piece: str, position: int, chance: random.Random) -> Iterator[Patch]:
     typed = len(piece) - len(piece.lstrip())
     if typed:  # Enter, with the editor's own indentation
         yield position, 0, piece[:typed]

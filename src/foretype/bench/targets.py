@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import grpc
 
+from foretype.bench.session_stream import SessionStream
 from foretype.bench.workloads import Ask
 from foretype.client import AsyncClient, AsyncDocument, ForetypeError, Options
 from foretype.protocol.errors import StartupError
@@ -82,6 +83,7 @@ class _Grpc:
         self._target, self._address, self._tls = target, address, tls
         self._clients: dict[tuple[str | None, int], AsyncClient] = {}
         self._documents: dict[int, AsyncDocument] = {}
+        self._session: SessionStream | None = None
 
     async def stream(self, ask: Ask) -> AsyncGenerator[Part, None]:
         key = ask.api_key or self._target.api_key
@@ -109,8 +111,13 @@ class _Grpc:
         if ask.document not in self._documents:
             # As with every other plug-in, the whole window is measured unless a time to aim for is given.
             self._documents[ask.document] = client.open_document(text, **{"answer_within_ms": 0, **fields})
-        self._documents[ask.document].set_text(text)
-        return self._documents[ask.document].stream(len(ask.prompt))
+        document = self._documents[ask.document]
+        if ask.step:
+            self._session = self._session or SessionStream(document)
+            self._session.play(ask.step.events)
+            return document.stream(ask.step.cursor)
+        document.set_text(text)
+        return document.stream(len(ask.prompt))
 
     async def close(self) -> None:
         for document in self._documents.values():

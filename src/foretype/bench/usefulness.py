@@ -38,8 +38,8 @@ def tally_blocks(plan: Plan, outcomes: Iterable[Outcome], within_s: float = math
                 blocks.append(Tally())
             tally, outcome = blocks[-1], by_ask[id(ask)]
             tally.requests += 1
-            tally.typed += ask.edit.is_keystroke + ask.edit.unasked_keystrokes
-            covered -= 1 + ask.edit.unasked_edits
+            tally.typed += ask.edit.typed + ask.edit.unasked_keystrokes
+            covered -= max(ask.edit.typed, 1) + ask.edit.unasked_edits
             if outcome.status != "answered":
                 continue
             tally.seconds.append(outcome.seconds)

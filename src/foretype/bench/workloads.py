@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from foretype.bench.plugins import Layout
+from foretype.bench.recordings import Event
 from foretype.bench.trace_file import Arrival
 from foretype.protocol.errors import StartupError
 from foretype.text.families import choose_family
@@ -23,11 +24,19 @@ _SUFFIX_CHARACTERS = 1000
 class EditFacts:
     """What is known of a replayed edit, to judge its suggestion by."""
 
-    is_keystroke: bool  # it typed one character
+    typed: int  # characters that it typed, which count as keystrokes
     after_cursor: str  # on its line
     typed_next: str  # what came to stand between the cursor and that, by the time that the line was left
     unasked_edits: int = 0  # since the last request, by a plug-in that waits for a pause
     unasked_keystrokes: int = 0  # of those
+
+
+@dataclass(frozen=True)
+class StreamStep:
+    """What has happened in a session since its last request."""
+
+    events: Sequence[Event]  # the last of them is in the file that is asked about
+    cursor: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Ask:
     context_files: Sequence[tuple[str, str]] = ()
     slot: int | None = None  # llama-server's id_slot
     document: int | None = None  # the editing stream to ask on; `prompt` and `suffix` are then the whole text
+    step: StreamStep | None = None  # on that stream, in place of the whole text
     connection: int = 0  # over gRPC, asks with the same number and key share a connection
     edit: EditFacts | None = None
 

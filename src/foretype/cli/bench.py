@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from foretype.bench.trace_times import DateOrder, TimeUnit
-from foretype.cli.bench_settings import EditSettings, LoadSettings, SizingSettings, StudySettings, request_fields
+from foretype.cli.bench_settings import (
+    CompareSettings,
+    EditSettings,
+    LoadSettings,
+    SizingSettings,
+    StudySettings,
+    request_fields,
+)
 from foretype.cli.options import with_settings
 from foretype.cli.studies import require_studies
 from foretype.protocol.errors import StartupError
@@ -46,15 +53,17 @@ def edits(
     settings.run(f"{editors} editors: {settings.describe()}", plan, {"edits": edits})
 
 
-@_command(EditSettings, _RUNNING)
+@_command(CompareSettings, _RUNNING)
 def compare(
-    settings: EditSettings,
+    settings: CompareSettings,
     setting: Annotated[
         list[str] | None,
         typer.Option(help="""Request fields to try, such as '{"min_confidence": 0.3}'. Repeat it for several."""),
     ] = None,
-    editors: Count = 8,
-    edits: Annotated[int, typer.Option(min=1, help="Requests from each editor.")] = 100,
+    editors: Annotated[int, typer.Option(min=1, help="A session has one.")] = 8,
+    edits: Annotated[
+        int | None, typer.Option(min=1, help="Requests from each editor. Default: 100, or all of a session's.")
+    ] = None,
 ) -> None:
     """Which model and settings suit your code? Replay the same edits of --corpus for each target and setting.
 
@@ -66,9 +75,10 @@ def compare(
     if not (settings.output or settings.plot):
         settings.output, settings.plot = Path("compare.json"), Path("compare.png")
     targets = comparison.candidates(settings.targets(), [request_fields("--setting", each) for each in setting or ()])
-    series = comparison.compare(targets, settings.editing().waiting(editors, edits), settings.slo_ms / 1000)
-    title = f"{editors} editors: {settings.describe()}"
-    settings.report(Results(workload=title, options={"edits": edits}, series=series))
+    plan = settings.plan(editors, edits)
+    series = comparison.compare(targets, plan, settings.slo_ms / 1000)
+    title = f"{len(plan.clients)} editor{'s' * (len(plan.clients) > 1)}: {settings.describe()}"
+    settings.report(Results(workload=title, options={"edits": len(plan.clients[0])}, series=series))
 
 
 @_command(SizingSettings, _RUNNING)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,7 +18,7 @@ from foretype.startup.settings import Settings
 
 if TYPE_CHECKING:
     from foretype.bench.editing import Editing
-    from foretype.bench.recordings import Recording
+    from foretype.bench.recordings import Recording, Session
     from foretype.bench.results import Results
     from foretype.bench.targets import Target
     from foretype.bench.workloads import Plan, Workloads
@@ -140,19 +141,60 @@ class EditSettings(LoadSettings):
         return PLUGINS[self.plugin].layout if self.layout == "auto" else Layout(self.layout)
 
     @cached_property
-    def recorded(self) -> "Recording | None":
+    def recorded(self) -> "Recording | Session | None":
         from foretype.bench.recordings import read_recording
 
         return read_recording(self.recording) if self.recording else None
 
     def editing(self, run: str = "") -> "Editing":
         from foretype.bench.editing import Editing
+        from foretype.bench.recordings import Session
 
+        if isinstance(self.recorded, Session):
+            raise StartupError(f"{self.recording} has work in several files, which only `bench compare` replays")
         return Editing(self.workloads(f"editing{run}"), PLUGINS[self.plugin], self.recorded, f"{self.seed}{run}")
 
     def describe(self) -> str:
         source = self.recording.name if self.recording else "made-up edits"
         return f"{source}, {self.plugin}, {self.chosen_layout()}"
+
+
+class CompareSettings(EditSettings):
+    recording: Path | None = Field(
+        None,
+        description="Edits in the editing-traces format, or a session in several files; .json or .json.gz. "
+        "Default: made up from --corpus.",
+    )
+    commits: int | None = Field(
+        None, ge=1, le=1000, description="Make up a session from so many of the latest commits of --corpus."
+    )
+    save_session: Path | None = Field(None, description="File to write that session to, for --recording.")
+
+    def plan(self, editors: int, edits: int | None) -> "Plan":
+        from foretype.bench.sessions import session_plan
+
+        if session := self._session():
+            return session_plan(session, self.workloads("session"), PLUGINS[self.plugin], edits)
+        return self.editing().waiting(editors, edits or 100)
+
+    def describe(self) -> str:
+        described = super().describe()
+        return f"{described}, from {self.commits} commits" if self.commits else described
+
+    def _session(self) -> "Session | None":
+        from foretype.bench.commits import session_from_commits
+        from foretype.bench.recordings import Session, save_session
+
+        if self.commits is None:
+            if self.save_session:
+                raise StartupError("--save-session needs --commits")
+            return self.recorded if isinstance(self.recorded, Session) else None
+        if self.corpus is None or self.recording:
+            raise StartupError("--commits needs a repository as --corpus, and no --recording")
+        session = session_from_commits(self.corpus, self.commits, self.glob, random.Random(self.seed))
+        if self.save_session:
+            save_session(session, self.save_session)
+        return session
 
 
 class SizingSettings(EditSettings):

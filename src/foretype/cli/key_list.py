@@ -19,6 +19,7 @@ def describe(file: KeysFile) -> Report:
             "max_priority": key.max_priority.label,
             "min_confidence": key.min_confidence,
             "answer_within_ms": key.answer_within_ms,
+            "workspace": key.workspace,
             **_limits(key.quota),
         }
         for key in file.keys.values()

@@ -31,6 +31,7 @@ def create(
     max_priority: PriorityName | None = None,
     min_confidence: float | None = None,
     answer_within_ms: int | None = None,
+    workspace: bool | None = None,
 ) -> None:
     """Add a key, and print its secret. The file holds only the secret's digest."""
     from foretype.keys.editing import create_key
@@ -43,6 +44,7 @@ def create(
         "max_priority": max_priority and max_priority.value,
         "min_confidence": min_confidence,
         "answer_within_ms": answer_within_ms,
+        "workspace": workspace,
     }
     print(create_key(api_keys, tenant, name, {field: value for field, value in options.items() if value is not None}))
     print(f"Added to {api_keys}. The secret cannot be shown again.", file=sys.stderr)

@@ -3,7 +3,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
@@ -71,9 +71,22 @@ class BaseDocument(ABC):
             self._state.set_text(text)
             self._latest = None
 
+    def switch_to(self, text: str, **options: Unpack[Options]) -> None:
+        """Turns to another file, whose `path` is among the options. The one before stays in the workspace."""
+        with self._lock:
+            self._state.switch_to(text, options)
+            self._latest = None
+
+    def set_files(self, files: Mapping[str, str | None]) -> None:
+        """Adds other files to the workspace by their paths, the most useful last. None removes one."""
+        with self._lock:
+            self._state.set_files(files)
+
     def prepare(self) -> None:
-        """Sends the text unless the server has it, so that it can prepare the start of the document."""
-        self._open()
+        """Sends the text and the files unless the server has them, so that it can prepare the document's start."""
+        with self._lock:
+            if self._call is None or self._state.has_unsent_text:
+                self._send_change(None)
 
     def move_to(self, cursor: int) -> None:
         """Says that the cursor has arrived there, so that the server can prepare. It asks for nothing."""

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     min_confidence: float | None
     min_confidence_is_default: bool
     answer_within_ms: int | None
+    workspace: bool | None
     ranked: bool
     cache_salt: str
     logit_bias: Mapping[int, float]

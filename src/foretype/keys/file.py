@@ -52,7 +52,8 @@ class ApiKey:
     min_confidence: float | None = None  # for its requests that give none
     expires: datetime | None = None
     revoked: bool = False
-    answer_within_ms: int | None = None  # as `min_confidence`
+    answer_within_ms: int | None = None  # these two as `min_confidence`
+    workspace: bool | None = None
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:
@@ -103,6 +104,7 @@ class _KeyTable(_Limited):
     max_priority: str = "interactive"
     min_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
     answer_within_ms: Annotated[int, Meta(ge=0, le=MAX_ANSWER_WITHIN_MS)] | None = None
+    workspace: bool | None = None
     expires: Any = None  # one of TOML's dates, or a string
     revoked: bool = False
 
@@ -200,6 +202,7 @@ def _parse_key(table: _KeyTable, number: int, file: KeysFile) -> ApiKey:
         max_priority=Priority[priority],
         min_confidence=table.min_confidence,
         answer_within_ms=table.answer_within_ms,
+        workspace=table.workspace,
         expires=None if table.expires is None else parse_expiry(str(table.expires)),
         revoked=table.revoked,
     )

@@ -1,38 +1,21 @@
-"""Which files must not leave the machine: by their name, by a project's list, or by a private key in their text."""
+"""Which files must not leave the machine: by their name, or by a project's list."""
 
 import os
 import re
-import unicodedata
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path, PurePath
 
 from pathspec import GitIgnoreSpec
 
+from foretype.text.secret_files import folded, secret_name_of
 from foretype.text.unicode import read_text_file
 
 LIST_NAME = ".foretypeignore"
 MAX_LIST_BYTES = 256 << 10
 KEY_REACH = 512  # positions around an edit, within which it can complete the start of a private key
 
-# No project's list can take these back: its `!config/**` is not meant to send config/.env.
-_SECRETS = """
-    .env* *.env *.env~ *.env.bak *.env.local *#.env* .dev.vars *.tfvars *.tfvars.json *.tfstate *.tfstate.backup
-    *.pem *.key *.p8 *.p12 *.pfx *.jks *.keystore *.ppk *.kdbx *.gpg *.age id_rsa* id_dsa* id_ecdsa* id_ed25519*
-    .ssh/ .gnupg/ .aws/ .azure/ .kube/ .password-store/ **/.config/gcloud/ **/.docker/config.json **/.git/config
-    .netrc _netrc .authinfo .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials .vault-token kubeconfig
-    secrets.json secrets.toml secrets.yaml secrets.yml /dev/shm/pass.*/
-    credentials.json credentials.toml credentials.yaml credentials.yml
-"""
-_SECRET_NAMES = _SECRETS.split()
-_SECRET_SPEC = GitIgnoreSpec.from_lines(_SECRET_NAMES)
 _SECRET_LANGUAGES = ("dotenv", "env")
-
-# A header alone is only a mention, as in code that parses keys.
-_PRIVATE_KEY = re.compile(
-    r"PRIVATE KEY(?: BLOCK)?-----.{0,256}?[A-Za-z0-9+/]{40}|PuTTY-User-Key-File-\d: |AGE-SECRET-KEY-1[A-Z0-9]{20}",
-    re.DOTALL,
-)
 
 
 class Excluded(Exception):
@@ -43,10 +26,6 @@ class UnusableList(Excluded):
     """The files below such a list are all excluded, since it may name any of them."""
 
 
-def holds_private_key(text: str) -> bool:
-    return _PRIVATE_KEY.search(text) is not None
-
-
 def why_excluded(path: Path, language: str = "") -> str:
     """Empty if it may be sent. It reads the lists as they are now, and judges a link's target too."""
     if language.lower() in _SECRET_LANGUAGES:
@@ -55,24 +34,34 @@ def why_excluded(path: Path, language: str = "") -> str:
     return next(filter(None, map(_why_name_is_excluded, names)), "")
 
 
+def is_ignored_by_git(path: Path, is_folder: bool) -> bool:
+    """By any .gitignore above it. Raises UnusableList."""
+    return _list_that_has(path, ".gitignore", is_folder) is not None
+
+
 def _why_name_is_excluded(path: Path) -> str:
-    result = _SECRET_SPEC.check_file(_folded(path.as_posix()))
-    if result.index is not None:
-        return f"it matches {_SECRET_NAMES[result.index]}, which usually holds secrets"
+    # No project's list can take these back: its `!config/**` is not meant to send config/.env.
+    if pattern := secret_name_of(path.as_posix()):
+        return f"it matches {pattern}, which usually holds secrets"
     if not path.root:  # it has never been saved, so it is in no project
         return ""
+    found = _list_that_has(path, LIST_NAME)
+    return f"{found} lists it" if found else ""
+
+
+def _list_that_has(path: Path, list_name: str, is_folder: bool = False) -> Path | None:
     # As in git, the nearest list that has a rule decides, and nothing in an excluded folder can be included again.
     lists: list[tuple[Path, GitIgnoreSpec]] = []
     for folder, entry in pairwise([*reversed(path.parents), path]):
-        if spec := _list_in(folder):
+        if spec := _list_in(folder, list_name):
             lists.insert(0, (folder, spec))
         for base, spec in lists:
-            is_excluded = _last_rule(spec, _relative(entry, base, is_folder=entry != path))
+            is_excluded = _last_rule(spec, _relative(entry, base, is_folder or entry != path))
             if is_excluded:
-                return f"{base / LIST_NAME} lists it"
+                return base / list_name
             if is_excluded is not None:
                 break
-    return ""
+    return None
 
 
 def _last_rule(spec: GitIgnoreSpec, name: str) -> bool | None:
@@ -81,11 +70,11 @@ def _last_rule(spec: GitIgnoreSpec, name: str) -> bool | None:
 
 
 def _relative(entry: PurePath, base: PurePath, is_folder: bool) -> str:
-    return _folded("/".join(entry.parts[len(base.parts) :]) + "/" * is_folder)
+    return folded("/".join(entry.parts[len(base.parts) :]) + "/" * is_folder)
 
 
-def _list_in(folder: Path) -> GitIgnoreSpec | None:
-    path = os.path.join(folder, LIST_NAME)
+def _list_in(folder: Path, name: str) -> GitIgnoreSpec | None:
+    path = os.path.join(folder, name)
     if not os.path.lexists(path):
         return None
     try:
@@ -108,9 +97,4 @@ def _as_meant(line: str) -> str:
     line = re.sub(r"^(!?)\./", r"\1/", line)
     # A last part of stars alone is spelled out, as pathspec has shortcuts for those that match only a part of a name.
     line = re.sub(r"(?<![^/!])\*\*(?=/?\s*$)", "**/*", line)
-    return _folded(re.sub(r"(?<![^/!])\*(?=/?\s*$)", "?*", line))
-
-
-def _folded(text: str) -> str:
-    """Many file systems take names that differ in case, or in how an accent is spelled, for the same."""
-    return unicodedata.normalize("NFC", text).lower()
+    return folded(re.sub(r"(?<![^/!])\*(?=/?\s*$)", "?*", line))

@@ -7,8 +7,12 @@ from urllib.parse import unquote, urlsplit
 from pygls.uris import to_fs_path
 
 from foretype.lsp.buffer import Buffer, Edit, Place
-from foretype.lsp.exclusions import KEY_REACH, holds_private_key, why_excluded
+from foretype.lsp.exclusions import KEY_REACH, why_excluded
 from foretype.text.document import MAX_DOCUMENT_LENGTH, PositionUnit
+from foretype.text.secret_files import holds_private_key
+
+_LONGEST_PATH = 4096  # that a gateway takes
+_NO_NAME = "untitled"
 
 
 class OpenFile:
@@ -45,9 +49,13 @@ class OpenFile:
         return why_excluded(self.path, self.language)
 
     def name_within(self, roots: Sequence[PurePath]) -> str:
-        """What the gateway is told. The folders above the project are not its business."""
-        names = [self.path.relative_to(root).as_posix() for root in roots if self.path.is_relative_to(root)]
-        return min(names, key=len, default=self.path.name)
+        return name_within(self.path, roots)
+
+
+def name_within(path: PurePath, roots: Sequence[PurePath]) -> str:
+    """What the gateway is told. The folders above the project are not its business."""
+    names = [path.relative_to(root).as_posix() for root in roots if path.is_relative_to(root)]
+    return min(names, key=len, default=path.name)[-_LONGEST_PATH:] or _NO_NAME
 
 
 def path_of(uri: str) -> Path:

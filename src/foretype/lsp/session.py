@@ -13,7 +13,7 @@ from foretype.lsp.gateway import Gateway
 from foretype.lsp.offers import Spot
 from foretype.lsp.settings import LspSettings
 from foretype.lsp.status import Fate, Status
-from foretype.lsp.streams import Streams
+from foretype.lsp.stream import Stream
 from foretype.lsp.styles import Style, inline_style
 from foretype.lsp.suggester import Suggester
 
@@ -26,8 +26,8 @@ class Session:
         self._editor = editor
         self._status = status
         self._gateway = Gateway(settings, status)
-        self._streams = Streams(self._gateway.client, settings, roots)
-        self._suggester = Suggester(self._gateway, self._streams, status, settings)
+        self._stream = Stream(self._gateway.client, settings, roots)
+        self._suggester = Suggester(self._gateway, self._stream, status, settings)
         self._files: dict[str, OpenFile] = {}  # by URI
         self._menu_request: types.CompletionParams | None = None  # the latest
 
@@ -36,7 +36,7 @@ class Session:
 
     async def close(self) -> None:
         self._suggester.stop()
-        await self._streams.close_all()
+        await self._stream.close()
         await self._gateway.close()
 
     def did_open(self, params: types.DidOpenTextDocumentParams) -> None:
@@ -45,6 +45,7 @@ class Session:
         language = getattr(opened.language_id, "value", opened.language_id)
         file = OpenFile(path_of(opened.uri), language, opened.text, editor.unit, editor.only_lf)
         self._files[opened.uri] = file
+        self._stream.note_opened(file)
         self._suggester.warm_soon(file, self._usual_style)
 
     def did_change(self, params: types.DidChangeTextDocumentParams) -> None:
@@ -55,7 +56,7 @@ class Session:
         for change in params.content_changes:
             if isinstance(change, types.TextDocumentContentChangeWholeDocument):
                 file.set_text(change.text)
-                self._streams.note_edit(file, None)
+                self._stream.note_edit(file, None)
                 continue
             try:
                 edit = file.replace(_place(change.range.start), _place(change.range.end), change.text)
@@ -63,7 +64,7 @@ class Session:
                 self._forget(params.text_document.uri)
                 self._status.tell("bad edit", f"an edit of {file.path.name} is impossible ({error}); open it again")
                 return
-            self._streams.note_edit(file, edit)
+            self._stream.note_edit(file, edit)
 
     def did_close(self, params: types.DidCloseTextDocumentParams) -> None:
         self._forget(params.text_document.uri)
@@ -78,16 +79,16 @@ class Session:
     def did_show(self, params: Any) -> None:
         if request_id := items.request_id_of(params):
             self._suggester.editor_says_what_it_shows = True
-            for offers in self._streams.all_offers:
+            for offers in self._stream.offers.values():
                 offers.note_shown(request_id)
 
     def did_partially_accept(self, params: Any) -> None:
         if request_id := items.request_id_of(params):
-            for offers in self._streams.all_offers:
+            for offers in self._stream.offers.values():
                 offers.note_partly_accepted(request_id, items.accepted_characters(params))
 
     def did_accept(self, request_id: str, choice: int) -> None:
-        for offers in self._streams.all_offers:
+        for offers in self._stream.offers.values():
             offers.note_accepted(request_id, choice)
 
     async def inline_completion(self, params: types.InlineCompletionParams) -> list[types.InlineCompletionItem]:

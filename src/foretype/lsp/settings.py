@@ -33,6 +33,12 @@ class LspSettings(Settings):
         le=60_000,
         description="The time to aim for; 0 is off. Default: the key's setting, or else the gateway's, or else 250.",
     )
+    workspace: bool | None = Field(
+        None,
+        description="Suggest from recent edits and other files too. Off, only the file in use is sent. "
+        "Default: the key's setting, or else the gateway's, or else on.",
+    )
+    unopened_files: bool = Field(True, description="Send the project's nearest files too, though they are not open.")
     menu: bool | None = Field(
         None, description="Offer suggestions in the completion menu. Default: if the editor shows none inline."
     )

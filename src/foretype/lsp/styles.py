@@ -52,6 +52,7 @@ def options_for(style: Style, settings: LspSettings) -> Options:
         min_confidence=confidence,
         min_confidence_is_default=settings.min_confidence is None,
         answer_within_ms=settings.answer_within_ms,
+        workspace=settings.workspace,
         ranked=False,
         n=1,
     )
@@ -66,4 +67,4 @@ def options_for(style: Style, settings: LspSettings) -> Options:
             return line | whatever_its_odds | Options(max_tokens=192, stop="\n\n\n", answer_within_ms=within_ms)
         case Style.MENU:
             least = confidence * _MENU_CONFIDENCE_SHARE
-            return line | Options(max_tokens=12, ranked=True, n=_MENU_ENTRIES, min_confidence=least)
+            return line | Options(max_tokens=12, workspace=False, ranked=True, n=_MENU_ENTRIES, min_confidence=least)

@@ -13,7 +13,7 @@ from foretype.lsp.gateway import Gateway
 from foretype.lsp.offers import Offer, Spot
 from foretype.lsp.settings import LspSettings
 from foretype.lsp.status import Fate, Status
-from foretype.lsp.streams import Streams
+from foretype.lsp.stream import Stream
 from foretype.lsp.styles import Style
 
 PATIENCE_S = 5.0  # beyond any time to aim for that the settings give. Some editors wait for a menu.
@@ -41,9 +41,9 @@ class _Request:
 
 
 class Suggester:
-    def __init__(self, gateway: Gateway, streams: Streams, status: Status, settings: LspSettings) -> None:
+    def __init__(self, gateway: Gateway, stream: Stream, status: Status, settings: LspSettings) -> None:
         self._gateway = gateway
-        self._streams = streams
+        self._stream = stream
         self._status = status
         self._patience_s = PATIENCE_S + (settings.answer_within_ms or 0) / 1000
         self._latest: _Request | None = None
@@ -76,7 +76,7 @@ class Suggester:
         self.note_change(file)
         if file is self._warming_for:
             self._stop_warming()
-        self._streams.close(file)
+        self._stream.note_closed(file)
 
     def warm_soon(self, file: OpenFile, style: Style) -> None:
         self._stop_warming()
@@ -91,7 +91,7 @@ class Suggester:
         if self._gateway.standing_refusal or (self._latest and not self._latest.task.done()):
             return
         with suppress(Excluded, ValueError):  # nothing was asked. A request here will say what is wrong.
-            document = self._streams.use(file, style).document
+            document = self._stream.use(file, style, is_awaited=False)
             if file.cursor:
                 document.move_to(file.buffer.position_of(file.cursor))
             else:
@@ -121,10 +121,10 @@ class Suggester:
             return None
         began = time.monotonic()
         try:
-            stream = self._streams.use(file, style)
+            document = self._stream.use(file, style, is_awaited=True)
             self._gateway.check_soon()
             async with asyncio.timeout(self._patience_s):
-                completion = await stream.document.complete(cursor)
+                completion = await document.complete(cursor)
         except Excluded as reason:
             if isinstance(reason, UnusableList):
                 self._status.tell(str(reason), f"{reason}; the files beside and below it get no suggestions")
@@ -137,7 +137,8 @@ class Suggester:
             self._gateway.note_answer()
             offer = self._offer_of(completion, question, _ms_since(began))
             if offer:
-                stream.offers.add(offer, is_shown=offer.is_menu or not self.editor_says_what_it_shows)
+                is_shown = offer.is_menu or not self.editor_says_what_it_shows
+                self._stream.offers[file].add(offer, is_shown)
             return offer
         return None
 

@@ -141,10 +141,15 @@ class GatewaySettings(ModelSettings):
         description="Fit a suggestion's context and length to this time; 0 is off. A request or a key may set its own. "
         "Default: 250 for the editing stream, Tabby's plug-ins and the playground; t_max_prompt_ms; or else off.",
     )
+    workspace: bool | None = Field(
+        None,
+        description="Mix counts from the rest of the file and from other files with the model. A request or a key may "
+        "set its own. Default: on for the editing stream, and off elsewhere.",
+    )
     max_output_tokens: int = Field(2048, ge=1, description="Larger max_tokens are lowered to this.")
     max_open_requests: int = Field(4096, ge=1, description="Requests that this gateway holds open at once.")
     max_documents: int = Field(8192, ge=1, description="Editing streams that this gateway holds open at once.")
-    document_memory_mb: int = Field(512, ge=16, description="Memory for their documents.")
+    document_memory_mb: int = Field(512, ge=16, description="Memory for their documents and workspaces.")
     document_idle_s: float = Field(600.0, gt=0, description="An editing stream that is silent this long is closed.")
     usage_keys: int = Field(500, ge=0, description="API keys that have usage metrics of their own.")
     type_through_mb: int = Field(64, ge=0, description="Memory for recent suggestions; 0 turns type-through off.")

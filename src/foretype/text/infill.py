@@ -11,6 +11,7 @@ from functools import reduce
 from operator import iadd
 
 from foretype.text.chunks import ChunkedEncoder
+from foretype.text.comments import comment_form
 from foretype.text.families import FimFamily
 from foretype.text.line_endings import normalize_newlines
 from foretype.text.preamble import Block, Preamble, Section, preamble_for
@@ -41,6 +42,9 @@ class Infill:
     repository: str = ""
     language: str = ""  # says how a header is commented out, where the path does not
     may_be_raw: bool = False  # its client may send an empty suffix even with a prompt that it laid out itself
+    # Lines from the gateway's workspace. Unlike `files`, a model without markers sees them too, as comments.
+    definitions: Sequence[ContextFile] = ()
+    earlier_definitions: Sequence[ContextFile] = ()  # not in its prompt. They may be served instead, while cached.
 
     def with_middle_lines(self, count: int) -> "Infill":
         """So many lines above the cursor's follow the middle marker with it."""
@@ -97,10 +101,10 @@ class InfillLayout:
         kept = prefix[: cut.head] + prefix[cut.start :]
         truncator.leave_out(prefix, cut.head, cut.start)
         if family is None:
-            return self._prefix_only_prompt(kept, truncator, budget, heal, scope)
+            return self._prefix_only_prompt(_as_comments(infill) + kept, truncator, budget, heal, scope)
 
         encode = truncator.tokens_of
-        files = [(file.path, file.text) for file in infill.files]
+        files = [(file.path, file.text) for file in (*infill.definitions, *infill.files)]
         preamble = infill.preamble or preamble_for(family, files, infill.path, infill.repository, infill.language)
         if (short_heading := truncator.start_of_block(preamble.heading)) != preamble.heading:
             preamble = replace(preamble, heading=short_heading)
@@ -178,6 +182,14 @@ class InfillLayout:
 
     def _marker(self, name: str | None) -> list[int]:
         return [self._control[name]] if name else []
+
+
+def _as_comments(infill: Infill) -> str:
+    if not infill.definitions:
+        return ""
+    form = comment_form(infill.path) or comment_form(infill.language) or "# {}"
+    lines = [line for file in infill.definitions for line in file.text.splitlines()]
+    return "".join([form.format(line) + "\n" for line in lines]) + "\n"
 
 
 def _encode_after(encode: _Encode, before: str, text: str) -> _Tokens:

@@ -3,10 +3,11 @@
 import json
 import re
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from foretype.kv import common_length
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import Json
 from foretype.protocol.errors import StartupError
@@ -61,6 +62,21 @@ class Vocabulary:
                 found.append(tokens[at])
                 at += 1
         return found
+
+    def spelling_of(self, text: bytes) -> list[int]:
+        """The longest token at each place, which need not be the tokenizer's choice. Empty if a byte has no token."""
+        pieces, tokens = self._sorted
+        spelling = []
+        while text:
+            start = text
+            # The piece that sorts last up to a text shares the most with it, and so bounds the next try.
+            while start and not start.startswith(found := pieces[at := max(bisect_right(pieces, start) - 1, 0)]):
+                start = start[: common_length(start, found)]
+            if not (start and found):
+                return []
+            spelling.append(tokens[at])
+            text = text[len(found) :]
+        return spelling
 
     def starting_with(self, text: bytes) -> Sequence[int]:
         pieces, tokens = self._sorted

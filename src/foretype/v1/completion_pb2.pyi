@@ -51,7 +51,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_CANCELLED: FinishReason
 
 class CompleteRequest(_message.Message):
-    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language", "answer_within_ms", "min_confidence_is_default")
+    __slots__ = ("model", "prompt", "token_ids", "suffix", "context_files", "path", "max_tokens", "stop", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "n", "logprobs", "token_healing", "prediction", "priority", "deadline_ms", "session", "anchoring", "min_confidence", "ranked", "cache_salt", "logit_bias", "middle_lines", "language", "answer_within_ms", "min_confidence_is_default", "workspace")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +92,7 @@ class CompleteRequest(_message.Message):
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     ANSWER_WITHIN_MS_FIELD_NUMBER: _ClassVar[int]
     MIN_CONFIDENCE_IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -125,7 +126,8 @@ class CompleteRequest(_message.Message):
     language: str
     answer_within_ms: int
     min_confidence_is_default: bool
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ..., answer_within_ms: _Optional[int] = ..., min_confidence_is_default: bool = ...) -> None: ...
+    workspace: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., suffix: _Optional[str] = ..., context_files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., path: _Optional[str] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., token_healing: bool = ..., prediction: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., deadline_ms: _Optional[int] = ..., session: _Optional[str] = ..., anchoring: bool = ..., min_confidence: _Optional[float] = ..., ranked: bool = ..., cache_salt: _Optional[str] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., middle_lines: _Optional[int] = ..., language: _Optional[str] = ..., answer_within_ms: _Optional[int] = ..., min_confidence_is_default: bool = ..., workspace: bool = ...) -> None: ...
 
 class ContextFile(_message.Message):
     __slots__ = ("path", "text")
@@ -206,20 +208,24 @@ class Open(_message.Message):
     def __init__(self, text: _Optional[str] = ..., version: _Optional[int] = ..., unit: _Optional[_Union[PositionUnit, str]] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., characters_before: _Optional[int] = ..., characters_after: _Optional[int] = ..., moved_to: _Optional[int] = ...) -> None: ...
 
 class Change(_message.Message):
-    __slots__ = ("version", "edits", "length", "cursor", "options", "moved_to")
+    __slots__ = ("version", "edits", "length", "cursor", "options", "moved_to", "files", "removed_files")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     MOVED_TO_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FILES_FIELD_NUMBER: _ClassVar[int]
     version: int
     edits: _containers.RepeatedCompositeFieldContainer[TextEdit]
     length: int
     cursor: int
     options: CompleteRequest
     moved_to: int
-    def __init__(self, version: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[TextEdit, _Mapping]]] = ..., length: _Optional[int] = ..., cursor: _Optional[int] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., moved_to: _Optional[int] = ...) -> None: ...
+    files: _containers.RepeatedCompositeFieldContainer[ContextFile]
+    removed_files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[TextEdit, _Mapping]]] = ..., length: _Optional[int] = ..., cursor: _Optional[int] = ..., options: _Optional[_Union[CompleteRequest, _Mapping]] = ..., moved_to: _Optional[int] = ..., files: _Optional[_Iterable[_Union[ContextFile, _Mapping]]] = ..., removed_files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TextEdit(_message.Message):
     __slots__ = ("position", "deleted", "text")

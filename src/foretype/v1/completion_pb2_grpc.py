@@ -89,7 +89,7 @@ class CompletionServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Edit(self, request_iterator, context):
-        """One open document. The client sends its text once, and then only what changes. The server chooses what the model sees.
+        """One open document, with its workspace. The client sends its text once, and then only what changes. The server chooses what the model sees.
         When the call ends with ABORTED or UNAVAILABLE, the document is forgotten, and can be opened again in a new call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -103,6 +103,7 @@ class Traffic:
         options = keystrokes[0].options.copy()
         suffix = options.pop("suffix") or ""
         options["answer_within_ms"] = 0  # or a fault would shorten them
+        options["workspace"] = False  # a stream that is opened again has lost its recent edits
         kills_before = gateway.kills
         async with self._random.choice(gateway.clients).open_document("", **options) as document:
 

@@ -8,13 +8,14 @@ from foretype.keys.file import ApiKey
 from foretype.keys.scope import Scope
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.request import Priority
+from foretype.startup.settings import GatewaySettings
 from foretype.text.infill import Infill
 from foretype_gateway.access.call import Call
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.offload import offload_if_large
 from foretype_gateway.request import CompletionRequest
-from foretype_gateway.validation import MAX_DEADLINE_MS, validate
+from foretype_gateway.validation import MAX_DEADLINE_MS, validate, workspace_conflict
 
 
 class Deadline(Struct, frozen=True):
@@ -39,6 +40,7 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
     priority: Priority
     default_min_confidence: float
     answer_within_ms: float  # its own, or the default; 0 for none
+    uses_workspace: bool
     size: int  # in characters and token ids, which decides whether work on it leaves the event loop
     arrived: float  # on the monotonic clock
     deadline: Deadline | None
@@ -46,10 +48,11 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
 
 
 class Admission:
-    def __init__(self, catalog: Catalog, min_confidence: float | None, answer_within_ms: int | None) -> None:
+    def __init__(self, catalog: Catalog, settings: GatewaySettings) -> None:
         self._catalog = catalog
-        self._min_confidence = min_confidence
-        self._answer_within_ms = answer_within_ms
+        self._min_confidence = settings.min_confidence
+        self._answer_within_ms = settings.answer_within_ms
+        self._workspace = settings.workspace
 
     async def admit(
         self, request: CompletionRequest, call: Call, key: ApiKey, arrived: float, traceparent: str
@@ -73,6 +76,7 @@ class Admission:
             priority=priority,
             default_min_confidence=self._default_min_confidence(request, key),
             answer_within_ms=answer_within_ms,
+            uses_workspace=self._uses_workspace(request, key),
             size=size,
             arrived=arrived,
             deadline=_deadline(request, call, arrived),
@@ -82,6 +86,12 @@ class Admission:
     def _default_min_confidence(self, request: CompletionRequest, key: ApiKey) -> float:
         clients_own = request.ending.min_confidence if request.ending.min_confidence_is_default else None
         choices = key.min_confidence, self._min_confidence, clients_own, request.plugin.default_min_confidence
+        return next(each for each in choices if each is not None)
+
+    def _uses_workspace(self, request: CompletionRequest, key: ApiKey) -> bool:
+        if workspace_conflict(request):
+            return False
+        choices = request.workspace, key.workspace, self._workspace, request.plugin.default_workspace
         return next(each for each in choices if each is not None)
 
     def _time_to_aim_for(self, request: CompletionRequest, key: ApiKey, priority: Priority) -> float:

@@ -16,8 +16,8 @@ from foretype.keys.file import ApiKey
 from foretype.kv import BLOCK_TOKENS
 from foretype.protocol.errors import Fault
 from foretype_gateway import metrics
-from foretype_gateway.dispatch.choice import Choice
-from foretype_gateway.dispatch.choice_maker import ChoiceMaker, Notify
+from foretype_gateway.dispatch.choice import Choice, Notify
+from foretype_gateway.dispatch.choice_maker import ChoiceMaker
 from foretype_gateway.dispatch.dispatcher import Dispatcher
 from foretype_gateway.prompt.preparation import PreparedRequest
 from foretype_gateway.usage import UsageMetrics

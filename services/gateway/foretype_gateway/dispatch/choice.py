@@ -21,6 +21,8 @@ from foretype_gateway.prompt.tokenizing import TokenizedInput
 
 _SENDING_SHARE = 0.04  # of a time to aim for, that is left for the reply to reach the client
 
+Notify = Callable[[bool], None]  # at each change of a choice, with whether it has ended
+
 
 class Token(Struct, frozen=True):
     id: int
@@ -51,7 +53,7 @@ class Choice:
         model: ServedModel,
         tokenized: TokenizedInput,
         time_limit_s: float,
-        notify: Callable[[bool], None],
+        notify: Notify,
         within_s: float = 0,
     ) -> None:
         """`within_s` is the time to aim for. A ranked list comes all at once, so it cannot be ended early."""
@@ -70,6 +72,8 @@ class Choice:
         self.attempt: Attempt | None = None  # the latest; None if it has never gone to the cluster
         self._attempts_made = 0
         self.retries = Retries()
+        self.continues_an_answer = False  # that earlier runs have begun; see MixedChoice
+        self.submit_run: Callable[[Choice], None] | None = None  # set once it has been started
         self.times = StageTimes()
 
         self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
@@ -84,6 +88,11 @@ class Choice:
         self.error: RequestError | None = None
 
     @property
+    def run(self) -> "Choice":
+        """The choice that the cluster works on for this one."""
+        return self
+
+    @property
     def omitted_tokens(self) -> int:
         return self.input.prompt.omitted
 
@@ -94,7 +103,7 @@ class Choice:
     @property
     def has_begun(self) -> bool:
         """Whether a part of the answer exists, which ties the rest to the same revision."""
-        return bool(self.tokens) or self.prompt_logprobs is not None
+        return bool(self.tokens) or self.prompt_logprobs is not None or self.continues_an_answer
 
     def settled(self) -> int:
         """How many bytes of the text may be shown. If it may be ended at any moment, that is only whole words."""

@@ -3,21 +3,32 @@
 import time
 from collections.abc import Callable
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from foretype.protocol.messages import Request
 from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
 from foretype.text.prompt import Prompt
-from foretype_gateway.dispatch.choice import Choice
+from foretype_gateway.dispatch.choice import Choice, Notify
+from foretype_gateway.dispatch.mixed_choice import MixedChoice
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.editors.suggestions import SuggestionMatch, Suggestions, SuggestionScope
 from foretype_gateway.prompt.estimates import partition_of_editor
 from foretype_gateway.prompt.preparation import PreparedRequest
+from foretype_gateway.prompt.runs import run_input
 from foretype_gateway.prompt.sampling import with_seed
 from foretype_gateway.prompt.tokenizing import TokenizedInput
 
-Notify = Callable[[bool], None]
+
+class _Slot(NamedTuple):
+    """What a choice is given beside its input."""
+
+    name: str  # among its request's choices, in the ids of its attempts
+    number: int  # among the choices of its input
+    origin: Origin
+    time_limit_s: float
+    within_s: float
 
 
 class ChoiceMaker:
@@ -32,9 +43,12 @@ class ChoiceMaker:
         request = prepared.admitted.request
         origin = Origin(prepared.admitted.arrived, prepared.admitted.deadline, self._partition_of(prepared))
         choices: list[Choice] = []
+        time_limit_s = request.ending.time_limit_ms / 1000
         for tokenized in prepared.inputs:
+            make = self._mixed_choice if tokenized.workspace else self._choice
             for number in range(1 if request.ranked else request.n):
-                choices.append(self._choice(prepared, tokenized, len(choices), number, origin, notify))
+                slot = _Slot(str(len(choices)), number, origin, time_limit_s, prepared.timing.within_s)
+                choices.append(make(prepared, tokenized, slot, notify))
         return choices
 
     def warm_up_maker(self, prepared: PreparedRequest, tokens: list[int]) -> Callable[[Notify], Choice]:
@@ -46,7 +60,7 @@ class ChoiceMaker:
         tokenized = TokenizedInput(
             prompt=Prompt(tokens), tail=b"", stem=[], ending=ending, draft=[], crlf=False, after_cr=False, echo=[]
         )
-        message = _message(prepared, tokenized, 0, SuggestionMatch(SamplingParams()))
+        message = _message(prepared, tokenized, "0", SuggestionMatch(SamplingParams()))
         message = replace(message, priority=Priority.BATCH, background=True, timed=False, repeat=False)
         message = replace(message, logprobs=None, ranked=None, traceparent="")
         request_id, model, partition = prepared.admitted.call.id, prepared.revision.model, self._partition_of(prepared)
@@ -61,30 +75,34 @@ class ChoiceMaker:
     def _partition_of(self, prepared: PreparedRequest) -> int:
         return partition_of_editor(prepared.admitted, prepared.editor.name, self._partitions)
 
-    def _choice(
-        self,
-        prepared: PreparedRequest,
-        tokenized: TokenizedInput,
-        index: int,
-        number: int,
-        origin: Origin,
-        notify: Notify,
-    ) -> Choice:
-        """`index` counts all of the request's choices, and `number` those of this input."""
+    def _mixed_choice(
+        self, prepared: PreparedRequest, tokenized: TokenizedInput, slot: _Slot, notify: Notify
+    ) -> MixedChoice:
+        model, run_numbers = prepared.revision.model, count()
+
+        def make_run(text: bytes, max_tokens: int, notify: Notify) -> Choice | None:
+            given, number = run_input(model, tokenized, text, max_tokens), next(run_numbers)
+            name = f"{slot.name}-{number}" if number else slot.name
+            untimed = slot._replace(name=name, time_limit_s=0, within_s=0)
+            return self._choice(prepared, given, untimed, notify) if given else None
+
+        message = _message(prepared, tokenized, slot.name, SuggestionMatch(prepared.sampling))
+        return MixedChoice(message, slot.origin, model, tokenized, slot.time_limit_s, notify, slot.within_s, make_run)
+
+    def _choice(self, prepared: PreparedRequest, tokenized: TokenizedInput, slot: _Slot, notify: Notify) -> Choice:
         request, editor, model = prepared.admitted.request, prepared.editor, prepared.revision.model
         suggestions = None if request.ranked else self._suggestions
-        scope = SuggestionScope(prepared.admitted.scope.cache, prepared.revision.id, number)
+        scope = SuggestionScope(prepared.admitted.scope.cache, prepared.revision.id, slot.number)
         prompt, tail, seed = tokenized.prompt.tokens, tokenized.tail, request.sampling.seed
-        sampling = with_seed(prepared.sampling, seed, number)
+        sampling = with_seed(prepared.sampling, seed, slot.number)
         if suggestions:
             is_seeded = seed is not None
             match = suggestions.recall(scope, model.vocabulary, prompt, tail, sampling, is_seeded, editor.suggestions)
         else:
             match = SuggestionMatch(sampling)
 
-        message = _message(prepared, tokenized, index, match)
-        time_limit_s = request.ending.time_limit_ms / 1000
-        choice = Choice(message, origin, model, tokenized, time_limit_s, notify, prepared.timing.within_s)
+        message = _message(prepared, tokenized, slot.name, match)
+        choice = Choice(message, slot.origin, model, tokenized, slot.time_limit_s, notify, slot.within_s)
         if suggestions:
             logprobs = choice.logprobs if tokenized.ending.min_confidence else None
             choice.suggestion = suggestions.remember(
@@ -95,12 +113,12 @@ class ChoiceMaker:
         return choice
 
 
-def _message(prepared: PreparedRequest, tokenized: TokenizedInput, index: int, match: SuggestionMatch) -> Request:
+def _message(prepared: PreparedRequest, tokenized: TokenizedInput, name: str, match: SuggestionMatch) -> Request:
     """For the scheduler and the workers. `Choice.start_attempt` adds what differs between attempts."""
     admitted = prepared.admitted
     request = admitted.request
     return Request(
-        attempt=f"{admitted.call.id}.{index}",
+        attempt=f"{admitted.call.id}.{name}",
         gateway="",
         epoch="",
         model=admitted.model.name,

@@ -59,16 +59,17 @@ class Dispatcher:
     def start(self, choices: Sequence[Choice]) -> None:
         """Submits those of a request's choices that type-through has not answered."""
         for choice in choices:
+            choice.submit_run = self._submit
             if not choice.finish:
-                self._submit(choice)
+                self._submit(choice.run)
         first = choices[0].request
-        if first.session and not first.background and not any(choice.attempt for choice in choices):
+        if first.session and not first.background and not any(choice.run.attempt for choice in choices):
             self._supersede_session(choices[0])
 
     def withdraw(self, choice: Choice) -> None:
         """Stops whatever the cluster still does for it."""
-        self._parked.pop(choice, None)
-        attempt = choice.attempt
+        self._parked.pop(choice.run, None)
+        attempt = choice.run.attempt
         if attempt and attempt.state is not AttemptState.ENDED:
             for worker in attempt.workers:  # directly, as their scheduler may have died unnoticed
                 self._links.send(worker, Cancel(attempt.id))

@@ -79,8 +79,19 @@ class ExcerptHistory(Struct, frozen=True):
 class Excerpter:
     """Cuts excerpts from one request's text."""
 
-    def __init__(self, prefix: str, suffix: str, whole: Excerpt, clients_split: int | None = None) -> None:
-        """`whole` is what would be served if there were time. `clients_split` is an offset in the prefix."""
+    def __init__(
+        self,
+        prefix: str,
+        suffix: str,
+        whole: Excerpt,
+        clients_split: int | None = None,
+        spare_files: frozenset[int] = frozenset(),
+    ) -> None:
+        """`whole` is what would be served if there were time. `clients_split` is an offset in the prefix.
+
+        `spare_files` are no longer part of the whole, but an excerpt that had them may keep them.
+        """
+        self._usable_files = whole.files | spare_files
         self.prefix = prefix
         self.suffix = suffix
         self.whole = whole
@@ -160,7 +171,7 @@ class Excerpter:
 
     def _excerpt_like(self, earlier: ServedExcerpt, start: int, end: int) -> Excerpt:
         head = self.whole.head if earlier.has_head else 0
-        return self._excerpt(head, start, end, earlier.files & self.whole.files, (earlier.split,))
+        return self._excerpt(head, start, end, earlier.files & self._usable_files, (earlier.split,))
 
     def _excerpt(
         self, head: int, start: int, end: int, files: frozenset[int], splits: tuple[Split, ...] = ()

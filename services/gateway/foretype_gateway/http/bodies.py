@@ -81,6 +81,7 @@ class Body(Struct, kw_only=True):
     anchoring: bool = True
     min_confidence: float | None = None
     answer_within_ms: float | None = None
+    workspace: bool | None = None
     ranked: bool = False
     cache_salt: str = ""
     language: str = ""
@@ -123,6 +124,7 @@ class Body(Struct, kw_only=True):
             cache_salt=self.cache_salt,
             language=self.language,
             path=self.path,
+            workspace=self.workspace,
         )
 
     def length(self) -> int | None:

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, compress
 from zlib import crc32
@@ -31,8 +31,13 @@ class ExcerptPrompts:
         self._file_checksums = list(map(_checksum_of_file, files)) if has_fim else []
         # A model without markers sees only the prefix, so that is all in which its excerpts may differ.
         end = cut.end if has_fim else 0
-        whole = Excerpt(cut.head, cut.start, split_offset(infill, cut), end, frozenset(self._file_checksums))
-        self.excerpter = Excerpter(infill.prefix, infill.suffix if has_fim else "", whole, infill.split)
+        # All of a choice of definitions counts as one file.
+        choices = infill.earlier_definitions, infill.definitions
+        self._definitions = {_checksum_of_definitions(each): each for each in choices if each}
+        own = [_checksum_of_definitions(infill.definitions)] if infill.definitions else []
+        whole = Excerpt(cut.head, cut.start, split_offset(infill, cut), end, frozenset(self._file_checksums + own))
+        suffix = infill.suffix if has_fim else ""
+        self.excerpter = Excerpter(infill.prefix, suffix, whole, infill.split, frozenset(self._definitions))
         is_usual = isinstance(given, Infill) or cut.head == cut.start
         self._prompts: dict[Excerpt, Prompt] = {whole: usual} if is_usual else {}
 
@@ -53,12 +58,17 @@ class ExcerptPrompts:
             )
         files = list(compress(given.files, is_kept))
         infill = replace(given, prefix=prefix, suffix=given.suffix[: excerpt.end], files=files, split=excerpt.split)
-        return self._make(infill)
+        definitions = next((each for checksum, each in self._definitions.items() if checksum in excerpt.files), ())
+        return self._make(replace(infill, definitions=definitions))
 
 
 def _checksum_of_file(file: ContextFile | Block) -> int:
     texts = (file.path, file.text) if isinstance(file, ContextFile) else [section.text for section in file]
     return crc32("\0".join(texts).encode())
+
+
+def _checksum_of_definitions(files: Sequence[ContextFile]) -> int:
+    return crc32(repr(files).encode())
 
 
 def checksums_of(tokens: list[int]) -> bytes:

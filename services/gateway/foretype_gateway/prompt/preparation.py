@@ -14,6 +14,7 @@ from foretype_gateway.editors.recognition import EditorState
 from foretype_gateway.editors.tracker import RecognizedRequest
 from foretype_gateway.models.availability import Availability, Revision
 from foretype_gateway.offload import offload_if_large, run_tokenizer
+from foretype_gateway.prompt.context_files import Redactor
 from foretype_gateway.prompt.estimates import Estimates
 from foretype_gateway.prompt.excerpt_prompts import ExcerptPrompts
 from foretype_gateway.prompt.fitting import Fitting, Timing
@@ -42,6 +43,7 @@ class Preparation:
     def __init__(self, availability: Availability, estimates: Estimates, settings: GatewaySettings) -> None:
         self._estimates = estimates
         self._availability = availability
+        self._redactor = Redactor()
         self._max_output_tokens = settings.max_output_tokens
         self._default_max_tokens = settings.default_max_tokens
         self._default_temperature = settings.default_temperature
@@ -56,6 +58,7 @@ class Preparation:
         if model is not admitted.model:  # its tokenizer may have other markers
             inputs = await offload_if_large(admitted.size, model.parse_raw_fim, request)
             cut = cut if inputs == recognized.inputs else None
+        inputs = await self._redactor.clean(inputs, admitted.scope.cache)
         max_tokens = self._max_tokens(request)
 
         def to_tokens() -> tuple[SamplingParams, list[TokenizedInput]]:

@@ -16,6 +16,8 @@ from foretype.text.trimmer import fit_at
 from foretype_gateway.access.admission import AdmittedRequest
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.request import Chat, CompletionRequest, Input, MixedPrompt, StopOptions
+from foretype_gateway.workspace.counts import REACH, Workspace
+from foretype_gateway.workspace.files import as_bytes, unindexed
 
 
 class TokenizedInput(Struct, frozen=True, kw_only=True):
@@ -29,6 +31,7 @@ class TokenizedInput(Struct, frozen=True, kw_only=True):
     crlf: bool  # the answer is to have CRLF line endings
     after_cr: bool  # the cursor is between a CR and its LF
     echo: list[str]  # the prompt as it was sent; for scoring, cut into its tokens
+    workspace: Workspace | None = None  # whose counts are mixed with the model
 
 
 def tokenize(
@@ -65,6 +68,7 @@ def tokenize(
         cut_below = 0 if request.ranked else min_confidence
         path = (given.path if isinstance(given, Infill) else "") or request.path
         fit = fit_at(before, after, cut_below, request.plugin.replaces_closers, request.language, path)
+    is_mixed = admitted.uses_workspace and max_tokens > 0 and is_at_a_cursor(model, given, prompt)
     return TokenizedInput(
         prompt=prompt,
         tail=tail,
@@ -74,6 +78,7 @@ def tokenize(
         crlf=crlf,
         after_cr=after_cr,
         echo=_echo(model, given, request, prompt, sent, before) if request.echo else [],
+        workspace=_workspace(normal, request) if is_mixed else None,
     )
 
 
@@ -114,6 +119,18 @@ def _text_around_cursor(given: Input) -> tuple[str, str]:
     if isinstance(given, str):
         return given, ""
     return "", ""
+
+
+def _workspace(normal: Input, request: CompletionRequest) -> Workspace:
+    """An editing stream's own, or else all of the request's text, whatever the model sees of that."""
+    before, after = _text_around_cursor(normal)
+    workspace = request.stream_workspace or Workspace(as_bytes(before[-REACH:]), as_bytes(after[:REACH]))
+    if not isinstance(normal, Infill):
+        return workspace
+    texts = [file.text for file in normal.files]
+    if normal.preamble:
+        texts += [section.text for block in normal.preamble.files for section in block]
+    return workspace._replace(files=[*unindexed(reversed(texts)), *workspace.files])
 
 
 def _whole_prompt(

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from foretype.protocol.errors import Fault, RequestError, invalid
 from foretype.text.document import DEFAULT_AFTER, DEFAULT_BEFORE, MAX_DOCUMENT_LENGTH, MAX_EDITS, Document, PositionUnit
 from foretype.text.infill import Infill
+from foretype.text.unicode import decode_leniently
+from foretype.text.workspace_limits import MAX_FILES
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.editors.document_window import MAX_SIDE, DocumentWindow, WindowChooser
 from foretype_gateway.request import LIVE_EDITOR_MS, CompletionRequest, PluginTraits
 from foretype_gateway.rpc.translate import read_request
-from foretype_gateway.validation import check_range, check_size
+from foretype_gateway.validation import MAX_PATH_CHARACTERS, check_range, check_size
+from foretype_gateway.workspace.stream_workspace import StreamWorkspace
 
 _UNITS: dict[int, PositionUnit] = {
     pb.POSITION_UNIT_UNSPECIFIED: "code-points",
@@ -20,7 +23,7 @@ _UNITS: dict[int, PositionUnit] = {
     pb.POSITION_UNIT_UTF16: "utf-16",
     pb.POSITION_UNIT_UTF8: "utf-8",
 }
-_PLUGIN = PluginTraits(default_answer_within_ms=LIVE_EDITOR_MS)
+_PLUGIN = PluginTraits(default_answer_within_ms=LIVE_EDITOR_MS, default_workspace=True)
 _WIDEST_CHARACTER = 4  # bytes
 _ITEM_BYTES = 256  # of the objects that hold a context file, a stop or a bias
 
@@ -43,10 +46,14 @@ class EditedDocument:
         self._windows.before, self._windows.after = before, after
         self._own_session: str = earlier._own_session if earlier else secrets.token_hex(12)
         self._set_options(opening.options)
+        self._workspace: StreamWorkspace = earlier._workspace if earlier else StreamWorkspace()
+        if earlier:
+            path = earlier._infill.path
+            self._workspace.leave_document(earlier.document, path, keeps_it=path not in ("", self._infill.path))
 
     @property
     def size_bytes(self) -> int:
-        return self.document.size_bytes + self._options_bytes
+        return self.document.size_bytes + self._options_bytes + self._workspace.size_bytes
 
     def apply(self, change: Any) -> None:
         check_size("the number of edits in a change", len(change.edits), MAX_EDITS)
@@ -54,7 +61,7 @@ class EditedDocument:
             raise _out_of_step(f"version {change.version} does not follow {self.version}")
         for edit in change.edits:
             try:
-                self.document.replace(edit.position, edit.deleted, _decode(edit.text))
+                self._workspace.edits.apply(self.document, edit.position, edit.deleted, _decode(edit.text))
             except ValueError as error:
                 raise _out_of_step(str(error)) from None
             self._check_length()
@@ -63,7 +70,12 @@ class EditedDocument:
             raise _out_of_step(f"the client's length is {change.length}, and the server's is {own}")
         self.version = change.version
         if change.HasField("options"):
+            earlier_path = self._infill.path
             self._set_options(change.options)
+            if self._infill.path != earlier_path:
+                self._workspace.leave_document(self.document, earlier_path, keeps_it=False)
+        if change.files or change.removed_files:
+            self._update_files(change)
 
     @property
     def session(self) -> str:
@@ -80,12 +92,28 @@ class EditedDocument:
         except ValueError as error:
             raise _out_of_step(str(error)) from None
 
-    def request_at(self, cursor: int) -> tuple[CompletionRequest, DocumentWindow]:
+    def request_at(self, cursor: int, with_workspace: bool = False) -> tuple[CompletionRequest, DocumentWindow]:
         self.check_position(cursor)
         window = self._windows.choose(self.document, cursor)
         infill = Infill(window.prefix, window.suffix, self._infill.files, self._infill.path)
+        seen = self._workspace.seen_from(self.document, infill.path, cursor) if with_workspace else None
+        if seen:
+            infill = self._workspace.with_definitions(infill, seen, window.start == 0, self._windows.before)
         inputs = [infill.with_middle_lines(window.middle_lines)]
-        return replace(self.options, inputs=inputs, anchoring=False, session=self.session), window
+        return replace(
+            self.options, inputs=inputs, anchoring=False, session=self.session, stream_workspace=seen
+        ), window
+
+    def note_served_in_time(self) -> None:
+        """The latest request had a time to aim for, and its whole window fitted that."""
+        self._workspace.definitions.note_served_in_time()
+
+    def _update_files(self, change: Any) -> None:
+        check_size("the number of files in a change", max(len(change.files), len(change.removed_files)), MAX_FILES)
+        texts = [(decode_leniently(file.path), decode_leniently(file.text)) for file in change.files]
+        for path, _ in texts:
+            check_range("the length of a file's path", len(path), 1, MAX_PATH_CHARACTERS)
+        self._workspace.update_files(texts, list(map(decode_leniently, change.removed_files)))
 
     def _set_options(self, options: Any) -> None:
         if options.prompt or options.token_ids or options.suffix or options.middle_lines:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from foretype.protocol.errors import Fault, RequestError, invalid
-from foretype.text.document import Document
+from foretype.text.redaction import REDACTION_COST
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.call import Call
@@ -176,7 +176,9 @@ class EditingStream:
         return True
 
     async def _open(self, opening: Any, open_call: OpenCall) -> None:
-        document = await offload_if_large(opening.ByteSize(), EditedDocument, opening, self._document)
+        earlier = self._document  # it is indexed now, for the workspace
+        size = opening.ByteSize() + (REDACTION_COST * earlier.document.length if earlier else 0)
+        document = await offload_if_large(size, EditedDocument, opening, earlier)
         await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
         if not self._closed_by:
             self._document, self._session = document, document.session
@@ -188,16 +190,18 @@ class EditingStream:
         document, call = self._document, self._call
         if document is None:
             return  # it has just been closed
-        await offload_if_large(change.ByteSize() + ITEM_BYTES * len(change.edits), document.apply, change)
+        size = change.ByteSize() * (REDACTION_COST if change.files else 1) + ITEM_BYTES * len(change.edits)
+        await offload_if_large(size, document.apply, change)
         if change.HasField("options"):
             await self._shared.pipeline.admit(document.options, open_call, time.monotonic())
             self._session = document.session
         self._count_memory()
         if change.HasField("cursor") and not self._closed_by:
-            request, window = document.request_at(change.cursor)
+            assert open_call.admitted
+            request, window = document.request_at(change.cursor, open_call.admitted.uses_workspace)
             own_call = self._shared.gate.new_call(call.protocol, call.peer, call.headers)
             writer = SuggestionWriter(self._replies, own_call.id, document.version, window)
-            task = asyncio.create_task(self._suggest(request, own_call, time.monotonic(), writer, document.document))
+            task = asyncio.create_task(self._suggest(request, own_call, time.monotonic(), writer, document))
             self._suggestion = _RunningSuggestion(task, writer)
         elif change.HasField("moved_to") and not self._closed_by:
             self._anticipate_soon(document, change.moved_to, open_call)
@@ -210,8 +214,8 @@ class EditingStream:
     async def _anticipate(self, position: int, open_call: OpenCall) -> None:
         await asyncio.sleep(_SETTLING_S)
         await self._pacer.spend(ANTICIPATION_BYTES)
-        if self._document:
-            request, _ = self._document.request_at(position)
+        if self._document and open_call.admitted:
+            request, _ = self._document.request_at(position, open_call.admitted.uses_workspace)
             with suppress(RequestError):  # nothing was asked. A request at this position will be told what is wrong.
                 await self._shared.pipeline.anticipate(request, open_call)
 
@@ -221,11 +225,14 @@ class EditingStream:
             self._anticipation = None
 
     async def _suggest(
-        self, request: CompletionRequest, call: Call, arrived: float, writer: SuggestionWriter, text: Document
+        self, request: CompletionRequest, call: Call, arrived: float, writer: SuggestionWriter, edited: EditedDocument
     ) -> None:
         def respond(completion: Completion) -> Awaitable[None]:
-            if excerpt := completion.prepared.timing.excerpt:
-                writer.window = writer.window.narrowed(excerpt, text)
+            timing = completion.prepared.timing
+            if timing.excerpt:
+                writer.window = writer.window.narrowed(timing.excerpt, edited.document)
+            elif timing.within_s:
+                edited.note_served_in_time()
             return write_responses(writer.write, completion)
 
         try:

@@ -15,6 +15,7 @@ BURST_BYTES = 64 << 20  # so that a team that shares a key can open its document
 _MESSAGE_BYTES = 8 << 10  # for one that asks for no suggestion
 ITEM_BYTES = 1 << 10  # an edit, a context file, a stop or a bias
 ANTICIPATION_BYTES = 16 << 10  # preparing for a cursor that has arrived, which no limit on requests counts
+_INDEXING_COST = 2  # for each byte of a workspace's file, beside the byte itself
 _MOST_KEYS = 1 << 16
 
 
@@ -57,5 +58,7 @@ def work_beyond_bytes(message: Any) -> int:
     """Of an EditRequest."""
     options = message.open.options if message.HasField("open") else message.change.options
     items = len(message.change.edits) + len(options.context_files) + len(options.stop) + len(options.logit_bias)
+    items += len(message.change.files) + len(message.change.removed_files)
     # More items than any message may have are refused at once, and must not hold their key up for minutes.
-    return min(items * ITEM_BYTES, BYTES_PER_S) + (0 if message.change.HasField("cursor") else _MESSAGE_BYTES)
+    work = min(items * ITEM_BYTES, BYTES_PER_S) + (0 if message.change.HasField("cursor") else _MESSAGE_BYTES)
+    return work + (_INDEXING_COST * message.ByteSize() if message.change.files else 0)
