@@ -10,6 +10,7 @@ from foretype.text.infill import ContextFile
 
 _LONGEST_LINE = 160
 _NAMES_BEFORE, _NAMES_AFTER = 1500, 400  # characters around the cursor
+_TELLING_LETTERS = 4  # of the word at the cursor, from which it stands for a name that begins so
 _KEYWORD_AND_NAME = re.compile(rb"(?:def|fn|fun|func|function|class|struct|enum|trait|interface|type) (\w+)")
 _MODIFIERS = re.compile(rb"[ \t]*(?:[\w()]+ ){0,3}")
 _NAME = re.compile(r"\w+")
@@ -34,10 +35,14 @@ def choose_definitions(
 ) -> tuple[ContextFile, ...]:
     """`sources` are by path, the best first. The names that are nearest to the cursor get the room, and come last."""
     names = dict.fromkeys([*reversed(_NAME.findall(prefix[-_NAMES_BEFORE:])), *_NAME.findall(suffix[:_NAMES_AFTER])])
+    half_typed = next(iter(names)) if _NAME.match(prefix[-1:]) else ""
     found: dict[str, tuple[str, str]] = {}
     for path, definitions in sources:
         for name in names.keys() & definitions.keys():
             found.setdefault(name, (path, definitions[name]))
+        if len(half_typed) >= _TELLING_LETTERS and half_typed not in found:
+            longer = next((line for name, line in definitions.items() if name.startswith(half_typed)), None)
+            found |= {half_typed: (path, longer)} if longer else {}
     lines_by_path: dict[str, list[str]] = {}
     for path, line in (found[name] for name in names if name in found):
         if len(line) < characters and line not in prefix:

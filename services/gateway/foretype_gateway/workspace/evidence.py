@@ -14,7 +14,9 @@ _LEAST_LOGPROB = -7.0
 _MOST_PROBABILITY = 0.995
 _LEAST_TYPED_LOGPROB = -15.0
 _NEAR_BYTES = 200
-_last_word = re.compile(rb"[%b]{0,40}\Z" % WORD_BYTES).search
+_LONGEST_WORD = 40
+_LETTERS = b"".join(filter(is_word, (bytes([byte]) for byte in range(256))))
+_is_compound = re.compile(rb"[a-z][A-Z_]").search
 _has_word = re.compile(rb"[%b]" % WORD_BYTES).search
 
 
@@ -36,7 +38,12 @@ class Position(NamedTuple):
 
     @property
     def word(self) -> bytes:
-        return _last_word(self.line[-40:])[0]  # type: ignore[index]  # it always matches
+        return _word_before(self.line, len(self.line))
+
+
+def _word_before(text: bytes, end: int) -> bytes:
+    before = text[max(end - _LONGEST_WORD, 0) : end]
+    return before[len(before.rstrip(_LETTERS)) :]
 
 
 def of_place(place: Place) -> Features:
@@ -48,6 +55,8 @@ def of_place(place: Place) -> Features:
         "whole line": place.is_whole_line,
         "same line above": place.follows_same_line,
     }
+    if is_word(place.text, place.at) and is_word(place.text, place.at - 1):
+        features["letters of its word"] = math.log(len(_word_before(place.text, place.at)))
     if place.source is not Source.FILES:
         is_recent_edit = place.source in (Source.WRITTEN, Source.DELETED)
         features[f"{place.source} age" if is_recent_edit else "distance"] = math.log1p(place.distance / _NEAR_BYTES)
@@ -79,7 +88,8 @@ def of_piece(text: bytes, position: Position, model: ModelPiece | None) -> Featu
         "first": position.is_first,
         "in a word": is_in_word,
         "word length": math.log(len(word)) if is_in_word else 0,
-        "length": math.log(len(text) or 1),
+        "length in a word" if is_in_word else "length": math.log(len(text) or 1),
+        "compound name": is_in_word and bool(_is_compound(word + text)),
         "blank line": not position.line.strip(),
         "new word in mid-line": bool(rest) and not is_in_word,
         "words follow": not position.is_first and bool(_has_word(rest)),
@@ -89,7 +99,9 @@ def of_piece(text: bytes, position: Position, model: ModelPiece | None) -> Featu
         return features | {"no model": 1}
     logprob = max(model.logprob, _LEAST_LOGPROB)
     probability = min(math.exp(logprob), _MOST_PROBABILITY)
-    return features | {
-        "model's log-probability": logprob,
-        "model's log-odds": math.log(probability / (1 - probability)),
-    }
+    features["model's doubt"] = math.log(1 - probability)
+    if text is model.text:
+        features["model's log-probability"] = logprob
+    if position.is_first and is_in_word:
+        features["typed letters"] = max(model.typed_logprob, _LEAST_TYPED_LOGPROB)
+    return features

@@ -9,6 +9,7 @@ from foretype.text.infill import ContextFile
 
 _WINDOWS = 16  # as many as a stream remembers the starts of
 _HELD_REQUESTS = 100
+_SHORT_WINDOW = 128  # characters before the cursor, which cost so little that nothing is held
 
 Chosen = tuple[ContextFile, ...]
 
@@ -25,10 +26,10 @@ class HeldDefinitions:
         self._by_window: LRUCache[tuple[str, str], Held] = LRUCache(_WINDOWS)
         self._latest: Held | None = None
 
-    def for_window(self, path: str, start: str, choose: Callable[[], Chosen]) -> Held:
+    def for_window(self, path: str, start: str, length: int, choose: Callable[[], Chosen]) -> Held:
         """`start` is the text by which the window's start is known. A new one is uncached anyway."""
         held = self._by_window.get((path, start))
-        if held is None or held.requests >= _HELD_REQUESTS:
+        if held is None or held.requests >= _HELD_REQUESTS or length < _SHORT_WINDOW:
             held = self._by_window[path, start] = Held(choose(), held.chosen if held else ())
         self._latest = held
         return held

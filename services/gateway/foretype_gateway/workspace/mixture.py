@@ -15,7 +15,7 @@ from foretype_gateway.workspace.counts import Counts, Place, Workspace
 from foretype_gateway.workspace.evidence import Features, ModelPiece, Position
 
 _KEPT_BYTES = 512  # of the text before the next piece
-RARE = 0.02  # the least that the places which agree are taken to count for
+RARE = 0.1  # what the pieces that no place has are taken to count for
 # A word or a symbol with the space before it, a line break, or spaces. It never splits a character.
 _next_piece = re.compile(rb" ?(?:(?:\w|[\xc2-\xf4][\x80-\xbf]+){1,48}|[!-~])|\n| {1,48}").match
 
@@ -88,10 +88,12 @@ class Mixture:
                 agreeing += weight
             else:
                 others += weight
+        share = agreeing / (RARE + agreeing + others)
         counted = {
-            "agreeing": math.log(RARE + agreeing),
-            "others": math.log(1 + others),
-            "share": agreeing / (1 + agreeing + others),
+            "agreeing": math.log1p(agreeing),
+            "others": math.log1p(others),
+            "share": share,
+            "share by word length": share * candidate.features["word length"],
         }
         return _chance(candidate.features | counted, weights.MODEL if candidate.is_the_models else weights.COUNTS)
 

@@ -54,7 +54,7 @@ class StreamWorkspace:
             )
 
         start = "" if is_at_the_top else infill.prefix[: min(_MARK_CHARACTERS, characters_before // 2)]
-        held = self.definitions.for_window(infill.path, start, choose)
+        held = self.definitions.for_window(infill.path, start, len(infill.prefix), choose)
         return replace(infill, definitions=held.chosen, earlier_definitions=held.earlier)
 
     def seen_from(self, document: Document, path: str, cursor: int) -> Workspace:
