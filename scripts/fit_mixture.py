@@ -145,7 +145,7 @@ def fit(examples: list[Example]) -> dict[str, dict[str, float]]:
     is_first, is_models, is_right, weight = torch.tensor(
         [(bool(each.cursor), each.table == "MODEL", each.is_right, each.weight) for each in examples]
     ).T
-    piece_names += ["agreeing", "others", "share", "share by word length"]
+    piece_names += ["agreeing", "others", "share", "share by word length", "others' share by word length"]
     names = {"PLACE": place_names, "CURSOR": cursor_names, "MODEL": piece_names, "COUNTS": piece_names}
     values = {table: torch.zeros(len(its_names), requires_grad=True) for table, its_names in names.items()}
     optimizer = torch.optim.LBFGS(list(values.values()), max_iter=400, line_search_fn="strong_wolfe")
@@ -155,8 +155,9 @@ def fit(examples: list[Example]) -> dict[str, dict[str, float]]:
         votes, none = (places @ values["PLACE"]).clamp(max=15).exp(), torch.zeros(len(examples))
         agreeing, others = (none.index_add(0, owners, votes * mask) for mask in (agrees, 1 - agrees))
         share = agreeing / (RARE + agreeing + others)
-        by_length = share * pieces[:, piece_names.index("word length")]
-        counted = torch.stack([agreeing.log1p(), others.log1p(), share, by_length], 1)
+        length = pieces[:, piece_names.index("word length")]
+        by_length = share * length, others / (RARE + agreeing + others) * length
+        counted = torch.stack([agreeing.log1p(), others.log1p(), share, *by_length], 1)
         features = torch.cat([pieces, counted], 1)
         odds = is_models * (features @ values["MODEL"]) + (1 - is_models) * (features @ values["COUNTS"])
         chance = odds.sigmoid() * (1 - is_first + is_first * (cursors @ values["CURSOR"]).sigmoid())

@@ -155,7 +155,8 @@ def _on_separate_connections(plan: Plan) -> Plan:
 async def _whole_path(stack: Stack, scheme: str, plan: Plan) -> tuple[dict[str, int], int]:
     """Each service's requests for a second of its processor time, and the requests that were answered in a second."""
     port = stack.settings.grpc_port if scheme == "grpc" else stack.settings.http_port
-    target = Target(scheme, f"{scheme}://127.0.0.1:{port}", key_of(0), extra={"token_healing": False})
+    extra = {"token_healing": False, "workspace": False}  # simulated workers give the same token, whatever is asked
+    target = Target(scheme, f"{scheme}://127.0.0.1:{port}", key_of(0), extra=extra)
     outcomes: list[Outcome] = []
 
     async def run() -> int:

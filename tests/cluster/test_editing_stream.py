@@ -30,7 +30,7 @@ from support.relay import relay_to
 from support.streams import slow_cluster
 
 SOURCE = (ROOT / "LICENSE").read_text() * 2
-SHORT = {"max_tokens": 3, "ignore_eos": True}
+SHORT = {"max_tokens": 3, "ignore_eos": True, "workspace": False}  # so that Complete gives the same answer
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
 
 

@@ -57,10 +57,11 @@ def frozen_gateway(cluster):
 def test_after_random_edits_the_answers_are_those_for_the_editors_text(cluster, start, encoding):
     """Each of this model's tokens depends on all of the text, before the cursor and after it."""
     rng, pieces = random.Random(encoding), ["word", " ", "\t", "\n", "\r\n", "😀", "é", "漢", "\f", "\u2028"]
-    options = options_for(Style.INVOKED, LspSettings(model="random", answer_within_ms=0)) | {"language": "python"}
+    options = options_for(Style.INVOKED, LspSettings(model="random", answer_within_ms=0, workspace=False))
+    options |= {"language": "python"}
     answers = set()
     with (
-        start("--model", "random", encoding=encoding) as editor,
+        start("--model", "random", "--no-workspace", encoding=encoding) as editor,
         cluster.client.open_document("", path="src/a.py", **options) as mirror,
     ):
         assert editor.capabilities["positionEncoding"] == encoding
@@ -248,7 +249,7 @@ def test_excluded_files_never_leave_the_machine(cluster, start, tmp_path):
         sent = relay.bytes_sent
         pasted_into.ask(INVOKED)
         pasted_into.insert(PRIVATE_KEY)
-        (tmp_path / ".foretypeignore").write_text("b.py\n")
+        (tmp_path / ".foretypeignore").write_text("customers/\nb.py\n")
         listed_later.insert(PADDING)
         assert not pasted_into.items() and not listed_later.items()
         eventually(lambda: cluster.metric("foretype_open_documents") == 0)

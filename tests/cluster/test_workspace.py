@@ -87,7 +87,7 @@ def test_new_definitions_are_computed_behind_the_keystrokes(cluster):
             return usages[-1].prompt_tokens > usages[0].prompt_tokens
 
         eventually(has_new_prompt)
-    assert len(usages) > 90 and not any(usage.cut_for_time_tokens for usage in usages)
+    assert len(usages) > 90 and min(usage.prompt_tokens for usage in usages) == usages[0].prompt_tokens
     assert max(usage.prompt_tokens - usage.cached_tokens for usage in usages) < 30
 
 

@@ -155,12 +155,13 @@ class Editor:
 
 
 OPTIONS = {"max_tokens": 5, "ignore_eos": True, "token_healing": False}
+REPEATED = "".join(f"\nx = 1{digit}, b" for digit in range(9))  # so that counts often win, and runs follow each other
 
 
 async def edit_at_random(network, editor):
     """Returns the versions that asked for a suggestion."""
     chance, asked = network.chance, []
-    editor.send(open={"text": "x = 1", "options": OPTIONS})
+    editor.send(open={"text": "x = 1" + REPEATED, "options": OPTIONS})
     for version in range(1, chance.randrange(2, 8)):
         kind = chance.choice(["cursor", "cursor", "cursor", "none", "open"])
         if kind == "open":

@@ -89,11 +89,13 @@ def test_a_rare_word_is_found_in_the_oldest_of_many_files():
 
 def test_counts_beat_an_unsure_model_and_agreement_raises_the_confidence():
     def choose(text, probability, files):
-        return Mixture(Workspace(b"x = frob", b"", files)).choose(ModelPiece(text, math.log(probability), 0))
+        return Mixture(Workspace(b"x = frob", b"", files)).choose(
+            ModelPiece(text, math.log(probability), 0, typed_logprob=-13)
+        )
 
     util = [IndexedFile.of("util.py", UTIL)]
-    assert choose(b"2", 0.1, util).text == b"nicate_widget"
-    assert choose(b"2", 0.1, []).text == choose(b"2", 0.99, util).text == b"2"
+    assert choose(b"2", 0.05, util).text == b"nicate_widget"
+    assert choose(b"2", 0.05, []).text == choose(b"2", 0.99, util).text == b"2"
     assert choose(b"nic", 0.4, util).probability > choose(b"nic", 0.4, []).probability
 
 
@@ -171,6 +173,18 @@ def test_recent_edits_keep_lines_as_they_were_left_and_before_a_deletion(unit):
     assert (seen.written, seen.deleted) == ("é = 1\n".encode(), b"second\n")
     assert seen.last_edit == (EditKind.DELETED, 10)
     assert stream.request(0).stream_workspace.last_edit is None
+
+
+def test_a_word_that_was_renamed_is_offered_where_the_old_one_is_replaced_again():
+    stream = Stream("def calc(a):\nb = calc(1) + x\n")
+    stream.sync()
+    stream.client.edit(4, 4, "total")
+    stream.client.edit(18, 4, "")
+    assert Mixture(stream.request(18).stream_workspace).choose(None).text == b"total"
+    stream.client.edit(18, 0, "to")
+    assert [stream.request(cursor).stream_workspace.rest_of_new_name for cursor in (20, 19, 0)] == [b"tal", b"", b""]
+    stream.client.edit(20, 0, "p")
+    assert not stream.request(21).stream_workspace.rest_of_new_name
 
 
 @pytest.mark.parametrize("how", ["switch_to", "set_options"])

@@ -9,6 +9,7 @@ from functools import partial
 from foretype.broker.cluster import Cluster
 from foretype.broker.keys import Keys
 from foretype.protocol.messages import Adopt, Cancel, Output, Placed, Request, Tokens, decode
+from foretype.protocol.request import Logprob
 from foretype.protocol.status import DecodeStatus, GatewayStatus, SchedulerStatus
 from foretype_gateway.main import Gateway
 
@@ -53,7 +54,9 @@ class Network:
         request, start = work.request, len(work.tokens)
         work.tokens = self.answer(request.prompt, min(start + self.chance.randint(1, 3), request.ending.max_tokens))
         done = len(work.tokens) == request.ending.max_tokens
-        self._tell_gateway(Tokens(work.worker, [Output(request.attempt, start, work.tokens[start:], done=done)]))
+        new = work.tokens[start:]
+        logprobs = None if request.alternatives is None else [Logprob(-(token % 7), []) for token in new]
+        self._tell_gateway(Tokens(work.worker, [Output(request.attempt, start, new, logprobs, done=done)]))
         if done:
             del self.work[request.attempt]
 

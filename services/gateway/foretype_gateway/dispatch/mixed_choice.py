@@ -15,12 +15,11 @@ from foretype_gateway.dispatch.choice import Choice, Notify
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.prompt.tokenizing import TokenizedInput
-from foretype_gateway.workspace.cutting import LEAST_CONFIDENCE, CutTranscript, least_probability
+from foretype_gateway.workspace.cutting import LEAST_CONFIDENCE, CutTranscript
 from foretype_gateway.workspace.mixture import Mixture, Piece
 from foretype_gateway.workspace.model_pieces import ModelPieces
 
 _SURE = 0.5  # where the counts alone give a piece this likely, the model is not asked again
-_WORTH_A_RUN = 3.0  # nor is it for a suggestion that is less than this many times as likely as it must be
 
 # From the suggestion so far, and how many more tokens it may have. None if the context has no room for another run.
 MakeRun = Callable[[bytes, int, Notify], Choice | None]
@@ -45,7 +44,6 @@ class MixedChoice(Choice):
         self._mixture = Mixture(tokenized.workspace)
         self._make_run = make_run
         self._probability = 1.0  # of the text so far
-        self._least_for_a_run = _WORTH_A_RUN * least_probability(ending.min_confidence)
         self._run: Choice | None = None  # the latest. It stays after it has been dropped, to be withdrawn.
         self._reader: ModelPieces | None = None  # None once that run has no more to give
         self._is_model_silent = False  # a run from the text so far gave nothing
@@ -99,12 +97,13 @@ class MixedChoice(Choice):
         return True
 
     def _go_on_without_a_run(self) -> None:
-        piece = self._mixture.choose(None)
+        """Without the rules that make a suggestion fit, only the model can tell where it ends, and is always asked."""
+        piece = self._mixture.choose(None) if self.request.ending.fit or self._is_model_silent else None
         is_sure = piece is not None and piece.probability >= _SURE
-        is_worth_a_run = not (is_sure or self._is_model_silent) and self._probability >= self._least_for_a_run
-        if is_worth_a_run and self._start_run():
+        is_worth_a_run = self._probability >= self.request.ending.min_confidence
+        if is_worth_a_run and not (is_sure or self._is_model_silent) and self._start_run():
             return
-        if piece and (is_sure or self.request.ending.fit):
+        if piece:
             self._take(piece, None)
         else:
             self._give_up()
@@ -138,7 +137,7 @@ class MixedChoice(Choice):
 
     def _give_up(self) -> None:
         if isinstance(self.transcript, CutTranscript):
-            self.transcript.give_up()
+            self.transcript.end_at_best()
         else:
             self.transcript.finish = FinishReason.LENGTH
         self.extend(Output(self.request.attempt, len(self.tokens), []))

@@ -41,6 +41,7 @@ class Workspace(NamedTuple):
     written: bytes = b""
     deleted: bytes = b""
     last_edit: LastEdit | None = None
+    rest_of_new_name: bytes = b""  # where a word is being replaced as it was elsewhere
 
 
 class Place(NamedTuple):

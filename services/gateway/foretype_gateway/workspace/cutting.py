@@ -1,6 +1,7 @@
-"""Ends a mixed suggestion where it is worth most, which is often before it becomes too unlikely to show.
+"""Ends a mixed suggestion where it is worth most, and withholds one that is worth too little.
 
-A sure word with a doubtful one after it would otherwise be shown as one doubtful suggestion, and save nothing.
+Cut only where it becomes unlikely, a sure word with a doubtful one after it would be shown as one doubtful suggestion.
+And a long suggestion is worth showing at odds at which a short one is not.
 """
 
 import math
@@ -12,16 +13,13 @@ from foretype.protocol.request import Logprob, StopConditions
 from foretype.text.transcript import FinishReason, Transcript
 from foretype.text.vocabulary import Vocabulary
 
-# These two are set so that about `min_confidence` of the suggestions shown are right. Most are well above the floor.
-_FLOOR_POWER = 2.2
-_CAUTION = 4.0  # a suggestion's worth is its length, times its probability to the power of this times `min_confidence`
+# docs/workspace.md has the formulas. These are set so that at a `min_confidence` of 0.5, half of those shown are right.
+_WORTH_OF_BEING_RIGHT = 3  # in characters, beside those that it saves
+_LEAST_WORTH = 8
+_CAUTION = 4
+_FURTHER_CHARACTERS = 24  # decoding ends where even so many sure ones more would not make a better suggestion
 LEAST_CONFIDENCE = 1e-300
 _UNLIKELY = Logprob(-math.inf, [])
-
-
-def least_probability(min_confidence: float) -> float:
-    """Of any suggestion that is shown."""
-    return max(math.pow(min_confidence, _FLOOR_POWER), LEAST_CONFIDENCE) if min_confidence else 0
 
 
 class CutTranscript(Transcript):
@@ -29,12 +27,14 @@ class CutTranscript(Transcript):
 
     def __init__(self, vocabulary: Vocabulary, stopping: StopConditions) -> None:
         assert stopping.fit
-        fit = replace(stopping.fit, min_confidence=least_probability(stopping.min_confidence))
+        confidence = stopping.min_confidence
+        fit = replace(stopping.fit, min_confidence=max(confidence**3, LEAST_CONFIDENCE))
         super().__init__(vocabulary, replace(stopping, fit=fit))
-        self._power = _CAUTION * stopping.min_confidence
+        self._least_worth = _LEAST_WORTH * confidence**2
+        self._caution = _CAUTION * confidence
         self._token_ends = [0]
         self._log_confidences = [0.0]  # up to each of those
-        self._best_length, self._best_worth = 0, -math.inf
+        self._best_length, self._best_score = 0, -math.inf
 
     def push(self, token: int, logprob: Logprob | None = None) -> None:
         cut_here = self.copy()
@@ -46,18 +46,23 @@ class CutTranscript(Transcript):
         if self.finish:
             self._consider(self.text)
             if self._best_length < len(self.text):
-                self.give_up()
+                self.end_at_best()
+        elif self._score(len(self.text) + _FURTHER_CHARACTERS, self._log_confidence) < self._best_score:
+            self.end_at_best()
 
     def settled(self) -> int:
         return min(super().settled(), self._best_length)
 
-    def give_up(self) -> None:
-        """Ends it at the best place so far."""
+    def end_at_best(self) -> None:
         del self.text[self._best_length :]
         self.finish = FinishReason.STOP
 
     def _consider(self, text: bytearray) -> None:
-        if length := len(text.rstrip()):
-            worth = math.log(length) + self._power * self._log_confidences[bisect_left(self._token_ends, length)]
-            if worth >= self._best_worth:
-                self._best_length, self._best_worth = len(text), worth
+        length = len(text.rstrip())
+        log_confidence = self._log_confidences[bisect_left(self._token_ends, length)]
+        is_worth_showing = length and math.exp(log_confidence) * (length + _WORTH_OF_BEING_RIGHT) >= self._least_worth
+        if is_worth_showing and (score := self._score(length, log_confidence)) >= self._best_score:
+            self._best_length, self._best_score = len(text), score
+
+    def _score(self, length: int, log_confidence: float) -> float:
+        return math.log(length + _WORTH_OF_BEING_RIGHT) + self._caution * log_confidence

@@ -15,7 +15,9 @@ from foretype_gateway.workspace.counts import Counts, Place, Workspace
 from foretype_gateway.workspace.evidence import Features, ModelPiece, Position
 
 _KEPT_BYTES = 512  # of the text before the next piece
-RARE = 0.1  # what the pieces that no place has are taken to count for
+_FOLLOWING_BYTES = 8  # a piece is worth its own length, and about this much of what it leads to
+_RENAMED_AGAIN = 0.8  # how often a word is replaced as it was the last time, in the recordings
+RARE = 0.02  # what the pieces that no place has are taken to count for
 # A word or a symbol with the space before it, a line break, or spaces. It never splits a character.
 _next_piece = re.compile(rb" ?(?:(?:\w|[\xc2-\xf4][\x80-\xbf]+){1,48}|[!-~])|\n| {1,48}").match
 
@@ -40,23 +42,31 @@ class Mixture:
         self._last_edit = workspace.last_edit
         self._before = workspace.above[-_KEPT_BYTES:]
         self._rest_of_line = workspace.below[:_KEPT_BYTES].partition(b"\n")[0].strip()
+        self._rest_of_new_name = workspace.rest_of_new_name
         self._is_first = True
         self._votes: list[tuple[Place, float]] | None = None
 
     def choose(self, model: ModelPiece | None) -> Piece | None:
-        """The likeliest next piece. Without the model's there may be none."""
+        """The better next piece. Without the model's there may be none."""
         goes_on = _chance(self.cursor_features(model), weights.CURSOR) if self._is_first else 1
         pieces = [
             Piece(each.text, goes_on * self._chance_of(each), each.is_the_models) for each in self.candidates(model)
         ]
-        return max(pieces, key=lambda piece: piece.probability, default=None)
+        if self._rest_of_new_name:
+            pieces.append(Piece(self._rest_of_new_name, _RENAMED_AGAIN, False))
+        return max(pieces, key=lambda piece: piece.probability * (len(piece.text) + _FOLLOWING_BYTES), default=None)
 
     def take(self, text: bytes) -> None:
         self._before = (self._before + text)[-_KEPT_BYTES:]
         self._is_first, self._votes = False, None
+        rest = self._rest_of_new_name
+        self._rest_of_new_name = rest[len(text) :] if rest.startswith(text) else b""
 
     def candidates(self, model: ModelPiece | None) -> list[Candidate]:
-        """Where the model's piece is the start of what the counts say, the two agree so far."""
+        """Where the model's piece is the start of what the counts say, the two agree so far.
+
+        So the counts never beat a token that ends the answer: only the model knows that the gap has been filled.
+        """
         position = self._position()
         found = [Candidate(model.text, True, evidence.of_piece(model.text, position, model))] if model else []
         votes: defaultdict[bytes, float] = defaultdict(float)
@@ -64,7 +74,7 @@ class Mixture:
             if piece := _next_piece(place.text, place.at):
                 votes[piece[0]] += weight
         counted = max(votes, key=votes.__getitem__, default=b"")
-        if counted and not (model and model.text and counted.startswith(model.text)):
+        if counted and not (model and counted.startswith(model.text)):
             found.append(Candidate(counted, False, evidence.of_piece(counted, position, model)))
         return found
 
@@ -94,6 +104,7 @@ class Mixture:
             "others": math.log1p(others),
             "share": share,
             "share by word length": share * candidate.features["word length"],
+            "others' share by word length": others / (RARE + agreeing + others) * candidate.features["word length"],
         }
         return _chance(candidate.features | counted, weights.MODEL if candidate.is_the_models else weights.COUNTS)
 

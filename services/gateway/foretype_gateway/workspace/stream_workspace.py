@@ -66,4 +66,5 @@ class StreamWorkspace:
             written=self.edits.written(),
             deleted=self.edits.deleted(),
             last_edit=self.edits.last_edit_near(cursor),
+            rest_of_new_name=as_bytes(self.edits.rest_of_new_name(document, cursor)),
         )
