@@ -51,7 +51,7 @@ class Example(NamedTuple):
     table: str  # MODEL or COUNTS
     features: Features
     cursor: Features  # only for a first piece
-    places: list[tuple[Features, bool]]  # with whether each agrees
+    places: list[tuple[Features, bool, bool]]  # with whether each agrees, and whether it is in a word
     is_right: bool
     weight: float
 
@@ -117,7 +117,7 @@ def examples_of(case: Case) -> Iterator[Example]:
                 continue  # a recording does not say whether a line break was wanted
             is_right = left.startswith(on_this_line)
             places = [
-                (evidence.of_place(place), place.text.startswith(candidate.text, place.at))
+                (evidence.of_place(place), place.agrees_with(candidate.text), place.is_in_a_word)
                 for place, _ in mixture.votes()
             ]
             table = "MODEL" if candidate.is_the_models else "COUNTS"
@@ -139,13 +139,13 @@ def fit(examples: list[Example]) -> dict[str, dict[str, float]]:
     """By the same formulas as mixture.py."""
     piece_names, pieces = matrix([each.features for each in examples])
     cursor_names, cursors = matrix([each.cursor for each in examples])
-    place_names, places = matrix([features for each in examples for features, _ in each.places])
+    place_names, places = matrix([features for each in examples for features, *_ in each.places])
     owners = torch.tensor([number for number, each in enumerate(examples) for _ in each.places])
-    agrees = torch.tensor([float(does) for each in examples for _, does in each.places])
+    agrees, in_word = torch.tensor([flags for each in examples for _, *flags in each.places], dtype=torch.float32).T
     is_first, is_models, is_right, weight = torch.tensor(
         [(bool(each.cursor), each.table == "MODEL", each.is_right, each.weight) for each in examples]
     ).T
-    piece_names += ["agreeing", "others", "share", "share by word length", "others' share by word length"]
+    piece_names += ["agreeing", "others", "share", "other words' share by word length"]
     names = {"PLACE": place_names, "CURSOR": cursor_names, "MODEL": piece_names, "COUNTS": piece_names}
     values = {table: torch.zeros(len(its_names), requires_grad=True) for table, its_names in names.items()}
     optimizer = torch.optim.LBFGS(list(values.values()), max_iter=400, line_search_fn="strong_wolfe")
@@ -153,11 +153,11 @@ def fit(examples: list[Example]) -> dict[str, dict[str, float]]:
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
         votes, none = (places @ values["PLACE"]).clamp(max=15).exp(), torch.zeros(len(examples))
-        agreeing, others = (none.index_add(0, owners, votes * mask) for mask in (agrees, 1 - agrees))
-        share = agreeing / (RARE + agreeing + others)
-        length = pieces[:, piece_names.index("word length")]
-        by_length = share * length, others / (RARE + agreeing + others) * length
-        counted = torch.stack([agreeing.log1p(), others.log1p(), share, *by_length], 1)
+        masks = agrees, 1 - agrees, (1 - agrees) * in_word
+        agreeing, others, other_words = (none.index_add(0, owners, votes * mask) for mask in masks)
+        all_votes, length = RARE + agreeing + others, pieces[:, piece_names.index("word length")]
+        shares = agreeing / all_votes, other_words / all_votes * length
+        counted = torch.stack([agreeing.log1p(), others.log1p(), *shares], 1)
         features = torch.cat([pieces, counted], 1)
         odds = is_models * (features @ values["MODEL"]) + (1 - is_models) * (features @ values["COUNTS"])
         chance = odds.sigmoid() * (1 - is_first + is_first * (cursors @ values["CURSOR"]).sigmoid())

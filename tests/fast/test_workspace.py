@@ -14,7 +14,7 @@ from foretype.text.workspace_limits import MAX_CHARACTERS, MAX_FILE_CHARACTERS, 
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.rpc.edited_document import EditedDocument
 from foretype_gateway.rpc.translate import parse_message
-from foretype_gateway.workspace.counts import Counts, Source, Workspace
+from foretype_gateway.workspace.counts import Query, Source, Workspace, find_places
 from foretype_gateway.workspace.evidence import ModelPiece
 from foretype_gateway.workspace.files import IndexedFile
 from foretype_gateway.workspace.mixture import Mixture
@@ -68,7 +68,7 @@ def test_every_place_matches_and_a_few_places_are_all_found(text, typed):
     last = re.findall(r"\w+|\.", typed)[-1]
     pattern = (r"(?<!\w)" if last != "." else "") + f"(?={re.escape(last)}.)"
     expected = {len(text[: match.start()].encode() + last.encode()) for match in re.finditer(pattern, text, re.DOTALL)}
-    places = Counts(Workspace(text.encode(), text.encode())).places(typed.encode())
+    places = find_places(Workspace(text.encode(), text.encode()), Query(typed.encode()))
     for source in (Source.ABOVE, Source.BELOW):
         found = {place.at for place in places if place.source is source}
         assert found == expected if len(expected) <= 6 else found <= expected and len(found) >= 6
@@ -76,7 +76,7 @@ def test_every_place_matches_and_a_few_places_are_all_found(text, typed):
 
 def test_a_long_match_is_found_behind_many_nearer_short_ones():
     above = b"  total = items.length;\n" + 100 * b"other.width;\n" + b"total = items."
-    [best] = [place for place in Counts(Workspace(above, b"")).places(above) if place.is_whole_line]
+    [best] = [place for place in find_places(Workspace(above, b""), Query(above)) if place.is_whole_line]
     assert best.text[best.at :].startswith(b"length") and best.level == 2
 
 

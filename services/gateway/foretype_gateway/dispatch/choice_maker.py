@@ -1,5 +1,6 @@
 """Makes a request's choices. Each starts from what earlier suggestions say about it, which may be all of its answer."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from itertools import count
@@ -80,11 +81,13 @@ class ChoiceMaker:
     ) -> MixedChoice:
         model, run_numbers = prepared.revision.model, count()
 
-        def make_run(text: bytes, max_tokens: int, notify: Notify) -> Choice | None:
+        def make_run(text: bytes, max_tokens: int, revision: str, notify: Notify) -> Choice | None:
             given, number = run_input(model, tokenized, text, max_tokens), next(run_numbers)
             name = f"{slot.name}-{number}" if number else slot.name
             untimed = slot._replace(name=name, time_limit_s=0, within_s=0)
-            return self._choice(prepared, given, untimed, notify) if given else None
+            # The first run may have moved to another revision.
+            moved = replace(prepared, revision=dataclasses.replace(prepared.revision, id=revision))
+            return self._choice(moved, given, untimed, notify) if given else None
 
         message = _message(prepared, tokenized, slot.name, SuggestionMatch(prepared.sampling))
         return MixedChoice(message, slot.origin, model, tokenized, slot.time_limit_s, notify, slot.within_s, make_run)

@@ -21,8 +21,8 @@ from foretype_gateway.workspace.model_pieces import ModelPieces
 
 _SURE = 0.5  # where the counts alone give a piece this likely, the model is not asked again
 
-# From the suggestion so far, and how many more tokens it may have. None if the context has no room for another run.
-MakeRun = Callable[[bytes, int, Notify], Choice | None]
+# From the suggestion so far, how many more tokens it may have, and its revision. None if there is no room for a run.
+MakeRun = Callable[[bytes, int, str, Notify], Choice | None]
 
 
 class MixedChoice(Choice):
@@ -109,11 +109,9 @@ class MixedChoice(Choice):
             self._give_up()
 
     def _start_run(self) -> bool:
-        run = self._make_run(bytes(self.transcript.text), self.transcript.left, self._advance)
+        run = self._make_run(bytes(self.transcript.text), self.transcript.left, self.request.revision, self._advance)
         if run:
             run.continues_an_answer = bool(self.tokens)
-            if self.request.revision != run.request.revision:
-                run.move_to(self.request.revision)
             self._run, self._reader = run, ModelPieces(self.model.vocabulary, run.input.tail)
         return run is not None
 

@@ -10,6 +10,7 @@ from foretype_gateway.workspace.cutting import LEAST_CONFIDENCE
 
 # Of `min_confidence`, at which a worker ends a run. The mixture mostly ends it sooner, or else asks for another.
 _RUN_CONFIDENCE_SHARE = 0.5
+_LATER_RUNS_TOKENS = 32  # an answer may have many, and type-through sets memory aside for each by this
 
 
 def run_input(model: ServedModel, whole: TokenizedInput, text: bytes, max_tokens: int) -> TokenizedInput | None:
@@ -27,7 +28,9 @@ def run_input(model: ServedModel, whole: TokenizedInput, text: bytes, max_tokens
         prompt=prompt,
         tail=model.vocabulary.spell(prompt.taken_back),
         stem=usual_stem(model.tokenizer, prompt),
-        ending=replace(whole.ending, max_tokens=min(max_tokens, room), room=room, fit=Fit(confidence)),
+        ending=replace(
+            whole.ending, max_tokens=min(max_tokens, room, _LATER_RUNS_TOKENS), room=room, fit=Fit(confidence)
+        ),
         draft=[],
         workspace=None,
     )

@@ -160,7 +160,7 @@ class EditingStream:
         open_call.key = self._shared.gate.authenticate(self._call)  # it may have been revoked or changed meanwhile
         if message.HasField("change"):
             change = message.change
-            if change.edits or change.HasField("cursor") or change.HasField("moved_to"):
+            if change.edits or change.removed_files or change.HasField("cursor") or change.HasField("moved_to"):
                 self._stop_anticipating()
             await self._supersede()
             await self._change(change, open_call)

@@ -21,7 +21,6 @@ _LINE_ABOVE_BYTES = 40
 
 _units_of = re.compile(rb"[%b]+|\S" % WORD_BYTES).finditer
 is_word = re.compile(rb"[%b]" % WORD_BYTES).match
-_indentation = re.compile(rb"[ \t]*").match
 
 
 class Source(StrEnum):
@@ -30,6 +29,9 @@ class Source(StrEnum):
     FILES = "files"
     WRITTEN = "written"
     DELETED = "deleted"
+
+
+_READ_BACKWARDS = (Source.ABOVE, Source.WRITTEN, Source.DELETED)  # whose nearest places are their last
 
 
 class Workspace(NamedTuple):
@@ -56,58 +58,69 @@ class Place(NamedTuple):
     is_whole_line: bool
     follows_same_line: bool
 
+    @property
+    def is_in_a_word(self) -> bool:
+        return bool(is_word(self.text, self.at) and is_word(self.text, self.at - 1))
 
-class Counts:
-    """For one request."""
+    def agrees_with(self, piece: bytes) -> bool:
+        return bool(piece) and self.text.startswith(piece, self.at)
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._files_by_word: dict[bytes, bytes] = {}
 
-    def places(self, before: bytes) -> list[Place]:
+class Query:
+    """What is looked for."""
+
+    def __init__(self, before: bytes) -> None:
         """`before` is the text before the cursor, with the suggestion so far."""
         above, _, line = before[-_LINE_BYTES:].rpartition(b"\n")
-        line, line_above = line.lstrip(), above.rstrip().rpartition(b"\n")[2].strip()
-        if line:
-            starts = [unit.start() for unit in _units_of(line)]
-            ends_of_line = [line[starts[-count] :] for count in _MATCHED_UNITS if count <= len(starts)]
-        elif line_above:
-            ends_of_line = [line_above[-_LINE_ABOVE_BYTES:] + b"\n"]
+        self.line, self.line_above = line.lstrip(), above.rstrip().rpartition(b"\n")[2].strip()
+        units = list(_units_of(self.line or self.line_above))
+        self.last_word = next((unit[0] for unit in reversed(units) if is_word(unit[0])), b"")
+        if self.line:
+            self.needles = [self.line[units[-count].start() :] for count in _MATCHED_UNITS if count <= len(units)]
         else:
-            return []
-        workspace = self._workspace
-        sources = (
-            (Source.ABOVE, workspace.above, True),
-            (Source.BELOW, workspace.below, False),
-            (Source.FILES, self._files_with_last_word_of(line or line_above), False),
-            (Source.WRITTEN, workspace.written, True),
-            (Source.DELETED, workspace.deleted, True),
-        )
-        found = []
-        for source, text, is_backwards in sources:
-            for at in _ends_of_matches(text, ends_of_line, is_backwards) if text else ():
-                level = 0
-                while level + 1 < len(ends_of_line) and text.endswith(ends_of_line[level + 1], 0, at):
-                    level += 1
-                is_whole = follows_same = False
-                if not line:
-                    at = _indentation(text, at).end()  # type: ignore[union-attr]  # it always matches
-                elif text.endswith(line, 0, at):
-                    start = at - len(line)
-                    earlier, _, indentation = text[max(start - _LINE_BYTES, 0) : start].rpartition(b"\n")
-                    is_whole = not indentation.strip()
-                    follows_same = is_whole and bool(line_above) and earlier.rstrip().endswith(line_above)
-                distance = len(text) - at if is_backwards else at
-                found.append(Place(text, at, source, distance, level, len(ends_of_line[level]), is_whole, follows_same))
-        return found
+            self.needles = [self.line_above[-_LINE_ABOVE_BYTES:] + b"\n"] if self.line_above else []
 
-    def _files_with_last_word_of(self, line: bytes) -> bytes:
-        if not self._workspace.files:
-            return b""
-        word = next((unit[0] for unit in reversed(list(_units_of(line))) if is_word(unit[0])), b"")
-        if word not in self._files_by_word:
-            self._files_by_word = {word: text_to_search(self._workspace.files, word)}
-        return self._files_by_word[word]
+    def place(self, text: bytes, at: int, source: Source) -> Place:
+        """The shortest needle ends there."""
+        line, needles, level = self.line, self.needles, 0
+        while level + 1 < len(needles) and text.endswith(needles[level + 1], 0, at):
+            level += 1
+        is_whole = follows_same = False
+        if not line:
+            indented = text[at : at + _LINE_BYTES]
+            at += len(indented) - len(indented.lstrip(b" \t"))
+        elif text.endswith(line, 0, at):
+            start = at - len(line)
+            earlier, _, indentation = text[max(start - _LINE_BYTES, 0) : start].rpartition(b"\n")
+            is_whole = not indentation.strip()
+            follows_same = is_whole and bool(self.line_above) and earlier.rstrip().endswith(self.line_above)
+        distance = len(text) - at if source in _READ_BACKWARDS else at
+        return Place(text, at, source, distance, level, len(needles[level]), is_whole, follows_same)
+
+
+def find_places(workspace: Workspace, query: Query) -> list[Place]:
+    if not query.needles:
+        return []
+    sources = {
+        Source.ABOVE: workspace.above,
+        Source.BELOW: workspace.below,
+        Source.FILES: text_to_search(workspace.files, query.last_word),
+        Source.WRITTEN: workspace.written,
+        Source.DELETED: workspace.deleted,
+    }
+    return [
+        query.place(text, at, source)
+        for source, text in sources.items()
+        for at in _ends_of_matches(text, query.needles, source in _READ_BACKWARDS)
+    ]
+
+
+def follow_places(places: list[Place], piece: bytes, query: Query) -> list[Place]:
+    """Those that go on with the piece, moved beyond it. This spares a search for most of a suggestion's pieces."""
+    if not query.line or b"\n" in piece or piece.isspace():
+        return []
+    agreeing = (place for place in places if place.agrees_with(piece))
+    return [query.place(place.text, place.at + len(piece), place.source) for place in agreeing]
 
 
 def _ends_of_matches(text: bytes, needles: list[bytes], is_backwards: bool) -> list[int]:

@@ -55,7 +55,7 @@ def of_place(place: Place) -> Features:
         "whole line": place.is_whole_line,
         "same line above": place.follows_same_line,
     }
-    if is_word(place.text, place.at) and is_word(place.text, place.at - 1):
+    if place.is_in_a_word:
         features["letters of its word"] = math.log(len(_word_before(place.text, place.at)))
     if place.source is not Source.FILES:
         is_recent_edit = place.source in (Source.WRITTEN, Source.DELETED)
@@ -87,7 +87,8 @@ def of_piece(text: bytes, position: Position, model: ModelPiece | None) -> Featu
         "always": 1,
         "first": position.is_first,
         "in a word": is_in_word,
-        "word length": math.log(len(word)) if is_in_word else 0,
+        "word length": math.log(len(word) or 1),
+        "word length, going on": math.log(len(word)) if is_in_word else 0,
         "length in a word" if is_in_word else "length": math.log(len(text) or 1),
         "compound name": is_in_word and bool(_is_compound(word + text)),
         "blank line": not position.line.strip(),

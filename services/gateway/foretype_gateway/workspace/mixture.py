@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from foretype_gateway.workspace import evidence, weights
-from foretype_gateway.workspace.counts import Counts, Place, Workspace
+from foretype_gateway.workspace.counts import Place, Query, Workspace, find_places, follow_places
 from foretype_gateway.workspace.evidence import Features, ModelPiece, Position
 
 _KEPT_BYTES = 512  # of the text before the next piece
@@ -38,8 +38,7 @@ class Mixture:
     """For one suggestion. Its choices depend on nothing but the workspace and the model's pieces."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._counts = Counts(workspace)
-        self._last_edit = workspace.last_edit
+        self._workspace = workspace
         self._before = workspace.above[-_KEPT_BYTES:]
         self._rest_of_line = workspace.below[:_KEPT_BYTES].partition(b"\n")[0].strip()
         self._rest_of_new_name = workspace.rest_of_new_name
@@ -58,7 +57,8 @@ class Mixture:
 
     def take(self, text: bytes) -> None:
         self._before = (self._before + text)[-_KEPT_BYTES:]
-        self._is_first, self._votes = False, None
+        followed = follow_places([place for place, _ in self._votes or ()], text, Query(self._before))
+        self._is_first, self._votes = False, _weighed(followed) or None
         rest = self._rest_of_new_name
         self._rest_of_new_name = rest[len(text) :] if rest.startswith(text) else b""
 
@@ -79,34 +79,37 @@ class Mixture:
         return found
 
     def cursor_features(self, model: ModelPiece | None) -> Features:
-        return evidence.of_cursor(self._position(), self._last_edit, model)
+        return evidence.of_cursor(self._position(), self._workspace.last_edit, model)
 
     def votes(self) -> list[tuple[Place, float]]:
         """The places that say what comes next, and how much each counts."""
         if self._votes is None:
-            places = self._counts.places(self._before)
-            self._votes = [(place, math.exp(_weigh(evidence.of_place(place), weights.PLACE))) for place in places]
+            self._votes = _weighed(find_places(self._workspace, Query(self._before)))
         return self._votes
 
     def _position(self) -> Position:
         return Position(self._before.rpartition(b"\n")[2], self._rest_of_line, self._is_first)
 
     def _chance_of(self, candidate: Candidate) -> float:
-        agreeing = others = 0.0
+        agreeing = others = other_words = 0.0  # the last is the part of the others that makes another word of this one
         for place, weight in self.votes():
-            if candidate.text and place.text.startswith(candidate.text, place.at):
+            if place.agrees_with(candidate.text):
                 agreeing += weight
             else:
                 others += weight
-        share = agreeing / (RARE + agreeing + others)
+                other_words += weight * place.is_in_a_word
+        total = RARE + agreeing + others
         counted = {
             "agreeing": math.log1p(agreeing),
             "others": math.log1p(others),
-            "share": share,
-            "share by word length": share * candidate.features["word length"],
-            "others' share by word length": others / (RARE + agreeing + others) * candidate.features["word length"],
+            "share": agreeing / total,
+            "other words' share by word length": other_words / total * candidate.features["word length"],
         }
         return _chance(candidate.features | counted, weights.MODEL if candidate.is_the_models else weights.COUNTS)
+
+
+def _weighed(places: list[Place]) -> list[tuple[Place, float]]:
+    return [(place, math.exp(_weigh(evidence.of_place(place), weights.PLACE))) for place in places]
 
 
 def _weigh(features: Features, by_name: Mapping[str, float]) -> float:
