@@ -173,6 +173,8 @@ def test_recent_edits_keep_lines_as_they_were_left_and_before_a_deletion(unit):
     assert (seen.written, seen.deleted) == ("é = 1\n".encode(), b"second\n")
     assert seen.last_edit == (EditKind.DELETED, 10)
     assert stream.request(0).stream_workspace.last_edit is None
+    stream.client.edit(0, stream.client.document.length_of("😀\r"), "")
+    assert stream.request().stream_workspace.deleted == "second\n😀\n".encode()
 
 
 def test_a_word_that_was_renamed_is_offered_where_the_old_one_is_replaced_again():

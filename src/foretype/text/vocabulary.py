@@ -68,14 +68,14 @@ class Vocabulary:
         pieces, tokens = self._sorted
         spelling = []
         while text:
-            start = text
             # The piece that sorts last up to a text shares the most with it, and so bounds the next try.
-            while start and not start.startswith(found := pieces[at := max(bisect_right(pieces, start) - 1, 0)]):
-                start = start[: common_length(start, found)]
-            if not (start and found):
+            at = bisect_right(pieces, text) - 1
+            while at >= 0 and not text.startswith(pieces[at]):
+                at = bisect_right(pieces, text[: common_length(text, pieces[at])]) - 1
+            if at < 0 or not pieces[at]:
                 return []
             spelling.append(tokens[at])
-            text = text[len(found) :]
+            text = text[len(pieces[at]) :]
         return spelling
 
     def starting_with(self, text: bytes) -> Sequence[int]:

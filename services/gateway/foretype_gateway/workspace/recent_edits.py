@@ -120,11 +120,11 @@ class RecentEdits:
 def _lines_at(document: Document, position: int, length: int) -> _Line | None:
     """The whole lines that this range touches. None for a position that is not in the text."""
     try:
-        before, after = document.around(position, _LINE_REACH, length + _LINE_REACH)
+        before, inside = document.around(position, _LINE_REACH, length)
+        _, after = document.around(position + document.length_of(inside), 0, _LINE_REACH)
     except ValueError:
         return None
-    end = after.find("\n", length)
-    before, after = before.rpartition("\n")[2], after[:end] if end >= 0 else after
+    before, after = before.rpartition("\n")[2], inside + after.partition("\n")[0]
     return _Line(before + after, position - document.length_of(before), position + document.length_of(after))
 
 
