@@ -31,7 +31,7 @@ from support.streams import slow_cluster
 
 SOURCE = (ROOT / "LICENSE").read_text() * 2
 SHORT = {"max_tokens": 3, "ignore_eos": True, "workspace": False}  # so that Complete gives the same answer
-ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
+ENDLESS = SHORT | {"max_tokens": 2000}
 
 
 @pytest.fixture(scope="module")
@@ -226,7 +226,7 @@ def test_idle_and_surplus_documents_are_closed_and_the_client_opens_them_again(c
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
 @pytest.mark.parametrize("kind", ["threads", "asyncio"])
 async def test_after_a_lost_gateway_the_client_opens_the_document_again(cluster, how, kind):
-    options = {"max_tokens": 80, "ignore_eos": True}
+    options = SHORT | {"max_tokens": 80}
     texts = [f"{kind} {how} x", f"{kind} {how} y"]
     expected = [cluster.client.complete(text, suffix="", cache_salt="other", **options).text for text in texts]
     cluster.assert_clean()

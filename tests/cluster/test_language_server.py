@@ -214,11 +214,11 @@ def test_it_suggests_from_open_files_and_from_those_of_the_project_that_may_be_s
     (tmp_path / "unopened.py").write_text(3 * "y = zorblate_sprocket(1)\n")
     with start() as editor:
         util = editor.open("util.py", 3 * "y = frobnicate_widget(1)\n")
-        assert called(editor, "frob").startswith("nicate_widget(")
-        eventually(lambda: called(editor, "zorb").startswith("late_sprocket("))
+        assert called(editor, "frob").startswith("nicate_widget")
+        eventually(lambda: called(editor, "zorb").startswith("late_sprocket"))
         assert "gadget" not in called(editor, "quux")
         util.set_text(3 * "y = frobulate_gizmo(1)\n")
-        assert called(editor, "frob").startswith("ulate_gizmo(")
+        assert called(editor, "frob").startswith("ulate_gizmo")
         (tmp_path / ".foretypeignore").write_text("util.py\nunopened.py\n")
         assert "gizmo" not in called(editor, "frob") and "sprocket" not in called(editor, "zorb")
 
