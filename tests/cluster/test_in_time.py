@@ -86,7 +86,8 @@ def test_it_is_on_where_the_client_is_plainly_an_editor(cluster):
 def test_a_streams_window_is_the_excerpt_that_was_served(cluster, line_ending):
     text = ("é🌶\n" + SOURCE).replace("\n", line_ending)
     cursor = text.index("Redistribution. You") + 5
-    with cluster.client.open_document(text, answer_within_ms=1, cache_salt=next(_salts), **SHORT) as document:
+    options = {"answer_within_ms": 1, "workspace": False, "cache_salt": next(_salts)}
+    with cluster.client.open_document(text, **options, **SHORT) as document:
         answer = document.complete(cursor)
     window = answer.window
     assert answer.usage.cut_for_time_tokens and 160 <= cursor - window.start < 400 and window.end - cursor >= 60
