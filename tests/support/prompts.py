@@ -27,6 +27,7 @@ def admitted(model, request, scope=None, default_min_confidence=0):
         priority=Priority.INTERACTIVE,
         default_min_confidence=default_min_confidence,
         answer_within_ms=0,
+        uses_workspace=False,
         size=request.size,
         arrived=0,
         deadline=None,
