@@ -65,7 +65,8 @@ def answers_to(cluster, keys, requests):
             continue
         with Client(cluster.address, key) as client:
             if route == "document":
-                with client.open_document(prefix + suffix, **options) as document:
+                # A mixture stops its worker from afar, so how much that leaves cached depends on the timing.
+                with client.open_document(prefix + suffix, workspace=False, **options) as document:
                     answer = document.complete(len(prefix))
             else:
                 answer = client.complete(prefix, suffix=suffix if route == "infill" else None, **options)
