@@ -74,11 +74,17 @@ def save_session(session: Session, path: Path) -> None:
         raise StartupError(f"cannot write the session to {path}: {error.strerror}") from None
 
 
+def patched(text: str, patches: list[Patch]) -> str:
+    for position, deleted, inserted in patches:
+        text = f"{text[:position]}{inserted}{text[position + deleted :]}"
+    return text
+
+
 def play(recording: Recording) -> Iterator[Moment]:
     text = recording.start
     for edit in recording.edits:
-        for position, deleted, inserted in edit.patches:
-            text = f"{text[:position]}{inserted}{text[position + deleted :]}"
+        text = patched(text, edit.patches)
+        position, _, inserted = edit.patches[-1]
         yield Moment(text, position + len(inserted), is_keystroke=len(inserted) == 1)
 
 

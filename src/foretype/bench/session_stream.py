@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foretype.bench.recordings import Event
+from foretype.bench.recordings import Event, patched
 from foretype.client import AsyncDocument
 
 
@@ -22,11 +22,11 @@ class SessionStream:
             if event.path == path and (path != self._path or event.open is not None):
                 self._document.switch_to(text, path=path)
                 self._path = path
-            for position, deleted, inserted in event.patches:
-                text = f"{text[:position]}{inserted}{text[position + deleted :]}"
-                if event.path == path:
-                    self._document.edit(position, deleted, inserted)
-            if event.path != path and text != self._texts.get(event.path):
+            text = patched(text, event.patches)
+            if event.path == path:
+                for patch in event.patches:
+                    self._document.edit(*patch)
+            elif text != self._texts.get(event.path):
                 changed.append(event.path)
             self._texts[event.path] = text
         self._document.set_files({each: self._texts[each] for each in changed})

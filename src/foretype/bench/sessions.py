@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from foretype.bench.plugins import OTHER_FILE_LINES, Plugin
-from foretype.bench.recordings import Event, Moment, Session
+from foretype.bench.recordings import Event, Moment, Session, patched
 from foretype.bench.workloads import SUGGESTION_TOKENS, Ask, EditFacts, Plan, StreamStep, Workloads
 from foretype.protocol.errors import StartupError
+from foretype.text.document import CLOSED_PAIRS
 
 MOST_REQUESTS = 20_000
 _LONGEST_INSERTION = 40  # after a longer one, as after an edit in several places, editors do not ask
-_PAIRS = ("()", "[]", "{}", "''", '""', "``")  # the editor has closed it, and the cursor is inside
 
 
 class _Edit(NamedTuple):
@@ -76,11 +76,10 @@ def _edits(events: list[Event]) -> Iterator[_Edit]:
     texts: dict[str, str] = {}
     for number, event in enumerate(events):
         text = texts.pop(event.path, "")
-        text = text if event.open is None else event.open
-        for position, deleted, inserted in event.patches:
-            text = f"{text[:position]}{inserted}{text[position + deleted :]}"
+        text = patched(text if event.open is None else event.open, event.patches)
         if event.patches:
-            moment = Moment(text, position + len(inserted) - (inserted in _PAIRS))
+            position, deleted, inserted = event.patches[-1]
+            moment = Moment(text, position + len(inserted) - (inserted in CLOSED_PAIRS))
             typed = 0 if "\n" in inserted else max(len(inserted) - deleted, 0)
             asks = len(event.patches) == 1 and len(inserted) <= _LONGEST_INSERTION
             yield _Edit(number, event.path, moment, list(texts.items()), typed, asks)

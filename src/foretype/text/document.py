@@ -10,6 +10,7 @@ MAX_DOCUMENT_LENGTH = 1_000_000  # positions
 MAX_EDITS = 1024  # in one change
 DEFAULT_BEFORE = 3000  # characters around the cursor that the model sees
 DEFAULT_AFTER = 800
+CLOSED_PAIRS = ("()", "[]", "{}", "''", '""', "``")  # an editor inserts both for one key, with the cursor inside
 
 _ENCODINGS = {"code-points": ("utf-32-le", 4), "utf-16": ("utf-16-le", 2), "utf-8": ("utf-8", 1)}
 

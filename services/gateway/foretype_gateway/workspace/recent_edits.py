@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from foretype.kv import common_length
-from foretype.text.document import Document
+from foretype.text.document import CLOSED_PAIRS, Document
 from foretype.text.redaction import without_secrets
 from foretype_gateway.workspace.files import as_bytes
 
@@ -17,7 +17,6 @@ _DELETIONS = 32
 _RENAMES = 16
 _LINE_REACH = 200  # positions on each side of an edit
 _LONGEST_DELETION = 2000  # positions of it that are kept
-_PAIRS = ("()", "[]", "{}", "''", '""', "``")  # the editor has closed what was typed
 _is_name = re.compile(r"\w+").fullmatch
 
 
@@ -143,7 +142,7 @@ def _replaced_word(old_line: str, new_line: str) -> tuple[str, str]:
 def _kind_of(deleted: int, text: str) -> EditKind:
     if not text:
         return EditKind.DELETED
-    if text in _PAIRS:
+    if text in CLOSED_PAIRS:
         return EditKind.PAIRED
     is_one_key = (len(text) == 1 and not deleted) or ("\n" in text and text.isspace())
     return EditKind.TYPED if is_one_key else EditKind.INSERTED
