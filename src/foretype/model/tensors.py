@@ -56,6 +56,16 @@ class Quantized:
         present = np.arange(0, self.shape[1], group) // self.group
         return replace(self, scales=self.scales[:, present], offsets=self.offsets[:, present], group=group)
 
+    def narrowed(self) -> "Quantized":
+        """The same weights in as few bits as its codes need, and in groups twice as large if those are alike in pairs.
+
+        That undoes what `concatenate` did to a part.
+        """
+        matrix = self if self.is_fp8 else replace(self, bits=max(int(self.codes.max()).bit_length(), 1))
+        if all(np.array_equal(each[:, 0::2], each[:, 1::2]) for each in (self.scales, self.offsets)):
+            return replace(matrix, scales=self.scales[:, 0::2], offsets=self.offsets[:, 0::2], group=2 * self.group)
+        return matrix
+
 
 Weight = Tensor | Quantized
 

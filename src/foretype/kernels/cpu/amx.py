@@ -14,8 +14,8 @@ from foretype.kernels.cpu.layout import AMX_ROWS
 from foretype.kernels.cpu.machine_code import as_function, load_routines
 from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import address
-from foretype.kernels.cpu.rounding import integer_strips
-from foretype.model.tensors import Floats
+from foretype.kernels.cpu.rounding import integer_strips, strips_of_codes
+from foretype.model.tensors import Floats, Quantized, Tensor
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's number
 
 def amx_routines(cache_dir: Path, names: Collection[str]) -> dict[str, int]:
     """By the name of a format, for those that AMX can take."""
-    kinds = [kind for kind in (formats.INT11, formats.INT8) if kind.name in names]
+    kinds = [kind for kind in (formats.INT11, formats.INT8, *formats.CODES) if kind.name in names]
     if not (kinds and this_processor().has("amx-int8") and _is_permitted()):
         return {}
     routines = load_routines(cache_dir, [name for kind in kinds for name in (kind.name, f"{kind.name}_amx")])
@@ -46,7 +46,7 @@ def _is_permitted() -> bool:
 def trial_product(routine: int, kind: Format, rows: int = 37, inputs: int = 500) -> Floats:
     """Of the same random numbers every time. By default the last tile of rows and the last group are both short."""
     random = np.random.default_rng(0)
-    strip = integer_strips(random.standard_normal((STRIP, inputs), np.float32), kind)
+    strip = _trial_strip(kind, inputs, random)
     x = np.zeros((kind.groups(inputs), rows + AMX_ROWS, kind.row_stride), np.uint8)
     x[..., :4].view(np.float32)[:] = random.uniform(0.5, 2, (*x.shape[:2], 1))
     x[..., 4:HEADER_BYTES].view(np.int32)[:] = random.integers(-9999, 9999, (*x.shape[:2], 1))
@@ -56,3 +56,11 @@ def trial_product(routine: int, kind: Format, rows: int = 37, inputs: int = 500)
     out = np.empty((rows, STRIP), np.float32)
     as_function(routine, 7)(rows, address(x), x.strides[0], address(strip), kind.padded(inputs), address(out), 0)
     return out
+
+
+def _trial_strip(kind: Format, inputs: int, random: np.random.Generator) -> Tensor:
+    if not kind.code_bits:
+        return integer_strips(random.standard_normal((STRIP, inputs), np.float32), kind)
+    codes = random.integers(0, 1 << kind.code_bits, (STRIP, inputs), np.uint8)
+    scales, offsets = random.standard_normal((2, STRIP, -(-inputs // kind.block_inputs)), np.float32)
+    return strips_of_codes(Quantized(codes, scales, offsets, kind.block_inputs, kind.code_bits), kind)

@@ -8,9 +8,14 @@ follow in turns of 256 bytes, which is what one turn of a kernel's loop reads. T
 that it is multiplied by are rounded in the same groups, each with a header and a step size of its own. Within a group
 sums are exact integers, so every instruction set gives the same bits.
 
-A block strip keeps a quantized checkpoint's own codes, in groups of 32 inputs. A group is a line with a float16 scale
-and then a float16 offset for each output; four lines of nibbles, each for two lanes of inputs; and for 5 bits a line of
-fifth bits, in which bit n of a byte belongs to lane n. Its rows are rounded to 8 bits, and are not rotated.
+A strip of codes is an integer strip that keeps a quantized checkpoint's own codes. They become unsigned bytes only as
+they are multiplied: a code times its block's slope, rounded down, plus its block's intercept. So all of a group's
+blocks add up in integers, where a float scale for each would take a third more instructions. A turn covers 32 inputs.
+It begins with a byte of slope and a byte of intercept for each block and output, and its lines of codes follow:
+
+- 4 bits: four lines of nibbles, each for two lanes of inputs.
+- 5 bits: those, and a line of fifth bits, in which bit n of a byte belongs to lane n.
+- 6 bits: three lines for every four lanes. The fourth lane's codes are in the top two bits of the other three.
 """
 
 from typing import NamedTuple
@@ -22,7 +27,7 @@ SCALES_BYTES = 4 * STRIP
 LINE_BYTES = 2 * VECTOR_BYTES  # the weights of all of a strip's outputs for one 32-bit lane of inputs
 TURN_BYTES = 256
 HEADER_BYTES = 8  # of a row's group: its step size as a float32, and the int32 with which its sums start
-BLOCK_INPUTS = 32  # a row's block has the float32 sum of its integers in place of that int32
+FACTORS_BYTES = 2 * STRIP  # of one block of codes
 
 # Limits on the Euclidean length of a group of 16-bit integers, before rounding. By Cauchy-Schwarz, the sum of their
 # products then fits an int32. Partial sums may wrap round, which does no harm.
@@ -38,25 +43,34 @@ class Format(NamedTuple):
     turn_inputs: int
     group_inputs: int = 0  # 0 for floats
     row_bits: int = 32
-    code_bits: int = 0  # of a block strip
-
-    @property
-    def is_rotated(self) -> bool:
-        return self.row_bits == 8 and not self.code_bits
+    is_rotated: bool = False
+    code_bits: int = 0  # for a strip of codes
+    block_inputs: int = 0  # that share a slope and an intercept
 
     def padded(self, inputs: int) -> int:
         if not self.group_inputs:
             return inputs
-        multiple = ROTATION if self.is_rotated else self.turn_inputs
+        multiple = ROTATION if self.row_bits == 8 else self.turn_inputs  # also what AMX takes at once
         return -(-inputs // multiple) * multiple
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group_inputs) if self.group_inputs else 0
 
     def strip_bytes(self, inputs: int) -> int:
-        if self.code_bits:
-            return self.groups(inputs) * (1 + self.code_bits) * LINE_BYTES
-        return self.padded(inputs) * TURN_BYTES // self.turn_inputs + self.groups(inputs) * SCALES_BYTES
+        return self.padded(inputs) * self.turn_bytes // self.turn_inputs + self.groups(inputs) * SCALES_BYTES
+
+    @property
+    def turn_bytes(self) -> int:
+        return self.turn_blocks * FACTORS_BYTES + self.code_bits * LINE_BYTES if self.code_bits else TURN_BYTES
+
+    @property
+    def turn_blocks(self) -> int:
+        return self.turn_inputs // self.block_inputs
+
+    @property
+    def slope_unit(self) -> int:
+        """In 256ths. The steepest slope takes the highest code to just under 256."""
+        return 256 // ((1 << self.code_bits) - 1)
 
     @property
     def turn_lanes(self) -> int:
@@ -74,10 +88,17 @@ FLOAT16 = Format("float16", 4)
 FLOAT32 = Format("float32", 2)
 INT11 = Format("int11", 6, 192, 16)  # three weights in two int16s, as rounding.py describes
 INT8_BY_16 = Format("int8_by_16", 8, 192, 16)
-INT8 = Format("int8", 8, 192, 8)
-INT4 = Format("int4", 16, 64, 8)
-BLOCK4 = Format("block4", BLOCK_INPUTS, BLOCK_INPUTS, 8, code_bits=4)
-BLOCK5 = Format("block5", BLOCK_INPUTS, BLOCK_INPUTS, 8, code_bits=5)
+INT8 = Format("int8", 8, 192, 8, is_rotated=True)
+INT4 = Format("int4", 16, 64, 8, is_rotated=True)
+CODES = tuple(  # the smallest first
+    Format(f"codes{bits}_in_{block}", 32, 256, 8, code_bits=bits, block_inputs=block)
+    for bits, block in ((4, 32), (4, 16), (5, 32), (6, 16))
+)
 INT16 = Format("int16", 4, 256, 16)  # the KV cache. A group is the largest head, or a stretch of tokens.
 
-FORMATS = {each.name: each for each in (BFLOAT16, FLOAT16, FLOAT32, INT11, INT8_BY_16, INT8, INT4, BLOCK4, BLOCK5)}
+FORMATS = {each.name: each for each in (BFLOAT16, FLOAT16, FLOAT32, INT11, INT8_BY_16, INT8, INT4, *CODES)}
+
+
+def format_for_codes(bits: int, group: int) -> Format | None:
+    """The smallest that holds codes of this width, of which each `group` inputs share a scale."""
+    return next((kind for kind in CODES if bits <= kind.code_bits and group % kind.block_inputs == 0), None)

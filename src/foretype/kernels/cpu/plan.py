@@ -12,6 +12,7 @@ from foretype.kernels.cpu import formats, records
 from foretype.kernels.cpu.formats import FORMATS, LANES, ROTATION, STRIP, Format
 from foretype.kernels.cpu.layout import AMX_ROWS, BAND_ROWS
 from foretype.kernels.cpu.packing import PackedWeights
+from foretype.kernels.cpu.strips import REST
 from foretype.model.config import ModelConfig
 from foretype.model.decoder import decode
 from foretype.model.rope import rotary_tables
@@ -24,6 +25,7 @@ _TABLES = {
     formats.FLOAT16: records.FLOAT16_TABLE,
     formats.FLOAT32: records.FLOAT32_TABLE,
     formats.INT8_BY_16: records.INT8_TABLE,
+    **dict.fromkeys(formats.CODES, records.CODES_TABLE),
 }
 
 
@@ -41,10 +43,11 @@ class Plan:
         self._capacity = capacity
         self._page_bytes = page_bytes
         self._routines: list[str | None] = []  # that each operation calls
-        self._rounded_rows: dict[tuple[Format, int, int], NDArray[np.uint8]] = {}
+        self._rounded_rows: dict[tuple[int, int, int], NDArray[np.uint8]] = {}
         self._buffers: dict[tuple[str, int, bool, int], Buffer] = {}
         self._tables: dict[str, NDArray[Any]] = {}
         self._rotary = rotary_tables(config, capacity.context)
+        self._pruned_layer = config.layers - 1 if config.is_last_stage else None
         self._recorded: list[dict[str, float]] = []
         self.input = self.received().array[:, : config.hidden]
         self.output = decode(config, self).array[:, : config.vocab_size if config.is_last_stage else config.hidden]
@@ -71,6 +74,8 @@ class Plan:
             fields = {"table": _TABLES[self._format(name)], "by_position": name == "positions", "add": index > 0}
             gain = 1.0 if name == "positions" else self._config.embedding_scale
             self._record(records.EMBED, x, x, **self._matrix(name), **fields, gain=gain)
+            if self._format(name).code_bits:
+                self._routines[-1] = f"{self._format(name).name}_output"
         return x
 
     def received(self) -> Buffer:
@@ -89,8 +94,18 @@ class Plan:
         matrix = self._weights.tensors[weight]
         if not 0 <= x.width - matrix.inputs < STRIP:
             raise StartupError(f"the weight {weight} has {matrix.inputs} inputs, which does not fit its layer")
-        y = add_to or self._buffer("product", matrix.outputs, x.wanted_only)
-        self._multiply(records.LINEAR, x, y, weight, **self._round(x, weight), add=add_to is not None)
+        rest = self._weights.tensors.get(weight + REST)
+        y = add_to or self._buffer("product", matrix.outputs + (rest.outputs if rest else 0), x.wanted_only)
+        rounded = self._round(x, weight)
+        self._multiply(records.LINEAR, x, y, weight, **rounded, add=add_to is not None)
+        if weight == f"{self._pruned_layer}.qkv":
+            self._recorded[-1]["prunable"] = self._config.heads * self._config.head_dim // STRIP
+        if rest:
+            if not self._format(weight + REST).code_bits:  # otherwise both parts take the same rows
+                rounded = self._round(x, weight + REST)
+            self._multiply(records.LINEAR, x, y._replace(array=y.array[:, matrix.outputs :]), weight + REST, **rounded)
+            if bias := self._weights.address_of(f"{weight}.bias"):
+                self._recorded[-1]["bias"] = bias + 4 * matrix.outputs
         return y
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
@@ -131,8 +146,9 @@ class Plan:
         norms = {name: self._weights.address_of(f"{layer}.{name}") for name in ("query_norm", "key_norm")}
         rotary = records.address(self._rotary[config.windows[layer]]) if self._rotary else 0
         self._record(records.STORE_KV, qkv, qkv, layer_offset=offset, rotary=rotary, **norms)
-        self._record(records.ATTEND, qkv, qkv, layer_offset=offset, window=config.windows[layer])
-        self._record(records.MERGE, y, y, inputs=y.width, window=config.windows[layer])
+        fields = {"window": config.windows[layer], "prunable": layer == self._pruned_layer}
+        self._record(records.ATTEND, qkv, qkv, layer_offset=offset, **fields)
+        self._record(records.MERGE, y, y, inputs=y.width, **fields)
         return y
 
     def wanted(self, x: Buffer) -> Buffer:
@@ -174,7 +190,7 @@ class Plan:
         if not kind.group_inputs:
             return {}
         group_stride = (len(x.array) + AMX_ROWS) * kind.row_stride  # AMX reads whole tiles
-        if (key := (kind, inputs, x.copies)) not in self._rounded_rows:
+        if (key := (kind.row_stride, kind.groups(inputs), x.copies)) not in self._rounded_rows:
             self._rounded_rows[key] = records.aligned_zeros(kind.groups(inputs) * group_stride, np.uint8)
         fields = {
             "rounded": records.address(self._rounded_rows[key]),

@@ -10,7 +10,7 @@ CACHE_LINE = 64  # bytes
 EMBED, NORM, LINEAR, STORE_KV, ATTEND, MERGE, PICK, QUANTIZE, REFINE, ROUTE, GROUP, COMBINE = range(12)
 ALWAYS, SCREENED, UNSCREENED = range(3)
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
-BFLOAT16_TABLE, FLOAT16_TABLE, FLOAT32_TABLE, INT8_TABLE = range(4)  # the formats that embeddings are read from
+BFLOAT16_TABLE, FLOAT16_TABLE, FLOAT32_TABLE, INT8_TABLE, CODES_TABLE = range(5)  # that embeddings are read from
 
 
 def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
@@ -26,6 +26,7 @@ OPERATION = _record(
     "multiply multiply_many "  # the routines for this weight's format: for any rows, and for AMX_ROWS or more
     "depth strip_bytes "  # its inputs with padding, and the size of a strip
     "rounded rounded_stride group_stride group_inputs row_bits rotated "  # the rows as integers, for formats of those
+    "prunable "  # in the last layer: this many strips, or all tasks, are of use only to wanted rows
     "activation gated centered by_position "
     "gains "  # for each output, a float32 that multiplies its activation
     "layer_offset window query_norm key_norm rotary "

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretype.kernels.cpu import formats
-from foretype.kernels.cpu.formats import BLOCK_INPUTS, LANES, ROTATION, STRIP, UNSIGNED_ZERO, Format
+from foretype.kernels.cpu.formats import LANES, ROTATION, STRIP, UNSIGNED_ZERO, Format
 from foretype.model.tensors import Floats, Quantized, Tensor
 
 Rounded = tuple[Tensor, Floats]  # one group of a matrix: [outputs, inputs] of integers, and a scale for each output
 
 _INT11_PEAK = 2**15 - 64  # leaves room for rounding upwards
+_CODES_PEAK = 125  # leaves room for the rounding of slope, product and intercept
 _INT4_CLIPPING = (0.65, 0.75, 0.85, 1.0)  # tried for each group: the share of its largest weight that stays in range
 
 
@@ -40,18 +41,59 @@ def strips_of_int8(matrix: NDArray[np.int8], scales: Floats) -> Tensor:
     return _strips([(group, scales) for group in _groups(_padded(matrix, kind), kind)], kind)
 
 
-def block_strips(matrix: Quantized, kind: Format) -> Tensor:
-    """Its codes stay as they are. Its groups must be whole blocks."""
-    strips, blocks = len(matrix) // STRIP, kind.groups(matrix.shape[1])
-    matrix = matrix.regrouped(BLOCK_INPUTS)
-    factors = np.stack([matrix.scales, matrix.offsets]).astype(np.float16).reshape(2, strips, STRIP, blocks)
-    by_block = np.ascontiguousarray(factors.transpose(1, 3, 0, 2))
-    lines: list[Tensor] = [by_block.view(np.uint32).reshape(strips, blocks, 1, STRIP)]
-    codes = np.ascontiguousarray(_padded(matrix.codes, kind)).view(np.uint32)
-    lanes = codes.reshape(strips, STRIP, blocks, -1).transpose(0, 2, 3, 1)  # [strips, blocks, lanes, outputs]
+def strips_of_codes(matrix: Quantized, kind: Format) -> Tensor:
+    """Its codes stay as they are, or are mirrored where their scale is negative. Its groups must be whole blocks."""
+    outputs, highest = len(matrix), (1 << matrix.bits) - 1
+    matrix = matrix.regrouped(kind.block_inputs)
+    codes = _padded(matrix.codes, kind).reshape(outputs, -1, kind.block_inputs)
+    padding = (0, 0), (0, codes.shape[1] - matrix.scales.shape[1])
+    steps, offsets = np.pad(matrix.scales, padding), np.pad(matrix.offsets, padding)
+    codes = codes ^ ((steps < 0) * np.uint8(highest))[:, :, None]
+    lowest, steps = offsets + np.minimum(steps, 0) * np.float32(highest), np.abs(steps)
+
+    # Slopes must leave room for the format's highest code, which is above that of a matrix with fewer bits.
+    peaks = np.maximum(np.abs(lowest), np.abs(lowest + steps * np.float32(highest)))
+    peaks = np.maximum(peaks, steps * np.float32(_CODES_PEAK * 256 / (255 * kind.slope_unit)))
+    group_blocks = kind.group_inputs // kind.block_inputs
+    peaks = np.maximum.reduceat(peaks, np.arange(0, steps.shape[1], group_blocks), axis=1)
+    scales = np.maximum(peaks, np.float32(1e-20)) / np.float32(_CODES_PEAK)
+    by_block = np.repeat(scales, group_blocks, axis=1)[:, : steps.shape[1]]
+    steps, lowest = steps / by_block, lowest / by_block
+
+    slopes = np.rint(steps * np.float32(256 / kind.slope_unit)).astype(np.uint8)
+    # The intercept makes up for what the slope and the rounding down get wrong at the middle codes.
+    middle = np.arange(highest // 4, highest + 1 - highest // 4)
+    mean_products = (np.outer(np.arange(256) * kind.slope_unit, middle) >> 8).sum(axis=1) / len(middle)
+    intercepts = np.rint(UNSIGNED_ZERO + lowest + steps * np.float32(highest / 2) - mean_products[slopes])
+    factors = slopes | intercepts.astype(np.uint16) << 8
+
+    def by_turn(values: Tensor) -> Tensor:
+        """From [outputs, any] to [strips, turns, a turn's values, outputs]."""
+        turns = kind.padded(matrix.shape[1]) // kind.turn_inputs
+        return np.ascontiguousarray(values.reshape(outputs // STRIP, STRIP, turns, -1).transpose(0, 2, 3, 1))
+
+    lanes = by_turn(codes.view(np.uint16).byteswap().view(np.uint32))  # the kernels swap neighbours back
+    pieces = [by_turn(factors).view(np.uint8), _lines_of_codes(lanes, kind.code_bits).view(np.uint8)]
+    turns = np.concatenate([each.reshape(*each.shape[:2], -1) for each in pieces], axis=2)
+    group_turns = kind.group_inputs // kind.turn_inputs
+    parts = []
+    for group, first in enumerate(range(0, turns.shape[1], group_turns)):
+        parts += [np.ascontiguousarray(scales[:, group]).view(np.uint8), turns[:, first : first + group_turns]]
+    return np.hstack([part.reshape(len(turns), -1) for part in parts])
+
+
+def _lines_of_codes(lanes: NDArray[np.uint32], bits: int) -> Tensor:
+    """`lanes` is [strips, turns, a turn's lanes, outputs], with a code in each byte."""
+    if bits == 6:
+        lines = [
+            lanes[:, :, first + place] | (lanes[:, :, first + 3] >> 2 * place & 0x03030303) << 6
+            for first in (0, 4)
+            for place in range(3)
+        ]
+        return np.stack(lines, axis=2)
     nibbles = lanes & 0x0F0F0F0F
-    lines.append(nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << 4)
-    if kind.code_bits == 5:
+    lines = [nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << 4]
+    if bits == 5:
         fifths = (lanes >> 4 & 0x01010101) << np.arange(lanes.shape[2], dtype=np.uint32)[:, None]
         lines.append(np.bitwise_or.reduce(fifths, axis=2, keepdims=True))
     return np.concatenate(lines, axis=2)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from foretype.kernels.cpu import formats, screening
-from foretype.kernels.cpu.formats import BLOCK_INPUTS, LANES, STRIP, Format
-from foretype.kernels.cpu.rounding import block_strips, float_strips, integer_strips, nearest_int8, strips_of_int8
+from foretype.kernels.cpu.formats import LANES, STRIP, Format
+from foretype.kernels.cpu.rounding import float_strips, integer_strips, nearest_int8, strips_of_codes, strips_of_int8
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.config import ModelConfig
 from foretype.model.quantize import to_int8
 from foretype.model.tensors import Floats, Quantized, Tensor, Weight, as_float32, concatenate
 
+REST = ".rest"  # ends the name of a matrix's last outputs, where those have a format of their own
 _OUTPUTS_AT_ONCE = 512  # keeps the float32 copies in the processor's cache
 
 
@@ -30,7 +31,7 @@ def to_strips(weights: Iterable[tuple[str, Weight]], config: ModelConfig, arithm
             tensor = _pair_gates(tensor)
         tensor = _pad(tensor, STRIP)
         if isinstance(tensor, Quantized):
-            yield _from_quantized(name, tensor, arithmetic)
+            yield from (_from_quantized(*part, arithmetic) for part in _by_width(name, tensor, config).items())
         elif tensor.ndim == 1:
             yield Strips(name, formats.FLOAT32, tensor.shape, [tensor.astype(np.float32)])
         elif name.endswith(("positions", "router")):
@@ -48,14 +49,20 @@ def to_strips(weights: Iterable[tuple[str, Weight]], config: ModelConfig, arithm
 def _from_quantized(name: str, matrix: Quantized, arithmetic: Arithmetic) -> Strips:
     if arithmetic.precision == "exact":
         return Strips(name, formats.FLOAT32, matrix.shape, (float_strips(rows)[1] for rows in _in_float32(matrix)))
-    if name in ("embed", "head"):
-        return _as_integers(name, matrix, formats.INT8_BY_16)
-    if matrix.bits > 5 or matrix.group % BLOCK_INPUTS:
-        # Rounding these again costs little beside what they have lost, and one format then serves them all.
-        return _as_integers(name, matrix, formats.INT8)
-    kind = formats.BLOCK5 if matrix.bits == 5 else formats.BLOCK4
-    firsts = range(0, len(matrix), _OUTPUTS_AT_ONCE)
-    return Strips(name, kind, matrix.shape, (block_strips(matrix[at : at + _OUTPUTS_AT_ONCE], kind) for at in firsts))
+    if not (kind := formats.format_for_codes(matrix.bits, matrix.group)):
+        # Rounding these again costs little beside what they have lost, and lets them be rotated.
+        return _as_integers(name, matrix, formats.INT8_BY_16 if name in ("embed", "head") else formats.INT8)
+    pieces = (matrix[first : first + _OUTPUTS_AT_ONCE] for first in range(0, len(matrix), _OUTPUTS_AT_ONCE))
+    return Strips(name, kind, matrix.shape, (strips_of_codes(piece, kind) for piece in pieces))
+
+
+def _by_width(name: str, matrix: Quantized, config: ModelConfig) -> dict[str, Quantized]:
+    """Files often have more bits for values than for queries and keys, which then stay narrower."""
+    values_start = (config.heads + config.kv_heads) * config.head_dim
+    if not name.endswith("qkv") or values_start % STRIP:
+        return {name: matrix}
+    narrow = matrix[:values_start].narrowed()
+    return {name: narrow, name + REST: matrix[values_start:]} if narrow.bits < matrix.bits else {name: matrix}
 
 
 def _integer_format(name: str, arithmetic: Arithmetic) -> Format:

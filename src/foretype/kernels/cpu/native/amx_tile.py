@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from foretype.kernels.cpu.formats import (
+    CODES,
     HEADER_BYTES,
     INT8,
     INT11,
@@ -20,9 +21,9 @@ from foretype.kernels.cpu.formats import (
     SCALES_BYTES,
     TURN_BYTES,
     VECTOR_BYTES,
+    Format,
 )
 from foretype.kernels.cpu.layout import AMX_ROWS, SUMS_STRIDE
-from foretype.kernels.cpu.native.integer_tile import emit_third_weights
 from foretype.kernels.cpu.native.primitives import (
     call_llvm,
     emit_prefetch,
@@ -34,6 +35,7 @@ from foretype.kernels.cpu.native.primitives import (
     rolled_loop,
     stack_memory,
 )
+from foretype.kernels.cpu.native.unpacking import emit_third_weights, memory_for_unpacked, unpacker
 from foretype.kernels.cpu.native.vectors import emit_splat, fma, load, splat, store, vector
 from foretype.kernels.cpu.records import CACHE_LINE
 
@@ -46,7 +48,6 @@ _REGISTER_BYTES = AMX_ROWS * VECTOR_BYTES
 _GROUP_INPUTS = INT11.group_inputs
 _SLICES = _GROUP_INPUTS // _DEPTH
 _INT11_ROW_STRIDE, _INT11_TURN_INPUTS = INT11.row_stride, INT11.turn_inputs
-_INT8_ROW_STRIDE = INT8.row_stride
 _GROUP_TURNS = _GROUP_INPUTS // _INT11_TURN_INPUTS
 # Palette 1, with all eight registers at their full size.
 _CONFIGURATION = bytes([1, *[0] * 15, *[VECTOR_BYTES, 0] * 8, *[0] * 16, *[AMX_ROWS] * 8, *[0] * 8])
@@ -142,12 +143,13 @@ def _joined_sums(builder: Any, sums: Any) -> Any:
     return builder.sitofp(total, _FLOATS)
 
 
-@primitive(types.void, *[types.int64] * 4)
-def _multiply_bytes(builder: Any, rows: Any, weights: Any, slices: Any, sums: Any) -> None:
+@primitive(types.void, *[types.int64] * 5)
+def _multiply_bytes(builder: Any, rows: Any, row_stride: Any, weights: Any, slices: Any, sums: Any) -> None:
     """Leaves a register's worth at `sums` for each half of the strip."""
     _emit_clear(builder, 2)
     with rolled_loop(builder, _I64(0), slices) as index:
-        _emit_load(builder, 2, builder.add(rows, builder.mul(index, _I64(_DEPTH))), 0, _INT8_ROW_STRIDE)
+        inputs = pointer(builder, builder.add(rows, builder.mul(index, _I64(_DEPTH))), _I8)
+        emit_instruction(builder, "tileloadd64", _I8(2), inputs, row_stride)
         lines = builder.add(weights, builder.mul(index, _I64(2 * _REGISTER_BYTES)))
         for half in (0, 1):
             _emit_load(builder, 3 + half, lines, half * VECTOR_BYTES, LINE_BYTES)
@@ -208,30 +210,44 @@ def multiply_int11(rows: int, x: int, group_stride: int, strip: int, depth: int,
     return 0
 
 
-def multiply_int8(rows: int, x: int, group_stride: int, strip: int, depth: int, out: int, upcoming: int) -> int:
-    """Rows and weights are already laid out as AMX wants them. It reads whole tiles, and so rows beyond the last."""
-    sums = _memory_for_sums()
-    for offset in range(0, rows * SUMS_STRIDE, VECTOR_BYTES):
-        store(out + offset, splat(0))
-    tiles = (rows + AMX_ROWS - 1) // AMX_ROWS
-    _configure()
-    for first_input in range(0, depth, _GROUP_INPUTS):
-        slices = min(_GROUP_INPUTS, depth - first_input) // _DEPTH
-        group_bytes = SCALES_BYTES + slices * 2 * _REGISTER_BYTES
-        for tile in range(tiles):
-            _fetch_share(upcoming, group_bytes, tile, tiles)
-            first = tile * AMX_ROWS
-            _multiply_bytes(x + first * _INT8_ROW_STRIDE + HEADER_BYTES, strip + SCALES_BYTES, slices, sums)
-            for row in range(min(AMX_ROWS, rows - first)):
-                header = x + (first + row) * _INT8_ROW_STRIDE
-                for half in range(2):
-                    total = _sums_plus(sums + half * _REGISTER_BYTES + row * VECTOR_BYTES, ints(header)[1])
-                    target = out + (first + row) * SUMS_STRIDE + half * VECTOR_BYTES
-                    scaled = total * load(strip + half * VECTOR_BYTES)
-                    store(target, fma(scaled, splat(floats(header)[0]), load(target)))
-        x, strip, upcoming = x + group_stride, strip + group_bytes, upcoming + group_bytes
-    _release()
-    return 0
+def _multiplier_of_bytes(kind: Format) -> Callable[..., int]:
+    row_stride, group_inputs, turn_inputs = kind.row_stride, kind.group_inputs, kind.turn_inputs
+    has_codes, turn_bytes = bool(kind.code_bits), kind.turn_bytes
+    unpack, memory_for_group = unpacker(kind), memory_for_unpacked(kind)
+
+    def multiply(rows: int, x: int, group_stride: int, strip: int, depth: int, out: int, upcoming: int) -> int:
+        """Rows and bytes are already laid out as AMX wants them. It reads whole tiles, and so rows beyond the last."""
+        sums, unpacked = _memory_for_sums(), memory_for_group()
+        for offset in range(0, rows * SUMS_STRIDE, VECTOR_BYTES):
+            store(out + offset, splat(0))
+        tiles = (rows + AMX_ROWS - 1) // AMX_ROWS
+        _configure()
+        for first_input in range(0, depth, group_inputs):
+            inputs = min(group_inputs, depth - first_input)
+            group, group_bytes = strip, SCALES_BYTES + inputs // turn_inputs * turn_bytes
+            if has_codes:
+                unpack(strip, inputs // turn_inputs, unpacked)
+                group = unpacked
+            for tile in range(tiles):
+                _fetch_share(upcoming, group_bytes, tile, tiles)
+                first = tile * AMX_ROWS
+                first_row = x + first * row_stride + HEADER_BYTES
+                _multiply_bytes(first_row, row_stride, group + SCALES_BYTES, inputs // _DEPTH, sums)
+                for row in range(min(AMX_ROWS, rows - first)):
+                    header = x + (first + row) * row_stride
+                    for half in range(2):
+                        total = _sums_plus(sums + half * _REGISTER_BYTES + row * VECTOR_BYTES, ints(header)[1])
+                        target = out + (first + row) * SUMS_STRIDE + half * VECTOR_BYTES
+                        scaled = total * load(group + half * VECTOR_BYTES)
+                        store(target, fma(scaled, splat(floats(header)[0]), load(target)))
+            x, strip, upcoming = x + group_stride, strip + group_bytes, upcoming + group_bytes
+        _release()
+        return 0
+
+    return multiply
 
 
-ROUTINES: dict[str, Callable[..., int]] = {"int11_amx": multiply_int11, "int8_amx": multiply_int8}
+ROUTINES: dict[str, Callable[..., int]] = {
+    "int11_amx": multiply_int11,
+    **{f"{kind.name}_amx": _multiplier_of_bytes(kind) for kind in (INT8, *CODES)},
+}

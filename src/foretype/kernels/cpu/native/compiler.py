@@ -11,15 +11,13 @@ from pathlib import Path
 from llvmlite import binding, ir
 from numba import cfunc, types
 
-from foretype.kernels.cpu.formats import FORMATS, Format
-from foretype.kernels.cpu.native import amx_tile, block_tile, execute, float_tile, integer_tile
+from foretype.kernels.cpu.formats import CODES, FORMATS, Format
+from foretype.kernels.cpu.native import amx_tile, execute, float_tile, integer_tile, unpacking
 from foretype.kernels.cpu.native.primitives import call_llvm
 from foretype.kernels.cpu.processor import this_processor
 
 
 def _multiplier(kind: Format) -> Callable[..., int]:
-    if kind.code_bits:
-        return block_tile.multiplier(kind)
     return (integer_tile if kind.group_inputs else float_tile).multiplier(kind)
 
 
@@ -29,6 +27,7 @@ ROUTINES: dict[str, Callable[..., int]] = {
     "values": integer_tile.multiply_values,
     **amx_tile.ROUTINES,
     **{name: _multiplier(kind) for name, kind in FORMATS.items()},
+    **{f"{kind.name}_output": unpacking.output_reader(kind) for kind in CODES},
 }
 
 

@@ -15,6 +15,7 @@ from foretype.kernels.cpu.native.primitives import call, floats, ints, kernel, l
 from foretype.kernels.cpu.native.vectors import exp, fma, keep_lanes, lane_sum, load, maximum, quick_exp2, splat, store
 from foretype.kernels.cpu.records import (
     BFLOAT16_TABLE,
+    CODES_TABLE,
     FLOAT16_TABLE,
     GELU,
     GELU_TANH,
@@ -53,8 +54,12 @@ def embed(op: Record, step: Record, row: int) -> None:
     strip = op.weight + index // STRIP * op.strip_bytes
     column = index % STRIP
     target = floats(op.target + row * op.target_stride)
+    if op.table == CODES_TABLE:
+        call(op.multiply, strip, column, op.inputs, op.target + row * op.target_stride)
     for i in range(op.inputs):
-        if op.table == BFLOAT16_TABLE:
+        if op.table == CODES_TABLE:
+            value = target[i]
+        elif op.table == BFLOAT16_TABLE:
             place = column % LANES * 2 + column // LANES  # columns j and j + 16 lie side by side
             value = _read_bfloat16(strip + 2 * (i * STRIP + place))
         elif op.table == FLOAT16_TABLE:

@@ -43,6 +43,15 @@ def emit_dot(builder: Any, bits: int, total: Any, weights: Any, inputs: Any) -> 
     )
 
 
+def emit_high_product(builder: Any, a: Any, b: Any) -> Any:
+    """The upper halves of the products of unsigned int16s. LLVM would widen those whose low bits it knows."""
+    if _AVX2:
+        return builder.asm(ir.FunctionType(a.type, [a.type] * 2), "vpmulhuw $2, $1, $0", "=v,v,v", [a, b], False)
+    wide = ir.VectorType(ir.IntType(32), a.type.count)
+    products = builder.mul(builder.zext(a, wide), builder.zext(b, wide))
+    return builder.trunc(builder.lshr(products, ir.Constant(wide, [16] * wide.count)), a.type)
+
+
 def _emit_portable_dot(builder: Any, bits: int, total: Any, weights: Any, inputs: Any) -> Any:
     each_lane = 32 // bits
     count = each_lane * total.type.count

@@ -15,14 +15,12 @@ from foretype.kernels.cpu.formats import (
     HEADER_BYTES,
     INT16,
     LANES,
-    LINE_BYTES,
     SCALES_BYTES,
-    STRIP,
     TURN_BYTES,
     VECTOR_BYTES,
     Format,
 )
-from foretype.kernels.cpu.layout import INT16_VALUES_STRIP, SCORE_STRIDE, SUMS_STRIDE
+from foretype.kernels.cpu.layout import BAND_ROWS, INT16_VALUES_STRIP, SCORE_STRIDE, SUMS_STRIDE
 from foretype.kernels.cpu.native.dots import REGISTER, TILE_ROWS, WIDE, emit_dot
 from foretype.kernels.cpu.native.primitives import (
     emit_load,
@@ -31,21 +29,18 @@ from foretype.kernels.cpu.native.primitives import (
     pointer,
     primitive,
     rolled_loop,
-    stack_memory,
 )
+from foretype.kernels.cpu.native.unpacking import emit_turn, memory_for_unpacked, unpacked_format, unpacker
 from foretype.kernels.cpu.native.vectors import emit_fma, emit_splat, splat, store
+from foretype.kernels.cpu.records import CACHE_LINE
 from foretype.kv import BLOCK_TOKENS
 
 _STREAMS = 4  # how many places are prefetched side by side: memory serves four streams faster than one
 _VALUES_TURNS = INT16_VALUES_STRIP // TURN_BYTES
-# For many rows, a group is unpacked once instead of in every tile. AVX-512's tiles are tall enough to share that work,
-# and INT8_BY_16 is widened as it is loaded, for less than a copy costs.
-_WORTH_UNPACKING = () if WIDE else (formats.INT11, formats.INT4)
-_TILES_WORTH_UNPACKING = 5
+_TILES_WORTH_UNPACKING = 5  # of INT11 and INT4
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _INTS, _FLOATS = ir.VectorType(_I32, REGISTER), ir.VectorType(_F32, REGISTER)
-_SHORTS = ir.VectorType(ir.IntType(16), 2 * REGISTER)
 
 
 class _Tile:
@@ -61,23 +56,22 @@ class _Tile:
 
     def add_turns(self, first_turn: Any, weights: Any, turns: Any, ahead: Any, gap: Any) -> None:
         """Meanwhile it prefetches streams that begin at `ahead`, `gap` bytes apart."""
-        builder = self._builder
-        lanes_of_row = self._kind.turn_lanes
+        builder, kind = self._builder, self._kind
+        fetches = _STREAMS * -(-kind.turn_bytes // (_STREAMS * CACHE_LINE))
         with rolled_loop(builder, _I64(0), turns) as turn:
-            line = _advance(builder, weights, turn, TURN_BYTES)
-            x = _advance(builder, self._x, builder.add(first_turn, turn), 4 * lanes_of_row)
+            line = _advance(builder, weights, turn, kind.turn_bytes)
+            x = _advance(builder, self._x, builder.add(first_turn, turn), 4 * kind.turn_lanes)
             fetched = builder.add(ahead, builder.mul(turn, self.pace))
-            for lane in range(lanes_of_row):
-                for stream in range(lane * _STREAMS // lanes_of_row, (lane + 1) * _STREAMS // lanes_of_row):
-                    emit_prefetch(builder, _advance(builder, fetched, gap, stream))
-                vectors = {column: _weights(builder, self._kind, line, lane, column) for column in self._columns}
+            for lane, vectors in enumerate(emit_turn(builder, kind, line, self._columns)):
+                for fetch in range(lane * fetches // kind.turn_lanes, (lane + 1) * fetches // kind.turn_lanes):
+                    within, stream = divmod(fetch, _STREAMS)
+                    start = builder.add(fetched, _I64(within * CACHE_LINE))
+                    emit_prefetch(builder, _advance(builder, start, gap, stream))
                 for row in range(self._rows):
                     inputs = self._spread(x, row, HEADER_BYTES + 4 * lane, _I32)
                     for column, vector in vectors.items():
                         total = self._sums[row, column]
-                        builder.store(
-                            emit_dot(builder, self._kind.row_bits, builder.load(total), vector, inputs), total
-                        )
+                        builder.store(emit_dot(builder, kind.row_bits, builder.load(total), vector, inputs), total)
 
     def write(self, out: Any, out_stride: Any, scales: Any | None, accumulates: bool) -> None:
         """With `accumulates`, each row's sums are multiplied by its step size too, and added to what is there."""
@@ -97,41 +91,24 @@ class _Tile:
         return emit_splat(self._builder, value, REGISTER)
 
 
-def _weights(builder: Any, kind: Format, turn: Any, lane: int, column: int) -> Any:
-    """Those that meet this lane of the turn's inputs."""
-
-    def stored(line: int, vector: Any = _INTS) -> Any:
-        return emit_load(builder, turn, LINE_BYTES * line + 4 * column, vector)
-
-    if kind == formats.INT11 and lane == 2:
-        return builder.bitcast(emit_third_weights(builder, stored(0, _SHORTS), stored(1, _SHORTS)), _INTS)
-    if kind == formats.INT8_BY_16:
-        narrow = emit_load(builder, turn, VECTOR_BYTES * lane + 2 * column, ir.VectorType(ir.IntType(8), 2 * REGISTER))
-        return builder.bitcast(builder.sext(narrow, _SHORTS), _INTS)
-    if kind == formats.INT4:
-        both = stored(lane // 2)
-        nibbles = builder.and_(
-            both if lane % 2 else _shifted(builder, both, 4), ir.Constant(_INTS, [~0x0F0F0F0F] * REGISTER)
-        )
-        return builder.or_(nibbles, ir.Constant(_INTS, [0x08080808] * REGISTER))
-    return stored(lane)
-
-
-def emit_third_weights(builder: Any, first: Any, second: Any) -> Any:
-    """Those that INT11 keeps in the low bits of the other two."""
-    return _shifted(builder, builder.add(_shifted(builder, first, 5), second), 6)
-
-
-def _shifted(builder: Any, value: Any, bits: int) -> Any:
-    return builder.shl(value, ir.Constant(value.type, [bits] * value.type.count))
-
-
 def _advance(builder: Any, base: Any, count: Any, times: int) -> Any:
     return builder.add(base, builder.mul(count, _I64(times)))
 
 
 def _tallest(kind: Format) -> int:
+    if kind.code_bits:  # their factors and masks take registers
+        return 8 if WIDE else 3
     return TILE_ROWS - 1 if kind.row_bits == 8 and not WIDE else TILE_ROWS  # AVX2 needs a register for a constant
+
+
+def _most_rows_packed(kind: Format) -> int:
+    """For more rows, a group is unpacked once instead of in every tile."""
+    if kind.code_bits:
+        return _tallest(kind)
+    # AVX-512's tiles are tall enough to share that work, and INT8_BY_16 is widened for less than a copy costs.
+    if not WIDE and kind in (formats.INT11, formats.INT4):
+        return (_TILES_WORTH_UNPACKING - 1) * _tallest(kind)
+    return BAND_ROWS
 
 
 def _tiles(builder: Any, kind: Format, rows: Any, x: Any, pace: Any) -> Iterator[tuple[int, _Tile]]:
@@ -143,7 +120,7 @@ def _tiles(builder: Any, kind: Format, rows: Any, x: Any, pace: Any) -> Iterator
         case = builder.append_basic_block()
         switch.add_case(_I64(height), case)
         builder.position_at_end(case)
-        passes = [[column for half in halves for column in half]] if height <= 2 else halves
+        passes = [[column for half in halves for column in half]] if height <= 2 and not kind.code_bits else halves
         pace_of_pass = builder.udiv(builder.add(pace, _I64(len(passes) - 1)), _I64(len(passes)))
         for index, columns in enumerate(passes):
             yield index, _Tile(builder, kind, height, columns, x, pace_of_pass)
@@ -164,51 +141,27 @@ def _group_tile(kind: Format, out_stride: int, accumulates: bool) -> Any:
     return tile
 
 
-def _unpacker(kind: Format) -> Any:
-    lanes = kind.turn_lanes
-
-    @primitive(types.void, *[types.int64] * 3)
-    def unpack(builder: Any, group: Any, turns: Any, target: Any) -> None:
-        """Copies a group, with a line of weights for each lane. A line of zeros follows, to fill an odd last turn."""
-
-        def write(line: Any, offset: int, value: Any) -> None:
-            builder.store(value, pointer(builder, builder.add(line, _I64(offset)), _INTS))
-
-        for offset in range(0, SCALES_BYTES, 4 * REGISTER):
-            write(target, offset, emit_load(builder, group, offset, _INTS))
-        packed, lines = builder.add(group, _I64(SCALES_BYTES)), builder.add(target, _I64(SCALES_BYTES))
-        with rolled_loop(builder, _I64(0), turns) as turn:
-            source = _advance(builder, packed, turn, TURN_BYTES)
-            first_line = _advance(builder, lines, turn, lanes * LINE_BYTES)
-            for column in range(0, STRIP, REGISTER):
-                for lane, value in enumerate([_weights(builder, kind, source, lane, column) for lane in range(lanes)]):
-                    write(first_line, lane * LINE_BYTES + 4 * column, value)
-        for offset in range(0, LINE_BYTES, 4 * REGISTER):
-            write(_advance(builder, lines, turns, lanes * LINE_BYTES), offset, ir.Constant(_INTS, None))
-
-    return unpack
-
-
 def multiplier(kind: Format) -> Callable[..., int]:
-    unpacked_kind = Format("unpacked", 64 // kind.row_bits, kind.group_inputs, kind.row_bits)
-    may_unpack = kind in _WORTH_UNPACKING
+    unpacked_kind, most_rows_packed = unpacked_format(kind), _most_rows_packed(kind)
+    may_unpack = most_rows_packed < BAND_ROWS
     tile = _group_tile(kind, SUMS_STRIDE, accumulates=True)
     unpacked_tile = _group_tile(unpacked_kind, SUMS_STRIDE, accumulates=True) if may_unpack else tile
-    unpack = _unpacker(kind)
-    memory_for_group = stack_memory(unpacked_kind.strip_bytes(kind.group_inputs) + LINE_BYTES)
-    tallest, row_stride, turn_inputs = _tallest(kind), kind.row_stride, kind.turn_inputs
+    unpack, memory_for_group = unpacker(kind), memory_for_unpacked(kind)
+    tallest_packed, tallest_unpacked = _tallest(kind), _tallest(unpacked_kind)
+    row_stride, turn_inputs, turn_bytes = kind.row_stride, kind.turn_inputs, kind.turn_bytes
     group_turns, unpacked_turn_inputs = kind.group_inputs // turn_inputs, unpacked_kind.turn_inputs
 
     def multiply(rows: int, x: int, group_stride: int, strip: int, depth: int, out: int, upcoming: int) -> int:
         """out = x @ strip. Meanwhile it fetches a strip's worth of memory from `upcoming`, at an even pace."""
         for offset in range(0, rows * SUMS_STRIDE, VECTOR_BYTES):
             store(out + offset, splat(0))
+        unpacks, unpacked = may_unpack and rows > most_rows_packed, memory_for_group()
+        tallest = tallest_unpacked if unpacks else tallest_packed
         tiles = (rows + tallest - 1) // tallest
         height, taller_tiles = divmod(rows, tiles)
-        unpacks, unpacked = may_unpack and tiles >= _TILES_WORTH_UNPACKING, memory_for_group()
         tile_inputs = unpacked_turn_inputs if unpacks else turn_inputs  # of one turn of a tile's loop
         all_turns = depth // turn_inputs
-        gap = (all_turns * TURN_BYTES + (all_turns + group_turns - 1) // group_turns * SCALES_BYTES) // _STREAMS
+        gap = (all_turns * turn_bytes + (all_turns + group_turns - 1) // group_turns * SCALES_BYTES) // _STREAMS
         pace = (gap - 1) // (tiles * (depth // tile_inputs)) + 1
         for first_turn in range(0, all_turns, group_turns):
             turns = min(group_turns, all_turns - first_turn)
@@ -227,7 +180,7 @@ def multiplier(kind: Format) -> Callable[..., int]:
                 upcoming += tile_turns * pace
                 row += count
             x += group_stride
-            strip += SCALES_BYTES + turns * TURN_BYTES
+            strip += SCALES_BYTES + turns * turn_bytes
         return 0
 
     return multiply

@@ -36,10 +36,11 @@ def quantize(op: Record, row: int, scratch: int) -> None:
         count = min(op.group_inputs, op.inputs - first)
         if op.row_bits == 16:
             floats(target)[0] = to_int16(source + 4 * first, count, ROW_LENGTH, target + HEADER_BYTES)
-        elif op.rotated:
-            _to_rotated_int8(source + 4 * first, count, target, scratch)
         else:
-            _to_block(source + 4 * first, target)
+            values, padded = source + 4 * first, (count + ROTATION - 1) // ROTATION * ROTATION
+            if op.rotated:
+                _rotate(values, padded, scratch)
+            _to_int8(scratch if op.rotated else values, padded, target)
         target += op.group_stride
 
 
@@ -60,22 +61,8 @@ def to_int16(source: int, count: int, length: int, target: int) -> Any:
 
 
 @kernel
-def _to_block(source: int, target: int) -> None:
-    """Codes of up to 5 bits leave room for any two inputs of 8 bits in an int16, so these use their whole range."""
-    low, high = load(source), load(source + VECTOR_BYTES)
-    step = lane_max(maximum(magnitude(low), magnitude(high))) / np.float32(127) + SMALLEST_STEP
-    inverse = splat(np.float32(1) / step)
-    low, high = nearest(low * inverse), nearest(high * inverse)
-    store_int8(target + HEADER_BYTES, low)
-    store_int8(target + HEADER_BYTES + LANES, high)
-    floats(target)[0] = step
-    floats(target)[1] = lane_sum(low + high)
-
-
-@kernel
-def _to_rotated_int8(source: int, count: int, target: int, scratch: int) -> None:
+def _rotate(source: int, padded: int, scratch: int) -> None:
     """A few channels are hundreds of times larger than the rest. The Hadamard transform spreads each over its block."""
-    padded = (count + ROTATION - 1) // ROTATION * ROTATION
     for i in range(0, 4 * padded, 4 * ROTATION):
         a, b = butterflies(load(source + i)), butterflies(load(source + i + VECTOR_BYTES))
         c, d = butterflies(load(source + i + 2 * VECTOR_BYTES)), butterflies(load(source + i + 3 * VECTOR_BYTES))
@@ -85,17 +72,20 @@ def _to_rotated_int8(source: int, count: int, target: int, scratch: int) -> None
         store(scratch + i + 2 * VECTOR_BYTES, a - c)
         store(scratch + i + 3 * VECTOR_BYTES, b - d)
 
+
+@kernel
+def _to_int8(source: int, padded: int, target: int) -> None:
     # Two neighbours may add up to 128 at most after rounding. Times a weight of up to 255, that still fits the int16 in
     # which processors without VNNI add each pair of products.
     largest = splat(0)
     for i in range(0, 4 * padded, VECTOR_BYTES):
-        value = load(scratch + i)
+        value = load(source + i)
         largest = maximum(maximum(magnitude(value), magnitude(value + neighbours(value))), largest)
     step = lane_max(largest) / np.float32(127) + SMALLEST_STEP
     inverse = splat(np.float32(1) / step)
     total = splat(0)
     for i in range(0, padded, LANES):
-        rounded = nearest(load(scratch + 4 * i) * inverse)
+        rounded = nearest(load(source + 4 * i) * inverse)
         store_int8(target + HEADER_BYTES + i, rounded)
         total = total + rounded
     floats(target)[0] = step

@@ -42,7 +42,9 @@ def count(op: Record, step: Record) -> int:
 @inlined
 def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) -> None:
     """`upcoming` is the address to prefetch: the strip that this thread will probably take next."""
-    if op.code == LINEAR:
+    if op.prunable and _is_unread(op, step, task):
+        pass
+    elif op.code == LINEAR:
         first, rows, _strip = dense.band_and_strip(op, _rows(op, step), task)
         dense.multiply_strip(op, first, rows, task, scratch, upcoming)
     elif op.code == ATTEND and step.int16_pages:
@@ -53,6 +55,8 @@ def compute(op: Record, step: Record, task: int, scratch: int, upcoming: int) ->
 
 @kernel
 def write(op: Record, step: Record, task: int, scratch: int) -> None:
+    if op.prunable and _is_unread(op, step, task):
+        return
     if op.code == LINEAR:
         first, rows, strip = dense.band_and_strip(op, _rows(op, step), task)
         dense.write_strip(op, first, rows, strip, scratch)
@@ -78,6 +82,23 @@ def write(op: Record, step: Record, task: int, scratch: int) -> None:
         experts.combine(op, task)
     if op.rounded and op.code in (NORM, MERGE, PICK, QUANTIZE):
         quantize(op, task, scratch)
+
+
+@kernel
+def _is_unread(op: Record, step: Record, task: int) -> bool:
+    """Whether none of the task's rows is wanted. Of the last layer, the others need only their keys and values."""
+    first, rows = task, 1
+    if op.code == LINEAR:
+        first, rows, strip = dense.band_and_strip(op, step.rows, task)
+        if strip >= op.prunable:
+            return False
+    elif op.code == ATTEND:
+        run = ints(step.piece_runs)[task % step.pieces]
+        first, rows = ints(step.runs)[run], ints(step.runs)[run + 1] - ints(step.runs)[run]
+    for index in range(step.wanted_rows):
+        if ints(step.wanted)[index] >= first:
+            return bool(ints(step.wanted)[index] >= first + rows)
+    return True
 
 
 @inlined
