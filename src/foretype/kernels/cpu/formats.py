@@ -90,15 +90,17 @@ INT11 = Format("int11", 6, 192, 16)  # three weights in two int16s, as rounding.
 INT8_BY_16 = Format("int8_by_16", 8, 192, 16)
 INT8 = Format("int8", 8, 192, 8, is_rotated=True)
 INT4 = Format("int4", 16, 64, 8, is_rotated=True)
-CODES = tuple(  # the smallest first
-    Format(f"codes{bits}_in_{block}", 32, 256, 8, code_bits=bits, block_inputs=block)
-    for bits, block in ((4, 32), (4, 16), (5, 32), (6, 16))
-)
+_CODE_SHAPES = (4, 32), (4, 16), (5, 32), (6, 16)  # bits, and a block's inputs; the smallest first
+CODES = tuple(Format(f"codes{bits}_in_{size}", 32, 256, 8, False, bits, size) for bits, size in _CODE_SHAPES)
+CODES_BY_16 = tuple(kind._replace(name=f"{kind.name}_by_16", row_bits=16) for kind in CODES)  # they become int16s
 INT16 = Format("int16", 4, 256, 16)  # the KV cache. A group is the largest head, or a stretch of tokens.
 
-FORMATS = {each.name: each for each in (BFLOAT16, FLOAT16, FLOAT32, INT11, INT8_BY_16, INT8, INT4, *CODES)}
+FORMATS = {
+    each.name: each for each in (BFLOAT16, FLOAT16, FLOAT32, INT11, INT8_BY_16, INT8, INT4, *CODES, *CODES_BY_16)
+}
 
 
-def format_for_codes(bits: int, group: int) -> Format | None:
+def format_for_codes(bits: int, group: int, row_bits: int) -> Format | None:
     """The smallest that holds codes of this width, of which each `group` inputs share a scale."""
-    return next((kind for kind in CODES if bits <= kind.code_bits and group % kind.block_inputs == 0), None)
+    kinds = CODES if row_bits == 8 else CODES_BY_16
+    return next((kind for kind in kinds if bits <= kind.code_bits and group % kind.block_inputs == 0), None)

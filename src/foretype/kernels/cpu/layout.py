@@ -9,7 +9,7 @@ from foretype.kernels.cpu.formats import INT16, LANES, SCALES_BYTES, STRIP
 from foretype.kernels.cpu.records import CACHE_LINE
 from foretype.kv import BLOCK_TOKENS
 
-BAND_ROWS = 96  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
+BAND_ROWS = 128  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
 AMX_ROWS = 16  # in one of its registers; a product with fewer rows is left to the vector instructions
 SUMS_STRIDE = 4 * STRIP  # one row of a strip's sums
 SUMS_BYTES = BAND_ROWS * SUMS_STRIDE

@@ -25,7 +25,7 @@ _TABLES = {
     formats.FLOAT16: records.FLOAT16_TABLE,
     formats.FLOAT32: records.FLOAT32_TABLE,
     formats.INT8_BY_16: records.INT8_TABLE,
-    **dict.fromkeys(formats.CODES, records.CODES_TABLE),
+    **dict.fromkeys(formats.CODES_BY_16, records.CODES_TABLE),
 }
 
 

@@ -72,7 +72,9 @@ def strips_of_codes(matrix: Quantized, kind: Format) -> Tensor:
         turns = kind.padded(matrix.shape[1]) // kind.turn_inputs
         return np.ascontiguousarray(values.reshape(outputs // STRIP, STRIP, turns, -1).transpose(0, 2, 3, 1))
 
-    lanes = by_turn(codes.view(np.uint16).byteswap().view(np.uint32))  # the kernels swap neighbours back
+    # In the order that undoes the kernels' own: they take the odd bytes of a lane before the even ones.
+    order = [1, 0, 3, 2] if kind.row_bits == 8 else [2, 0, 3, 1]
+    lanes = by_turn(codes.reshape(-1, 4).take(order, axis=1).view(np.uint32))
     pieces = [by_turn(factors).view(np.uint8), _lines_of_codes(lanes, kind.code_bits).view(np.uint8)]
     turns = np.concatenate([each.reshape(*each.shape[:2], -1) for each in pieces], axis=2)
     group_turns = kind.group_inputs // kind.turn_inputs

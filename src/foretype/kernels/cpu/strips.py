@@ -49,9 +49,10 @@ def to_strips(weights: Iterable[tuple[str, Weight]], config: ModelConfig, arithm
 def _from_quantized(name: str, matrix: Quantized, arithmetic: Arithmetic) -> Strips:
     if arithmetic.precision == "exact":
         return Strips(name, formats.FLOAT32, matrix.shape, (float_strips(rows)[1] for rows in _in_float32(matrix)))
-    if not (kind := formats.format_for_codes(matrix.bits, matrix.group)):
+    is_table = name in ("embed", "head")  # rows of 8 bits would do more harm in the head than in all layers together
+    if not (kind := formats.format_for_codes(matrix.bits, matrix.group, 16 if is_table else 8)):
         # Rounding these again costs little beside what they have lost, and lets them be rotated.
-        return _as_integers(name, matrix, formats.INT8_BY_16 if name in ("embed", "head") else formats.INT8)
+        return _as_integers(name, matrix, formats.INT8_BY_16 if is_table else formats.INT8)
     pieces = (matrix[first : first + _OUTPUTS_AT_ONCE] for first in range(0, len(matrix), _OUTPUTS_AT_ONCE))
     return Strips(name, kind, matrix.shape, (strips_of_codes(piece, kind) for piece in pieces))
 

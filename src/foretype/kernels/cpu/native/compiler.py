@@ -11,7 +11,7 @@ from pathlib import Path
 from llvmlite import binding, ir
 from numba import cfunc, types
 
-from foretype.kernels.cpu.formats import CODES, FORMATS, Format
+from foretype.kernels.cpu.formats import CODES_BY_16, FORMATS, Format
 from foretype.kernels.cpu.native import amx_tile, execute, float_tile, integer_tile, unpacking
 from foretype.kernels.cpu.native.primitives import call_llvm
 from foretype.kernels.cpu.processor import this_processor
@@ -27,7 +27,7 @@ ROUTINES: dict[str, Callable[..., int]] = {
     "values": integer_tile.multiply_values,
     **amx_tile.ROUTINES,
     **{name: _multiplier(kind) for name, kind in FORMATS.items()},
-    **{f"{kind.name}_output": unpacking.output_reader(kind) for kind in CODES},
+    **{f"{kind.name}_output": unpacking.output_reader(kind) for kind in CODES_BY_16},
 }
 
 

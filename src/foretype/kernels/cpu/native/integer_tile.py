@@ -32,10 +32,12 @@ from foretype.kernels.cpu.native.primitives import (
 )
 from foretype.kernels.cpu.native.unpacking import emit_turn, memory_for_unpacked, unpacked_format, unpacker
 from foretype.kernels.cpu.native.vectors import emit_fma, emit_splat, splat, store
+from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import CACHE_LINE
 from foretype.kv import BLOCK_TOKENS
 
-_STREAMS = 4  # how many places are prefetched side by side: memory serves four streams faster than one
+# How many places are prefetched side by side. Zen 3 reads four streams faster than one, and Zen 5 a sixth slower.
+_STREAMS = 1 if this_processor().name == "znver5" else 4
 _VALUES_TURNS = INT16_VALUES_STRIP // TURN_BYTES
 _TILES_WORTH_UNPACKING = 5  # of INT11 and INT4
 

@@ -116,11 +116,6 @@ def record_reader(dtype: Any) -> Any:
     return primitive(from_dtype(dtype), types.int64)(record_at)
 
 
-@primitive(types.CPointer(types.uint8), types.int64)
-def unsigned_bytes(builder: Any, address: Any) -> Any:
-    return pointer(builder, address, ir.IntType(8))
-
-
 @primitive(types.CPointer(types.int16), types.int64)
 def shorts(builder: Any, address: Any) -> Any:
     return pointer(builder, address, ir.IntType(16))

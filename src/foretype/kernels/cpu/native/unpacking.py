@@ -23,8 +23,8 @@ from foretype.kernels.cpu.native.primitives import (
     pointer,
     primitive,
     rolled_loop,
+    shorts,
     stack_memory,
-    unsigned_bytes,
 )
 
 _I64 = ir.IntType(64)
@@ -39,14 +39,13 @@ def emit_turn(builder: Any, kind: Format, turn: Any, columns: Sequence[int]) -> 
         for lane in range(kind.turn_lanes):
             yield {column: _plain_weights(builder, kind, turn, lane, column) for column in columns}
         return
-    block_lanes = kind.turn_lanes // kind.turn_blocks
+    block_lanes = kind.block_inputs // 4  # of codes
     for block in range(kind.turn_blocks):
         factors = {column: _factors(builder, kind, turn, block, column) for column in columns}
         for lane in range(block * block_lanes, (block + 1) * block_lanes):
-            yield {
-                column: _decoded(builder, _codes(builder, kind, turn, lane, column), *factors[column])
-                for column in columns
-            }
+            decoded = [_decoded(builder, kind, _codes(builder, kind, turn, lane, at), *factors[at]) for at in columns]
+            for vectors in zip(*decoded, strict=True):
+                yield {column: builder.bitcast(each, _INTS) for column, each in zip(columns, vectors, strict=True)}
 
 
 def _plain_weights(builder: Any, kind: Format, turn: Any, lane: int, column: int) -> Any:
@@ -85,11 +84,11 @@ def _codes(builder: Any, kind: Format, turn: Any, lane: int, column: int) -> Any
     nibbles = _bits(builder, line(lane // 2), -4 * (lane % 2), 0x0F0F)
     if kind.code_bits == 4:
         return nibbles
-    return builder.or_(nibbles, _bits(builder, line(kind.turn_lanes // 2), 4 - lane, 0x1010))
+    return builder.or_(nibbles, _bits(builder, line(4), 4 - lane, 0x1010))
 
 
 def _factors(builder: Any, kind: Format, turn: Any, block: int, column: int) -> tuple[Any, Any]:
-    """Each output's slope, in 256ths, in both int16s of its lane; and its intercept in all four bytes."""
+    """Each output's slope, in 256ths, in both int16s of its lane; and its intercept for each weight there."""
     pairs = emit_load(builder, turn, block * FACTORS_BYTES + 2 * column, ir.VectorType(ir.IntType(16), REGISTER))
     lanes = builder.bitcast(builder.zext(pairs, _INTS), _BYTES)
 
@@ -97,15 +96,20 @@ def _factors(builder: Any, kind: Format, turn: Any, block: int, column: int) -> 
         order = [first + place for first in range(0, _BYTES.count, 4) for place in places]
         return builder.shuffle_vector(lanes, lanes, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
 
-    slopes = builder.bitcast(spread(0, 2, 0, 2), _SHORTS)
-    return builder.mul(slopes, _constant(_SHORTS, kind.slope_unit)), spread(1, 1, 1, 1)
+    slopes = builder.mul(builder.bitcast(spread(0, 2, 0, 2), _SHORTS), _constant(_SHORTS, kind.slope_unit))
+    if kind.row_bits == 8:
+        return slopes, spread(1, 1, 1, 1)
+    return slopes, builder.sub(builder.bitcast(spread(1, 2, 1, 2), _SHORTS), _constant(_SHORTS, UNSIGNED_ZERO))
 
 
-def _decoded(builder: Any, codes: Any, slopes: Any, intercepts: Any) -> Any:
-    """There is no product of bytes, so each int16's two codes are multiplied in turn. That swaps their places."""
-    low = emit_high_product(builder, _bits(builder, codes, 0, ~0xFF), slopes)
-    high = _bits(builder, builder.mul(_bits(builder, codes, 0, 0xFF), slopes), 0, ~0xFF)
-    return builder.bitcast(builder.add(builder.bitcast(builder.or_(low, high), _BYTES), intercepts), _INTS)
+def _decoded(builder: Any, kind: Format, codes: Any, slopes: Any, intercepts: Any) -> list[Any]:
+    """One vector of unsigned bytes, or two of int16s. Bytes cannot be multiplied, so the odd ones go first."""
+    odd = emit_high_product(builder, _bits(builder, codes, 0, ~0xFF), slopes)
+    if kind.row_bits == 16:
+        even = emit_high_product(builder, _shifted(builder, codes, 8), slopes)
+        return [builder.add(odd, intercepts), builder.add(even, intercepts)]
+    even = _bits(builder, builder.mul(_bits(builder, codes, 0, 0xFF), slopes), 0, ~0xFF)
+    return [builder.add(builder.bitcast(builder.or_(odd, even), _BYTES), intercepts)]
 
 
 def _constant(vector: Any, value: int) -> Any:
@@ -154,7 +158,7 @@ def unpacker(kind: Format) -> Any:
 
 
 def output_reader(kind: Format) -> Callable[..., int]:
-    """For a format of codes."""
+    """For one of CODES_BY_16."""
     unpack, memory_for_group = unpacker(kind), memory_for_unpacked(kind)
     group_inputs, group_bytes, turn_inputs = kind.group_inputs, kind.strip_bytes(kind.group_inputs), kind.turn_inputs
 
@@ -164,10 +168,9 @@ def output_reader(kind: Format) -> Callable[..., int]:
         for first in range(0, inputs, group_inputs):
             count = min(group_inputs, inputs - first)
             unpack(strip + first // group_inputs * group_bytes, (count + turn_inputs - 1) // turn_inputs, group)
-            weights = unsigned_bytes(group + SCALES_BYTES + 4 * column)
+            weights = shorts(group + SCALES_BYTES + 4 * column)
             for i in range(count):
-                weight = weights[i // 4 * LINE_BYTES + i % 4] - UNSIGNED_ZERO
-                floats(target)[first + i] = weight * floats(group)[column]
+                floats(target)[first + i] = weights[i // 2 * 2 * STRIP + i % 2] * floats(group)[column]
         return 0
 
     return read_output
