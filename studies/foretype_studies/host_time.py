@@ -100,6 +100,9 @@ class _MeasuringRole:
     def admit(self) -> None:
         self._engine.batcher.admit()
 
+    def should_wait(self, batch: dict[Sequence, int]) -> bool:
+        return False
+
     def plan(self, batch: dict[Sequence, int]) -> Step | None:
         step = self._engine.plan(batch)
         if step is None:

@@ -16,9 +16,12 @@ from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import amx, formats
 from foretype.kernels.cpu.machine_code import as_function, load_routines
 from foretype.kernels.cpu.native import amx_tile
+from foretype.kernels.cpu.packing import PackedWeights
 from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import address
-from foretype.kernels.cpu.rounding import block_strips
+from foretype.kernels.cpu.rounding import strips_of_codes
+from foretype.model.arithmetic import Arithmetic
+from foretype.model.checkpoint import Checkpoint
 from foretype.model.tensors import Quantized, as_float32
 from foretype.protocol.errors import StartupError
 from foretype.startup.settings import WorkerSettings
@@ -29,9 +32,15 @@ from support.families import EXPERTS
 
 CAPACITY = Capacity(context=512, step_tokens=320, sequences=4, blocks=12)
 ARITHMETICS = [("fast", "none"), ("fast", "int8"), ("fast", "int4"), ("exact", "none"), ("exact", "int8")]
-INTEGER_FORMATS = [formats.INT11, formats.INT8_BY_16, formats.INT8, formats.INT4]
+INTEGER_FORMATS = [
+    formats.INT11,
+    formats.INT8_BY_16,
+    formats.INT8,
+    formats.INT4,
+    *formats.CODES,
+    *formats.CODES_BY_16[::3],
+]
 GGUF_KINDS = ["Q4_1", "Q5_0", "Q8_0"]
-BLOCK_FORMATS = [formats.BLOCK4, formats.BLOCK5]
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
 WITHOUT_AVX2 = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c"}
 
@@ -58,32 +67,52 @@ def routine(name):
 
 
 def trial_products():
-    products = [amx.trial_product(routine(kind.name), kind) for kind in INTEGER_FORMATS]
-    return products + [block_product(kind, rows=37)[0] for kind in BLOCK_FORMATS]
+    return [amx.trial_product(routine(kind.name), kind, rows)[:2] for kind in INTEGER_FORMATS for rows in (2, 37)]
 
 
-def block_product(kind, rows, inputs=500):
-    """By the kernel and by numpy. The first row and output have the largest values, whose sums could saturate."""
-    random, blocks = np.random.default_rng(0), kind.groups(inputs)
-    codes = random.integers(0, 2**kind.code_bits, (32, inputs), np.uint8)
-    scales, offsets = random.standard_normal((2, 32, -(-inputs // 64))).astype(np.float16).astype(np.float32)
-    integers = random.integers(-127, 128, (blocks, rows, 32), np.int8)
-    codes[0], integers[:, 0] = 2**kind.code_bits - 1, 127
-    integers[-1, :, inputs % 32 :] = 0
-    steps = random.uniform(0.5, 2, (blocks, rows, 1)).astype(np.float32)
-    sums = integers.sum(axis=2, keepdims=True).astype(np.float32)
-    x = np.concatenate([each.view(np.uint8) for each in (steps, sums, integers)], axis=2)
-    matrix = Quantized(codes, scales, offsets, 64, kind.code_bits)
-    strip, out = np.ascontiguousarray(block_strips(matrix, kind)), np.empty((rows, 32), np.float32)
-    as_function(routine(kind.name), 7)(rows, address(x), x.strides[0], address(strip), 32 * blocks, address(out), 0)
-    return out, np.hstack(integers * steps)[:, :inputs].astype(np.float64) @ as_float32(matrix).T
+@pytest.mark.parametrize("rows", [1, 37], ids=["unpacked in the tile", "unpacked once"])
+@pytest.mark.parametrize("row_bits", [8, 16])
+@pytest.mark.parametrize(("bits", "group"), [(2, 16), (3, 16), (4, 32), (4, 128), (5, 32), (6, 16)])
+def test_codes_become_weights_within_the_rounding_of_a_byte(bits, group, row_bits, rows):
+    """A row with a single 1 reads one input's weights. Scales have both signs, and the last group is short."""
+    random, kind, inputs = np.random.default_rng(0), formats.format_for_codes(bits, group, row_bits), 300
+    scales, offsets = random.standard_normal((2, 32, -(-inputs // group)), np.float32)
+    offsets[:16], scales[31], offsets[31] = -scales[:16] * 2 ** (bits - 1), 0, 0
+    matrix = Quantized(random.integers(0, 2**bits, (32, inputs), np.uint8), scales, offsets, group, bits)
+    strip, multiply = strips_of_codes(matrix, kind), as_function(routine(kind.name), 7)
+    assert kind.code_bits == max(bits, 4) and strip.nbytes == kind.strip_bytes(inputs)
+
+    weights, out = np.empty((32, inputs), np.float32), np.empty((rows, 32), np.float32)
+    for index in range(inputs):
+        x = np.zeros((2, rows, kind.row_stride), np.uint8)
+        row = x[index // kind.group_inputs, -1]
+        row[:4].view(np.float32)[0], row[4:8].view(np.int32)[0] = 1, -formats.UNSIGNED_ZERO
+        row[8:].view(f"i{row_bits // 8}")[index % kind.group_inputs] = 1
+        multiply(rows, address(x), x.strides[0], address(strip), kind.padded(inputs), address(out), 0)
+        weights[:, index] = out[-1]
+    largest = np.maximum(np.abs(offsets), np.abs(offsets + scales * (2**kind.code_bits - 1))).max(axis=1)
+    errors = np.abs(weights - as_float32(matrix))
+    assert (errors.max(axis=1) <= largest / 60).all() and (errors.mean(axis=1) <= largest / 250).all()
 
 
-@pytest.mark.parametrize("kind", BLOCK_FORMATS, ids=lambda kind: kind.name)
-@pytest.mark.parametrize("rows", [1, 2, 37])
-def test_a_block_product_uses_the_checkpoints_own_codes(kind, rows):
-    product, expected = block_product(kind, rows)
-    np.testing.assert_allclose(product, expected, atol=1e-5 * np.abs(expected).max())
+@pytest.mark.parametrize(("values", "wide"), [("Q5_0", "codes5_in_32"), ("Q8_0", "int8")])
+def test_wider_values_leave_queries_and_keys_narrow(tmp_path, byte_tokenizer, values, wide):
+    model = checkpoints.build_model("qwen2", byte_tokenizer, **gguf_files.BLOCK_SIZES)  # with biases
+    path = gguf_files.save(tmp_path / "m.gguf", model, byte_tokenizer, lambda name: values if "_v." in name else "Q4_1")
+    tensors = PackedWeights(Checkpoint(str(path)), tmp_path, Arithmetic()).tensors
+    assert [tensors[name].format for name in ("0.qkv", "0.qkv.rest")] == ["codes4_in_32", wide]
+    fast, exact = logits_of(path), logits_of(path, precision="exact")
+    np.testing.assert_allclose(exact, checkpoints.oracle_logits(model, list(range(300))), atol=2e-3)
+    assert np.median(np.std(fast - exact, axis=1) / np.std(exact, axis=1)) < 0.15
+
+
+def test_the_last_layer_computes_no_query_that_nobody_reads(tiny):
+    backend = make_backend("cpu", tiny, CAPACITY)
+    attended = backend._plan._buffers["attended", backend._step["heads"][0] * backend._step["head_dim"][0], False, 1]
+    backend.forward([Span(range(300), 0, range(10), 300)])
+    from_last_layer = attended.array[:300].copy()
+    assert np.array_equal(backend.forward([Span(range(300), 0, range(10), 2)]), logits_of(tiny)[-2:])
+    assert (attended.array[:300] == from_last_layer).all(axis=1).nonzero()[0].tolist() == [298, 299]
 
 
 def on_processor(variables, call, tmp_path):
@@ -126,7 +155,7 @@ def test_the_products_compile_for_vnni_and_amx(tmp_path):
         assert instruction in subprocess.check_output(["objdump", "-d", tmp_path / name], text=True)
 
 
-@pytest.mark.parametrize("kind", [formats.INT11, formats.INT8], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [formats.INT11, formats.INT8, formats.CODES[-1]], ids=lambda kind: kind.name)
 def test_amx_gives_the_same_bits_on_a_model_of_its_instructions(kind, monkeypatch):
     model = AmxModel()
     monkeypatch.setattr(amx_tile, "emit_instruction", model.emit_instruction)

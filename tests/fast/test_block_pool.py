@@ -27,6 +27,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool = BlockPool(10, self.copy)
         self.pool.working_set = 3
         self.holders = []
+        self.now = 0
 
     def copy(self, source, target):
         self.memory[target] = list(self.memory[source])
@@ -75,6 +76,13 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool.drop_answers(tenant, as_text(prompt))
         assert (self.pool.cached_length(tenant, as_text(prompt)), self.pool.in_use) == (cached, in_use)
 
+    @rule(seconds=st.sampled_from([1, 10]), kept=st.sampled_from([0, 2]))
+    def give_back(self, seconds, kept):
+        self.now += seconds
+        self.pool.give_back(self.now, 5, kept)
+        for block in self.pool.unbacked():
+            self.memory[block] = [None] * BLOCK_TOKENS
+
     @invariant()
     def every_holder_reads_its_own_kv(self):
         for table, tokens in self.holders:
@@ -119,6 +127,29 @@ def test_expendable_blocks_are_overwritten_before_more_memory_is_taken():
     prompts = cancelled, header + [3] * 64, header + [28] * 64
     assert [pool.cached_length("t", as_text(tokens)) for tokens in prompts] == [64, 32, 96]
     assert len(set(cache(pool, [0] * 3200))) == 100
+
+
+def test_only_what_has_been_idle_is_dropped_and_its_memory_goes_a_round_later():
+    pool = BlockPool(10, lambda *_: None)
+    idle, busy = [1] * 96, [2] * 64
+    pool.give_back(100, 30, kept=3)
+    cache(pool, idle)
+    found = {}
+    for now in range(110, 170, 10):
+        cache(pool, busy)
+        has_more = pool.give_back(now, 30, kept=3)
+        found[now] = pool.cached_length("t", as_text(idle)), has_more, 10 - len(pool.unbacked())
+    assert [found[now] for now in (140, 150, 160)] == [(96, False, 5), (0, False, 5), (0, True, 3)]
+    assert pool.cached_length("t", as_text(busy)) == 64
+
+
+def test_the_second_copy_of_a_long_prompt_shrinks_to_the_working_set():
+    pool = BlockPool(100, lambda *_: None)
+    pool.working_set = 4
+    cache(pool, [1] * 3200, expendable_from=0)
+    for now in (1, 2):
+        pool.give_back(now, 600, kept=0)
+    assert (pool.cached, len(pool.unbacked())) == (4, 96)
 
 
 def test_the_least_recently_used_prompt_loses_its_end_first():

@@ -43,3 +43,17 @@ def test_no_prompt_is_sent_after_kv_that_may_have_been_overwritten(recycles_kv, 
     serve(bench, start)
     longer = serve(bench, start + prompt(200))
     assert bench.told(Placed)[longer].prefill_worker == prefill_worker
+
+
+@pytest.mark.parametrize(("kv_idle_s", "prefill_worker"), [(60, "prefill0"), (0, None)])
+def test_a_prompt_that_its_worker_has_dropped_as_idle_is_prefilled_again(kv_idle_s, prefill_worker):
+    bench, idle, busy = make_bench(), prompt(1024), prompt(1024)
+    bench.members["decode0"].kv_idle_s = kv_idle_s
+    serve(bench, idle)
+    for _ in range(5):
+        bench.now += 20
+        latest = serve(bench, busy)
+        bench.beat()
+    assert bench.told(Placed)[latest].prefill_worker is None
+    again = serve(bench, idle)
+    assert bench.told(Placed)[again].prefill_worker == prefill_worker

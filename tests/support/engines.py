@@ -136,6 +136,7 @@ async def run_loop_until_idle(loop, before_admitting=lambda: None):
     """A worker's loop, in a role that keeps every sequence to its end."""
     role = SimpleNamespace(
         admit=lambda: (before_admitting(), loop.batcher.admit()),
+        should_wait=lambda batch: False,
         plan=loop.engine.plan,
         after_output=lambda sequence: sequence.transcript.finish and loop.finish(sequence),
     )

@@ -23,8 +23,6 @@ from foretype.worker.worker import Worker
 
 log = logging.getLogger("foretype.decode")
 
-_STEPS_TO_A_STOP = 8
-_MOST_STEPS_FORESEEN = 32
 _LONGEST_PROBLEM = 200  # characters, as every heartbeat carries it
 
 
@@ -85,13 +83,13 @@ class DecodeRole:
             pull.add_done_callback(self._pulls.discard)
 
     def plan(self, batch: Batch) -> Step | None:
-        return self._engine.plan({} if batch and self._should_wait(batch) else batch)
+        return self._engine.plan(batch)
 
     def after_output(self, sequence: Sequence) -> None:
         if sequence.transcript.finish:
             self._loop.finish(sequence)
 
-    def _should_wait(self, batch: Batch) -> bool:
+    def should_wait(self, batch: Batch) -> bool:
         """On cores shared with a prefill worker, sequences from it that are in no hurry may wait for a larger batch."""
         if not self._runner.shares_device:
             return False
@@ -99,7 +97,7 @@ class DecodeRole:
             return False
         urgency = urgency_of(min(each.priority for each in batch))
         step_s = self._engine.step_timer.step_s
-        return self._runner.should_wait(urgency, len(batch), min(map(_steps_left, batch)) * step_s)
+        return self._runner.should_wait(urgency, len(batch), min(each.steps_foreseen for each in batch) * step_s)
 
     def on_cluster(self, cluster: Cluster) -> None:
         self._peers.forget_the_gone()
@@ -168,10 +166,3 @@ def _pull_targets(sequence: Sequence) -> list[int]:
     """Its blocks that the cache could not fill."""
     assert sequence.table
     return sequence.table.ids[sequence.table.length // BLOCK_TOKENS : blocks_for(sequence.offered_tokens)]
-
-
-def _steps_left(sequence: Sequence) -> int:
-    stopping = sequence.request.ending
-    return min(
-        stopping.max_tokens - sequence.transcript.count, _STEPS_TO_A_STOP if stopping.stops else _MOST_STEPS_FORESEEN
-    )

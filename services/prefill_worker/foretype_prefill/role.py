@@ -88,6 +88,9 @@ class PrefillRole:
     def admit(self) -> None:
         self._engine.batcher.admit()
 
+    def should_wait(self, batch: Batch) -> bool:
+        return False  # the scheduler has batched its prompts
+
     def plan(self, batch: Batch) -> Step | None:
         """Tells a decode worker on the same cores how many prompts are coming, so that it can wait for them."""
         step = self._engine.plan(batch)

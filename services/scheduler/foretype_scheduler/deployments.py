@@ -67,7 +67,7 @@ class Deployments:
     def forget_unused(self) -> None:
         self._deployments = {name: each for name, each in self._deployments.items() if not each.is_unused}
 
-    def update_worker(self, worker_id: str, status: WorkerStatus) -> None:
+    def update_worker(self, worker_id: str, status: WorkerStatus, now: float) -> None:
         if worker_id in self._lost_workers:
             return  # a gateway saw it die, and this heartbeat is older than that
         if status.max_running < 1:
@@ -81,6 +81,8 @@ class Deployments:
             if self._demands:
                 self._demands.add(worker)
         worker.status = status
+        if status.kv_idle_s:
+            fleet.prefix_index.expire(worker_id, now - status.kv_idle_s)
         if status.draining:
             fleet.retire(worker)
 

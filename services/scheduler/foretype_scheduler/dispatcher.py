@@ -111,7 +111,7 @@ class Dispatcher:
                 self._on_worker_lost(worker_id, now)
             for member_id, status in members.items():
                 if isinstance(status, WorkerStatus):
-                    self.deployments.update_worker(member_id, status)
+                    self.deployments.update_worker(member_id, status, now)
         for gateway, first_heard in list(self._gateways_first_heard.items()):
             if gateway not in members and first_heard < as_of:  # a newer one may have joined since the list was made
                 self._on_gateway_lost(gateway, now)

@@ -156,7 +156,7 @@ class Fleet:
         if worker := self.accepting.get(worker_id):
             # KV in host memory comes back so much faster than it is computed that it counts as cached.
             capacity = worker.status.kv_blocks + worker.status.kv_host_blocks
-            self.prefix_index.record(worker_id, attempt.prefix_hashes, capacity)
+            self.prefix_index.record(worker_id, attempt.prefix_hashes, capacity, attempt.arrived_at)
 
     def record_handed_off(self, attempt: Attempt) -> None:
         if attempt.prefill_worker and attempt.expendable_from is not None:

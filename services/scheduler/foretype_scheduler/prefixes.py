@@ -9,6 +9,7 @@ from foretype.kv import BLOCK_TOKENS
 
 _MAX_BEST_HOLDERS = 3
 _RECENT_DIVISOR = 16  # a prompt among the newest 1/16 of a worker's prefixes is not moved up when it is used again
+_RECENT_S = 10.0  # unless that was longer ago than this
 
 
 class PrefixIndex:
@@ -16,15 +17,15 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._workers_by_prefix: dict[int, tuple[str, ...]] = {}  # the newest last
-        # The least recently used first, each with the worker's `_additions` at its last use.
-        self._prefixes_by_worker: dict[str, OrderedDict[int, int]] = {}
+        # The least recently used first, each with the worker's `_additions` and the time at its last use.
+        self._prefixes_by_worker: dict[str, OrderedDict[int, tuple[int, float]]] = {}
         self._additions: Counter[str] = Counter()  # by worker: how many prefixes it has been given so far
 
-    def record(self, worker: str, prefix_hashes: list[int], capacity: int) -> None:
+    def record(self, worker: str, prefix_hashes: list[int], capacity: int, now: float) -> None:
         held = self._prefixes_by_worker.setdefault(worker, OrderedDict())
-        additions = self._additions[worker]
-        used_at = held.get(prefix_hashes[-1]) if prefix_hashes else None
-        if used_at is not None and additions - used_at < capacity // _RECENT_DIVISOR:
+        use = self._additions[worker], now
+        last = held.get(prefix_hashes[-1]) if prefix_hashes else None
+        if last and use[0] - last[0] < capacity // _RECENT_DIVISOR and now - last[1] < _RECENT_S:
             return  # most keystrokes add no block, and need not walk the whole prompt to say that it is in use
         only_holder = (worker,)  # most prefixes have one holder, so they can all share this tuple
         for prefix in reversed(prefix_hashes):
@@ -33,10 +34,15 @@ class PrefixIndex:
             else:
                 self._additions[worker] += 1
                 self._workers_by_prefix[prefix] = self._workers_by_prefix.get(prefix, ()) + only_holder
-            held[prefix] = additions
+            held[prefix] = use
         while len(held) > capacity:
             oldest, _ = held.popitem(last=False)
             self._remove_holder(worker, oldest)
+
+    def expire(self, worker: str, unused_since: float) -> None:
+        held = self._prefixes_by_worker.get(worker)
+        while held and next(iter(held.values()))[1] < unused_since:
+            self._remove_holder(worker, held.popitem(last=False)[0])
 
     def forget(self, worker: str) -> None:
         del self._additions[worker]

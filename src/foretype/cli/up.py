@@ -16,6 +16,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model, split_models
 from foretype.protocol.errors import StartupError
 from foretype.runner.advice import count_editors, in_words
+from foretype.runner.draft_settings import check_draft_model, open_draft_model
 from foretype.runner.sizing import settings_for
 from foretype.stack.arrangement import advise_stack, arrange
 from foretype.stack.discovery import advertised
@@ -79,6 +80,8 @@ def _open_models(settings: StackSettings) -> dict[str, Checkpoint]:
         spec = parse_model(model)
         checkpoints[model] = Checkpoint(spec.source, spec.revision)
         settings_for(settings, checkpoints[model])
+        if settings.has_draft_model:
+            check_draft_model(open_draft_model(settings.draft_model), checkpoints[model])
     return checkpoints
 
 

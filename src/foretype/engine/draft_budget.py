@@ -39,9 +39,10 @@ class DraftBudget:
         """In a full batch most matches are too short to be drafted, and looking for them is much of the host's work."""
         timer = self._step_timer
         nearly_free = int(timer.tokens_within(2 * timer.step_s))
-        least_chance = (timer.seconds(rows + 1) - timer.seconds(rows)) / self._saving(sequences)
+        saving_s, row_s = self.prices(sequences, rows)
+        least_chance = row_s / saving_s
         # Beyond a running step, that step's token must hold too.
-        sizes = [size for size in SIZES[:-1] if self._chance(from_source([0, 0], "ngram", size)) >= least_chance]
+        sizes = [size for size in SIZES[:-1] if self.chance(from_source([0, 0], "ngram", size).kinds) >= least_chance]
         # A large batch on a quick device would wait for the searches, so they take turns, and find a copy later.
         search_every = max(int(sequences * _STEP_S_FOR_A_SEARCH / timer.seconds(rows)), 1)
         return DraftLimits(min(max(nearly_free, _LONG_DRAFT), LONGEST_DRAFT), (*sizes, SIZES[-1]), search_every)
@@ -74,6 +75,8 @@ class DraftBudget:
 
     def learn(self, proposal: Proposal, actual: list[int]) -> None:
         """Proposals that were not drafted teach too, so drafting resumes by itself after backing off."""
+        if proposal.replaced:
+            self.learn(proposal.replaced, actual)
         rates = self._hit_rates
         for proposed, kind, token in zip(proposal.tokens, proposal.kinds, actual, strict=False):
             if proposed != token:
@@ -81,12 +84,17 @@ class DraftBudget:
                 return  # what follows a miss says nothing about its kind
             rates[kind] += self._learning_rates[kind] * (1 - rates[kind])
 
+    def prices(self, sequences: int, rows: int) -> tuple[float, float]:
+        """In such a step, the seconds that an accepted token saves, and that one more row costs."""
+        return self._saving(sequences), self._step_timer.seconds(rows + 1) - self._step_timer.seconds(rows)
+
+    def chance(self, kinds: bytes) -> float:
+        """That tokens of these kinds all hold."""
+        return math.prod(self._hit_rates[kind] for kind in kinds)
+
     def _saving(self, sequences: int) -> float:
         """The seconds that one accepted token saves."""
         return _ATTENTION_SAVED * self._step_timer.seconds(sequences) / sequences
-
-    def _chance(self, proposal: Proposal) -> float:
-        return math.prod(self._hit_rates[kind] for kind in proposal.kinds)
 
     def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> Iterator[tuple[float, list[int]]]:
         """Each further token of each group of proposals, with the chance that it and all before it hold.
@@ -118,6 +126,10 @@ def _first_hit_rate(kind: Kind) -> float:
             return 1 - 0.6 / kind.evidence
         case "next line":
             return 0.8
+        case "model":
+            return 0.15 + 0.1 * kind.evidence
+        case "confirmed":
+            return 0.4 + 0.07 * kind.evidence
         case "ngram":
             return kind.evidence / (kind.evidence + 2)
         case _:

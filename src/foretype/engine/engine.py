@@ -36,10 +36,11 @@ class Engine:
         self.step_timer = step_timer
         self.counters: Counter[str] = Counter()
         self._block_copies: list[tuple[int, int]] = []  # for the next plan
+        self._has_memory_to_give_back = False  # likewise
         self.pool = BlockPool(capacity.blocks, self._queue_copy, capacity.host_blocks)
         self.batcher = Batcher(self.pool, capacity, features, self.counters, stages)
-        proposer = DraftProposer(vocabulary) if features.speculate else None
-        budget = DraftBudget(step_timer, capacity, sorted(padded_sizes))
+        self.proposer = proposer = DraftProposer(vocabulary) if features.speculate else None
+        self.budget = budget = DraftBudget(step_timer, capacity, sorted(padded_sizes))
         self._planner = Planner(self.pool, vocabulary, proposer, budget)
         self._committer = Committer(self.batcher, vocabulary, proposer, budget, self.counters)
         self.in_flight: deque[Step] = deque()  # the oldest first
@@ -50,13 +51,15 @@ class Engine:
 
     def plan(self, batch: Batch) -> Step | None:
         """The step must be submitted, and later committed or abandoned. None if there is nothing to do."""
-        if not (batch or self._block_copies):
+        if not (batch or self._block_copies or self._has_memory_to_give_back):
             return None
         priority = min([sequence.priority for sequence in batch], default=Priority.BATCH)
         plan = StepPlan(urgency=urgency_of(priority))
         parts = self._planner.fill(plan, batch)
         # Only now, as making room for a draft can evict a block, which must be saved before this step writes to it.
         plan.block_copies, self._block_copies = self._block_copies, []
+        if self._has_memory_to_give_back:
+            plan.unbacked_blocks, self._has_memory_to_give_back = self.pool.unbacked(), False
         self._steps_planned += 1
         tokens = sum([part.count + len(part.draft) for part in parts])
         self.in_flight.append(Step(self._steps_planned, plan, parts, tokens, priority))
@@ -78,6 +81,10 @@ class Engine:
             if not part.is_void:
                 part.sequence.parts_in_flight.remove(part)
         return step
+
+    def give_back(self, now: float, idle_s: float, kept_blocks: int) -> None:
+        """As in the pool. The next step returns the memory, so that every rank does, and in order with its copies."""
+        self._has_memory_to_give_back |= self.pool.give_back(now, idle_s, kept_blocks)
 
     def last_step_to_touch(self, blocks: Collection[int]) -> int:
         """For blocks that have just been allocated, and that something other than a step is to write.

@@ -1,5 +1,6 @@
 """Tokens that a sequence may produce next. A wrong proposal costs time and never changes the answer."""
 
+import math
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -27,6 +28,8 @@ _SOURCES = (
     "ngram",  # what followed the latest tokens elsewhere
     "resumed",  # the same, just after the place where a long copy broke off
     "next line",  # the line after the one in which it broke off
+    "model",  # a draft model's token. Its evidence is that model's probability, in eighths.
+    "confirmed",  # the same, where one of the other sources agrees
 )
 
 
@@ -49,6 +52,7 @@ _BY_EVIDENCE = {source: bytes(_NUMBERS[_kind(source, evidence)] for evidence in 
 class Proposal(Struct, frozen=True):
     tokens: list[int]
     kinds: bytes  # for each token, its index in KINDS
+    replaced: "Proposal | None" = None  # by this one. It is not drafted, but its kinds still learn.
 
 
 class DraftLimits(Struct, frozen=True):
@@ -66,3 +70,10 @@ def from_source(tokens: list[int], source: str, evidence: int) -> Proposal:
     """Each token that holds is more evidence for the next."""
     evidence = min(evidence, MOST_EVIDENCE)
     return Proposal(tokens, _BY_EVIDENCE[source][evidence : evidence + len(tokens)])
+
+
+def from_model(so_far: Proposal, token: int, logprob: float, copied: Proposal) -> Proposal:
+    """With one more token from a draft model."""
+    tokens = [*so_far.tokens, token]
+    source = "confirmed" if copied.tokens[: len(tokens)] == tokens else "model"
+    return Proposal(tokens, so_far.kinds + from_source([token], source, round(8 * math.exp(logprob))).kinds)

@@ -33,6 +33,8 @@ class DraftProposer:
         if sequence.healing:
             proposal = self._while_healing(sequence, answers)
             left = min(sequence.transcript.left + len(sequence.unspelled), SHORT_DRAFT + 1)
+        elif sequence.from_draft_model:
+            proposal, left, sequence.from_draft_model = sequence.from_draft_model, sequence.transcript.left, None
         else:
             copies, left = sequence.copies, sequence.transcript.left
             copies.read(sequence.tokens)
@@ -46,7 +48,7 @@ class DraftProposer:
         length = min(left - 1, room - 1, sequence.transcript.count_before_end(proposal.tokens))
         if length >= len(proposal.tokens):
             return proposal
-        return Proposal(proposal.tokens[:length], proposal.kinds[:length])
+        return Proposal(proposal.tokens[:length], proposal.kinds[:length], proposal.replaced)
 
     def remember_answer(self, sequence: Sequence) -> None:
         """A user who types past a suggestion is often given much of it again."""

@@ -19,6 +19,9 @@ from foretype.protocol.request import Logprob, Priority
 from foretype.text.transcript import Transcript
 from foretype.text.vocabulary import Vocabulary
 
+_STEPS_TO_A_STOP = 8
+_MOST_STEPS_FORESEEN = 32
+
 
 class State(Enum):
     WAITING = auto()  # holds no blocks: new, or preempted
@@ -64,6 +67,7 @@ class Sequence:
     # Drafts.
     copies: CopyTracker = field(init=False)
     proposal: Proposal = field(init=False)  # for what follows `tokens`
+    from_draft_model: Proposal | None = None  # likewise, for the step that is about to be planned
     needs_rankings: bool = field(init=False)  # of its next tokens, for later requests
 
     # A ranked list.
@@ -132,6 +136,11 @@ class Sequence:
     def unplanned(self) -> int:
         """How many of its tokens neither have their KV nor are in a step."""
         return len(self.tokens) - self.computed - sum([part.count for part in self.parts_in_flight])
+
+    @property
+    def steps_foreseen(self) -> int:
+        """A guess at how many tokens it has yet to produce."""
+        return min(self.transcript.left, _STEPS_TO_A_STOP if self.request.ending.stops else _MOST_STEPS_FORESEEN)
 
     def disown_step(self) -> None:
         """Whatever the steps in flight give for this sequence will be ignored."""

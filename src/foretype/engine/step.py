@@ -11,7 +11,7 @@ ORDINARY = "ordinary"  # the name of a row's one sample. Healing takes several f
 
 @dataclass(eq=False)
 class Step:
-    """It has no parts if there were only blocks to copy."""
+    """It has no parts if there were only blocks to copy or to give back."""
 
     number: int
     plan: StepPlan

@@ -8,9 +8,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import groupby
 from typing import Protocol
 
+from foretype.kv import blocks_for
+
 _MFD_CLOEXEC = 1
+_READY_TOKENS, _MOST_READY_BYTES = 1024, 128 << 20
 
 Copies = Sequence[tuple[int, int]]  # source and target
 
@@ -35,6 +39,11 @@ class BlockMemory(ABC):
         self.blocks, self.block_bytes = blocks, block_bytes
         self.spare, self.spare_lock = blocks, threading.Lock()
 
+    @property
+    def ready_blocks(self) -> int:
+        """So many keep their memory even in an idle worker, so that a burst does not begin by waiting for pages."""
+        return min(blocks_for(_READY_TOKENS), _MOST_READY_BYTES // self.block_bytes)
+
     def copy_blocks(self, copies: Copies) -> None:
         """In order. On a GPU they are only queued: after the steps so far, and before the next."""
         if self.host_tier:
@@ -42,6 +51,9 @@ class BlockMemory(ABC):
         else:
             for source, target in copies:
                 self.copy(source, target)
+
+    def give_back(self, blocks: Sequence[int]) -> None:  # noqa: B027
+        """These are in order, and what they hold is no longer needed. A GPU's pool keeps its memory."""
 
     @abstractmethod
     def copy(self, source: int, target: int) -> None: ...
@@ -69,10 +81,20 @@ class HostMemory(BlockMemory):
         self.buffer = mmap.mmap(self.descriptor, size, mmap.MAP_SHARED if shareable else mmap.MAP_PRIVATE)
         prefer_huge_pages(self.buffer)
 
-    def touch(self, blocks: int) -> None:
-        """Commits the pages of the first blocks."""
-        pages = memoryview(self.buffer)[: blocks * self.block_bytes : mmap.PAGESIZE]
+    def touch(self) -> None:
+        """Commits the pages of the ready blocks."""
+        pages = memoryview(self.buffer)[: self.ready_blocks * self.block_bytes : mmap.PAGESIZE]
         pages[:] = bytes(len(pages))
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        """Neighbours go together, so that the pages that they share go too."""
+        advice = mmap.MADV_REMOVE if self.descriptor >= 0 else mmap.MADV_DONTNEED
+        for _, pairs in groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
+            run = [block for _, block in pairs]
+            start = -(-run[0] * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = (run[-1] + 1) * self.block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < end:
+                self.buffer.madvise(advice, start, end - start)
 
     def copy(self, source: int, target: int) -> None:
         self.read(target)[:] = self.read(source)

@@ -29,6 +29,7 @@ class _Block:
     holders: int = 1
     tokens: str = ""
     asked: int = 0  # how many of those have been part of a prompt
+    unheld_since: float = 0.0  # by the time that `give_back` was last told
     siblings: list["_Block"] | None = None  # the list that it is indexed in, if it is
     children: list["_Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
 
@@ -57,9 +58,11 @@ class BlockPool:
         """The copies must be made in the order of the calls, and before anything else writes to their blocks."""
         self.size, self.host_size = blocks, host_blocks
         self._copy_block = copy_block
-        self.working_set = blocks  # once this many have been used, expendable blocks go before unused ones are taken
+        self.working_set = blocks  # once this many take memory, expendable blocks go before unused ones are taken
         self._free = list(reversed(range(blocks)))  # a stack, so memory that was never needed is never touched
-        self._ever_used = 0  # the blocks from this id on are at the bottom of that stack
+        self._unbacked = blocks  # so many at the bottom of that stack take no memory
+        self._untouched = blocks  # and so many have lain there since the last call of `give_back`
+        self._now = 0.0
         self._unheld: OrderedDict[int, _Block] = OrderedDict()  # cached, least recently used first
         self._expendable: OrderedDict[int, _Block] = OrderedDict()  # those of them that another worker has too
         self._host_free = list(reversed(range(blocks, blocks + host_blocks)))
@@ -179,6 +182,24 @@ class BlockPool:
         for block in reversed(dropped):  # children before their parents
             self._evict(block)
 
+    def give_back(self, now: float, idle_s: float, kept: int) -> bool:
+        """Evicts what nobody has held for `idle_s`, and what is expendable beyond the working set.
+
+        Blocks that have been free since the last call become `unbacked`, while more than `kept` take memory.
+        Returns whether any did.
+        """
+        while len(self._expendable) > self.working_set:
+            self._save_or_evict(next(iter(self._expendable.values())))
+        while self._unheld and (oldest := next(iter(self._unheld.values()))).unheld_since + idle_s < self._now:
+            self._save_or_evict(oldest)
+        before, self._unbacked = self._unbacked, max(self._unbacked, min(self._untouched, self.size - kept))
+        self._now, self._untouched = now, len(self._free)
+        return self._unbacked > before
+
+    def unbacked(self) -> list[int]:
+        """The free blocks whose memory the system may have, in order."""
+        return sorted(self._free[: self._unbacked])
+
     def _mark_expendable(self, block: _Block) -> None:
         if block.id in self._unheld and all(child.id in self._expendable for child in block.children):
             self._expendable[block.id] = block
@@ -224,13 +245,13 @@ class BlockPool:
         self._let_go(*saved_partial)
 
     def _allocate(self) -> _Block:
-        would_take_memory = len(self._free) == self.size - self._ever_used
-        if self._expendable and would_take_memory and self._ever_used >= self.working_set:
+        would_take_memory = len(self._free) == self._unbacked
+        if self._expendable and would_take_memory and self.size - self._unbacked >= self.working_set:
             self._save_or_evict(next(iter(self._expendable.values())))
         elif not self._free:
             self._save_or_evict(next(iter(self._unheld.values())))
         block = _Block(self._free.pop())
-        self._ever_used = max(self._ever_used, block.id + 1)
+        self._unbacked, self._untouched = min(self._unbacked, len(self._free)), min(self._untouched, len(self._free))
         return block
 
     def _save_or_evict(self, block: _Block) -> None:
@@ -284,7 +305,7 @@ class BlockPool:
             if block.siblings is None:
                 self._free.append(block.id)
             else:
-                self._unheld[block.id] = block
+                self._unheld[block.id], block.unheld_since = block, self._now
 
     @staticmethod
     def _unindex(block: _Block) -> None:

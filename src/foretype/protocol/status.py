@@ -146,6 +146,7 @@ class WorkerStatus(_Status, kw_only=True):
     kv_blocks_cached: int = 0
     kv_host_blocks: int = 0  # the size of its second tier, which holds what the pool has evicted
     kv_host_blocks_cached: int = 0
+    kv_idle_s: float = 0.0  # it drops KV that is unused for this long; 0 for never
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     counters: dict[str, int] = field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from functools import cache
 
 from foretype.kernels.backend import Backend, Capacity
 from foretype.kernels.cpu.backend import CpuBackend
@@ -19,6 +20,7 @@ from foretype.startup.settings import WorkerSettings, private_folder
 log = logging.getLogger(__name__)
 
 _RENEW_S = 0.2
+_board_in = cache(CoreBoard)  # a draft model has the slot of the model that it drafts for
 
 
 class CpuRunner(HostRunner):
@@ -55,7 +57,7 @@ class CpuRunner(HostRunner):
 def load_cpu_runner(
     settings: WorkerSettings, role: Role, checkpoint: Checkpoint, capacity: Capacity, team: Team
 ) -> CpuRunner:
-    board = CoreBoard(private_folder(settings.run_dir), decodes=role is Role.DECODE)
+    board = _board_in(private_folder(settings.run_dir), role is Role.DECODE)
     threads = settings.threads or usable_cores()
     is_quantized = checkpoint.quantization or not set(checkpoint.stored_types().values()) <= {"F32", "F16", "BF16"}
     if is_quantized and settings.precision == "exact":

@@ -15,6 +15,7 @@ from foretype.model.quantization_config import Quantization, Scheme
 from foretype.model.shards import shard_config, stage_config
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
+from foretype.runner.draft_settings import draft_settings, open_draft_model
 from foretype.runner.footprint import Loading, gpu_workspace, is_quantized, rotary_bytes, weight_bytes
 from foretype.runner.gpu_capacity import RankMemory, Wishes, fit_capacity
 from foretype.runner.sizing import backend_for, check_slices, host_token_bytes, plan_capacity, settings_for
@@ -129,7 +130,7 @@ def _estimate(
     on_gpu = host_memory is None
     if what_if.in_4_bits:
         checkpoint = _in_4_bits(checkpoint)
-    settings = settings_for(settings, checkpoint)
+    asked, settings = settings, settings_for(settings, checkpoint)
     if settings.dtype == "auto":
         settings = settings.model_copy(update={"dtype": "bfloat16" if on_gpu else "float32"})
     backend = backend_for(settings, on_gpu)
@@ -139,9 +140,20 @@ def _estimate(
         stage = stage_config(checkpoint.config, number, settings.pipeline_parallel)
         shard = shard_config(stage, settings.tensor_parallel)
         weights = _stage_weights(checkpoint, number, settings.pipeline_parallel, loading)
+        if settings.has_draft_model and number == settings.pipeline_parallel - 1:
+            weights += _draft_bytes(asked, host_memory)
         stages.append(_Stage(shard, weights, host_token_bytes(settings, shard, backend)))
     planned = plan_capacity(settings, Role.DECODE, checkpoint.config, backend, on_gpu, host_memory or 0)
     return _Estimate(loading, is_quantized(checkpoint, loading), planned, stages)
+
+
+def _draft_bytes(settings: WorkerSettings, host_memory: int | None) -> int:
+    """Its weights and its pool. Only a decode worker loads it, so for a prefill worker this errs on the safe side."""
+    draft = open_draft_model(settings.draft_model)
+    own = draft_settings(settings, draft, on_gpu=host_memory is None)
+    estimate = _estimate(own, draft, AS_IT_IS, host_memory)
+    [stage] = estimate.stages
+    return stage.weight_bytes + stage.token_bytes * estimate.planned.blocks * BLOCK_TOKENS
 
 
 @lru_cache(maxsize=256)  # advice asks many times, and a model with experts has thousands of tensors

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from foretype.kernels.cpu.formats import STRIP, format_for_codes
 from foretype.kv import blocks_for
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
@@ -73,7 +74,11 @@ def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -
             total += 4 * math.prod(shape)
             continue
         stored = _stored_as(checkpoint, types, name, sources)
-        if backend == "cpu":
+        if backend == "cpu" and name.endswith("qkv") and types:  # values may have a format of their own
+            parts = (_stored_as(checkpoint, types, name, each) for each in (sources[:2], sources))
+            narrow, wide = (_bits_on_cpus(stage, name, each, arithmetic) for each in parts)
+            bits = narrow + (wide - narrow) * stage.kv_heads / (stage.heads + 2 * stage.kv_heads)
+        elif backend == "cpu":
             bits = _bits_on_cpus(stage, name, stored, arithmetic)
         else:
             bits = _bits_in_torch(stored, arithmetic, number_bytes)
@@ -142,8 +147,8 @@ def _bits_on_cpus(config: ModelConfig, name: str, stored: _Stored, arithmetic: A
     if stored.bits < 16:
         if is_exact:
             return 32
-        is_in_blocks = is_in_a_layer and stored.bits <= 5 and stored.group % 32 == 0
-        return max(stored.bits, 4) + 1 if is_in_blocks else eight
+        kind = format_for_codes(stored.bits, stored.group, row_bits=8)
+        return 8 * kind.strip_bytes(kind.group_inputs) / (STRIP * kind.group_inputs) if kind else eight
     if arithmetic.quantize != "none":
         return 4.5 if arithmetic.quantize == "int4" and name.endswith((".up", ".down")) else eight
     if name == config.head_name:

@@ -88,6 +88,7 @@ class StepPlan(Struct):
     block_updates: list[BlockUpdate] = field(default_factory=list)
     # (source, target), in order. The numbers from `Capacity.blocks` on are blocks of the host tier.
     block_copies: list[tuple[int, int]] = field(default_factory=list)
+    unbacked_blocks: list[int] = field(default_factory=list)  # after the copies, their memory goes back to the system
     # The rest is for workers that share a processor.
     urgency: int = 1  # from 1, for the least urgent
     prompts_waiting: int = 0  # of this urgency, at a prefill worker

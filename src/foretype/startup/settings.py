@@ -217,6 +217,12 @@ class WorkerSettings(ModelSettings, InnerSettings):
         "the memory in float32, up to 4 GiB (decode) or 256 MiB (prefill), and one context if that fits in a third. "
         "With --precision fast they take about half of that.",
     )
+    kv_idle_s: float = Field(
+        600.0,
+        ge=0,
+        description="KV in a CPU's pool that nobody has used for this long is dropped, and its memory given back; "
+        "0 keeps it.",
+    )
     kv_host_mb: int | None = Field(
         None,
         ge=0,
@@ -237,6 +243,10 @@ class WorkerSettings(ModelSettings, InnerSettings):
     )
     prefix_cache: bool = Field(True, description="Reuse the KV of earlier prompts.")
     speculate: bool = Field(True, description="Draft tokens from the prompt, predictions and earlier suggestions.")
+    draft_model: str = Field(
+        "", description="A small model with the same tokenizer, given as --model is, that drafts tokens where it pays."
+    )
+    draft_context: int = Field(256, ge=16, le=8192, description="The least of a prompt's end that it reads, in tokens.")
     stream_interval_ms: float = Field(
         40.0, ge=0, description="Tokens between an answer's first and last are sent this often; 0 sends every step's."
     )
@@ -290,6 +300,10 @@ class WorkerSettings(ModelSettings, InnerSettings):
     def local_ranks(self) -> int:
         """Those of them that this command runs."""
         return self.tensor_parallel if self.pipeline_leader else self.ranks
+
+    @property
+    def has_draft_model(self) -> bool:
+        return bool(self.draft_model) and self.speculate
 
     @property
     def arithmetic(self) -> Arithmetic:

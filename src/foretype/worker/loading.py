@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from filelock import FileLock
 
 from foretype.engine.batcher import Features
+from foretype.engine.drafter import Drafter
 from foretype.engine.engine import Engine
 from foretype.model.checkpoint import Checkpoint, CheckpointChanged
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
 from foretype.runner.base import Runner
+from foretype.runner.draft_settings import check_draft_model, draft_settings, open_draft_model
 from foretype.runner.loading import LoadedPart, load_part
 from foretype.runner.parallel import ParallelRunner, PipelineRunner
 from foretype.runner.sizing import choose_backend, plan_capacity, settings_for
@@ -20,6 +22,7 @@ from foretype.startup.gpus import take_gpu
 from foretype.startup.settings import WorkerSettings, private_folder
 from foretype.text.tokenizer_identity import canonical_fingerprint
 from foretype.text.vocabulary import Vocabulary
+from foretype.worker.draft_model import DraftModel
 from foretype.worker.followers import Followers
 from foretype.worker.rank import Job
 from foretype.worker.revision import revision_of
@@ -41,6 +44,7 @@ class LoadedModel:
     gpus: list[str]
     block_bytes: int  # of all its processes together
     is_degraded: bool  # it failed its self-check, and runs something slower than was asked for
+    draft: DraftModel | None = None
 
 
 def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
@@ -76,6 +80,8 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     tokenizers = checkpoint.tokenizer_fingerprint, canonical_fingerprint(checkpoint)
     run_dir = private_folder(settings.run_dir)
     followers = Followers()
+    # First, so that on a GPU the served model's pool takes only what this leaves.
+    draft = _load_draft(settings, checkpoint) if settings.has_draft_model and role is Role.DECODE else None
     log.info("loading %s for the %s back end", spec.source, backend)
     try:
         fingerprint = checkpoint.fingerprint(settings.cache_dir)  # first, so that every rank loads these same files
@@ -93,7 +99,15 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     engine = Engine(vocabulary, runner.capacity, features, step_timer, runner.padded_sizes, runner.stages)
     is_degraded = backend == "cuda" and runner.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
     revision = revision_of(fingerprint, settings, runner)
-    return LoadedModel(spec.name, revision, *tokenizers, engine, runner, followers, gpus, block_bytes, is_degraded)
+    parts = engine, runner, followers, gpus, block_bytes, is_degraded
+    draft_model = DraftModel(Drafter(engine, draft.engine, settings.draft_context), draft.runner) if draft else None
+    return LoadedModel(spec.name, revision, *tokenizers, *parts, draft_model)
+
+
+def _load_draft(settings: WorkerSettings, served: Checkpoint) -> LoadedModel:
+    draft = open_draft_model(settings.draft_model)
+    check_draft_model(draft, served)
+    return _load(draft_settings(settings, draft, on_gpu=choose_backend(settings)[1]), Role.DECODE)
 
 
 def _load_with_followers(job: Job, followers: Followers) -> LoadedPart:

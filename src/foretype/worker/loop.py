@@ -12,6 +12,7 @@ from foretype.engine.step import Step
 from foretype.protocol.errors import Fault
 from foretype.runner.base import Runner
 from foretype.telemetry.logs import about
+from foretype.worker.draft_model import DraftModel
 from foretype.worker.executor import StepExecutor
 from foretype.worker.outbox import Outbox, Sender
 
@@ -23,6 +24,9 @@ class StepRole(Protocol):
 
     def admit(self) -> None:
         """Gives slots and blocks to sequences that wait."""
+
+    def should_wait(self, batch: Batch) -> bool:
+        """Whether to hold the batch back for now."""
 
     def plan(self, batch: Batch) -> Step | None:
         """Turns the batch into the next step, if there is to be one."""
@@ -41,6 +45,7 @@ class StepLoop:
         stream_interval_s: float = 0,
         on_step: Callable[[Step, float], None] = lambda step, seconds: None,
         on_removed: Callable[[Sequence], None] = lambda sequence: None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.engine = engine
         self.batcher = engine.batcher
@@ -53,6 +58,7 @@ class StepLoop:
         self._on_removed = on_removed
         self._executor = StepExecutor(runner)
         self._may_interrupt = True
+        self._draft_model = draft_model
 
     def add(self, sequence: Sequence) -> None:
         self.batcher.add(sequence)
@@ -67,11 +73,18 @@ class StepLoop:
             self._drop_unwanted()
             self.batcher.age(self._now(), self._aging_s)
             role.admit()
-            step = role.plan(self.engine.next_batch())
+            batch = self.engine.next_batch()
+            if batch and role.should_wait(batch):
+                batch = {}
+            if batch and self._draft_model and not await self._draft_model.draft_for(batch):
+                batch = {}
+            step = role.plan(batch)
             self.outbox.send_progress()
             if self.engine.in_flight:
                 await self._advance(step, role)
             else:
+                if self._draft_model:
+                    await self._draft_model.run_steps()
                 self.runner.rest()
                 await self.wake.wait()
 

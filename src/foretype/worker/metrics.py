@@ -28,6 +28,7 @@ _TOKEN_KINDS = {  # label: the engine's counter
     "generated": "generated_tokens",
     "drafted": "drafted_tokens",
     "accepted": "accepted_tokens",
+    "draft_model": "draft_model_tokens",
 }
 _EVENTS = {
     "foretype_preemptions": ("preemptions", "Sequences that gave up their blocks."),

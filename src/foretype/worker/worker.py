@@ -20,7 +20,8 @@ from foretype.startup.settings import WorkerSettings
 from foretype.telemetry.logs import about
 from foretype.telemetry.metrics import Health, Monitor
 from foretype.telemetry.tracing import report_stage
-from foretype.worker.loading import load_model
+from foretype.worker.draft_model import DraftModel
+from foretype.worker.loading import LoadedModel, load_model
 from foretype.worker.loop import StepLoop
 from foretype.worker.member import WorkerMember
 from foretype.worker.metrics import WorkerMetrics
@@ -29,6 +30,8 @@ from foretype.worker.validation import problem_with
 from foretype.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+_GIVE_BACK_EVERY_S = 2.0  # so a block that is freed and taken again within a burst keeps its pages
 
 
 class Worker:
@@ -51,9 +54,14 @@ class Worker:
             settings.stream_interval_ms / 1000,
             on_step=self.metrics.on_step,
             on_removed=self._on_removed,
+            draft_model=model.draft,
         )
-        self._watchdog = Watchdog(model.engine, settings.hang_s)
+        self._models: list[LoadedModel | DraftModel] = [model, model.draft] if model.draft else [model]
+        self._watchdogs = [Watchdog(each.engine, settings.hang_s) for each in self._models]
         self._tombstones = Tombstones()
+        self._kv_idle_s = settings.kv_idle_s if model.runner.memory.device == "host" else 0
+        self._next_give_back = 0.0
+        self._give_back_memory()  # tells the pools the time
         self._draining = False
         self._checked_leader: SchedulerStatus | None = None
         self._why_unusable = ""
@@ -115,7 +123,9 @@ class Worker:
         self.role.on_cluster(cluster)
 
     def on_tick(self) -> None:
-        self._watchdog.on_tick()
+        for watchdog in self._watchdogs:
+            watchdog.on_tick()
+        self._give_back_memory()
         self.loop.wake.set()  # so that the loop notices deadlines and time-outs even when no message comes
 
     def on_disconnect(self, partition: int) -> None:
@@ -149,9 +159,16 @@ class Worker:
             kv_blocks_cached=engine.pool.cached,
             kv_host_blocks=engine.pool.host_size,
             kv_host_blocks_cached=engine.pool.host_cached,
+            kv_idle_s=0 if engine.pool.host_size else self._kv_idle_s,  # the host tier takes what is idle
             counters=dict(engine.counters),
         )
         return self.role.status(common)
+
+    def _give_back_memory(self) -> None:
+        if self._kv_idle_s and (now := time.monotonic()) >= self._next_give_back:
+            self._next_give_back = now + _GIVE_BACK_EVERY_S
+            for each in self._models:
+                each.engine.give_back(now, self._kv_idle_s, each.runner.memory.ready_blocks)
 
     def _cancel(self, attempt: str) -> None:
         if sequence := self._sequences.get(attempt):

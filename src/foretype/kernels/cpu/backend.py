@@ -18,15 +18,11 @@ from foretype.kernels.cpu.plan import Plan
 from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.sampler import Logits, SampleRequest
-from foretype.kv import blocks_for
 from foretype.kv.memory import BlockMemory, HostMemory
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
 from foretype.protocol.errors import StartupError
-
-# This much of the pool is paged in at the start, so that the first burst does not wait for it.
-_READY_TOKENS, _MOST_READY_BYTES = 1024, 512 << 20
 
 
 class CpuBackend:
@@ -56,7 +52,7 @@ class CpuBackend:
         self._plan.link(routines, with_amx)
         self.instructions = this_processor().vector_instructions + (" and AMX" if with_amx else "")
         memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
-        memory.touch(min(blocks_for(_READY_TOKENS), _MOST_READY_BYTES // memory.block_bytes))
+        memory.touch()
         self.memory: BlockMemory = memory
         group = config.heads // config.kv_heads
         self._run_tokens = max(1, layout.QUERY_ROWS // group)

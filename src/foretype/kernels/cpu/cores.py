@@ -14,6 +14,7 @@ from foretype.startup.resources import allowed_cores, cpu_quota
 SLOTS = 32
 SLOT_BYTES = 64
 _CLAIM, _RENEWED_NS, _PROMPTS, _PROMPT_US = range(4)  # a slot's words; the claim is 0 when idle
+LATEST_MODEL = 32  # the byte at which kernels note which of the worker's models took the last step
 DECODE_BIT = 1
 _STALE_NS = 2_000_000_000
 

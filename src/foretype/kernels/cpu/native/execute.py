@@ -10,7 +10,7 @@ thread that has waited too long computes that task as well: a rescue. Whichever 
 the result.
 """
 
-from foretype.kernels.cpu.cores import DECODE_BIT, SLOT_BYTES, SLOTS
+from foretype.kernels.cpu.cores import DECODE_BIT, LATEST_MODEL, SLOT_BYTES, SLOTS
 from foretype.kernels.cpu.layout import (
     HELPERS_INSIDE,
     INTERRUPTED,
@@ -50,6 +50,7 @@ _NAPS_PER_OPERATION = 4
 _SPINS_BEFORE_YIELDING = 2_000
 _YIELDS_BEFORE_RESCUING = 40  # and one more for each row, since tasks grow with the step
 _YIELDS_BEFORE_SLEEPING = 200
+_YIELDS_BEFORE_LEAVING = 20  # a helper can wake before its leader has begun
 _YIELDS_BETWEEN_STEPS = 10_000  # a few ms: a helper that slept between two steps would be late for the second
 
 
@@ -62,7 +63,9 @@ def work(
     plan: int, count: int, step: int, control: int, board: int, slot: int, cores: int, scratch: int, rank: int
 ) -> int:
     """Rank 0 leads one step, and returns whether it was finished. Other ranks help until steps stop coming."""
+    latest_model = board + slot * SLOT_BYTES + LATEST_MODEL
     if rank == 0:
+        atomic_write(latest_model, control)
         for index in range(count):
             for line in range(1 + min(cores, MAX_SEGMENTS)):
                 words = longs(control + _counters_offset(cores, index) + CACHE_LINE * line)
@@ -77,6 +80,8 @@ def work(
 
     idle_yields = 0
     while idle_yields < _YIELDS_BETWEEN_STEPS and atomic_read(board + slot * SLOT_BYTES):
+        if idle_yields > _YIELDS_BEFORE_LEAVING and atomic_read(latest_model) != control:
+            break  # that model has helpers of its own
         if _allotted_cores(board, slot, cores) <= rank:
             usleep(_NAP_US)
         elif atomic_read(control + STEP_OPEN):
