@@ -30,6 +30,7 @@ class DraftBudget:
     def __init__(self, step_timer: StepTimer, capacity: Capacity, padded_sizes: Sequence[int]) -> None:
         self._step_timer = step_timer
         self._capacity = capacity
+        self.needed_share = 1.0  # of the tokens that steps give, those that would otherwise take a step
         self._padded_sizes = padded_sizes
         self._hit_rates = [_first_hit_rate(kind) for kind in KINDS]
         # Healing reads a stem's rows whether or not its tokens are chosen, so their rate stays at 1.
@@ -94,7 +95,7 @@ class DraftBudget:
 
     def _saving(self, sequences: int) -> float:
         """The seconds that one accepted token saves."""
-        return _ATTENTION_SAVED * self._step_timer.seconds(sequences) / sequences
+        return self.needed_share * _ATTENTION_SAVED * self._step_timer.seconds(sequences) / sequences
 
     def _by_chance(self, alike: dict[tuple[bytes, int], list[int]]) -> Iterator[tuple[float, list[int]]]:
         """Each further token of each group of proposals, with the chance that it and all before it hold.

@@ -17,6 +17,8 @@ from foretype.protocol.request import SamplingParams, StopConditions
 from foretype.runner.plan import StepResult
 
 _LIMITS = DraftLimits(SHORT_DRAFT, SIZES)
+_TOKENS_IN_A_ROUND = 2.5  # so a token that is left to the next round costs only this part of a step
+_NEEDED_SHARE = 0.3  # of the draft model's own later tokens, as a round mostly ends before them
 _FIRST_HIT_RATE = 0.7
 _LEARNING_RATE = 0.02
 _RECOVERY_RATE = 0.002  # in each step without it, so that a draft model that did badly is tried again
@@ -32,6 +34,7 @@ class _Draft:
 class Drafter:
     def __init__(self, served: Engine, own: Engine, window: int) -> None:
         self.engine = own
+        own.budget.needed_share = _NEEDED_SHARE
         self._served = served
         self._window = min(window, (own.capacity.context - SHORT_DRAFT - 1) // 2)
         self._drafts: dict[Sequence, _Draft] = {}  # of this round, by the draft model's sequence
@@ -40,14 +43,13 @@ class Drafter:
 
     def choose(self, batch: Batch) -> list[Sequence]:
         """The sequences for which the draft model is worth running, now or once their step in flight is over."""
-        self._saving_s, self._row_s = self._served.budget.prices(len(batch), sum(batch.values()) + len(batch))
+        step_saving_s, self._row_s = self._served.budget.prices(len(batch), sum(batch.values()) + len(batch))
+        self._saving_s = step_saving_s / _TOKENS_IN_A_ROUND
         timer = self.engine.step_timer
         gain_s = self._hit_rate * self._saving_s - self._row_s - timer.seconds(len(batch)) / len(batch)
         if gain_s <= 0:
             self._hit_rate += _RECOVERY_RATE * (_FIRST_HIT_RATE - self._hit_rate)
             return []
-        # A round gives two or three tokens, and copying would have given some of them.
-        gain_s /= 3
         chosen = [
             sequence
             for sequence in batch

@@ -246,7 +246,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
     draft_model: str = Field(
         "", description="A small model with the same tokenizer, given as --model is, that drafts tokens where it pays."
     )
-    draft_context: int = Field(256, ge=16, le=8192, description="The least of a prompt's end that it reads, in tokens.")
+    draft_context: int = Field(128, ge=16, le=8192, description="The least of a prompt's end that it reads, in tokens.")
     stream_interval_ms: float = Field(
         40.0, ge=0, description="Tokens between an answer's first and last are sent this often; 0 sends every step's."
     )

@@ -98,8 +98,8 @@ def _advance(builder: Any, base: Any, count: Any, times: int) -> Any:
 
 
 def _tallest(kind: Format) -> int:
-    if kind.code_bits:  # their factors and masks take registers
-        return 8 if WIDE else 3
+    if kind.code_bits:  # their factors and masks take most of AVX2's registers
+        return TILE_ROWS if WIDE else 3
     return TILE_ROWS - 1 if kind.row_bits == 8 and not WIDE else TILE_ROWS  # AVX2 needs a register for a constant
 
 
