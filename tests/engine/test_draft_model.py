@@ -33,7 +33,8 @@ def prompt(seed, length=20):
 def with_fixed_times(engine, times):
     """So that what is drafted does not depend on how busy the machine is."""
     timer = engine.step_timer
-    timer.step_s, timer.token_s, timer.observe = *times, lambda *_: None
+    timer.step_s, timer.token_s = times
+    timer.observe = timer.scale = lambda *_: None
     return engine
 
 
@@ -113,7 +114,7 @@ async def test_it_does_not_run_where_it_cannot_pay(opinionated, times):
 
 async def test_a_draft_model_that_is_always_wrong_is_mostly_left_alone(opinionated, stranger):
     engine, draft = make_engine(opinionated), make_engine(stranger)
-    await serve(engine, draft, make_request(prompt(0), 400), times=(ROWS_ARE_FREE, (0.4, 1e-4)))
+    await serve(engine, draft, make_request(prompt(0), 400), times=(ROWS_ARE_FREE, (0.2, 1e-4)))
     assert 0 < draft.counters["steps"] < engine.counters["steps"] / 2
 
 

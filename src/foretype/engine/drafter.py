@@ -21,7 +21,8 @@ _TOKENS_IN_A_ROUND = 2.5  # so a token that is left to the next round costs only
 _NEEDED_SHARE = 0.3  # of the draft model's own later tokens, as a round mostly ends before them
 _FIRST_HIT_RATE = 0.7
 _LEARNING_RATE = 0.02
-_RECOVERY_RATE = 0.002  # in each step without it, so that a draft model that did badly is tried again
+_RECOVERY_RATE = 0.002  # in each step without it
+_TIMER_MEMORY_S = 0.25  # its steps are short
 
 
 @dataclass(eq=False)
@@ -45,17 +46,19 @@ class Drafter:
         """The sequences for which the draft model is worth running, now or once their step in flight is over."""
         step_saving_s, self._row_s = self._served.budget.prices(len(batch), sum(batch.values()) + len(batch))
         self._saving_s = step_saving_s / _TOKENS_IN_A_ROUND
-        timer = self.engine.step_timer
-        gain_s = self._hit_rate * self._saving_s - self._row_s - timer.seconds(len(batch)) / len(batch)
-        if gain_s <= 0:
-            self._hit_rate += _RECOVERY_RATE * (_FIRST_HIT_RATE - self._hit_rate)
+        takers = [sequence for sequence in batch if sequence.unplanned <= 1 and _can_take_draft(sequence)]
+        if not takers or _FIRST_HIT_RATE * self._saving_s <= self._row_s:
             return []
+        timer = self.engine.step_timer
+        gain_s = self._hit_rate * self._saving_s - self._row_s - timer.seconds(len(takers)) / len(takers)
         chosen = [
             sequence
-            for sequence in batch
-            if sequence.unplanned <= 1 and _can_take_draft(sequence)
+            for sequence in (takers if gain_s > 0 else ())
             if (self._unread(sequence) - SHORT_DRAFT) * timer.token_s < gain_s * sequence.steps_foreseen
         ]
+        if gain_s <= 0:  # what it learned may have been bad luck, which only running it again can show
+            self._hit_rate += _RECOVERY_RATE * (_FIRST_HIT_RATE - self._hit_rate)
+            timer.scale(1 - _RECOVERY_RATE)
         return chosen[: self.engine.capacity.sequences]
 
     def begin(self, sequences: list[Sequence]) -> None:
@@ -98,7 +101,7 @@ class Drafter:
     def commit(self, result: StepResult, seconds: float) -> None:
         step = self.engine.in_flight[0]
         if step.parts:
-            self.engine.step_timer.observe(step.tokens, seconds)
+            self.engine.step_timer.observe(step.tokens, seconds, _TIMER_MEMORY_S)
         for own, output in self.engine.commit(result):
             draft = self._drafts[own]
             for token, logprob in zip(self._known(output.tokens), output.logprobs or (), strict=True):

@@ -19,11 +19,15 @@ class StepTimer:
         """The inverse of `seconds`."""
         return math.sqrt(max(seconds**2 - self.step_s**2, 0)) / self.token_s
 
-    def observe(self, tokens: int, seconds: float) -> None:
+    def scale(self, factor: float) -> None:
+        self.step_s *= factor
+        self.token_s *= factor
+
+    def observe(self, tokens: int, seconds: float, memory_s: float = _MEMORY_S) -> None:
         """Moves towards what was measured, each term by its part in that step."""
         expected = self.seconds(tokens)
         error = min(seconds / expected, 4) - 1  # a paused process is no measurement
-        weight = min(expected / _MEMORY_S, 0.25)
+        weight = min(expected / memory_s, 0.25)
         reading = (self.step_s / expected) ** 2
         self.step_s *= 1 + weight * error * reading
         self.token_s *= 1 + weight * error * (1 - reading)
