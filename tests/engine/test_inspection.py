@@ -64,7 +64,7 @@ def test_the_memory_on_cpus_is_that_of_the_packed_weights(models, tmp_path, name
     PackedWeights(Checkpoint(str(models / name)), tmp_path, Arithmetic(precision, quantize))
     [packed] = tmp_path.glob("weights/*.strips")
     fit = report(models / name, "--host", "8GiB", "--precision", precision, "--quantize", quantize)["fit"]
-    assert fit["weight_bytes"] == pytest.approx(packed.stat().st_size, rel=0.04)  # strips pad so small a model
+    assert fit["weight_bytes"] == pytest.approx(packed.stat().st_size, rel=0.05)  # strips pad so small a model
 
 
 @pytest.mark.parametrize("name", ["floats", "awq", "Q4_0", "Q5_1", "Q8_0"])

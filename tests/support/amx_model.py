@@ -33,7 +33,7 @@ class AmxModel:
 
     def emit_instruction(self, builder, name, *operands):
         """In place of the instruction, a call to this model."""
-        values = [builder.ptrtoint(each, _I64) if each.type.is_pointer else _I64(each.constant) for each in operands]
+        values = [(builder.ptrtoint if each.type.is_pointer else builder.zext)(each, _I64) for each in operands]
         kind = ir.FunctionType(ir.VoidType(), [_I64] * 4).as_pointer()
         callback = builder.inttoptr(_I64(ctypes.cast(self._callback, ctypes.c_void_p).value), kind)
         builder.call(callback, [_I64(_NAMES.index(name)), *values, *[_I64(0)] * (3 - len(values))])

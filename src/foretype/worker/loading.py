@@ -99,9 +99,10 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     engine = Engine(vocabulary, runner.capacity, features, step_timer, runner.padded_sizes, runner.stages)
     is_degraded = backend == "cuda" and runner.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
     revision = revision_of(fingerprint, settings, runner)
-    parts = engine, runner, followers, gpus, block_bytes, is_degraded
     draft_model = DraftModel(Drafter(engine, draft.engine, settings.draft_context), draft.runner) if draft else None
-    return LoadedModel(spec.name, revision, *tokenizers, *parts, draft_model)
+    return LoadedModel(
+        spec.name, revision, *tokenizers, engine, runner, followers, gpus, block_bytes, is_degraded, draft_model
+    )
 
 
 def _load_draft(settings: WorkerSettings, served: Checkpoint) -> LoadedModel:
