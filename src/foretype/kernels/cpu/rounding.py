@@ -58,7 +58,7 @@ def strips_of_codes(matrix: Quantized, kind: Format) -> Tensor:
     peaks = np.maximum.reduceat(peaks, np.arange(0, steps.shape[1], group_blocks), axis=1)
     scales = np.maximum(peaks, np.float32(1e-20)) / np.float32(_CODES_PEAK)
     by_block = np.repeat(scales, group_blocks, axis=1)[:, : steps.shape[1]]
-    steps, lowest = steps / by_block, lowest / by_block
+    steps, lowest = np.stack([steps, lowest]) / by_block
 
     slopes = np.rint(steps * np.float32(256 / kind.slope_unit)).astype(np.uint8)
     # The intercept makes up for what the slope and the rounding down get wrong at the middle codes.
