@@ -37,6 +37,7 @@ x-worker: &worker
   build: {context: ., target: worker, args: {IMAGE_PREFIX: "${FORETYPE_IMAGE_PREFIX:-}", EXTRA: cpu}}
   environment:
     <<: *environment
+    FORETYPE_DRAFT_MODEL: ${FORETYPE_DRAFT_MODEL:-}
     FORETYPE_HANDOFF_HOST: auto
     FORETYPE_RUN_DIR: /run/foretype
   # In the run folder, workers find the cluster's secret and each other's memory, and share out the cores.
