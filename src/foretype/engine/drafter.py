@@ -106,9 +106,8 @@ class Drafter:
             draft = self._drafts[own]
             for token, logprob in zip(self._known(output.tokens), output.logprobs or (), strict=True):
                 draft.proposal = from_model(draft.proposal, token, logprob.value, draft.copied)
-                self._hit_rate += _LEARNING_RATE * (
-                    self._served.budget.chance(draft.proposal.kinds[-1:]) - self._hit_rate
-                )
+                chance = self._served.budget.chance(draft.proposal.kinds[-1:])
+                self._hit_rate += _LEARNING_RATE * (chance - self._hit_rate)
             tokens = draft.proposal.tokens
             if output.done or draft.sequence.transcript.count_before_end(tokens) < len(tokens):
                 self._end(own)
