@@ -84,7 +84,7 @@ def test_codes_become_weights_within_the_rounding_of_a_byte(bits, group, row_bit
 
     weights, out = np.empty((32, inputs), np.float32), np.empty((rows, 32), np.float32)
     for index in range(inputs):
-        x = np.zeros((2, rows, kind.row_stride), np.uint8)
+        x = np.zeros((kind.groups(inputs), rows, kind.row_stride), np.uint8)
         row = x[index // kind.group_inputs, -1]
         row[:4].view(np.float32)[0], row[4:8].view(np.int32)[0] = 1, -formats.UNSIGNED_ZERO
         row[8:].view(f"i{row_bits // 8}")[index % kind.group_inputs] = 1

@@ -90,8 +90,13 @@ INT11 = Format("int11", 6, 192, 16)  # three weights in two int16s, as rounding.
 INT8_BY_16 = Format("int8_by_16", 8, 192, 16)
 INT8 = Format("int8", 8, 192, 8, is_rotated=True)
 INT4 = Format("int4", 16, 64, 8, is_rotated=True)
-_CODE_SHAPES = (4, 32), (4, 16), (5, 32), (6, 16)  # bits, and a block's inputs; the smallest first
-CODES = tuple(Format(f"codes{bits}_in_{size}", 32, 256, 8, False, bits, size) for bits, size in _CODE_SHAPES)
+CODES = (  # the smallest first
+    Format("codes4_in_32", 32, 256, 8, code_bits=4, block_inputs=32),
+    Format("codes4_in_16", 32, 256, 8, code_bits=4, block_inputs=16),
+    # Small models' files have these in place of Q4_K, and one step size for 256 inputs costs them 1% in perplexity.
+    Format("codes5_in_32", 32, 64, 8, code_bits=5, block_inputs=32),
+    Format("codes6_in_16", 32, 256, 8, code_bits=6, block_inputs=16),
+)
 CODES_BY_16 = tuple(kind._replace(name=f"{kind.name}_by_16", row_bits=16) for kind in CODES)  # they become int16s
 INT16 = Format("int16", 4, 256, 16)  # the KV cache. A group is the largest head, or a stretch of tokens.
 

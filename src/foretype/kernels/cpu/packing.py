@@ -22,7 +22,7 @@ from foretype.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 6
+_FORMAT = 7
 
 
 class Packed(NamedTuple):

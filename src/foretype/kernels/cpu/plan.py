@@ -101,7 +101,9 @@ class Plan:
         if weight == f"{self._pruned_layer}.qkv":
             self._recorded[-1]["prunable"] = self._config.heads * self._config.head_dim // STRIP
         if rest:
-            if not self._format(weight + REST).code_bits:  # otherwise both parts take the same rows
+            if (
+                self._format(weight + REST).row_stride != self._format(weight).row_stride
+            ):  # or else both parts take the same rows
                 rounded = self._round(x, weight + REST)
             self._multiply(records.LINEAR, x, y._replace(array=y.array[:, matrix.outputs :]), weight + REST, **rounded)
             if bias := self._weights.address_of(f"{weight}.bias"):
