@@ -44,7 +44,8 @@ class HostRunner(Runner):
     def submit(self, plan: StepPlan) -> None:
         if plan.block_copies:
             self.memory.copy_blocks(plan.block_copies)
-        self.memory.give_back(plan.unbacked_blocks)
+        if plan.unbacked_blocks:
+            self.memory.give_back(plan.unbacked_blocks)
         for setup in plan.setups:
             tokens = np.empty(self.capacity.context, np.int64)
             history = np.frombuffer(setup.history, np.int32)
