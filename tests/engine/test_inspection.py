@@ -122,3 +122,11 @@ def test_another_family_is_sized_by_transformers_and_a_refusal_has_its_reason(tm
     for flags, reason in [(("--quantize", "int8"), "has no --quantize"), (("--backend", "cpu"), "has no olmo2 family")]:
         refused = report(tmp_path, *flags)
         assert not refused["supported"] and reason in refused["reason"]
+
+
+@pytest.mark.parametrize("device", [("--host", "8GiB"), ("--gpu", "L4")])
+def test_a_draft_model_takes_memory_from_the_pool(models, device):
+    alone = report(models / "floats", *device)["fit"]
+    drafted = report(models / "floats", *device, "--draft-model", models / "Q8_0")["fit"]
+    assert drafted["weight_bytes"] - alone["weight_bytes"] > report(models / "Q8_0", *device)["fit"]["weight_bytes"]
+    assert drafted["kv_tokens"] < alone["kv_tokens"]

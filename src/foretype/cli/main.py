@@ -40,6 +40,7 @@ _SIZING_SETTINGS = (
     "max_running",
     "step_tokens",
     "kv_cache_tokens",
+    "draft_model",
     "prefill",
     "decode",
     "disaggregation",
