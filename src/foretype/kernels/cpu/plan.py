@@ -101,9 +101,8 @@ class Plan:
         if weight == f"{self._pruned_layer}.qkv":
             self._recorded[-1]["prunable"] = self._config.heads * self._config.head_dim // STRIP
         if rest:
-            if (
-                self._format(weight + REST).row_stride != self._format(weight).row_stride
-            ):  # or else both parts take the same rows
+            takes_same_rows = self._format(weight + REST).row_stride == self._format(weight).row_stride
+            if not takes_same_rows:
                 rounded = self._round(x, weight + REST)
             self._multiply(records.LINEAR, x, y._replace(array=y.array[:, matrix.outputs :]), weight + REST, **rounded)
             if bias := self._weights.address_of(f"{weight}.bias"):
