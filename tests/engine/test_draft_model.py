@@ -141,3 +141,12 @@ def test_another_tokenizer_is_refused_by_name(tiny, tmp_path):
     settings = WorkerSettings(model=str(tiny), draft_model=str(folder), backend="cpu", run_dir=tmp_path)
     with pytest.raises(StartupError, match=f"draft model {folder} has another tokenizer than {tiny}: its token 0"):
         load_model(settings, Role.DECODE)
+
+
+def test_a_draft_model_that_was_replaced_is_read_afresh(tiny, byte_tokenizer, tmp_path):
+    common = {"model": str(tiny), "backend": "cpu", "run_dir": tmp_path, "threads": 1, "kv_cache_tokens": 256}
+    for size in (1024, 2048):
+        model = checkpoints.build_model("llama", byte_tokenizer, vocab_size=size)
+        folder = checkpoints.save(tmp_path / "draft", model, byte_tokenizer)
+        loaded = load_model(WorkerSettings(**common, draft_model=str(folder)), Role.DECODE)
+        assert len(loaded.draft.engine.vocabulary.pieces) == size

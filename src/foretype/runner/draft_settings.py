@@ -1,6 +1,5 @@
 """Whether a draft model suits the served one, and the settings that it is loaded with."""
 
-from functools import lru_cache
 from itertools import zip_longest
 
 from foretype.kv import BLOCK_TOKENS
@@ -14,7 +13,6 @@ from foretype.text.vocabulary import Vocabulary
 _SEQUENCES = 32  # that it drafts for at once, and whose windows its pool holds
 
 
-@lru_cache(maxsize=1)  # estimates ask many times
 def open_draft_model(model: str) -> Checkpoint:
     spec = parse_model(model)
     return Checkpoint(spec.source, spec.revision)

@@ -147,9 +147,12 @@ def _estimate(
     return _Estimate(loading, is_quantized(checkpoint, loading), planned, stages)
 
 
+_open_draft_model = lru_cache(maxsize=1)(open_draft_model)  # advice asks many times
+
+
 def _draft_bytes(settings: WorkerSettings, host_memory: int | None) -> int:
     """Its weights and its pool. Only a decode worker loads it, so for a prefill worker this errs on the safe side."""
-    draft = open_draft_model(settings.draft_model)
+    draft = _open_draft_model(settings.draft_model)
     own = draft_settings(settings, draft, on_gpu=host_memory is None)
     estimate = _estimate(own, draft, AS_IT_IS, host_memory)
     [stage] = estimate.stages
