@@ -17,15 +17,15 @@ from foretype.model.families import parse_config
 from foretype.protocol.request import SamplingParams
 from foretype.runner.cuda.runner import CudaRunner
 from foretype.runner.plan import SlotSetup, SlotSpan, StepPlan
-from support.real_shapes import CONFIGS, model_without_weights
+from support.real_shapes import CONFIGS, HYBRID_CONFIGS, model_without_weights
 from support.stand_in_gpu import CARDS, compile_launches, machine_code
 
-CAPACITY = Capacity(context=4096, step_tokens=2048, sequences=256, blocks=1, sampled_limit=256)
+CAPACITY = Capacity(context=4096, step_tokens=2048, sequences=256, blocks=1024, sampled_limit=256)
 # Tokens of each span: one editor decodes; 16 do, beside two tails; two longer tails; a prompt's chunk.
 STEPS = ([1], [1] * 16 + [3, 12], [100], [250], [2048])
 # Products take a matrix's sizes at run time, so each kind of weights needs only one model.
 CASES = [
-    *((name, {}) for name in CONFIGS),
+    *((name, {}) for name in CONFIGS | HYBRID_CONFIGS),
     ("Qwen2.5-Coder-7B", {"kind": "4 bits with offsets", "fp8_kv": True}),
     ("Qwen2.5-Coder-1.5B", {"kind": "6 bits"}),
     ("Qwen3-Coder-30B-A3B", {"kind": "fp8 in blocks", "only": "experts"}),
@@ -33,7 +33,8 @@ CASES = [
 
 
 def launch_steps(card, name, options):
-    model = model_without_weights(CONFIGS[name] | {"num_hidden_layers": 2}, card, **options)
+    two_layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    model = model_without_weights((CONFIGS | HYBRID_CONFIGS)[name] | two_layers, card, **options)
     runner = CudaRunner(model, DeviceMemory(1, model.block_bytes, model.device), CAPACITY, graphs=True)
     for counts in STEPS:
         spans = [SlotSpan(slot, 2000, [0] * count, 1) for slot, count in enumerate(counts)]

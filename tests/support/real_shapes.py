@@ -8,7 +8,7 @@ import torch
 from foretype.kernels.packed import pack
 from foretype.kernels.torch_model import TorchModel
 from foretype.model.families import parse_config
-from foretype.model.tensor_names import expected_shape, sources_of_tensors
+from foretype.model.tensor_names import expected_shape, sources_of_tensors, stays_in_floats
 from support.quantizing import KINDS, quantize
 
 
@@ -37,6 +37,26 @@ CONFIGS = {
     "CodeGemma-2B": _config("gemma", 18, 2048, 16_384, 8, 1, 256_000, 8192, True, head_dim=256),
     "CodeGemma-7B": _config("gemma", 28, 3072, 24_576, 16, 16, 256_000, 8192, True, head_dim=256),
 }
+_DELTA_NET = {
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_MANY_EXPERTS = {
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+HYBRID_CONFIGS = {
+    "Qwen3.5-0.8B": _config("qwen3_5", 24, 1024, 3584, 8, 2, 248_320, 262_144, True, linear_num_value_heads=16)
+    | _DELTA_NET,
+    "Qwen3-Coder-Next": _config("qwen3_next", 48, 2048, 5120, 16, 2, 151_936, 262_144, False, linear_num_value_heads=32)
+    | _DELTA_NET
+    | _MANY_EXPERTS,
+}
 
 
 def model_without_weights(raw, card, dtype=torch.bfloat16, kind=None, only="", fp8_kv=False, context=4096):
@@ -49,7 +69,7 @@ def model_without_weights(raw, card, dtype=torch.bfloat16, kind=None, only="", f
             if ".experts.0." not in name:
                 continue
             name, shape = name.replace(".experts.0.", ".experts."), (config.experts.count * shape[0], shape[1])
-        is_in_a_layer = name[0].isdigit() and not name.endswith("router")
+        is_in_a_layer = name[0].isdigit() and not stays_in_floats(name)
         if len(shape) == 1:
             weights[name] = torch.zeros(shape)
         elif kind and only in name and is_in_a_layer:
@@ -58,7 +78,7 @@ def model_without_weights(raw, card, dtype=torch.bfloat16, kind=None, only="", f
             weights[name] = torch.zeros(shape[1], dtype=dtype).expand(shape)
         if name.rpartition(".")[2] in config.biased:
             weights[f"{name}.bias"] = torch.zeros(shape[0], dtype=dtype if len(shape) > 1 else torch.float32)
-    rotary = dict.fromkeys(config.windows if config.rope else (), torch.zeros(context, config.head_dim))
+    rotary = dict.fromkeys(config.windows if config.rope else (), torch.zeros(context, config.rotated_dim))
     options = {"packed": packed, "fp8_kv": fp8_kv, "has_fp8": card.architecture >= 89, "card": card}
     return TorchModel(config, weights, rotary, torch.device("cpu"), dtype, **options)
 

@@ -60,9 +60,9 @@ class CudaLogits:
     def forward(self, spans):
         plan = StepPlan()
         for slot, span in enumerate(spans):
-            plan.setups.append(SlotSetup(slot, SamplingParams(), 0, None))
+            plan.setups.append(SlotSetup(slot, SamplingParams(), 0, None, state_blocks=span.state_blocks))
             plan.block_updates.append(BlockUpdate(slot, 0, list(span.blocks)))
-            plan.spans.append(SlotSpan(slot, span.start, list(span.tokens), span.wanted))
+            plan.spans.append(SlotSpan(slot, span.start, list(span.tokens), span.wanted, state=span.state))
         self.runner.submit(plan)
         self.runner.collect()
         return self.runner.logits[: sum(span.wanted for span in spans)].clone()

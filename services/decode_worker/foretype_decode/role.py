@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
 from foretype.broker.cluster import Cluster
 from foretype.engine.batcher import Batch
+from foretype.engine.recurrence import PlacedStates
 from foretype.engine.sequence import Sequence, State
 from foretype.engine.step import Step, urgency_of
 from foretype.handoff.peers import Peers
@@ -26,6 +28,14 @@ log = logging.getLogger("foretype.decode")
 _LONGEST_PROBLEM = 200  # characters, as every heartbeat carries it
 
 
+class _Landing(NamedTuple):
+    """Where a hand-off is to go."""
+
+    blocks: list[int]  # for the KV that the cache could not supply, and then for `states`
+    states: PlacedStates  # of a hybrid model
+    last_step: int  # the pull begins when the step with this number is over
+
+
 class DecodeRole:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -35,7 +45,7 @@ class DecodeRole:
         self._runner = worker.model.runner
         self._peers = Peers(worker.handoff_config)
         self._offers: dict[Sequence, Offer] = {}  # until their pulls begin
-        self._admitted: dict[Sequence, int] = {}  # each pull begins when the step with this number is over
+        self._admitted: dict[Sequence, _Landing] = {}
         self._only_cached: list[Sequence] = []  # they ended at prefill, and came only to leave their KV here
         self._handoff_problems: dict[str, str] = {}  # by prefill worker, until a hand-off from it succeeds
         self._pulls: set[asyncio.Task[None]] = set()
@@ -54,7 +64,8 @@ class DecodeRole:
             self._on_offer(message)
 
     def _on_offer(self, offer: Offer) -> None:
-        if not (offer.addresses and 0 < offer.tokens <= offer.request.length):
+        has_kv = offer.addresses and 0 < offer.tokens <= offer.request.length
+        if not (has_kv and all(0 < position <= offer.tokens for position in offer.states)):
             self._decline(offer)
             self._worker.start(offer.request)  # it has no KV to pull, so its prompt is computed here
         elif sequence := self._worker.start(offer.request, offered_tokens=offer.tokens):
@@ -75,10 +86,9 @@ class DecodeRole:
             if sequence.table:  # unless it has been cancelled since
                 self._loop.finish(sequence)
         for sequence in self._engine.batcher.admit():
-            self._admitted[sequence] = self._engine.last_step_to_touch(set(_pull_targets(sequence)))
-        for sequence in [each for each, step_number in self._admitted.items() if self._engine.is_over(step_number)]:
-            del self._admitted[sequence]
-            pull = asyncio.create_task(self._pull(sequence, self._offers.pop(sequence)))
+            self._admitted[sequence] = self._landing_for(sequence)
+        for sequence in [each for each, landing in self._admitted.items() if self._engine.is_over(landing.last_step)]:
+            pull = asyncio.create_task(self._pull(sequence, self._offers.pop(sequence), self._admitted.pop(sequence)))
             self._pulls.add(pull)
             pull.add_done_callback(self._pulls.discard)
 
@@ -120,11 +130,20 @@ class DecodeRole:
         if offer.addresses:
             self._links.send(offer.addresses[0].worker, Release(offer.transfer))
 
-    async def _pull(self, sequence: Sequence, offer: Offer) -> None:
+    def _landing_for(self, sequence: Sequence) -> _Landing:
+        table, recurrence = sequence.table, self._engine.recurrence
+        assert table
+        states = recurrence.make_room(sequence, self._offers[sequence].states) if recurrence else {}
+        blocks = table.ids[table.length // BLOCK_TOKENS : blocks_for(sequence.offered_tokens)]
+        blocks += [block for state in states.values() for block in state.ids]
+        return _Landing(blocks, states, self._engine.last_step_to_touch(set(blocks)))
+
+    async def _pull(self, sequence: Sequence, offer: Offer, landing: _Landing) -> None:
         began = time.perf_counter()
-        sender = offer.addresses[0].worker
+        sender, has_arrived = offer.addresses[0].worker, False
         try:
-            await self._take_kv(sequence, offer)
+            await self._take_kv(sequence, offer, landing.blocks)
+            has_arrived = True
             self._handoff_problems.pop(sender, None)
         except Exception as error:  # whatever it is, the request must not wait for ever
             self._decline(offer)
@@ -135,18 +154,19 @@ class DecodeRole:
                 )
                 self._engine.counters["handoffs_failed"] += 1
                 self._handoff_problems[sender] = str(reason)[:_LONGEST_PROBLEM]
+        if self._engine.recurrence:
+            self._engine.recurrence.land(sequence, landing.states, has_arrived)
         sequence.handoff_s = time.perf_counter() - began
         sequence.state, sequence.offered_tokens = State.RUNNING, 0
         if sequence.transcript.finish:
             self._only_cached.append(sequence)
         self._loop.wake.set()
 
-    async def _take_kv(self, sequence: Sequence, offer: Offer) -> None:
+    async def _take_kv(self, sequence: Sequence, offer: Offer, targets: list[int]) -> None:
         table, request = sequence.table, sequence.request
         assert table
         began = time.perf_counter()
         first_block = table.length // BLOCK_TOKENS
-        targets = _pull_targets(sequence)
         own_address, *other_addresses = offer.addresses
         # Rank 0's part moves last. The sender then confirms that it still holds the blocks, which covers all ranks.
         if other_addresses:
@@ -160,9 +180,3 @@ class DecodeRole:
         self._engine.counters.update({"handoffs": 1, f"handoff_bytes_{transport}": size})
         self._worker.metrics.on_handoff(transport, size, seconds)
         report_stage("handoff", request.traceparent, seconds, transport=transport, bytes=size)
-
-
-def _pull_targets(sequence: Sequence) -> list[int]:
-    """Its blocks that the cache could not fill."""
-    assert sequence.table
-    return sequence.table.ids[sequence.table.length // BLOCK_TOKENS : blocks_for(sequence.offered_tokens)]

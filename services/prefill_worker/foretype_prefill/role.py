@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from foretype.broker.cluster import Cluster
 from foretype.engine.batcher import Batch
+from foretype.engine.recurrence import PlacedStates
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step
 from foretype.handoff.sender import Sender
@@ -31,6 +32,7 @@ class Transfer:
 
     attempt: str
     table: BlockTable
+    states: PlacedStates  # of a hybrid model
     receiver: str
     offered_at: float  # on the monotonic clock
     expendable_from: int | None
@@ -107,14 +109,15 @@ class PrefillRole:
         # Even a finished request is handed off: the next keystroke will then go straight to the decode worker.
         request = sequence.continuation()
         table = self._engine.batcher.take_table(sequence)
+        states = self._engine.recurrence.offer(sequence, table.length) if self._engine.recurrence else {}
         self._loop.remove(sequence)
-        blocks = table.ids[: blocks_for(table.length)]
+        blocks = table.ids[: blocks_for(table.length)] + [block for state in states.values() for block in state.ids]
         transfer = self._sender.offer(blocks)
         self._transfers[transfer] = Transfer(
-            request.attempt, table, sequence.decode_worker, time.monotonic(), sequence.expendable_from
+            request.attempt, table, states, sequence.decode_worker, time.monotonic(), sequence.expendable_from
         )
         addresses = [replace(address, worker=self._links.id_beside(request.gateway)) for address in self._addresses]
-        offer = Offer(request, addresses, transfer, table.length)
+        offer = Offer(request, addresses, transfer, table.length, list(states))
         if self._followers:
             ready = self._followers.offer(blocks, transfer)
             ready.add_done_callback(lambda _: self._worker.member.send_offer(sequence.decode_worker, offer))
@@ -145,5 +148,8 @@ class PrefillRole:
             self._sender.withdraw(name)
             self._followers.withdraw(name)
             if transfer := self._transfers.pop(name, None):
-                self._engine.pool.release(transfer.table, None, transfer.expendable_from if were_taken else None)
+                expendable_from = transfer.expendable_from if were_taken else None
+                if self._engine.recurrence:
+                    self._engine.recurrence.withdraw(transfer.states, expendable_from)
+                self._engine.pool.release(transfer.table, None, expendable_from)
                 self._loop.wake.set()

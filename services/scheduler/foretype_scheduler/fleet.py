@@ -66,6 +66,7 @@ class WorkerLoad:
         """On a decode worker, each slot comes with an equal part of the KV pool."""
         if self.status.role is Role.PREFILL:
             return requests
+        blocks += requests * self.status.working_state_blocks
         return max(requests, math.ceil(blocks * self.status.max_running / max(self.status.kv_blocks, 1)))
 
     def at_least_as_urgent(self, priority: int) -> list[Attempt]:
@@ -155,7 +156,7 @@ class Fleet:
     def record_cached(self, attempt: Attempt, worker_id: str) -> None:
         if worker := self.accepting.get(worker_id):
             # KV in host memory comes back so much faster than it is computed that it counts as cached.
-            capacity = worker.status.kv_blocks + worker.status.kv_host_blocks
+            capacity = worker.status.kv_blocks + worker.status.kv_host_blocks - worker.status.saved_state_blocks
             self.prefix_index.record(worker_id, attempt.prefix_hashes, capacity, attempt.arrived_at)
 
     def record_handed_off(self, attempt: Attempt) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from foretype.kv import blocks_for
 from foretype.protocol.errors import StartupError
-from foretype.protocol.request import Logprob, SamplingParams
+from foretype.protocol.request import Logprob
 from foretype.runner.base import Runner
-from foretype.runner.plan import BlockUpdate, SampleRule, SlotSetup, SlotSpan, StepPlan
+from foretype.runner.plan import SampleRule, SlotSpan, StepPlan
+from foretype.runner.timing import lone_sequence
 
 
 def score(runner: Runner, tokens: list[int], candidates: Sequence[Sequence[int]]) -> list[list[Logprob]]:
@@ -20,10 +20,7 @@ def score(runner: Runner, tokens: list[int], candidates: Sequence[Sequence[int]]
     capacity = runner.capacity
     if len(tokens) > capacity.context:
         raise StartupError(f"this study needs a context of {len(tokens)} tokens")
-    plan = StepPlan(
-        setups=[SlotSetup(0, SamplingParams(), len(tokens), None)],
-        block_updates=[BlockUpdate(0, 0, list(range(blocks_for(len(tokens)))))],
-    )
+    plan = lone_sequence(capacity, len(tokens))
     unscored = len(tokens) - len(candidates)
     scores: list[list[Logprob]] = []
     for start in range(0, len(tokens), capacity.step_tokens):

@@ -12,7 +12,7 @@ from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model
 from foretype.protocol.errors import StartupError
 from foretype.runner.advice import Advice, Outcome, count_editors, find_advice, in_words
-from foretype.runner.fit import Fit, WhatIf, editors_in, fit_on_gpus, fit_on_host
+from foretype.runner.fit import Fit, WhatIf, fit_on_gpus, fit_on_host
 from foretype.stack.arrangement import advise_stack, arrange
 from foretype.startup.gpus import GpuMemory
 from foretype.startup.resources import usable_memory
@@ -55,6 +55,7 @@ class Report(msgspec.Struct):
     on: str  # "gpu" or "host"
     memory_bytes: int
     editor_tokens: int
+    editor_bytes: int
     editors: int
     editors_by_default: int
     fit: Fit
@@ -99,13 +100,13 @@ def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, edito
     def size(changed: StackSettings, what_if: WhatIf) -> Outcome:
         if not card and changed.ranks > settings.ranks:
             raise StartupError("a host's processes share its memory")
-        tokens = fit_with(changed, what_if).kv_tokens
-        return Outcome(tokens, editors_in(tokens, editor_tokens))
+        other = fit_with(changed, what_if)
+        return Outcome(other.kv_tokens, other.editors(editor_tokens))
 
     fit = fit_with(settings, WhatIf())
-    editors, by_default = editors_in(fit.kv_tokens, editor_tokens), editors_in(fit.default_kv_tokens, editor_tokens)
+    editors, by_default = fit.editors(editor_tokens), fit.editors(editor_tokens, fit.default_kv_tokens)
     if card:
-        up = _up_on_gpu(settings, checkpoint, card, editor_tokens)
+        up = _up_on_gpu(settings, checkpoint, card, fit, editor_tokens)
     else:  # they share one copy of the weights
         up = UpReport(bool(editors), settings.prefill, settings.decode, min(settings.decode * by_default, editors))
     family = detect_family("auto", spec, checkpoint, Vocabulary(checkpoint))
@@ -119,6 +120,7 @@ def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, edito
         on="gpu" if card else "host",
         memory_bytes=memory,
         editor_tokens=editor_tokens,
+        editor_bytes=fit.editor_bytes(editor_tokens),
         editors=editors,
         editors_by_default=by_default,
         fit=fit,
@@ -127,14 +129,16 @@ def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, edito
     )
 
 
-def _up_on_gpu(settings: StackSettings, checkpoint: Checkpoint, card: GpuMemory, editor_tokens: int) -> UpReport:
+def _up_on_gpu(
+    settings: StackSettings, checkpoint: Checkpoint, card: GpuMemory, fit: Fit, editor_tokens: int
+) -> UpReport:
     settings = settings.model_copy(update={"model": "model"})  # a path may have commas, which would make it several
     checkpoints = {settings.model: checkpoint}
     arrangement = arrange(settings, checkpoints, [card] * settings.ranks)
     if not arrangement.fits:
         advice = advise_stack(settings, checkpoints, lambda changed: [card] * changed.ranks)
         return UpReport(False, arrangement.prefill, settings.decode, 0, advice)
-    editors = sum(editors_in(worker.kv_tokens, editor_tokens) for worker in arrangement.workers if worker.decodes)
+    editors = sum(fit.editors(editor_tokens, worker.kv_tokens) for worker in arrangement.workers if worker.decodes)
     return UpReport(True, arrangement.prefill, settings.decode, editors)
 
 
@@ -155,6 +159,7 @@ def _lines(report: Report, settings: StackSettings) -> list[tuple[str, str]]:
         editors = f"None; {in_words(report.advice)}"
     elif report.editors_by_default < report.editors:
         editors += f" with --kv-cache-tokens {fit.kv_tokens}, and {report.editors_by_default:,} by default"
+    editor = _readable(report.editor_bytes)
     step = f"Up to {fit.step_tokens:,} tokens, {fit.sampled_rows:,} of them sampled, for {fit.sequences:,} sequences"
     return [
         ("Model", report.model),
@@ -163,6 +168,8 @@ def _lines(report: Report, settings: StackSettings) -> list[tuple[str, str]]:
         ("Context", f"{report.context:,} tokens"),
         ("Weights in memory", f"{_readable(fit.weight_bytes)}{each}"),
         ("KV for a token", _readable(fit.token_bytes)),
+        *[("A saved state", f"{_readable(fit.state_bytes)}; with its states, an editor takes {editor}")]
+        * bool(fit.state_bytes),
         ("Room for KV", f"{_readable(fit.kv_tokens * fit.token_bytes)} on {device}"),
         ("Editors that fit", editors),
         *[("A step", step)] * bool(fit.kv_tokens),

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from foretype.engine.microbatches import microbatch
+from foretype.engine.recurrence import Recurrence
 from foretype.engine.sequence import Sequence, State
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.pool import BlockPool, BlockTable
@@ -43,13 +44,21 @@ class Batcher:
     """
 
     def __init__(
-        self, pool: BlockPool, capacity: Capacity, features: Features, counters: Counter[str], stages: int = 1
+        self,
+        pool: BlockPool,
+        capacity: Capacity,
+        features: Features,
+        counters: Counter[str],
+        stages: int = 1,
+        recurrence: Recurrence | None = None,
     ) -> None:
         self.features = features
         self._stages = stages
         # A pipeline's first stage cannot go on from a token that the last has yet to sample.
         self._continues = features.decodes and stages == 1
         self._pool = pool
+        self._recurrence = recurrence
+        self._state_blocks = capacity.saved_state_blocks + capacity.working_state_blocks  # that a hand-off needs
         self._step_tokens = capacity.step_tokens
         self._sampled_rows = capacity.sampled_rows
         self._free_slots = list(reversed(range(capacity.sequences)))
@@ -68,6 +77,8 @@ class Batcher:
             self._release(each)
         if sequence.search:  # it has left a block for each path, which would push other prompts out of the cache
             self._pool.drop_answers(sequence.scope, sequence.text[: sequence.prompt_length])
+            if self._recurrence:
+                self._recurrence.drop_answers(sequence)
 
     def set_aside(self, sequence: Sequence) -> None:
         """A sequence of a search has had its step. The next round's branches will find its KV in the cache."""
@@ -83,6 +94,8 @@ class Batcher:
         table = sequence.table
         assert table
         self.publish_kv(sequence)
+        if self._recurrence:
+            self._recurrence.release(sequence)
         sequence.disown_step()
         self._free_slots.append(sequence.slot)
         sequence.table, sequence.computed, sequence.slot = None, 0, -1
@@ -94,6 +107,8 @@ class Batcher:
         length = min(sequence.computed, sequence.reusable) if sequence.healing else sequence.computed
         if length > sequence.table.length:
             self._pool.commit(sequence.table, sequence.text, length)
+        if self._recurrence:
+            self._recurrence.publish(sequence)
 
     def age(self, now: float, patience_s: float) -> None:
         """The oldest sequence of each lower class becomes urgent once it has stood still for too long."""
@@ -107,6 +122,9 @@ class Batcher:
 
     def admit(self) -> list[Sequence]:
         """Gives slots and blocks to waiting sequences, most urgent first. Returns those that now await their KV."""
+        if self._recurrence:  # such as after a hand-off, which brings only saved states
+            for sequence in filter(self._recurrence.is_lost, self._ranked(State.RUNNING)):
+                self._requeue(sequence)
         awaiting: list[Sequence] = []
         waiting = self._ranked(State.WAITING)
         if not waiting or (not self.features.continuous and self._ranked(State.RUNNING)):
@@ -184,17 +202,25 @@ class Batcher:
         if not self._free_slots:
             return False
         scope, reusable = sequence.scope, sequence.text[: sequence.reusable]
-        if not self.features.prefix_cache and sequence.root is sequence:
+        is_handed_off = sequence.handoff_s is not None
+        if not (self.features.prefix_cache or sequence.parent or is_handed_off):
             reusable = ""
         elif sequence.offered_tokens:  # a hand-off brings whole blocks
             reusable = reusable[: self._pool.cached_length(scope, reusable) // BLOCK_TOKENS * BLOCK_TOKENS]
-        table = self._pool.acquire(scope, reusable, len(sequence.tokens), sequence.prompt_length)
+        if self._recurrence and not sequence.offered_tokens:
+            table = self._recurrence.admit(sequence, reusable)
+        else:
+            table = self._pool.acquire(
+                scope, reusable, len(sequence.tokens), sequence.prompt_length, self._state_blocks
+            )
         if table is None:
             return False
         sequence.table, sequence.computed = table, table.length
         sequence.slot, sequence.is_new_to_slot = self._free_slots.pop(), True
         sequence.state = State.AWAITING_KV if sequence.offered_tokens else State.RUNNING
-        if sequence.cached_tokens is None and not sequence.offered_tokens:
+        if self._recurrence and sequence.recurrent and not sequence.parent:
+            self._recurrence.choose_places(sequence)
+        if sequence.cached_tokens is None and not (sequence.offered_tokens or is_handed_off):
             sequence.cached_tokens = table.length
             self._counters["repeated_tokens" if sequence.request.repeat else "cached_tokens"] += table.length
         return True
@@ -245,13 +271,16 @@ class Batcher:
             return 0
         # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
         furthest = len(sequence.tokens) + part.wanted
-        return 1 if furthest < sequence.longest and self._pool.grow(sequence.table, furthest) else 0
+        return 1 if furthest < sequence.reach and self._pool.grow(sequence.table, furthest) else 0
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._counters["preemptions"] += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
         """It resumes from whatever the cache still has, and computes the rest again."""
         self._release(sequence)
         sequence.state = State.WAITING
-        self._counters["preemptions"] += 1
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.table:

@@ -1,5 +1,6 @@
 """The engine's face to a worker: choose a batch, plan its step, and commit the result. It calls no device."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Collection
 
@@ -8,6 +9,7 @@ from foretype.engine.committer import Committer
 from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.planner import Planner
 from foretype.engine.proposer import DraftProposer
+from foretype.engine.recurrence import Recurrence
 from foretype.engine.sequence import Sequence
 from foretype.engine.step import Step, urgency_of
 from foretype.kv.pool import BlockPool
@@ -38,10 +40,12 @@ class Engine:
         self._block_copies: list[tuple[int, int]] = []  # for the next plan
         self._has_memory_to_give_back = False  # likewise
         self.pool = BlockPool(capacity.blocks, self._queue_copy, capacity.host_blocks)
-        self.batcher = Batcher(self.pool, capacity, features, self.counters, stages)
+        is_hybrid = capacity.working_state_blocks > 0
+        self.recurrence = Recurrence(self.pool, capacity, vocabulary, self._queue_copy) if is_hybrid else None
+        self.batcher = Batcher(self.pool, capacity, features, self.counters, stages, self.recurrence)
         self.proposer = proposer = DraftProposer(vocabulary) if features.speculate else None
         self.budget = budget = DraftBudget(step_timer, capacity, sorted(padded_sizes))
-        self._planner = Planner(self.pool, vocabulary, proposer, budget)
+        self._planner = Planner(self.pool, vocabulary, proposer, budget, self.recurrence)
         self._committer = Committer(self.batcher, vocabulary, proposer, budget, self.counters)
         self.in_flight: deque[Step] = deque()  # the oldest first
         self._steps_planned = 0
@@ -80,6 +84,8 @@ class Engine:
         for part in step.parts:
             if not part.is_void:
                 part.sequence.parts_in_flight.remove(part)
+                if part.sequence.recurrent:  # some layers may have taken the step, so the batcher starts it afresh
+                    part.sequence.recurrent.settled = sys.maxsize
         return step
 
     def give_back(self, now: float, idle_s: float, kept_blocks: int) -> None:

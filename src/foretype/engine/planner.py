@@ -9,6 +9,7 @@ from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.healing import Healing, Masks, find_masks
 from foretype.engine.proposals import NOTHING
 from foretype.engine.proposer import DraftProposer
+from foretype.engine.recurrence import Recurrence
 from foretype.engine.search import Search
 from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
@@ -24,9 +25,15 @@ RowRules = dict[str, SampleRule]  # by name
 
 class Planner:
     def __init__(
-        self, pool: BlockPool, vocabulary: Vocabulary, proposer: DraftProposer | None, budget: DraftBudget
+        self,
+        pool: BlockPool,
+        vocabulary: Vocabulary,
+        proposer: DraftProposer | None,
+        budget: DraftBudget,
+        recurrence: Recurrence | None = None,
     ) -> None:
         self._pool = pool
+        self._recurrence = recurrence
         self._vocabulary = vocabulary
         self._proposer = proposer
         self._budget = budget
@@ -48,6 +55,9 @@ class Planner:
                 part, span = self._continue_on_device(sequence, drafts.get(sequence, []))
             else:
                 part, span = self._from_known_tokens(sequence, count, drafts.get(sequence, []))
+            if self._recurrence:
+                end = len(sequence.tokens) if span.start is None else span.start + len(span.tokens)
+                span.state = self._recurrence.step(sequence, end)
             if sequence.is_new_to_slot:
                 plan.setups.append(self._slot_setup(sequence, span))
                 sequence.is_new_to_slot = False
@@ -113,7 +123,7 @@ class Planner:
         assert sequence.table
         if draft:
             furthest = len(sequence.tokens) + sequence.parts_in_flight[-1].wanted  # if all of that step's draft holds
-            draft = draft[: sequence.longest - furthest]
+            draft = draft[: sequence.reach - furthest]
             if not self._pool.grow(sequence.table, furthest + len(draft)):
                 draft = []
         wanted = 1 + len(draft)
@@ -121,6 +131,8 @@ class Planner:
 
     def _from_known_tokens(self, sequence: Sequence, count: int, draft: list[int]) -> tuple[Part, SlotSpan]:
         assert sequence.table
+        if draft and sequence.recurrent:
+            draft = draft[: max(sequence.reach - len(sequence.tokens), 0)]
         if draft and not self._pool.grow(sequence.table, len(sequence.tokens) + len(draft)):
             draft = []
         start = len(sequence.tokens) - sequence.unplanned
@@ -143,6 +155,8 @@ class Planner:
         setup = SlotSetup(sequence.slot, request.sampling, sequence.prompt_length, request.alternatives, history)
         if request.ending.min_confidence or (sequence.search and sequence.search.spells_tail(sequence.path)):
             setup.prefixes = self._prefixes
+        if sequence.recurrent:
+            setup.state_blocks = sequence.recurrent.table.ids
         return setup
 
 

@@ -14,6 +14,7 @@ from foretype.engine.proposals import NOTHING, Proposal
 from foretype.engine.ranked_list import Path
 from foretype.engine.search import Search
 from foretype.kv.pool import BlockTable
+from foretype.kv.state_layout import JOURNAL_TOKENS
 from foretype.protocol.messages import Request
 from foretype.protocol.request import Logprob, Priority
 from foretype.text.transcript import Transcript
@@ -28,6 +29,17 @@ class State(Enum):
     AWAITING_KV = auto()  # a hand-off is writing into its blocks, so they must not be released
     RUNNING = auto()
     SEARCHING = auto()  # holds no blocks: its branches run in its place
+
+
+@dataclass(slots=True, eq=False)
+class WorkingState:
+    """A running sequence's recurrent state, in a hybrid model. The numbers are positions among its tokens."""
+
+    table: BlockTable
+    settled: int  # once the steps in flight are over
+    last_saved: int
+    places: list[int] = field(default_factory=list)  # where states are yet to be saved, the last first
+    saving: dict[int, BlockTable] = field(default_factory=dict)  # by the steps in flight
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -59,6 +71,7 @@ class Sequence:
     suspect: bool = field(init=False)
     still_since: float | None = None
     table: BlockTable | None = None
+    recurrent: WorkingState | None = None
     computed: int = 0  # tokens that have their KV. The pool may not have been told of the last few.
     slot: int = -1
     is_new_to_slot: bool = False
@@ -114,6 +127,16 @@ class Sequence:
         if self.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
         return (self.healing.start if self.healing else len(self.tokens)) - 1
+
+    @property
+    def final(self) -> int:
+        """How many tokens will neither be taken back nor be computed again."""
+        return self.healing.start - 1 if self.healing else len(self.tokens)
+
+    @property
+    def reach(self) -> int:
+        """How far `tokens` may be continued by what is not yet final."""
+        return min(self.longest, self.final + JOURNAL_TOKENS) if self.recurrent else self.longest
 
     @property
     def stem(self) -> Stem:

@@ -46,7 +46,7 @@ class Receiver:
             raise wire.HandoffError(f"the connection was not ready within {CONNECT_WAIT_S:g} s")
         try:
             channel = self._connecting.result()
-            intact = _exchange(channel, wire.Pull(transfer, first_block), targets)
+            intact = _exchange(channel, wire.Pull(transfer, first_block, len(targets)), targets)
         except Exception as error:  # after any failure in mid-exchange, the next frame could be anything
             self.close()
             self._failure = str(error) if isinstance(error, wire.FAILURES) else f"{type(error).__name__}: {error}"

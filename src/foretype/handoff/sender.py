@@ -114,8 +114,9 @@ class Sender:
         if blocks is None or not 0 <= pull.first_block <= len(blocks):
             wire.send_frame(connection, wire.Grant(None))
             return
-        wire.send_frame(connection, wire.Grant(blocks[pull.first_block :]))
-        transport.send(blocks[pull.first_block :])
+        granted = blocks[pull.first_block :][: pull.most_blocks]
+        wire.send_frame(connection, wire.Grant(granted))
+        transport.send(granted)
         wire.receive_frame(connection, wire.Copied)
         intact = self._offers.pop(pull.transfer, None) is not None
         if intact:

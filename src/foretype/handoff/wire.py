@@ -64,6 +64,7 @@ class Rendezvous(Frame):
 class Pull(Frame):
     transfer: str
     first_block: int  # the receiver has those before it
+    most_blocks: int | None = None  # it may have a hybrid model's earlier states too, or lack the room
 
 
 class Grant(Frame):

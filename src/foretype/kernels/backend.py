@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from foretype.kernels.sampler import Logits, SampleRequest
+from foretype.kv import BLOCK_TOKENS
 from foretype.kv.memory import BlockMemory
+from foretype.kv.state_layout import StateLayout, StateStep
+from foretype.protocol.errors import StartupError
 
 
 class Span(NamedTuple):
@@ -16,6 +19,13 @@ class Span(NamedTuple):
     start: int  # the position of tokens[0]; everything before it is in the cache
     blocks: Sequence[int]  # covers every position up to the span's end
     wanted: int  # how many of the last tokens need logits
+    # For a hybrid model. Without `state`, all of the span's tokens are final, as were those before.
+    state_blocks: Sequence[int] = ()
+    state: StateStep | None = None
+
+    @property
+    def state_step(self) -> StateStep:
+        return self.state or StateStep(self.start, self.start + len(self.tokens))
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,25 @@ class Capacity:
     shareable: bool = False  # whether peers will map the cache
     host_blocks: int = 0  # of the second tier, which keeps what the cache evicts
     sampled_limit: int = sys.maxsize  # on a step's rows with logits, which take most of a GPU's workspace
+    # The blocks of a hybrid model's states: one that is saved, and a running sequence's.
+    saved_state_blocks: int = 0
+    working_state_blocks: int = 0
+
+    def with_states(self, layout: StateLayout) -> "Capacity":
+        """Any one request must fit beside its own state, and the saved one that it resumes from."""
+        if not (reserved := layout.saved_blocks + layout.working_blocks):
+            return self
+        if self.blocks <= reserved:
+            raise StartupError(
+                f"the KV pool has {self.blocks * BLOCK_TOKENS} tokens, and one request's states of this hybrid model "
+                f"take the room of {reserved * BLOCK_TOKENS}; give it more memory, or a larger --kv-cache-tokens"
+            )
+        return replace(
+            self,
+            context=min(self.context, (self.blocks - reserved) * BLOCK_TOKENS),
+            saved_state_blocks=layout.saved_blocks,
+            working_state_blocks=layout.working_blocks,
+        )
 
     @property
     def sampled_rows(self) -> int:
@@ -42,6 +71,7 @@ class Backend(Protocol):
     name: str
     layout: str
     memory: BlockMemory
+    states: StateLayout
 
     def forward(
         self, spans: Sequence[Span], requests: Sequence[SampleRequest] = (), received: Logits | None = None

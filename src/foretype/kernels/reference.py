@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from foretype.kernels import fp8
 from foretype.kernels.backend import Span
+from foretype.kernels.reference_delta_net import DeltaNetLayer
 from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv import BLOCK_TOKENS
@@ -22,6 +23,7 @@ class ReferenceBackend:
 
     def __init__(self, model: TorchModel, memory: BlockMemory) -> None:
         self.model, self.memory, self.layout = model, memory, model.layout
+        self.states = model.states
         self._cache = model.cache_in(memory)
 
     def forward(
@@ -95,6 +97,14 @@ class _Step:
         )
         return torch.cat([self._attend_span(layer, *parts) for parts in zip(self.spans, *by_span, strict=True)])
 
+    def recur(self, inputs: Tensor, rates: Tensor, layer: int) -> Tensor:
+        net = DeltaNetLayer(self.model, self.model.state_lines(self.cache), layer)
+        by_span = zip(self.spans, inputs.split(self.lengths), rates.split(self.lengths), strict=True)
+        return torch.cat([net.run(*parts) for parts in by_span])
+
+    def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
+        return x * (functional.silu(logits) if function == "silu" else logits.sigmoid())
+
     def wanted(self, x: Tensor) -> Tensor:
         parts = zip(self.spans, x.split(self.lengths), strict=True)
         return torch.cat([rows[len(rows) - span.wanted :] for span, rows in parts])
@@ -122,14 +132,14 @@ class _Step:
         if not self.model.rotary:
             return x
         cos, sin = self.model.rotary[self.config.windows[layer]][self.positions, None].chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+        low, high, unturned = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1).to(x.dtype)
 
     def _attend_span(self, layer: int, span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         seen = torch.arange(span.start + len(span.tokens))
         blocks, slots = torch.tensor(span.blocks)[seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
         new, fresh = torch.stack([keys, values], dim=1), (blocks[span.start :], slice(None), slots[span.start :])
-        cache = self.cache[:, layer]  # [blocks, 2, slots, kv_heads, dim]
+        cache = self.cache[:, self.config.index_in_cache(layer)]  # [blocks, 2, slots, kv_heads, dim]
         if self.model.fp8_kv:
             codes, scales = fp8.split_pages(cache, self.config)
             codes[fresh], scales[fresh] = fp8.encode(new)

@@ -15,6 +15,7 @@ from foretype.kernels.packed import PackedMatrix, pack
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import as_tensor
 from foretype.kv.memory import BlockMemory
+from foretype.kv.state_layout import StateLayout
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
 from foretype.model.quantize import as_8_bit_codes
@@ -46,12 +47,16 @@ class TorchModel:
     @property
     def block_shape(self) -> tuple[int, ...]:
         if self.fp8_kv:
-            return self.config.layers, fp8.page_bytes(self.config)
-        return self.config.layers, 2, BLOCK_TOKENS, self.config.kv_heads, self.config.head_dim
+            return self.config.kv_layers, fp8.page_bytes(self.config)
+        return self.config.kv_layers, 2, BLOCK_TOKENS, self.config.kv_heads, self.config.head_dim
 
     @property
     def block_bytes(self) -> int:
         return math.prod(self.block_shape) * int(self._cache_dtype.itemsize)
+
+    @property
+    def states(self) -> StateLayout:
+        return StateLayout.of(self.config, self.block_bytes)
 
     @property
     def _cache_dtype(self) -> torch.dtype:
@@ -59,6 +64,12 @@ class TorchModel:
 
     def cache_in(self, memory: BlockMemory) -> Tensor:
         return as_tensor(memory).view(self._cache_dtype).view(-1, *self.block_shape)
+
+    def state_lines(self, cache: Tensor) -> Tensor:
+        """The same memory as a hybrid model's states have it: [blocks, lines, words]."""
+        layout = self.states
+        words = cache.flatten(1).view(torch.float32)[:, : layout.block_lines * layout.line_words]
+        return words.unflatten(1, (layout.block_lines, layout.line_words))
 
     def matrix(self, name: str) -> Tensor | PackedMatrix:
         """As it is stored."""
@@ -124,8 +135,8 @@ def load_torch_model(
             packed[name] = pack(tensor, device, dtype)
         else:
             # A norm's weight may have had 1 added or a scale folded in, and gains are reciprocals.
-            # 16 bits would round that away.
-            is_derived = "_norm" in name or name.endswith(".gains")
+            # 16 bits would round that away. A delta net's recurrence is all in float32.
+            is_derived = "_norm" in name or name.endswith((".gains", ".decay", ".convolution"))
             weights[name] = _from_numpy(tensor).to(device, torch.float32 if is_derived else dtype)
     rotary = {window: torch.from_numpy(table).to(device) for window, table in rotary_tables(config, context).items()}
     return TorchModel(

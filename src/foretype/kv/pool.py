@@ -24,14 +24,18 @@ from foretype.kv import BLOCK_TOKENS, blocks_for, common_length
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
+class Block:
     id: int
     holders: int = 1
     tokens: str = ""
     asked: int = 0  # how many of those have been part of a prompt
     unheld_since: float = 0.0  # by the time that `give_back` was last told
-    siblings: list["_Block"] | None = None  # the list that it is indexed in, if it is
-    children: list["_Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
+    siblings: list["Block"] | None = None  # the list that it is indexed in, if it is
+    children: list["Block"] = field(default_factory=list)  # sorted by tokens, so the best match is a neighbour
+
+    @property
+    def is_cached(self) -> bool:
+        return self.siblings is not None
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +43,7 @@ class BlockTable:
     """One holder's blocks, in order. The first `length` tokens have their KV."""
 
     scope: str
-    held: list[_Block]
+    held: list[Block]
     length: int
     unchanged: int = 0  # how many of the first blocks are the same as at the last call of `take_changes`
 
@@ -63,11 +67,11 @@ class BlockPool:
         self._unbacked = blocks  # so many at the bottom of that stack take no memory
         self._untouched = blocks  # and so many have lain there since the last call of `give_back`
         self._now = 0.0
-        self._unheld: OrderedDict[int, _Block] = OrderedDict()  # cached, least recently used first
-        self._expendable: OrderedDict[int, _Block] = OrderedDict()  # those of them that another worker has too
+        self._unheld: OrderedDict[int, Block] = OrderedDict()  # cached, least recently used first
+        self._expendable: OrderedDict[int, Block] = OrderedDict()  # those of them that another worker has too
         self._host_free = list(reversed(range(blocks, blocks + host_blocks)))
-        self._saved: OrderedDict[int, _Block] = OrderedDict()  # in the tier, least recently used first
-        self._roots: dict[str, list[_Block]] = {}
+        self._saved: OrderedDict[int, Block] = OrderedDict()  # in the tier, least recently used first
+        self._roots: dict[str, list[Block]] = {}
 
     @property
     def available(self) -> int:
@@ -89,17 +93,22 @@ class BlockPool:
         full, _, extra = self._match(scope, tokens)
         return len(full) * BLOCK_TOKENS + extra
 
-    def acquire(self, scope: str, reusable: str, capacity: int, prompt_length: int | None = None) -> BlockTable | None:
+    def is_in_tier(self, block: Block) -> bool:
+        return block.id >= self.size
+
+    def acquire(
+        self, scope: str, reusable: str, capacity: int, prompt_length: int | None = None, leaving: int = 0
+    ) -> BlockTable | None:
         """A table with room for `capacity` tokens, which starts with as much of `reusable` as is cached.
 
-        None, with nothing changed, if the pool lacks the room. `prompt_length` is as in `release`.
+        None, with nothing changed, if that would not be `leaving` so many blocks. `prompt_length` is as in `release`.
         """
         if len(self._roots) > 2 * (self.size + self.host_size):  # clients choose salts, so scopes have no end
             self._roots = {name: blocks for name, blocks in self._roots.items() if blocks}
         full, partial, extra = self._match(scope, reusable)
         held = bisect_left(full, True, key=lambda block: not block.holders)  # whoever holds one holds those before it
         spare = self.available - (blocks_for(capacity) - held)
-        if spare < 0:
+        if spare < leaving:
             return None
         self._hold_in_pool(full, partial)
         table = BlockTable(scope, full, len(full) * BLOCK_TOKENS)
@@ -138,7 +147,7 @@ class BlockPool:
             twin = siblings[at] if at < len(siblings) and len(block.tokens) == BLOCK_TOKENS else None
             if twin and twin.tokens == block.tokens:  # computed twice; keep the one that others know
                 self._hold(twin)
-                if self._is_saved(twin):  # its KV is in this block already, so nothing is copied
+                if self.is_in_tier(twin):  # its KV is in this block already, so nothing is copied
                     self._renumber(twin, block.id)
                 else:
                     self._let_go(block)
@@ -200,25 +209,25 @@ class BlockPool:
         """The free blocks whose memory the system may have, in order."""
         return sorted(self._free[: self._unbacked])
 
-    def _mark_expendable(self, block: _Block) -> None:
+    def _mark_expendable(self, block: Block) -> None:
         if block.id in self._unheld and all(child.id in self._expendable for child in block.children):
             self._expendable[block.id] = block
 
-    def _drop_redundant(self, block: _Block) -> None:
+    def _drop_redundant(self, block: Block) -> None:
         """Every keystroke leaves a last block that begins like the one before. Only the longer is worth keeping."""
         siblings = block.siblings
         if siblings is None or len(siblings) == 1:
             return
         index = bisect_left(siblings, _order(block), key=_order)
         after = siblings[index + 1] if index + 1 < len(siblings) else None
-        if after and after.tokens.startswith(block.tokens) and not self._is_saved(after):
+        if after and after.tokens.startswith(block.tokens) and not self.is_in_tier(after):
             self._unindex(block)
         elif index and not siblings[index - 1].holders and block.tokens.startswith(siblings[index - 1].tokens):
             self._evict(siblings[index - 1])
 
-    def _match(self, scope: str, tokens: str) -> tuple[list[_Block], _Block | None, int]:
+    def _match(self, scope: str, tokens: str) -> tuple[list[Block], Block | None, int]:
         """The whole blocks that match, then the block that matches the most tokens after them, and how many."""
-        full: list[_Block] = []
+        full: list[Block] = []
         siblings, start = self._roots.get(scope, []), 0
         while True:
             # Nearly all the way along a cached prompt there is one block to try, and as it has children it is full.
@@ -231,30 +240,30 @@ class BlockPool:
             full.append(block)
             siblings, start = block.children, start + BLOCK_TOKENS
 
-    def _hold_in_pool(self, full: list[_Block], partial: _Block | None) -> None:
+    def _hold_in_pool(self, full: list[Block], partial: Block | None) -> None:
         """Holds the full blocks. Those in the tier are restored, and so is the partly matching one."""
         # All are held first, or making room for one could push the next out of the tier.
-        saved_partial = [partial] if partial and self._is_saved(partial) else []
+        saved_partial = [partial] if partial and self.is_in_tier(partial) else []
         blocks = full + saved_partial
         self._hold(*blocks)
-        if blocks and self._is_saved(blocks[-1]):
-            for block in filter(self._is_saved, blocks):
+        if blocks and self.is_in_tier(blocks[-1]):
+            for block in filter(self.is_in_tier, blocks):
                 target = self._allocate().id
                 self._copy_block(block.id, target)
                 self._renumber(block, target)
         self._let_go(*saved_partial)
 
-    def _allocate(self) -> _Block:
+    def _allocate(self) -> Block:
         would_take_memory = len(self._free) == self._unbacked
         if self._expendable and would_take_memory and self.size - self._unbacked >= self.working_set:
             self._save_or_evict(next(iter(self._expendable.values())))
         elif not self._free:
             self._save_or_evict(next(iter(self._unheld.values())))
-        block = _Block(self._free.pop())
+        block = Block(self._free.pop())
         self._unbacked, self._untouched = min(self._unbacked, len(self._free)), min(self._untouched, len(self._free))
         return block
 
-    def _save_or_evict(self, block: _Block) -> None:
+    def _save_or_evict(self, block: Block) -> None:
         if self._saved and not self._host_free:
             self._evict(next(iter(self._saved.values())))
         if not self._host_free:  # there is no tier, or all of it is about to be restored
@@ -267,13 +276,13 @@ class BlockPool:
         self._renumber(block, target)
         self._saved[target] = block
 
-    def _evict(self, block: _Block) -> None:
-        del (self._saved if self._is_saved(block) else self._unheld)[block.id]
+    def _evict(self, block: Block) -> None:
+        del (self._saved if self.is_in_tier(block) else self._unheld)[block.id]
         self._expendable.pop(block.id, None)
         self._unindex(block)
         self._free_id(block)
 
-    def _renumber(self, block: _Block, new_id: int) -> None:
+    def _renumber(self, block: Block, new_id: int) -> None:
         """Frees its old id. It keeps its place in the tree."""
         siblings = block.siblings
         assert siblings is not None
@@ -282,13 +291,10 @@ class BlockPool:
         block.id, block.siblings = new_id, siblings
         insort(siblings, block, key=_order)
 
-    def _free_id(self, block: _Block) -> None:
-        (self._host_free if self._is_saved(block) else self._free).append(block.id)
+    def _free_id(self, block: Block) -> None:
+        (self._host_free if self.is_in_tier(block) else self._free).append(block.id)
 
-    def _is_saved(self, block: _Block) -> bool:
-        return block.id >= self.size
-
-    def _hold(self, *blocks: _Block) -> None:
+    def _hold(self, *blocks: Block) -> None:
         for block in blocks:
             if not block.holders and self._unheld.pop(block.id, None) is None:
                 del self._saved[block.id]
@@ -297,7 +303,7 @@ class BlockPool:
             for block in blocks:
                 self._expendable.pop(block.id, None)
 
-    def _let_go(self, *blocks: _Block) -> None:
+    def _let_go(self, *blocks: Block) -> None:
         for block in blocks:
             block.holders -= 1
             if block.holders:
@@ -308,7 +314,7 @@ class BlockPool:
                 self._unheld[block.id], block.unheld_since = block, self._now
 
     @staticmethod
-    def _unindex(block: _Block) -> None:
+    def _unindex(block: Block) -> None:
         if block.siblings is not None:
             del block.siblings[bisect_left(block.siblings, _order(block), key=_order)]
             block.siblings = None
@@ -317,7 +323,7 @@ class BlockPool:
 _order = attrgetter("tokens", "id")
 
 
-def _closest(siblings: list[_Block], tokens: str) -> tuple[_Block | None, int]:
+def _closest(siblings: list[Block], tokens: str) -> tuple[Block | None, int]:
     index = bisect_left(siblings, (tokens, -1), key=_order)
     if index < len(siblings) and tokens and siblings[index].tokens.startswith(tokens):
         return siblings[index], len(tokens)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from foretype.model.cache_folder import remove_oldest, written_whole
 from foretype.model.config import Json
-from foretype.model.families import parse_config
+from foretype.model.families import parse_config, with_text_config
 from foretype.model.hub import download, is_inside_folder
 from foretype.model.location import INDEX, WHOLE, locate
 from foretype.model.quantization_config import parse_quantization
@@ -43,7 +43,7 @@ class Checkpoint:
         self._contents: dict[str, bytes] = dict(self.gguf.documents) if self.gguf else {}
         self._weight_digests: list[str] = []
         self.config = parse_config(self.read_json("config.json"))
-        self.quantization = parse_quantization(self.read_json("config.json"))
+        self.quantization = parse_quantization(with_text_config(self.read_json("config.json")))
 
     def read_json(self, name: str, required: bool = True) -> Json:
         try:

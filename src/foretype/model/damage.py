@@ -28,9 +28,9 @@ _LARGEST_ZERO_SHARE = 0.25  # of a matrix or a norm, in one run
 _VALUES = r"\.(weight|qweight|weight_packed|scales|weight_scale|weight_scale_inv)$"
 _TABLE = re.compile(rf"\b(embed_tokens|embed_in|embed_out|wte|wpe|lm_head){_VALUES}")
 _READS_RESIDUAL = re.compile(
-    rf"\b((q|k|v|qkv|gate|up|gate_up)_proj|query_key_value|c_attn|c_fc|dense_h_to_4h){_VALUES}"
+    rf"\b((q|k|v|qkv|gate|up|gate_up)_proj|in_proj_(qkvz?|z)|query_key_value|c_attn|c_fc|dense_h_to_4h){_VALUES}"
 )
-_WRITES_RESIDUAL = re.compile(rf"\b((o|down|c)_proj|dense|dense_4h_to_h){_VALUES}")
+_WRITES_RESIDUAL = re.compile(rf"\b((o|out|down|c)_proj|dense|dense_4h_to_h){_VALUES}")
 _NORM = re.compile(r"(norm|\bln_\w)\.weight$")
 
 

@@ -34,6 +34,12 @@ class Operations(HeadOperations[Rows], Protocol):
     def attend(self, qkv: Rows, layer: int) -> Rows:
         """Norms and rotates queries and keys, stores keys and values in the cache, and attends over it."""
 
+    def recur(self, inputs: Rows, rates: Rows, layer: int) -> Rows:
+        """Convolves queries, keys and values, updates each head's state by the delta rule, and norms what it reads."""
+
+    def gate(self, x: Rows, logits: Rows, function: str) -> Rows:
+        """Times the "sigmoid" or "silu" of logits, of which a row has one, or one for each value. May overwrite `x`."""
+
     def wanted(self, x: Rows) -> Rows:
         """Keeps the rows whose logits the step asked for."""
 
@@ -48,17 +54,32 @@ def run_layers(config: ModelConfig, ops: Operations[Rows]) -> Rows:
     """Gives the residual: of the wanted rows in the last stage, and of every row in the others."""
     x = ops.embed() if config.is_first_stage else ops.received()  # [tokens, hidden]
     for layer in range(config.layers):
-        qkv = ops.linear(ops.norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")  # [tokens, (heads + 2 kv) * dim]
-        attended = ops.attend(qkv, layer)  # [tokens, heads * dim]
+        mixed = _mix_tokens(config, ops, ops.norm(x, f"{layer}.attention_norm"), layer)  # [tokens, heads * dim]
         if config.is_last_stage and layer == config.layers - 1:
             # The last keys and values are stored, which is all that the other rows were for.
-            x, attended = ops.wanted(x), ops.wanted(attended)
-        x = ops.linear(attended, f"{layer}.out", add_to=x)
-        normed = ops.norm(x, f"{layer}.mlp_norm")
-        if config.has_experts(layer):
-            x = ops.mix_experts(normed, layer, add_to=x)
-        else:
-            x = ops.linear(ops.activated_linear(normed, f"{layer}.up"), f"{layer}.down", add_to=x)
+            x, mixed = ops.wanted(x), ops.wanted(mixed)
+        x = ops.linear(mixed, f"{layer}.out", add_to=x)
+        x = _add_mlp(config, ops, x, layer)
+    return x
+
+
+def _mix_tokens(config: ModelConfig, ops: Operations[Rows], normed: Rows, layer: int) -> Rows:
+    if config.is_recurrent(layer):
+        read = ops.recur(ops.linear(normed, f"{layer}.delta"), ops.linear(normed, f"{layer}.rates"), layer)
+        return ops.gate(read, ops.linear(normed, f"{layer}.gate"), "silu")
+    attended = ops.attend(ops.linear(normed, f"{layer}.qkv"), layer)  # from [tokens, (heads + 2 kv) * dim]
+    return ops.gate(attended, ops.linear(normed, f"{layer}.gate"), "sigmoid") if config.delta_net else attended
+
+
+def _add_mlp(config: ModelConfig, ops: Operations[Rows], x: Rows, layer: int) -> Rows:
+    normed = ops.norm(x, f"{layer}.mlp_norm")
+    if not config.has_experts(layer):
+        return ops.linear(ops.activated_linear(normed, f"{layer}.up"), f"{layer}.down", add_to=x)
+    x = ops.mix_experts(normed, layer, add_to=x)
+    if config.experts and config.experts.shared_width:
+        inner = ops.activated_linear(normed, f"{layer}.shared.up")
+        inner = ops.gate(inner, ops.linear(normed, f"{layer}.shared.router"), "sigmoid")
+        x = ops.linear(inner, f"{layer}.shared.down", add_to=x)
     return x
 
 

@@ -5,7 +5,8 @@ import statistics
 from typing import NamedTuple
 
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.tensor_names import expected_shape, sources_of_tensors
+from foretype.model.families import with_text_config
+from foretype.model.tensor_names import expected_shape, has_bias, sources_of_tensors
 
 _FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
@@ -29,7 +30,7 @@ def _count_parameters(checkpoint: Checkpoint) -> int:
     config, total = checkpoint.config, 0
     for name in sources_of_tensors(config):
         shape = expected_shape(config, name)
-        total += math.prod(shape) + (shape[0] if name.rpartition(".")[2] in config.biased else 0)
+        total += math.prod(shape) + (shape[0] if has_bias(config, name) else 0)
     return total
 
 
@@ -53,5 +54,5 @@ def _gguf_level(checkpoint: Checkpoint) -> str:
 def _safetensors_level(checkpoint: Checkpoint) -> str:
     if quantization := checkpoint.quantization:
         return "FP8" if quantization.usual.is_fp8 else f"{quantization.name}-{quantization.usual.bits}bit"
-    raw = checkpoint.read_json("config.json")
+    raw = with_text_config(checkpoint.read_json("config.json"))
     return _FLOAT_NAMES.get(str(raw.get("dtype") or raw.get("torch_dtype")), "F32")

@@ -6,7 +6,7 @@ It is read directly: importing transformers would cost every service seconds and
 from collections.abc import Callable
 from dataclasses import replace
 
-from foretype.model.config import Experts, Json, ModelConfig
+from foretype.model.config import DeltaNet, Experts, Json, ModelConfig
 from foretype.model.other_families import parse_other_config
 from foretype.protocol.errors import StartupError
 
@@ -24,7 +24,6 @@ _ROPE_OPTIONS = {
     *("beta_fast", "beta_slow", "truncate", "attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
     *("finetuned", "mrope_section", "mrope_interleaved"),  # these change nothing for text
 }
-_LAYER_KINDS = ("full_attention", "sliding_attention")
 # Options of transformers, and of models that borrow a native family's model_type, which the decoder does not have.
 # Each may be absent, null, or have one of these values.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -50,6 +49,11 @@ _FIXED_OUTSIDE_GRANITE: dict[str, tuple[object, ...]] = {
     "logits_scaling": (1,),
     "attention_multiplier": (),
 }
+_FIXED_IN_HYBRIDS: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),  # the convolution has the same one
+    "output_gate_type": ("silu", "swish"),
+    "attn_output_gate": (True,),
+}
 
 
 def parse_config(raw: Json) -> ModelConfig:
@@ -59,6 +63,7 @@ def parse_config(raw: Json) -> ModelConfig:
             return parse_other_config(raw)
         except StartupError as refusal:
             raise StartupError(f"{refusal}; the native families are {', '.join(NATIVE_FAMILIES)}") from None
+    raw = with_text_config(raw)
     for option, usual in (_FIXED if family == "granite" else _FIXED | _FIXED_OUTSIDE_GRANITE).items():
         if raw.get(option) not in (None, *usual):
             raise StartupError(f"{family} models with {option} {str(raw[option])[:80]} are not supported")
@@ -66,6 +71,12 @@ def parse_config(raw: Json) -> ModelConfig:
         return NATIVE_FAMILIES[family](raw)
     except KeyError as missing:
         raise StartupError(f"config.json of this {family} model lacks {missing}") from None
+
+
+def with_text_config(raw: Json) -> Json:
+    """A model that also reads images keeps its decoder's settings one level down. The whole's own go first."""
+    text = raw.get("text_config")
+    return text | {key: value for key, value in raw.items() if value is not None} if isinstance(text, dict) else raw
 
 
 def _plain(raw: Json) -> ModelConfig:
@@ -115,12 +126,41 @@ def _qwen3(raw: Json) -> ModelConfig:
 
 
 def _qwen3_moe(raw: Json) -> ModelConfig:
-    layers = range(raw["num_hidden_layers"])
     windows = _windows(raw, _qwen_window(raw))
-    dense, every = raw.get("mlp_only_layers") or [], raw.get("decoder_sparse_step", 1)
-    sparse = [layer for layer in layers if layer not in dense and (layer + 1) % every == 0]
-    experts = _experts(raw, sparse, normalized=raw.get("norm_topk_prob", False))
+    experts = _experts(raw, _sparse_layers(raw), normalized=raw.get("norm_topk_prob", False))
     return replace(_plain(raw), windows=windows, biased=_attention_biases(raw), normed_heads=True, experts=experts)
+
+
+def _qwen3_5(raw: Json) -> ModelConfig:
+    rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    rotated_share = rope.pop("partial_rotary_factor", None) or raw.get("partial_rotary_factor") or 0.25
+    as_plain = {"rope_scaling": rope, "rope_parameters": None, "partial_rotary_factor": 1, "layer_types": None}
+    config = replace(
+        _plain(raw | as_plain | {"head_dim": raw.get("head_dim") or 256}),
+        biased=_ATTENTION | {"gate"} if raw.get("attention_bias") else frozenset(),
+        normed_heads=True,
+        rotated_share=rotated_share,
+        norm_offset=1.0,
+        delta_net=_delta_net(raw),
+    )
+    for option, usual in _FIXED_IN_HYBRIDS.items():
+        if raw.get(option) not in (None, *usual):
+            raise StartupError(f"{config.family} models with {option} {str(raw[option])[:80]} are not supported")
+    if config.rotated_dim % 2 or not 0 < config.rotated_dim <= config.head_dim:
+        raise StartupError(f"partial_rotary_factor {rotated_share} does not give whole pairs of a head's dimensions")
+    return config
+
+
+def _qwen3_next(raw: Json) -> ModelConfig:
+    experts = _experts(raw, _sparse_layers(raw), normalized=raw.get("norm_topk_prob", True))
+    shared = experts and replace(experts, shared_width=raw["shared_expert_intermediate_size"])
+    return replace(_qwen3_5(raw), experts=shared)
+
+
+def _qwen3_5_moe(raw: Json) -> ModelConfig:
+    """Every layer has experts."""
+    fixed = {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}
+    return _qwen3_next(raw | fixed | {"intermediate_size": raw["moe_intermediate_size"]})
 
 
 def _mellum(raw: Json) -> ModelConfig:
@@ -206,6 +246,25 @@ def _attention_biases(raw: Json) -> frozenset[str]:
     return _ATTENTION if raw.get("attention_bias") else frozenset()
 
 
+def _delta_net(raw: Json) -> DeltaNet:
+    count, interval = raw["num_hidden_layers"], raw.get("full_attention_interval") or 4
+    usual = ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(count)]
+    kinds = _layer_kinds(raw, usual, ("linear_attention", "full_attention"))
+    if len(set(kinds)) == 1:
+        raise StartupError(f"{raw['model_type']} models with only {kinds[0]} in layer_types are not supported")
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    key_heads, value_heads, key_dim, value_dim, taps = (raw[f"linear_{size}"] for size in sizes)
+    if min(key_heads, value_heads, key_dim, value_dim, taps) < 1 or value_heads % key_heads:
+        raise StartupError("config.json needs positive linear_ sizes, and as many value heads for each key head")
+    recurrent = frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
+    return DeltaNet(key_heads, value_heads, key_dim, value_dim, taps, recurrent)
+
+
+def _sparse_layers(raw: Json) -> list[int]:
+    dense, every = raw.get("mlp_only_layers") or [], raw.get("decoder_sparse_step", 1)
+    return [layer for layer in range(raw["num_hidden_layers"]) if layer not in dense and (layer + 1) % every == 0]
+
+
 def _experts(raw: Json, layers: list[int], normalized: bool) -> Experts | None:
     count = raw["num_local_experts"] if "num_local_experts" in raw else raw["num_experts"]
     if not (count and layers):
@@ -227,14 +286,18 @@ def _qwen_windows(raw: Json) -> tuple[int, ...]:
 
 def _windows(raw: Json, window: int | None) -> tuple[int, ...]:
     """Every layer has the window, unless layer_types says which do."""
-    layers = raw["num_hidden_layers"]
-    kinds = raw.get("layer_types") or ["sliding_attention"] * layers
+    kinds = _layer_kinds(raw, ["sliding_attention"] * raw["num_hidden_layers"], ("full_attention", "sliding_attention"))
+    return tuple((window or 0) if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def _layer_kinds(raw: Json, usual: list[str], supported: tuple[str, ...]) -> list[str]:
+    kinds, layers = raw.get("layer_types") or usual, len(usual)
     if len(kinds) < layers:
         raise StartupError(f"config.json has {len(kinds)} layer_types for {layers} layers")
     for kind in kinds:
-        if kind not in _LAYER_KINDS:
+        if kind not in supported:
             raise StartupError(f"{raw['model_type']} models with {kind} in layer_types are not supported")
-    return tuple((window or 0) if kind == "sliding_attention" else 0 for kind in kinds[:layers])
+    return kinds[:layers]
 
 
 def _rope(raw: Json, given: Json) -> Json:
@@ -262,6 +325,9 @@ NATIVE_FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
+    "qwen3_next": _qwen3_next,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _qwen3_5),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _qwen3_5_moe),
     "mellum": _mellum,
     "gemma": _gemma,
     "granite": _granite,

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from foretype.model.tensor_names import stays_in_floats
 from foretype.model.tensors import Floats, Quantized, Tensor, Weight
 
 LARGEST = 127
@@ -20,7 +21,7 @@ def as_8_bit_codes(name: str, tensor: Weight) -> Weight:
 
 
 def _stays_exact(name: str, tensor: Tensor) -> bool:
-    return tensor.ndim < 2 or name.endswith(("positions", "router"))
+    return tensor.ndim < 2 or stays_in_floats(name)
 
 
 def to_int8(matrix: Tensor) -> tuple[NDArray[np.int8], Floats]:

@@ -14,13 +14,13 @@ def rotary_tables(config: ModelConfig, positions: int) -> dict[int, Floats]:
     """By the window of the layers that use each. Empty where positions are learned."""
     if not config.rope:
         return {}
-    usual = _table(config.rope, config.head_dim, positions)
-    windowed = _table(config.windowed_rope, config.head_dim, positions) if config.windowed_rope else usual
+    usual = _table(config.rope, config.rotated_dim, positions)
+    windowed = _table(config.windowed_rope, config.rotated_dim, positions) if config.windowed_rope else usual
     return {window: windowed if window else usual for window in set(config.windows)}
 
 
 def _table(rope: Json, dim: int, positions: int) -> Floats:
-    """[positions, head_dim]: cosines, then sines. Angles are rounded to float32, as they were in training."""
+    """[positions, dim]: cosines, then sines. Angles are rounded to float32, as they were in training."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     speeds: NDArray[Any] = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
     gain = 1.0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foretype.model.config import ModelConfig
-from foretype.model.tensors import Quantized, Weight
+from foretype.model.tensors import Quantized, Tensor, Weight
 from foretype.protocol.errors import StartupError
 
 
@@ -28,7 +28,11 @@ def shard_config(config: ModelConfig, ranks: int) -> ModelConfig:
         raise StartupError(
             f"--tensor-parallel {ranks} does not divide the model's {config.heads} heads and {config.kv_heads} KV heads"
         )
-    return replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1))
+    if net := config.delta_net:
+        if net.key_heads % ranks:
+            raise StartupError(f"--tensor-parallel {ranks} does not divide the delta net's {net.key_heads} key heads")
+        net = replace(net, key_heads=net.key_heads // ranks, value_heads=net.value_heads // ranks)
+    return replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1), delta_net=net)
 
 
 def shard_tensor(config: ModelConfig, shard: Shard, name: str, tensor: Weight) -> Weight:
@@ -43,9 +47,8 @@ def shard_tensor(config: ModelConfig, shard: Shard, name: str, tensor: Weight) -
         parts = min(shard.ranks, config.kv_heads)
         own_kv = [np.split(each, parts)[shard.rank * parts // shard.ranks] for each in (keys, values)]
         return tensor[np.concatenate([np.split(queries, shard.ranks)[shard.rank], *own_kv]).ravel()]
-    if kind == "up":
-        halves = np.split(np.arange(len(tensor)), 2 if config.gated else 1)
-        return tensor[np.concatenate([np.array_split(half, shard.ranks)[shard.rank] for half in halves])]
+    if runs := _runs_of_outputs(config, kind, np.arange(len(tensor))):
+        return tensor[np.concatenate([np.array_split(run, shard.ranks)[shard.rank] for run in runs])]
     if kind in ("out", "down") and name == matrix:
         inputs = np.array_split(np.arange(tensor.shape[1]), shard.ranks)[shard.rank]
         first, end = int(inputs[0]), int(inputs[-1]) + 1
@@ -55,10 +58,23 @@ def shard_tensor(config: ModelConfig, shard: Shard, name: str, tensor: Weight) -
     return tensor
 
 
+def _runs_of_outputs(config: ModelConfig, kind: str, outputs: Tensor) -> list[Tensor]:
+    """Each rank has an equal part of each run. None for a tensor that is not split so."""
+    if kind in ("delta", "convolution") and (net := config.delta_net):
+        by_tap = outputs.reshape(-1, net.channels)
+        return [run for channels in by_tap for run in np.split(channels, [net.key_width, 2 * net.key_width])]
+    count = {"up": 2 if config.gated else 1, "gate": 1, "rates": 2, "decay": 2}.get(kind)
+    return np.split(outputs, count) if count else []
+
+
 def stage_config(config: ModelConfig, stage: int, stages: int) -> ModelConfig:
     """The earlier stages take any odd layers, as the last also has the output head."""
     if stages > config.layers:
         raise StartupError(f"--pipeline-parallel {stages} is more than the model's {config.layers} layers")
+    if stages > 1 and config.delta_net:
+        raise StartupError(
+            f"--pipeline-parallel is not for hybrid models such as {config.family}; use --tensor-parallel"
+        )
     own = np.array_split(np.arange(config.layers), stages)[stage].tolist()
     experts = config.experts
     if experts:

@@ -49,6 +49,13 @@ class Quantized:
         scales, offsets = aligned.scales[:, groups], aligned.offsets[:, groups]
         return replace(aligned, codes=self.codes[:, first:end], scales=scales, offsets=offsets)
 
+    def reordered_inputs(self, order: Tensor, run: int) -> "Quantized":
+        """`order` moves whole runs of this many inputs."""
+        aligned = self.regrouped(math.gcd(self.group, run))
+        groups = order[:: aligned.group] // aligned.group
+        scales, offsets = aligned.scales[:, groups], aligned.offsets[:, groups]
+        return replace(aligned, codes=self.codes[:, order], scales=scales, offsets=offsets)
+
     def regrouped(self, group: int) -> "Quantized":
         """The same weights in smaller groups, none of which may straddle two of the present ones."""
         if group == self.group:

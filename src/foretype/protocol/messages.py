@@ -264,6 +264,7 @@ class Offer(Message):
     addresses: list[Address]  # one for each rank
     transfer: str
     tokens: int
+    states: list[int] = field(default_factory=list)  # the positions of a hybrid model's, whose blocks follow the KV's
 
 
 class Release(Message):

@@ -146,6 +146,10 @@ class WorkerStatus(_Status, kw_only=True):
     kv_blocks_cached: int = 0
     kv_host_blocks: int = 0  # the size of its second tier, which holds what the pool has evicted
     kv_host_blocks_cached: int = 0
+    # For a hybrid model: the blocks of each running request's state, and those of all saved states in both tiers.
+    # The latter is rounded, since the scheduler reads a status again whenever it changes.
+    working_state_blocks: int = 0
+    saved_state_blocks: int = 0
     kv_idle_s: float = 0.0  # it drops KV that is unused for this long; 0 for never
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     counters: dict[str, int] = field(default_factory=dict)

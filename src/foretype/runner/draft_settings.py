@@ -19,6 +19,8 @@ def open_draft_model(model: str) -> Checkpoint:
 
 
 def check_draft_model(draft: Checkpoint, served: Checkpoint) -> None:
+    if draft.config.delta_net:
+        raise StartupError(f"--draft-model must have attention alone, and {draft.model} is a hybrid model")
     # The sizes of one family pad their vocabularies differently, with tokens that have no text.
     pairs = zip_longest(Vocabulary(draft).pieces, Vocabulary(served).pieces, fillvalue=b"")
     for token, (own, theirs) in enumerate(pairs):

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from foretype.kernels.backend import Capacity
 from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.kv.state_layout import StateLayout
+from foretype.kv.state_places import usual_states
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
 from foretype.model.quantization_config import Quantization, Scheme
@@ -32,11 +34,22 @@ class Fit(Struct):
     backend: str
     weight_bytes: int
     token_bytes: int
+    state_bytes: int  # of one of a hybrid model's saved states
     kv_tokens: int
     default_kv_tokens: int
     sequences: int
     step_tokens: int
     sampled_rows: int
+
+    def editor_bytes(self, editor_tokens: int) -> int:
+        """Its KV, and the states that it keeps."""
+        states = usual_states(editor_tokens) * self.state_bytes
+        return blocks_for(editor_tokens) * BLOCK_TOKENS * self.token_bytes + states
+
+    def editors(self, editor_tokens: int, kv_tokens: int | None = None) -> int:
+        """In its pool, or in one of `kv_tokens`. A running request's state takes the room of two more at most."""
+        room = (self.kv_tokens if kv_tokens is None else kv_tokens) * self.token_bytes - 2 * self.state_bytes
+        return max(room, 0) // self.editor_bytes(editor_tokens)
 
 
 class WhatIf(NamedTuple):
@@ -64,14 +77,10 @@ class _Estimate(NamedTuple):
     stages: list[_Stage]
 
 
-def editors_in(kv_tokens: int, editor_tokens: int) -> int:
-    return kv_tokens // (blocks_for(editor_tokens) * BLOCK_TOKENS)
-
-
-def usual_editors(kv_tokens: int, settings: WorkerSettings, checkpoint: Checkpoint) -> int:
+def usual_editors(fit: Fit, settings: WorkerSettings, checkpoint: Checkpoint) -> int:
     """Each with what plug-ins send, or as much of that as the model and the settings allow."""
     limits = EDITOR_TOKENS, checkpoint.config.context, settings.max_context, settings.kv_cache_tokens
-    return editors_in(kv_tokens, min(filter(None, limits)))
+    return fit.editors(min(filter(None, limits)))
 
 
 def fit_on_host(settings: WorkerSettings, checkpoint: Checkpoint, memory: int, what_if: WhatIf = AS_IT_IS) -> Fit:
@@ -120,7 +129,9 @@ def estimate_ranks(
 def _fit(estimate: _Estimate, stage: _Stage, kv_tokens: int, capacity: Capacity) -> Fit:
     by_default = min(capacity.blocks * BLOCK_TOKENS, kv_tokens)
     batch = capacity.sequences, capacity.step_tokens, capacity.sampled_rows
-    return Fit(estimate.loading.backend, stage.weight_bytes, stage.token_bytes, kv_tokens, by_default, *batch)
+    block_bytes = BLOCK_TOKENS * stage.token_bytes
+    sizes = stage.weight_bytes, stage.token_bytes, StateLayout.of(stage.config, block_bytes).saved_blocks * block_bytes
+    return Fit(estimate.loading.backend, *sizes, kv_tokens, by_default, *batch)
 
 
 def _estimate(

@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 from foretype.kernels.cpu.formats import STRIP, format_for_codes
-from foretype.kv import blocks_for
+from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.kv.state_layout import StateLayout
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
-from foretype.model.tensor_names import expected_shape, sources_of_tensors
+from foretype.model.families import with_text_config
+from foretype.model.tensor_names import expected_shape, sources_of_tensors, stays_in_floats
 from foretype.model.transformers_support import count_parameters
 from foretype.runner.gpu_capacity import Workspace
 
@@ -70,7 +72,7 @@ def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -
     total = 0.0
     for name, sources in sources_of_tensors(stage).items():
         shape = expected_shape(stage, name)
-        if len(shape) == 1 or name.endswith(("router", "positions")):
+        if len(shape) == 1 or stays_in_floats(name):
             total += 4 * math.prod(shape)
             continue
         stored = _stored_as(checkpoint, types, name, sources)
@@ -87,17 +89,19 @@ def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -
 
 
 def rotary_bytes(config: ModelConfig, context: int) -> int:
-    return 4 * context * config.head_dim * len(set(config.windows)) if config.rope else 0
+    return 4 * context * config.rotated_dim * len(set(config.windows)) if config.rope else 0
 
 
 def gpu_workspace(config: ModelConfig, backend: str, number_bytes: int, context: int, is_quantized: bool) -> Workspace:
     """`config` is that of the rank's shard."""
     # An MLP's two halves and their product are held at once, beside the residual and the attention's rows.
     attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    if net := config.delta_net:
+        attention = max(attention + 2 * config.heads * config.head_dim, net.channels + 3 * net.value_width)
     mlp, experts = 3 * config.intermediate, config.experts
     if experts:
         dense = mlp if len(experts.layers) < config.layers else 0
-        mlp = max(dense, experts.active * (3 * experts.width + config.hidden))
+        mlp = max(dense, experts.active * (3 * experts.width + config.hidden) + 3 * experts.shared_width)
     activations = int(_ALLOCATOR_SLACK * (mlp + attention + 4 * config.hidden))
     vocabulary = config.vocab_size if config.is_last_stage else 0
     fixed = _LIBRARIES + _SERVING
@@ -106,8 +110,10 @@ def gpu_workspace(config: ModelConfig, backend: str, number_bytes: int, context:
         scores = 3 * 4 * config.heads * min(context, _SCORED_CONTEXT)
         fixed += _widened_bytes(config, is_quantized) if is_quantized else 0
         return Workspace(fixed, 2 * number_bytes * activations + scores, (2 * number_bytes + 4) * vocabulary, 0, 0)
-    checked_kv = 2 * config.layers * config.kv_heads * config.head_dim
+    checked_kv = 2 * config.kv_layers * config.kv_heads * config.head_dim
     self_check = _widened_bytes(config, is_quantized) + 4 * _CHECKED_TOKENS * (2 * activations + checked_kv)
+    checked_block = 4 * BLOCK_TOKENS * checked_kv
+    self_check += StateLayout.of(config, checked_block).working_blocks * checked_block
     return Workspace(
         fixed=fixed + _WIDENED_SLICE * is_quantized,
         for_token=number_bytes * activations + _SAMPLER_BYTES,
@@ -136,7 +142,7 @@ def _stored_as(checkpoint: Checkpoint, gguf_types: dict[str, str], name: str, so
         scheme = checkpoint.quantization.scheme_of(f"model.{sources[0]}")
         has_offsets = checkpoint.quantization.name in ("AWQ", "GPTQ") or not scheme.is_symmetric
         return _Stored(scheme.bits, scheme.group, has_offsets)
-    raw = checkpoint.read_json("config.json")
+    raw = with_text_config(checkpoint.read_json("config.json"))
     return _Stored(32 if (raw.get("dtype") or raw.get("torch_dtype") or "float32") == "float32" else 16)
 
 

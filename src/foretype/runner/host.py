@@ -37,7 +37,7 @@ class HostRunner(Runner):
         self.name = backend.name
         self.layout = backend.layout
         self.memory = backend.memory
-        self.capacity = capacity
+        self.capacity = capacity.with_states(backend.states)
         self._slots: dict[int, _Slot] = {}
         self._spans: list[SlotSpan] = []
 
@@ -65,7 +65,7 @@ class HostRunner(Runner):
             slot = self._slots[span.slot]
             end = span.start + len(span.tokens)
             slot.tokens[span.start : end] = span.tokens
-            spans.append(Span(span.tokens, span.start, slot.blocks, span.wanted))
+            spans.append(Span(span.tokens, span.start, slot.blocks, span.wanted, slot.setup.state_blocks, span.state))
             if self._samples:
                 requests_by_row += _sample_requests(slot, span, end)
 

@@ -4,7 +4,7 @@ A running sequence keeps a slot. The runner remembers each slot's sampling optio
 only what has changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from foretype.kernels.prefixes import PrefixIndex
 from foretype.kernels.sampler import Sample
+from foretype.kv.state_layout import StateStep
 from foretype.protocol.request import Logprob, SamplingParams
 
 __all__ = [
@@ -42,6 +43,7 @@ class SlotSetup(Struct, array_like=True):
     alternatives: int | None  # how many to report with each log-probability; None for no log-probabilities
     history: bytes = b""  # the tokens before its first span, as int32. Only penalties read them, so others send none.
     prefixes: Any = None  # the one PrefixIndex of the model, for log-probabilities by prefix
+    state_blocks: Sequence[int] = ()  # of a hybrid model's working state
 
 
 class BlockUpdate(Struct, array_like=True):
@@ -74,6 +76,14 @@ class SlotSpan(Struct, array_like=True):
     tokens: list[int]
     wanted: int  # how many of its last rows are sampled
     rules: list[list[SampleRule]] | None = None  # for each of those rows; None for one ordinary sample from each
+    state: StateStep | None = None  # for a hybrid model. Without it, all tokens are final, and there must be a `start`.
+
+    @property
+    def state_step(self) -> StateStep:
+        if self.state:
+            return self.state
+        assert self.start is not None
+        return StateStep(self.start, self.start + len(self.tokens))
 
     def rules_by_row(self, setup: SlotSetup) -> list[list[SampleRule]]:
         """With the ordinary samples spelled out."""

@@ -5,6 +5,7 @@ import os
 
 from foretype.kernels.backend import Capacity
 from foretype.kv import BLOCK_TOKENS, blocks_for
+from foretype.kv.state_layout import StateLayout
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.config import ModelConfig
 from foretype.model.shards import shard_config, stage_config
@@ -21,6 +22,7 @@ from foretype.startup.slices import named_gpus, number_of
 log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_TOKENS = 1 << 20
+_DEFAULT_STATES = 32  # that a hybrid model's pool has room for, beside its KV
 
 
 def choose_backend(settings: WorkerSettings) -> tuple[str, bool]:
@@ -56,6 +58,8 @@ def settings_for(settings: WorkerSettings, checkpoint: Checkpoint) -> WorkerSett
     if config.is_native and settings.backend != "transformers":
         shard_config(stage_config(config, 0, settings.pipeline_parallel), settings.tensor_parallel)
         return settings
+    if config.delta_net:
+        raise StartupError(f"--backend transformers is not for hybrid models such as {config.family}; leave it out")
     if settings.backend not in ("auto", "transformers"):
         raise StartupError(
             f"the {settings.backend} back end has no {config.family} family; give --backend transformers"
@@ -117,7 +121,7 @@ def host_token_bytes(settings: WorkerSettings, config: ModelConfig, backend: str
 
 def _token_bytes(config: ModelConfig, number_bytes: int, scale_bytes: int = 0) -> int:
     """A key and a value for each layer and KV head."""
-    return 2 * config.layers * config.kv_heads * (config.head_dim * number_bytes + scale_bytes)
+    return 2 * config.kv_layers * config.kv_heads * (config.head_dim * number_bytes + scale_bytes)
 
 
 def _default_pool_tokens(
@@ -130,6 +134,7 @@ def _default_pool_tokens(
     # Pages are committed as they are first written. So a pool that does not fit would start well, and have the worker
     # killed once its cache has filled.
     most_tokens = max(memory // 3 // token_bytes, BLOCK_TOKENS)
+    states = StateLayout.of(config, BLOCK_TOKENS * token_bytes)
     if not on_gpu and most_tokens < context:
         log.warning(
             "a third of this worker's %d MiB of memory holds only %d tokens of KV, so that is its context, and not %d; "
@@ -139,4 +144,7 @@ def _default_pool_tokens(
             context,
         )
         return most_tokens
-    return max(tokens, context + BLOCK_TOKENS)
+    tokens = max(tokens, context + BLOCK_TOKENS)
+    if states.saved_blocks:  # one is as large as the KV of thousands of tokens
+        return max(min(tokens + _DEFAULT_STATES * states.saved_blocks * BLOCK_TOKENS, most_tokens), tokens)
+    return tokens

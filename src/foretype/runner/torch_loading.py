@@ -155,8 +155,8 @@ def _advice(settings: WorkerSettings, checkpoint: Checkpoint, own: GpuMemory, lo
 
     def size(changed: WorkerSettings, what_if: WhatIf) -> Outcome:
         what_if = what_if._replace(extra_bytes=what_if.extra_bytes + unforeseen)
-        tokens = fit_on_gpus(changed, checkpoint, gpus, what_if).kv_tokens
-        return Outcome(tokens, usual_editors(tokens, changed, checkpoint))
+        fit = fit_on_gpus(changed, checkpoint, gpus, what_if)
+        return Outcome(fit.kv_tokens, usual_editors(fit, changed, checkpoint))
 
     memory = f"{own.free / 2**30:.1f} of the card's {own.total / 2**30:.1f} GiB were free"
     if size(settings, WhatIf()).editors:

@@ -109,5 +109,5 @@ def _worker_among(
     usable = min(settings.gpu_memory_fraction, *(card.free / card.total for card in cards))
     fraction = min(max(usable / len(models) + above_mean / min(card.total for card in cards), 0.001), 1)
     parts = [card._replace(free=int(card.free / len(models) + above_mean)) for card in cards]
-    tokens = fit_on_gpus(settings.model_copy(update={"gpu_memory_fraction": fraction}), own, parts, what_if).kv_tokens
-    return PlannedWorker(False, fraction, len(models) > 1, tokens, usual_editors(tokens, settings, own))
+    fit = fit_on_gpus(settings.model_copy(update={"gpu_memory_fraction": fraction}), own, parts, what_if)
+    return PlannedWorker(False, fraction, len(models) > 1, fit.kv_tokens, usual_editors(fit, settings, own))

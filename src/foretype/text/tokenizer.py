@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import tokenizers
 
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.families import with_text_config
 from foretype.text.vocabulary import Vocabulary
 
 _WORD_CHARACTERS = 64
@@ -45,6 +46,7 @@ class Tokenizer:
         self.settings = checkpoint.read_json("tokenizer_config.json", required=False)
 
         configs = [checkpoint.read_json(name, required=False) for name in ("config.json", "generation_config.json")]
+        configs[0] = with_text_config(configs[0])
         self.end_tokens = self._named_ids("eos", configs)
         self.bos: int | None = next(iter(self._named_ids("bos", configs)), None)
         probe = self._with_markers.encode("a")

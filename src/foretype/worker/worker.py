@@ -32,6 +32,7 @@ from foretype.worker.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 _GIVE_BACK_EVERY_S = 2.0  # so a block that is freed and taken again within a burst keeps its pages
+_STATE_STEPS = 16  # in which it reports how much of its cache is saved states
 
 
 class Worker:
@@ -159,10 +160,17 @@ class Worker:
             kv_blocks_cached=engine.pool.cached,
             kv_host_blocks=engine.pool.host_size,
             kv_host_blocks_cached=engine.pool.host_cached,
+            working_state_blocks=engine.capacity.working_state_blocks,
+            saved_state_blocks=self._saved_state_blocks(),
             kv_idle_s=0 if engine.pool.host_size else self._kv_idle_s,  # the host tier takes what is idle
             counters=dict(engine.counters),
         )
         return self.role.status(common)
+
+    def _saved_state_blocks(self) -> int:
+        pool, recurrence = self._engine.pool, self._engine.recurrence
+        unit = max((pool.size + pool.host_size) // _STATE_STEPS, 1)
+        return recurrence.saved.cached_blocks() // unit * unit if recurrence else 0
 
     def _give_back_memory(self) -> None:
         if self._kv_idle_s and (now := time.monotonic()) >= self._next_give_back:

@@ -10,7 +10,7 @@ from foretype.kernels.backend import Capacity, Span
 from foretype.kernels.cpu import layout, records, screening
 from foretype.kernels.cpu.amx import amx_routines
 from foretype.kernels.cpu.cores import CoreBoard
-from foretype.kernels.cpu.flatten import flatten, largest_sizes
+from foretype.kernels.cpu.flatten import flatten, flatten_states, largest_sizes, largest_state_sizes
 from foretype.kernels.cpu.formats import INT16
 from foretype.kernels.cpu.machine_code import as_function, load_routines
 from foretype.kernels.cpu.packing import PackedWeights
@@ -19,9 +19,10 @@ from foretype.kernels.cpu.processor import this_processor
 from foretype.kernels.cpu.records import address, aligned_zeros
 from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kv.memory import BlockMemory, HostMemory
+from foretype.kv.state_layout import StateLayout
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.config import ModelConfig
+from foretype.model.config import DeltaNet, ModelConfig
 from foretype.protocol.errors import StartupError
 
 
@@ -51,9 +52,10 @@ class CpuBackend:
         with_amx = amx_routines(cache_dir, self._plan.routines)
         self._plan.link(routines, with_amx)
         self.instructions = this_processor().vector_instructions + (" and AMX" if with_amx else "")
-        memory = HostMemory(capacity.blocks, config.layers * config.kv_heads * page_bytes, capacity.shareable)
+        memory = HostMemory(capacity.blocks, config.kv_layers * config.kv_heads * page_bytes, capacity.shareable)
         memory.touch()
         self.memory: BlockMemory = memory
+        self.states = StateLayout.of(config, memory.block_bytes)
         group = config.heads // config.kv_heads
         self._run_tokens = max(1, layout.QUERY_ROWS // group)
         self._part_tokens = layout.PART_TOKENS if int16 else capacity.context
@@ -61,7 +63,8 @@ class CpuBackend:
         part_stride = capacity.step_tokens * config.heads * partial_bytes
         self._partials = aligned_zeros(parts * part_stride, np.uint8)
 
-        self._inputs = {name: np.zeros(size, np.int32) for name, size in largest_sizes(capacity, parts).items()}
+        sizes = largest_sizes(capacity, parts) | (largest_state_sizes(capacity) if config.delta_net else {})
+        self._inputs = {name: np.zeros(size, np.int32) for name, size in sizes.items()}
         self._reaches = np.zeros(capacity.step_tokens, np.float32)
         self._masks = np.zeros((capacity.step_tokens, 2), np.int64)
         self._step = np.zeros(1, records.STEP)
@@ -82,12 +85,17 @@ class CpuBackend:
         }
         for name in ("heads", "kv_heads", "head_dim", "norm_eps", "attention_scale"):
             constants[name] = getattr(config, name)
+        scratch_bytes = layout.scratch_bytes(config.head_dim, group, config.vocab_size)
+        if net := config.delta_net:
+            constants |= _state_constants(net, self.states)
+            scratch_bytes = max(
+                scratch_bytes, layout.delta_net_scratch_bytes(net.key_dim, net.taps, self.states.line_words)
+            )
         for name, value in constants.items():
             self._step[name] = value
 
         control_bytes = layout.control_bytes(threads, len(self._plan.operations))
         self._control = aligned_zeros(control_bytes // 8, np.int64)
-        scratch_bytes = layout.scratch_bytes(config.head_dim, group, config.vocab_size)
         self._scratch = [aligned_zeros(scratch_bytes, np.uint8) for _ in range(threads)]
         self._gives_logits = config.is_last_stage
         self._board = board
@@ -116,6 +124,7 @@ class CpuBackend:
         """`forward` has waited."""
 
     def interrupt(self) -> None:
+        """A hybrid model's step would leave its states half updated. It only stops giving way to other workers."""
         self._control[layout.INTERRUPTED // 8] = 1
 
     @property
@@ -129,7 +138,11 @@ class CpuBackend:
             raise ValueError(f"a step of {len(step.tokens)} tokens exceeds this back end's capacity")
         self._step["rows"], self._step["wanted_rows"] = len(step.tokens), len(step.wanted)
         self._step["pieces"] = len(step.piece_runs)
-        for array, values in zip(self._inputs.values(), step, strict=True):
+        lists: tuple[list[int], ...] = step
+        if self.states.working_blocks:
+            self._step["spans"] = len(spans)
+            lists += flatten_states(spans)
+        for array, values in zip(self._inputs.values(), lists, strict=True):
             array[: len(values)] = values
 
     def _describe_requests(self, requests: Sequence[SampleRequest]) -> bool:
@@ -145,3 +158,9 @@ class CpuBackend:
         while wakeup.wait():
             wakeup.clear()
             self._work(*self._arguments[rank])
+
+
+def _state_constants(net: DeltaNet, states: StateLayout) -> dict[str, int]:
+    of_net = {name: getattr(net, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")}
+    of_layout = {name: getattr(states, name) for name in ("head_lines", "block_lines", "first_journal_line")}
+    return of_net | of_layout | {"line_bytes": 4 * states.line_words}

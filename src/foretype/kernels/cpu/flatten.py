@@ -45,3 +45,34 @@ def largest_sizes(capacity: Capacity, parts: int) -> dict[str, int]:
     sizes = dict.fromkeys(FlatStep._fields, capacity.step_tokens + 1)
     sizes |= dict.fromkeys(("piece_runs", "piece_parts"), capacity.step_tokens * parts)
     return sizes | {"blocks": capacity.sequences * blocks_for(capacity.context)}
+
+
+class FlatStates(NamedTuple):
+    """What a step does to a hybrid model's states."""
+
+    span_rows: list[int]  # each span's first row, and then the end
+    span_tables: list[int]  # for each span, where its working state begins in `state_blocks`
+    settled: list[int]  # these two are as in StateStep
+    settles: list[int]
+    saves: list[int]  # for each row, where the state that is saved after it begins in `state_blocks`, or -1
+    state_blocks: list[int]
+
+
+def flatten_states(spans: Sequence[Span]) -> FlatStates:
+    flat = FlatStates([0], [], [], [], [], [])
+    for span in spans:
+        state, first_row = span.state_step, flat.span_rows[-1]
+        flat.span_rows.append(first_row + len(span.tokens))
+        flat.span_tables.append(len(flat.state_blocks))
+        flat.state_blocks.extend(span.state_blocks)
+        flat.settled.append(state.settled)
+        flat.settles.append(state.settles)
+        flat.saves.extend([-1] * len(span.tokens))
+        for position, blocks in state.saves.items():
+            flat.saves[first_row + position - 1 - span.start] = len(flat.state_blocks)
+            flat.state_blocks.extend(blocks)
+    return flat
+
+
+def largest_state_sizes(capacity: Capacity) -> dict[str, int]:
+    return dict.fromkeys(FlatStates._fields, capacity.step_tokens + 1) | {"state_blocks": capacity.blocks}

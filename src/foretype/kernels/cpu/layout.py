@@ -8,6 +8,7 @@ So both halves of attention are ordinary products. In an int16 page, each half b
 from foretype.kernels.cpu.formats import INT16, LANES, SCALES_BYTES, STRIP
 from foretype.kernels.cpu.records import CACHE_LINE
 from foretype.kv import BLOCK_TOKENS
+from foretype.kv.state_layout import TOKEN_LINES
 
 BAND_ROWS = 128  # rows multiplied by one strip after another; they stay in the L2 cache meanwhile
 AMX_ROWS = 16  # in one of its registers; a product with fewer rows is left to the vector instructions
@@ -56,8 +57,13 @@ def partial_bytes(head_dim: int) -> int:
     return 4 * STRIP * -(-head_dim // STRIP) + CACHE_LINE
 
 
+def delta_net_scratch_bytes(key_dim: int, taps: int, line_words: int) -> int:
+    """A head's matrix; the tokens in its window and their weights; and one token after the convolution."""
+    return 4 * line_words * (key_dim + (2 * taps + 1) * TOKEN_LINES)
+
+
 def scratch_bytes(head_dim: int, group: int, vocabulary: int) -> int:
-    """Enough for any task. `group` is the number of query heads that share a KV head."""
+    """Enough for any other task. `group` is the number of query heads that share a KV head."""
     head_bytes = 4 * (head_dim + STRIP)
     # Sums, a softmax state and scores; and a query in float32, or a query and weights in int16.
     row_bytes = head_bytes + STATE_BYTES + SCORE_STRIDE + max(head_bytes, 2 * INT16.row_stride)

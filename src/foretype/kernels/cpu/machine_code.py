@@ -17,6 +17,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from foretype.kernels.cpu.processor import this_processor
+from foretype.kv import state_layout
 from foretype.model.cache_folder import UNUSED_COPIES, locked, remove_oldest, written_whole
 from foretype.protocol.errors import StartupError
 
@@ -48,7 +49,8 @@ def _engine() -> binding.ExecutionEngine:
 
 
 def _build_name() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(state_layout.__file__)]
+    sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources + repr((this_processor(), version("numba"))).encode()).hexdigest()[:16]
 
 

@@ -16,10 +16,11 @@ from foretype.kernels.cpu.strips import REST
 from foretype.model.config import ModelConfig
 from foretype.model.decoder import decode
 from foretype.model.rope import rotary_tables
-from foretype.model.tensor_names import expert_name
+from foretype.model.tensor_names import expected_shape, expert_name
 from foretype.protocol.errors import StartupError
 
-_ACTIVATIONS = {"silu": records.SILU, "gelu_tanh": records.GELU_TANH, "gelu": records.GELU}
+_ACTIVATIONS = {"silu": records.SILU, "gelu_tanh": records.GELU_TANH, "gelu": records.GELU, "sigmoid": records.SIGMOID}
+_CAN_ROUND = (records.NORM, records.MERGE, records.PICK, records.GATE)  # what they write, as a product needs it
 _TABLES = {
     formats.BFLOAT16: records.BFLOAT16_TABLE,
     formats.FLOAT16: records.FLOAT16_TABLE,
@@ -34,6 +35,7 @@ class Buffer(NamedTuple):
     width: int
     wanted_only: bool  # it holds only the rows whose logits are wanted
     copies: int = 1  # of each of those rows; among the experts, one for each choice
+    is_one_number: bool = False  # in each row; the rest of its width is padding
 
 
 class Plan:
@@ -95,7 +97,8 @@ class Plan:
         if not 0 <= x.width - matrix.inputs < STRIP:
             raise StartupError(f"the weight {weight} has {matrix.inputs} inputs, which does not fit its layer")
         rest = self._weights.tensors.get(weight + REST)
-        y = add_to or self._buffer("product", matrix.outputs + (rest.outputs if rest else 0), x.wanted_only)
+        role = "rates" if weight.endswith("rates") else "product"  # the only product that is read beside another
+        y = add_to or self._buffer(role, matrix.outputs + (rest.outputs if rest else 0), x.wanted_only)
         rounded = self._round(x, weight)
         self._multiply(records.LINEAR, x, y, weight, **rounded, add=add_to is not None)
         if weight == f"{self._pruned_layer}.qkv":
@@ -107,7 +110,7 @@ class Plan:
             self._multiply(records.LINEAR, x, y._replace(array=y.array[:, matrix.outputs :]), weight + REST, **rounded)
             if bias := self._weights.address_of(f"{weight}.bias"):
                 self._recorded[-1]["bias"] = bias + 4 * matrix.outputs
-        return y
+        return y._replace(is_one_number=expected_shape(self._config, weight)[0] == 1)
 
     def activated_linear(self, x: Buffer, weight: str) -> Buffer:
         outputs = self._weights.tensors[weight].outputs
@@ -143,14 +146,32 @@ class Plan:
     def attend(self, qkv: Buffer, layer: int) -> Buffer:
         config = self._config
         y = self._buffer("attended", config.heads * config.head_dim, False)
-        offset = layer * config.kv_heads * self._page_bytes
+        offset = config.index_in_cache(layer) * config.kv_heads * self._page_bytes
         norms = {name: self._weights.address_of(f"{layer}.{name}") for name in ("query_norm", "key_norm")}
         rotary = records.address(self._rotary[config.windows[layer]]) if self._rotary else 0
-        self._record(records.STORE_KV, qkv, qkv, layer_offset=offset, rotary=rotary, **norms)
+        self._record(
+            records.STORE_KV, qkv, qkv, layer_offset=offset, rotary=rotary, rotated_dim=config.rotated_dim, **norms
+        )
         fields = {"window": config.windows[layer], "prunable": layer == self._pruned_layer}
         self._record(records.ATTEND, qkv, qkv, layer_offset=offset, **fields)
         self._record(records.MERGE, y, y, inputs=y.width, **fields)
         return y
+
+    def recur(self, inputs: Buffer, rates: Buffer, layer: int) -> Buffer:
+        net = self._config.delta_net
+        assert net
+        y = self._buffer("attended", net.value_width, False)
+        fields = {name: self._weights.address_of(f"{layer}.{name}") for name in ("decay", "delta_norm")}
+        fields |= {"rates": records.address(rates.array), "rates_stride": rates.array.strides[0]}
+        first_head = self._config.index_in_cache(layer) * net.value_heads
+        convolution = self._weights.address_of(f"{layer}.convolution")
+        self._record(records.RECUR, inputs, y, weight=convolution, first_head=first_head, **fields)
+        return y
+
+    def gate(self, x: Buffer, logits: Buffer, function: str) -> Buffer:
+        fields = {"activation": _ACTIVATIONS[function], "one_gate": logits.is_one_number}
+        self._record(records.GATE, logits, x, inputs=x.width, **fields)
+        return x
 
     def wanted(self, x: Buffer) -> Buffer:
         y = self._buffer(f"picked from {records.address(x.array)}", x.width, True)
@@ -202,7 +223,7 @@ class Plan:
             "rotated": kind.is_rotated,
         }
         last = self._recorded[-1]
-        if last["code"] in (records.NORM, records.MERGE, records.PICK) and last["target"] == records.address(x.array):
+        if last["code"] in _CAN_ROUND and last["target"] == records.address(x.array):
             last |= fields  # one operation fewer for the threads to wait at
         else:
             self._record(records.QUANTIZE, x, x, inputs=inputs, **fields)

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 CACHE_LINE = 64  # bytes
 
-EMBED, NORM, LINEAR, STORE_KV, ATTEND, MERGE, PICK, QUANTIZE, REFINE, ROUTE, GROUP, COMBINE = range(12)
+EMBED, NORM, LINEAR, STORE_KV, ATTEND, MERGE, PICK, QUANTIZE, REFINE, ROUTE, GROUP, COMBINE, RECUR, GATE = range(14)
 ALWAYS, SCREENED, UNSCREENED = range(3)
-NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
+NO_ACTIVATION, SILU, GELU_TANH, GELU, SIGMOID = range(5)
 BFLOAT16_TABLE, FLOAT16_TABLE, FLOAT32_TABLE, INT8_TABLE, CODES_TABLE = range(5)  # that embeddings are read from
 
 
@@ -29,7 +29,9 @@ OPERATION = _record(
     "prunable "  # in the last layer: this many strips, or all tasks, are of use only to wanted rows
     "activation gated centered by_position "
     "gains "  # for each output, a float32 that multiplies its activation
-    "layer_offset window query_norm key_norm rotary "
+    "layer_offset window query_norm key_norm rotary rotated_dim "
+    "first_head rates rates_stride decay delta_norm "  # `weight` is a delta net's convolution
+    "one_gate "  # for a whole row
     "experts active normalized counts "
     "choices shares places "  # for each row and choice: the expert, its weight, and where it is among the grouped rows
     "origins "  # for each row that PICK writes, the one that it reads
@@ -45,6 +47,8 @@ STEP = _record(
     "tokens positions tables wanted runs piece_runs piece_parts "  # int32 arrays, as in flatten.py
     "part_tokens partials partial_bytes part_stride "  # attention's results, by part, row and head
     "int16_pages multiply_keys multiply_values "  # the KV's type, and the routines for it
+    "spans span_rows span_tables settled settles saves state_blocks "  # as in flatten.py
+    "line_bytes head_lines block_lines first_journal_line key_heads value_heads key_dim value_dim taps "  # of states
     "blocks cache block_bytes page_bytes keys_bytes heads kv_heads head_dim",
     "norm_eps attention_scale",
 )

@@ -12,6 +12,7 @@ from foretype.kernels.cpu.rounding import float_strips, integer_strips, nearest_
 from foretype.model.arithmetic import Arithmetic
 from foretype.model.config import ModelConfig
 from foretype.model.quantize import to_int8
+from foretype.model.tensor_names import stays_in_floats
 from foretype.model.tensors import Floats, Quantized, Tensor, Weight, as_float32, concatenate
 
 REST = ".rest"  # ends the name of a matrix's last outputs, where those have a format of their own
@@ -34,7 +35,7 @@ def to_strips(weights: Iterable[tuple[str, Weight]], config: ModelConfig, arithm
             yield from (_from_quantized(*part, arithmetic) for part in _by_width(name, tensor, config).items())
         elif tensor.ndim == 1:
             yield Strips(name, formats.FLOAT32, tensor.shape, [tensor.astype(np.float32)])
-        elif name.endswith(("positions", "router")):
+        elif stays_in_floats(name):
             yield _as_floats(name, tensor)
         elif arithmetic.precision == "exact" and arithmetic.quantize == "int8":
             yield Strips(name, formats.INT8_BY_16, tensor.shape, [strips_of_int8(*to_int8(tensor))])

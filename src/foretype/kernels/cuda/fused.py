@@ -83,6 +83,35 @@ def _activate(
     tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
 
 
+def gate(x: Tensor, logits: Tensor, function: str) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[1]
+    _gate[len(x), triton.cdiv(width, _ACTIVATION_CHUNK)](
+        x, logits, out, WIDTH=width, GATES=logits.shape[1], CHUNK=_ACTIVATION_CHUNK, FUNCTION=function
+    )
+    return out
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor,
+    logits: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    FUNCTION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside = columns < WIDTH
+    logit = tl.load(logits + row * GATES + columns % GATES, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(x + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    value *= tl.sigmoid(tl.maximum(logit, -80.0))
+    if FUNCTION == "silu":
+        value *= logit
+    tl.store(out + row * WIDTH + columns, value.to(out.dtype.element_ty), mask=inside)
+
+
 def rotate_and_store(
     qkv: Tensor,
     cache: Tensor,
@@ -109,6 +138,7 @@ def rotate_and_store(
         KV_HEADS=config.kv_heads,
         DIM=config.head_dim,
         HALF=half,
+        ROTATED=config.rotated_dim,
         PADDED_HALF=triton.next_power_of_2(half),
         PAGE=BLOCK_TOKENS,
         CHUNK=_ROTATED_HEADS,
@@ -131,6 +161,7 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    ROTATED: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PAGE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -146,24 +177,28 @@ def _rotate_and_store(
     is_value = head >= HEADS + KV_HEADS
     in_low = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
     in_high = in_low & (HALF + dims < DIM)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
-    plain_low = tl.load(source, mask=in_low, other=0.0).to(tl.float32)
-    plain_high = tl.load(source + HALF, mask=in_high, other=0.0).to(tl.float32)
+    low_dims, high_dims = dims, HALF + dims
+    if ROTATED < DIM:  # the pairs that turn come first, and the other dimensions are dealt out after them
+        low_dims = tl.where(dims < ROTATED // 2, dims, ROTATED // 2 + dims)
+        high_dims = tl.where(dims < ROTATED // 2, ROTATED // 2 + dims, high_dims)
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    plain_low = tl.load(source + low_dims, mask=in_low, other=0.0).to(tl.float32)
+    plain_high = tl.load(source + high_dims, mask=in_high, other=0.0).to(tl.float32)
 
     low, high = plain_low, plain_high
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low *= scale * _either(is_query, query_norm + dims, key_norm + dims, dims < HALF)
-        high *= scale * _either(is_query, query_norm + HALF + dims, key_norm + HALF + dims, dims < HALF)
+        low *= scale * _either(is_query, query_norm + low_dims, key_norm + low_dims, dims < HALF)
+        high *= scale * _either(is_query, query_norm + high_dims, key_norm + high_dims, dims < HALF)
     if rotary is not None:
-        cos = tl.load(rotary + position * DIM + dims, mask=dims < HALF, other=0.0)
-        sin = tl.load(rotary + position * DIM + HALF + dims, mask=dims < HALF, other=0.0)
+        cos = tl.load(rotary + position * ROTATED + dims, mask=dims < ROTATED // 2, other=1.0)
+        sin = tl.load(rotary + position * ROTATED + ROTATED // 2 + dims, mask=dims < ROTATED // 2, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     low = tl.where(is_value, plain_low, low).to(qkv.dtype.element_ty)
     high = tl.where(is_value, plain_high, high).to(qkv.dtype.element_ty)
 
-    tl.store(source, low, mask=in_low & is_query)
-    tl.store(source + HALF, high, mask=in_high & is_query)
+    tl.store(source + low_dims, low, mask=in_low & is_query)
+    tl.store(source + high_dims, high, mask=in_high & is_query)
     page = cache + tl.load(blocks + table + position // PAGE).to(tl.int64) * block_stride
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     page_row = position % PAGE + tl.where(is_value, PAGE, 0)  # a page's values follow all its keys
@@ -174,9 +209,9 @@ def _rotate_and_store(
         is_stored = (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
         tl.store(fp8.page_scales(page, 2 * PAGE * KV_HEADS, DIM) + vector, own_scale, mask=is_stored)
         low, high = fp8.narrow(wide_low / own_scale), fp8.narrow(wide_high / own_scale)
-    slot = page + vector * DIM + dims
-    tl.store(slot, low, mask=in_low & (head >= HEADS))
-    tl.store(slot + HALF, high, mask=in_high & (head >= HEADS))
+    slot = page + vector * DIM
+    tl.store(slot + low_dims, low, mask=in_low & (head >= HEADS))
+    tl.store(slot + high_dims, high, mask=in_high & (head >= HEADS))
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foretype.kernels.cuda import attention, experts, fused, products
+from foretype.kernels.cuda import attention, delta_net, experts, fused, products
 from foretype.kernels.cuda.attention_splits import plan_splits
 from foretype.kernels.cuda.inputs import StepView
 from foretype.kernels.torch_model import TorchModel
@@ -83,7 +83,7 @@ class _Operations(_HeadOperations):
         return self.model.add(add_to, experts.combine(multiply(inner, f"{layer}.experts.down"), routing))
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        cache = self.cache[:, layer]
+        cache = self.cache[:, self.config.index_in_cache(layer)]
         query_norm = self.model.weights.get(f"{layer}.query_norm")
         key_norm = self.model.weights.get(f"{layer}.key_norm")
         window = self.config.windows[layer]
@@ -91,6 +91,12 @@ class _Operations(_HeadOperations):
         for plan in self.split_plans[window]:
             attention.attend(qkv, cache, self.attended, self.step, self.config, plan, self.model.has_fp8)
         return self.attended
+
+    def recur(self, inputs: Tensor, rates: Tensor, layer: int) -> Tensor:
+        return delta_net.recur(self.model, self.model.state_lines(self.cache), self.step, inputs, rates, layer)
+
+    def gate(self, x: Tensor, logits: Tensor, function: str) -> Tensor:
+        return fused.gate(x, logits, function)
 
     def wanted(self, x: Tensor) -> Tensor:
         if self.config.experts:

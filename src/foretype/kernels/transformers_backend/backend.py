@@ -14,6 +14,7 @@ from foretype.kernels.transformers_backend.attention import NAME, AttentionInput
 from foretype.kv import BLOCK_TOKENS
 from foretype.kv.device_memory import as_tensor
 from foretype.kv.memory import BlockMemory
+from foretype.kv.state_layout import StateLayout
 from foretype.model.config import ModelConfig
 
 
@@ -67,6 +68,7 @@ class PagedModel:
 
 class TransformersBackend:
     name = "transformers"
+    states = StateLayout()
 
     def __init__(self, model: PagedModel, memory: BlockMemory) -> None:
         self.layout = f"transformers-{str(model.dtype).removeprefix('torch.')}"

@@ -106,20 +106,23 @@ def make_config(file: Described) -> Json:
     return shared | architecture.config(file)
 
 
-def _rotary(file: Described) -> Json:
+def _rotary(file: Described, may_be_partial: bool = False) -> Json:
     hidden, heads = file.get("embedding_length", int), file.get("attention.head_count", int)
     head_dim = file.get("attention.key_length", int, hidden // heads)
-    if file.get("rope.dimension_count", int, head_dim) != head_dim:
+    rotated_dim = file.get("rope.dimension_count", int, head_dim)
+    if rotated_dim != head_dim and not may_be_partial:
         raise file.refusal("rope.dimension_count")
     return {
         "hidden_size": hidden,
-        "intermediate_size": file.get("feed_forward_length", int),
+        "intermediate_size": file.get(
+            "feed_forward_length", int, file.get("expert_feed_forward_length", int, 0) or None
+        ),
         "num_hidden_layers": file.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": file.get("attention.head_count_kv", int, heads),
         "head_dim": head_dim,
         "max_position_embeddings": file.get("context_length", int),
-        "rope_parameters": _rope(file),
+        "rope_parameters": _rope(file) | ({"partial_rotary_factor": rotated_dim / head_dim} if may_be_partial else {}),
     } | _windows(file)
 
 
@@ -155,8 +158,8 @@ def _rope(file: Described) -> Json:
     return rope
 
 
-def _llama(file: Described) -> Json:
-    return _rotary(file) | {
+def _llama(file: Described, may_be_partial: bool = False) -> Json:
+    return _rotary(file, may_be_partial) | {
         "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon", float),
         "attention_bias": "blk.0.attn_q.bias" in file.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
@@ -176,16 +179,40 @@ def _granite(file: Described) -> Json:
 
 
 def _qwen3_moe(file: Described) -> Json:
-    """In GGUF, every layer has experts."""
-    shape = file.shape("blk.0.ffn_up_exps.weight")
+    return _llama(file) | _experts(file)
+
+
+def _experts(file: Described) -> Json:
+    """In GGUF, every layer has them."""
+    shape = file.shape("blk.0.ffn_down_exps.weight")
     if len(shape) != 3 or shape[0] != file.get("expert_count", int) or shape[0] > _MOST_EXPERTS:
         raise damaged(file.name, f"its experts have the shape {shape}")
-    return _llama(file) | {
+    return {
         "num_experts": shape[0],
         "num_experts_per_tok": file.get("expert_used_count", int),
-        "moe_intermediate_size": shape[1],
+        "moe_intermediate_size": shape[2],
         "norm_topk_prob": file.get("expert_weights_norm", bool, True),
     }
+
+
+def _qwen3_5(file: Described) -> Json:
+    value_heads = file.get("ssm.time_step_rank", int)
+    config = _llama(file, may_be_partial=True) | {
+        "attention_bias": any(name.endswith(".attn_q.bias") for name in file.tensors),
+        "linear_num_key_heads": file.get("ssm.group_count", int),
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": file.get("ssm.state_size", int),
+        "linear_value_head_dim": file.get("ssm.inner_size", int) // value_heads,
+        "linear_conv_kernel_dim": file.get("ssm.conv_kernel", int),
+    }
+    # Files say which layers are which in several ways, and their tensors always do.
+    is_recurrent = [f"blk.{layer}.ssm_a" in file.tensors for layer in range(file.layers)]
+    return config | {"layer_types": ["linear_attention" if each else "full_attention" for each in is_recurrent]}
+
+
+def _hybrid_with_experts(file: Described) -> Json:
+    shared_width = file.shape("blk.0.ffn_down_shexp.weight")[-1]
+    return _qwen3_5(file) | _experts(file) | {"shared_expert_intermediate_size": shared_width}
 
 
 def _mellum(file: Described) -> Json:
@@ -219,6 +246,7 @@ class Architecture(NamedTuple):
     config: Callable[[Described], Json]
     tensor_names: MODEL_ARCH
     pairs_neighbours: bool = False  # RoPE turns rows 2i and 2i + 1 of a head, and not its two halves
+    tiles_value_heads: bool = False  # a delta net's value heads are not grouped by their key head
 
 
 ARCHITECTURES = {
@@ -226,6 +254,9 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", _llama, MODEL_ARCH.QWEN2),
     "qwen3": Architecture("qwen3", _llama, MODEL_ARCH.QWEN3),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe, MODEL_ARCH.QWEN3MOE),
+    "qwen3next": Architecture("qwen3_next", _hybrid_with_experts, MODEL_ARCH.QWEN3MOE),
+    "qwen35": Architecture("qwen3_5", _qwen3_5, MODEL_ARCH.QWEN3, tiles_value_heads=True),
+    "qwen35moe": Architecture("qwen3_5_moe", _hybrid_with_experts, MODEL_ARCH.QWEN3MOE, tiles_value_heads=True),
     "mellum": Architecture("mellum", _mellum, MODEL_ARCH.QWEN3MOE),
     "gemma": Architecture("gemma", _llama, MODEL_ARCH.LLAMA),  # the same names, and one for a head of its own
     "granite": Architecture("granite", _granite, MODEL_ARCH.GRANITE, pairs_neighbours=True),

@@ -10,12 +10,13 @@ from gguf import get_tensor_name_map
 
 from foretype.model.config import ModelConfig
 from foretype.model.families import parse_config
+from foretype.model.gguf_file import hybrids
 from foretype.model.gguf_file.architectures import ARCHITECTURES, Described, make_config
 from foretype.model.gguf_file.header import Header, TensorInfo, damaged
 from foretype.model.gguf_file.parts import Part, find_parts
 from foretype.model.gguf_file.tokenizer import make_tokenizer_documents
 from foretype.model.location import Location
-from foretype.model.tensor_names import sources_of_tensors
+from foretype.model.tensor_names import keys_of, sources_of_tensors
 from foretype.protocol.errors import StartupError
 
 _DIVISORS = "rope_freqs.weight"  # Llama 3's scaling of RoPE
@@ -85,11 +86,12 @@ def _by_transformers_names(file: Described, config: ModelConfig, places: dict[st
     names = get_tensor_name_map(ARCHITECTURES[file.architecture].tensor_names, config.layers)
     needed: dict[str, tuple[str, int | None]] = {}
     for ours, sources in sources_of_tensors(config).items():
-        for source in sources:
-            stacked, index = _EXPERT.sub("", source), _EXPERT.search(source)
-            stem = names.get_name(f"{'model' if config.rope else 'transformer'}.{stacked}") or names.get_name(stacked)
-            for ending in (".weight", ".bias") if ours.rpartition(".")[2] in config.biased else (".weight",):
-                needed[source + ending] = f"{stem}{ending}", int(index[1]) if index else None
+        for key in keys_of(config, ours, sources):
+            stacked, index = _EXPERT.sub("", key), _EXPERT.search(key)
+            module, _, ending = stacked.rpartition(".")
+            stem = names.get_name(f"{'model' if config.rope else 'transformer'}.{module}") or names.get_name(module)
+            own_name = hybrids.name_in_file(stacked, places) if config.delta_net else None
+            needed[key] = own_name or f"{stem}.{ending}", int(index[1]) if index else None
     used = {name for name, _ in needed.values()}
     for name in sorted(places.keys() - used):
         layer = _LAYER.match(name)

@@ -17,8 +17,8 @@ class PreTokenizer(NamedTuple):
     adds_bos: bool = False  # unless the file says otherwise
 
 
-def _words(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
-    return rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?{signs}|{_SPACES}"
+def _words(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*", letter: str = r"\p{L}") -> str:
+    return rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}| ?{signs}|{_SPACES}"
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -40,6 +40,7 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "mellum"), _GPT2),
     **dict.fromkeys(("starcoder", "refact", "smollm", "mellum2"), _STARCODER),  # Granite 3 is "refact"
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
+    "qwen35": PreTokenizer((_words(r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),), composes=True),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _GPT4),  # Granite 4 is "dbrx"
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _GPT4._replace(whole_words=True, adds_bos=True)),
     "seed-coder": PreTokenizer((_words(r"\p{N}", signs=r"[^\s\p{L}\p{N}]+"),)),

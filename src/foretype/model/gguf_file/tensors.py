@@ -7,6 +7,8 @@ import numpy as np
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.damage import find_damage
+from foretype.model.fused_rows import part_of_fused
+from foretype.model.gguf_file import hybrids
 from foretype.model.gguf_file.blocks import unpack
 from foretype.model.gguf_file.header import damaged
 from foretype.model.gguf_file.model import GgufModel, Place
@@ -27,7 +29,15 @@ class GgufTensors:
     def read(self, name: str) -> Weight:
         if name not in self:
             raise StartupError(f"the weights of {self._name} lack {name}")
-        weight, config = self._unpacked(name, self._model.places[name]), self._config
+        place, config = self._model.places[name], self._config
+        weight = self._unpacked(name, place)
+        if place.name.endswith(hybrids.FUSED):
+            weight = part_of_fused(config, name, weight, by_key_head=place.name.endswith(hybrids.FUSED_BY_KEY_HEAD))
+        if config.delta_net and ".linear_attn." in name:
+            is_tiled = self._model.architecture.tiles_value_heads
+            return hybrids.restored(self._name, config.delta_net, name, weight, is_tiled)
+        if name.endswith("shared_expert_gate.weight"):
+            return as_float32(weight).reshape(1, -1)
         if self._model.architecture.pairs_neighbours and _ROTATED.search(name):
             if len(weight) % config.head_dim or config.head_dim % 2:
                 raise damaged(self._name, f"{name} has {len(weight)} rows, for heads of {config.head_dim}")

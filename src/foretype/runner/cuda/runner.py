@@ -66,7 +66,7 @@ class CudaRunner(Runner):
         self.name = "cuda" if graphs else "cuda-without-graphs"
         self.layout = model.layout
         self.memory = memory
-        self.capacity = capacity
+        self.capacity = capacity = capacity.with_states(model.states)
         self.padded_sizes = buckets(capacity.step_tokens) if graphs else ()
         self.model = model
         self.cache = model.cache_in(memory)

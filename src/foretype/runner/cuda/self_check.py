@@ -21,6 +21,7 @@ from foretype.kernels.sampler import Logits, SampleRequest
 from foretype.kernels.torch_model import TorchModel
 from foretype.kv import blocks_for, common_length
 from foretype.kv.device_memory import DeviceMemory
+from foretype.kv.state_layout import StateStep
 from foretype.protocol.errors import StartupError
 from foretype.protocol.request import SamplingParams
 from foretype.runner.base import Runner
@@ -75,12 +76,14 @@ def checked_runner(
     """The first that passes, of: kernels with graphs, kernels alone, and the reference on the same device."""
     exact_model = replace(model, dtype=torch.float32, fp8_kv=False)
     reference = ReferenceBackend(model, memory)
+    capacity = capacity.with_states(model.states)
 
     @cache
     def trial(seed: int) -> tuple[list[Span], Logits, float]:
         """Its steps, their exact logits, and the error that is allowed."""
         spans = _trial_spans(capacity, model.config.vocab_size, seed)
-        exact_memory = DeviceMemory(len(spans[0].blocks), exact_model.block_bytes, model.device)
+        exact_blocks = len(spans[0].blocks) + exact_model.states.working_blocks
+        exact_memory = DeviceMemory(exact_blocks, exact_model.block_bytes, model.device)
         exact = _reference_logits(ReferenceBackend(exact_model, exact_memory), spans)
         allowed = _ERROR_FACTOR * _error(_reference_logits(reference, spans), exact) + _ERROR_FLOOR
         if on_any_rank(not np.isfinite(allowed)):
@@ -97,7 +100,8 @@ def checked_runner(
             from foretype.runner.cuda.runner import CudaRunner
 
             runner = CudaRunner(model, memory, capacity, with_graphs)
-            memory.tensor[: len(spans[0].blocks)] = 0xFF  # NaN, so that a missing write to the cache shows
+            # NaN, so that a missing write to the cache shows.
+            memory.tensor[: len(spans[0].blocks) + capacity.working_state_blocks] = 0xFF
             logits, sampling_problem = _try_out(runner, spans)
             if not (error := _error(logits, exact)) <= allowed:
                 raise Mismatch(f"the logits are off by {error:.2%}, and rounding explains {allowed:.2%}")
@@ -127,16 +131,25 @@ def _trial_spans(capacity: Capacity, vocabulary: int, seed: int) -> list[Span]:
     room = min(capacity.context - 1, SMALL_STEP + 50)  # one position is left for the step that continues them
     tokens = np.random.default_rng(seed).integers(vocabulary, size=room).tolist()
     blocks = list(reversed(range(blocks_for(room + 1))))
-    spans, start = [], 0
+    spans, start, settled = [], 0, 0
     for count in (max(room - 4, 1), 1, 3):
         if count := min(count, capacity.step_tokens, room - start):
-            spans.append(Span(tokens[start : start + count], start, blocks, min(count, 3)))
-            start += count
+            # A hybrid model's wanted rows stay in the journal, where the next step reads them.
+            wanted = min(count, 3)
+            state = StateStep(settled, start + count - wanted)
+            spans.append(Span(tokens[start : start + count], start, blocks, wanted, state=state))
+            start, settled = start + count, state.settles
     return spans
+
+
+def _state_blocks(span: Span, count: int) -> list[int]:
+    """They follow the trial's KV."""
+    return list(reversed(range(len(span.blocks), len(span.blocks) + count)))
 
 
 def _reference_logits(backend: ReferenceBackend, spans: list[Span]) -> Logits:
     trial = _TrialNeighbors(backend.model)
+    spans = [span._replace(state_blocks=_state_blocks(span, backend.states.working_blocks)) for span in spans]
     return np.concatenate([backend.forward([span], (), trial.receive(len(span.tokens))) for span in spans])
 
 
@@ -148,14 +161,17 @@ def _error(logits: Logits, exact: Logits) -> float:
 def _filled_up(plan: StepPlan, capacity: Capacity) -> StepPlan:
     """Beside a second sequence that makes the step a full one, as large steps have kernels of their own.
 
-    Nothing reads that sequence's results, so all of its KV goes to the pool's spare block.
+    Nothing reads that sequence's results, so all that it stores goes to the pool's spare block.
     """
     count = min(capacity.step_tokens - len(plan.spans[0].tokens), capacity.context)
     if not count or capacity.sequences < 2:
         return plan
     return StepPlan(
         [*plan.spans, SlotSpan(1, 0, [0] * count, 0)],
-        [*plan.setups, SlotSetup(1, SamplingParams(), 0, None)],
+        [
+            *plan.setups,
+            SlotSetup(1, SamplingParams(), 0, None, state_blocks=[capacity.blocks] * capacity.working_state_blocks),
+        ],
         [*plan.block_updates, BlockUpdate(1, 0, [capacity.blocks] * blocks_for(count))],
     )
 
@@ -165,9 +181,9 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     trial = runner.neighbors = _TrialNeighbors(runner.model)
     mask = np.arange(0, runner.model.config.vocab_size, 7)
     rules = [SampleRule(None, None), SampleRule(mask, None), SampleRule(None, None, greedy=True)]
-    plan = StepPlan(
-        setups=[SlotSetup(0, _TRIAL_SAMPLING, 0, None)], block_updates=[BlockUpdate(0, 0, list(spans[0].blocks))]
-    )
+    state_blocks = _state_blocks(spans[0], runner.capacity.working_state_blocks)
+    setup = SlotSetup(0, _TRIAL_SAMPLING, 0, None, state_blocks=state_blocks)
+    plan = StepPlan(setups=[setup], block_updates=[BlockUpdate(0, 0, list(spans[0].blocks))])
 
     def run(span: SlotSpan) -> tuple[Logits, list[int]]:
         step = msgspec.structs.replace(plan, spans=[span])
@@ -188,7 +204,9 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
     tokens: list[int] = []
     problem = ""
     for span in spans:
-        logits, samples = run(SlotSpan(0, span.start, list(span.tokens), span.wanted, [rules] * span.wanted))
+        logits, samples = run(
+            SlotSpan(0, span.start, list(span.tokens), span.wanted, [rules] * span.wanted, span.state)
+        )
         all_logits.append(logits)
         tokens += span.tokens
         lengths = range(len(tokens) - span.wanted + 1, len(tokens) + 1)
@@ -201,8 +219,9 @@ def _try_out(runner: "CudaRunner", spans: list[Span]) -> tuple[Logits, str]:
 
     # A span that continues on the device must give what it gives when the host names its token and position.
     held = common_length(tokens[lengths[0] :], samples[:: len(rules)])
-    continued, _ = run(SlotSpan(0, None, [], 1))
-    named, _ = run(SlotSpan(0, lengths[held], [samples[held * len(rules)]], 1))
+    unmoved = StateStep(spans[-1].state_step.settles, spans[-1].state_step.settles)
+    continued, _ = run(SlotSpan(0, None, [], 1, state=unmoved))
+    named, _ = run(SlotSpan(0, lengths[held], [samples[held * len(rules)]], 1, state=unmoved))
     if runner.model.rank == 0 and not _error(continued, named) <= _ERROR_FLOOR:  # the others go on from its tokens
         problem = "a step does not continue from the tokens of the one before"
     return np.concatenate(all_logits), problem

@@ -18,11 +18,14 @@ _NEVER = 1 << 62
 
 
 class DeviceSlots:
-    """A slot's line in `table` has its sampling options, its tokens and its blocks. Padding has a spare line."""
+    """A slot's line in `table` has its sampling options, its tokens, its state's blocks and its KV's.
+
+    Padding has a spare line.
+    """
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         lines = capacity.sequences + 1
-        self._blocks_at = slot_options.OPTION_WORDS + capacity.context
+        self._blocks_at = slot_options.OPTION_WORDS + capacity.context + capacity.working_state_blocks
         self._width = self._blocks_at + blocks_for(capacity.context)
         if lines * self._width >= 2**31:
             raise StartupError("--max-running times the context is too large for the cuda back end; lower either")
@@ -41,6 +44,8 @@ class DeviceSlots:
             reporting = setup.alternatives, setup.prefixes is not None
             writes.append((line, slot_options.pack_options(setup.sampling, setup.prompt_length, *reporting).tobytes()))
             writes.append((line + slot_options.OPTION_WORDS, setup.history))
+            if state_blocks := list(setup.state_blocks):
+                writes.append((line + self._blocks_at - len(state_blocks), as_words(state_blocks)))
         for update in plan.block_updates:
             writes.append((update.slot * self._width + self._blocks_at + update.first, as_words(update.blocks)))
         if not writes:
@@ -65,7 +70,7 @@ class DeviceSlots:
         lines = staged.slots * self._width
         self._words.index_copy_(0, (lines + positions + slot_options.OPTION_WORDS).long(), tokens)
         tables = torch.where(staged.slots == self._spare, -1, lines + self._blocks_at)
-        return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words)
+        return StepView(tokens, positions, tables, staged.wanted, staged.runs, self._words, staged.states)
 
     def positions_of(self, staged: StagedSamples) -> Tensor:
         """In the step that began last."""

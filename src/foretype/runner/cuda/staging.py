@@ -9,9 +9,10 @@ from torch import Tensor
 
 from foretype.kernels.backend import Capacity
 from foretype.kernels.cuda.attention_tiles import Tiles
-from foretype.kernels.cuda.inputs import Runs
+from foretype.kernels.cuda.inputs import Runs, StateView
 from foretype.kv import as_words
 from foretype.kv.device_memory import upload
+from foretype.runner.cuda.state_staging import StateStaging
 from foretype.runner.plan import SlotSpan
 
 ON_DEVICE = -1  # in place of a token that the step before has yet to sample
@@ -36,6 +37,7 @@ class StagedRows(NamedTuple):
     slots: Tensor
     wanted: Tensor  # the numbers of the rows that are sampled
     runs: tuple[Runs, ...]
+    states: StateView | None
 
 
 class StagedSamples(NamedTuple):
@@ -59,6 +61,7 @@ class Staging:
         width = -(-(capacity.step_tokens + 1) // 4) * 4
         self._host = np.zeros((_SAMPLE_LINES.stop, width), np.int32)
         self._buffer = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
+        self._states = StateStaging(capacity, device) if capacity.working_state_blocks else None
 
     def room_for(self, rows: int) -> Shape:
         """What a step of up to so many rows can have."""
@@ -76,7 +79,8 @@ class Staging:
             Runs(self._tiles.wide, wide_firsts[: shape.wide_runs], wide_counts[: shape.wide_runs]),
         )
         runs = tuple(each for each in both if len(each.firsts))
-        return StagedRows(tokens, offsets, continues, slots, self.samples(shape.wanted).wanted, runs)
+        states = self._states.view(shape.rows) if self._states else None
+        return StagedRows(tokens, offsets, continues, slots, self.samples(shape.wanted).wanted, runs, states)
 
     def samples(self, count: int) -> StagedSamples:
         wanted, slots, drafted, first_rules, first_samples = self._buffer[_SAMPLE_LINES]
@@ -136,6 +140,8 @@ class Staging:
             self._host[line, : len(values)] = values
         # `upload` takes a copy in pinned memory, so the next step may be laid out before this one has been read.
         self._buffer.copy_(upload(self._host, torch.int32, self._buffer.device))
+        if self._states:
+            self._states.fill(spans)
         return Shape(rows, len(narrow_firsts), len(wide_firsts), len(wanted))
 
 

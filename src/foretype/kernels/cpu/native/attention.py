@@ -29,7 +29,7 @@ def page_of(op: Record, step: Record, row: int, position: int, kv_head: int) -> 
 def rotate(op: Record, step: Record, row: int) -> None:
     """Norms and rotates one token's queries and keys in place."""
     dim = step.head_dim
-    half = dim // 2
+    half = op.rotated_dim // 2
     position = ints(step.positions)[row]
     qkv = op.source + row * op.source_stride
     for head in range(step.heads + step.kv_heads):
@@ -43,7 +43,7 @@ def rotate(op: Record, step: Record, row: int) -> None:
             for i in range(dim):
                 x[i] = x[i] * scale * weight[i]
         if op.rotary:
-            turn = floats(op.rotary + 4 * position * dim)
+            turn = floats(op.rotary + 4 * position * op.rotated_dim)
             for i in range(half):
                 low, high = x[i], x[half + i]
                 x[i] = low * turn[i] - high * turn[half + i]

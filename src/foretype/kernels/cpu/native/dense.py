@@ -1,4 +1,4 @@
-"""The kernels that treat each row alone: embedding, norms and matrix products.
+"""The kernels that treat each row alone: embedding, norms, gates and matrix products.
 
 Rows are padded with zeros to whole strips, and so are weights, so no loop has a ragged end.
 """
@@ -21,6 +21,7 @@ from foretype.kernels.cpu.records import (
     GELU_TANH,
     INT8_TABLE,
     NO_ACTIVATION,
+    SIGMOID,
     Record,
 )
 
@@ -98,6 +99,15 @@ def pick(op: Record, step: Record, row: int) -> None:
     source = op.source + ints(op.origins if op.origins else step.wanted)[row] * op.source_stride
     for i in range(0, 4 * op.inputs, VECTOR_BYTES):
         store(op.target + row * op.target_stride + i, load(source + i))
+
+
+@kernel
+def gate(op: Record, row: int) -> None:
+    logits, target = op.source + row * op.source_stride, op.target + row * op.target_stride
+    for i in range(0, 4 * op.inputs, VECTOR_BYTES):
+        logit = splat(floats(logits)[0]) if op.one_gate else load(logits + i)
+        gated = load(target + i) / (splat(1) + exp(splat(0) - logit))
+        store(target + i, gated if op.activation == SIGMOID else gated * logit)
 
 
 @kernel

@@ -144,7 +144,7 @@ def _run_operations(
             usleep(_NAP_US)
             threads = _allotted_cores(board, slot, cores)
             naps_left -= 1
-        if atomic_read(control + INTERRUPTED):
+        if atomic_read(control + INTERRUPTED) and not step.value_heads:  # a state cannot be left half updated
             return False
 
         # When it runs out of strips here, the thread prefetches the first of its segment of the next matrix product.

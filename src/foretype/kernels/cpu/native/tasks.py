@@ -4,7 +4,7 @@ A task has two phases. `compute` is the long one, and changes only its own threa
 run it for the same task. `write` stores the result, and runs once.
 """
 
-from foretype.kernels.cpu.native import attention, dense, experts, float_attention, integer_attention, screen
+from foretype.kernels.cpu.native import attention, delta_net, dense, experts, float_attention, integer_attention, screen
 from foretype.kernels.cpu.native.primitives import inlined, ints, kernel
 from foretype.kernels.cpu.native.quantize import quantize
 from foretype.kernels.cpu.records import (
@@ -12,12 +12,14 @@ from foretype.kernels.cpu.records import (
     ATTEND,
     COMBINE,
     EMBED,
+    GATE,
     GROUP,
     LINEAR,
     MERGE,
     NORM,
     PICK,
     QUANTIZE,
+    RECUR,
     REFINE,
     ROUTE,
     STORE_KV,
@@ -34,6 +36,8 @@ def count(op: Record, step: Record) -> int:
         return dense.linear_tasks(op, _rows(op, step))
     if op.code == ATTEND:
         return step.pieces * step.kv_heads
+    if op.code == RECUR:
+        return step.spans * step.value_heads
     if op.code == GROUP:
         return 1
     return _rows(op, step)
@@ -80,7 +84,11 @@ def write(op: Record, step: Record, task: int, scratch: int) -> None:
         experts.group(op, _rows(op, step))
     elif op.code == COMBINE:
         experts.combine(op, task)
-    if op.rounded and op.code in (NORM, MERGE, PICK, QUANTIZE):
+    elif op.code == RECUR:
+        delta_net.recur(op, step, task, scratch)
+    elif op.code == GATE:
+        dense.gate(op, task)
+    if op.rounded and op.code in (NORM, MERGE, PICK, GATE, QUANTIZE):
         quantize(op, task, scratch)
 
 
