@@ -10,7 +10,7 @@ import torch
 from support import checkpoints
 
 _ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gpt_bigcode": "starcoder"}
-_NAMES = {
+NAMES = {
     "token_embd": "embed_tokens|wte",
     "position_embd": "wpe",
     "output_norm": "norm|ln_f",
@@ -37,7 +37,7 @@ def save(path, model, tokenizer, kind="F32", metadata=(), tensors=(), **options)
     `kind` may be a function of the tensor's name. In `metadata` and `tensors`, None leaves an entry out.
     """
     architecture = _ARCHITECTURES.get(model.config.model_type, model.config.model_type)
-    described = {f"{architecture}.{key}": value for key, value in _hyperparameters(model).items()}
+    described = {f"{architecture}.{key}": value for key, value in hyperparameters(model).items()}
     described |= {"general.architecture": architecture} | vocabulary(tokenizer, model.config.vocab_size)
     return write(path, described | dict(metadata), _tensors(model, architecture, kind) | dict(tensors), **options)
 
@@ -79,7 +79,7 @@ def vocabulary(tokenizer, size):
     return {f"tokenizer.ggml.{key}": value for key, value in own.items()} | {"tokenizer.chat_template": template}
 
 
-def _hyperparameters(model):
+def hyperparameters(model):
     config = model.config
     given = config.to_dict()
     ropes = given.get("rope_parameters") or {}
@@ -89,7 +89,7 @@ def _hyperparameters(model):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": given.get("intermediate_size") or config.n_inner,
+        "feed_forward_length": given.get("intermediate_size") or given.get("n_inner"),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": given.get("num_key_value_heads"),
         "attention.key_length": given.get("head_dim"),
@@ -117,9 +117,9 @@ def _hyperparameters(model):
 
 def _tensors(model, architecture, kind):
     tensors = {}
-    for name, weight in _parameters(model):
+    for name, weight in parameters(model):
         layer, source, ending = re.fullmatch(r"(?:model\.|transformer\.)?(?:\w+\.(\d+)\.)?(.+)\.(\w+)", name).groups()
-        stem = next(stem for stem, sources in _NAMES.items() if source in sources.split("|"))
+        stem = next(stem for stem, sources in NAMES.items() if source in sources.split("|"))
         name = f"blk.{layer}.{stem}.{ending}" if layer else f"{stem}.{ending}"
         if architecture == "gpt2" and layer and weight.ndim == 2:
             weight = weight.T
@@ -141,7 +141,7 @@ def _tensors(model, architecture, kind):
     return tensors
 
 
-def _parameters(model):
+def parameters(model):
     for name, parameter in model.named_parameters():
         if name.endswith("experts.gate_up_proj"):
             for half, weight in zip(("gate", "up"), parameter.detach().chunk(2, dim=1), strict=True):
