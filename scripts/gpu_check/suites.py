@@ -22,7 +22,7 @@ _WORKER_TESTS = [
     "tests/cuda/test_workers.py",
     "tests/cuda/test_stages.py",
 ]
-_MODEL_TESTS = ["tests/cuda/test_models.py", "tests/cuda/test_products.py"]
+_MODEL_TESTS = ["tests/cuda/test_models.py", "tests/cuda/test_hybrids.py", "tests/cuda/test_products.py"]
 _ENGINE_TESTS = ["tests/engine/test_confidence.py", "tests/engine/test_draft_model.py", "tests/engine/test_search.py"]
 _CARDLESS_TESTS = ["tests/cuda/test_machine_code.py", "tests/cuda/test_keystroke_steps.py"]  # they compile or count
 _MOST_PROCESSES = 12

@@ -35,7 +35,7 @@ SMALL = {
 CASES = {
     "qwen3_next": ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 4}, torch.float32),
     "qwen3_5-wide-three-taps": ("qwen3_5", {"linear_value_head_dim": 40, "linear_conv_kernel_dim": 3}, torch.float32),
-    "qwen3_5_moe-float16": ("qwen3_5_moe", {}, torch.float16),
+    "qwen3_5_moe-16-bits": ("qwen3_5_moe", {}, torch.float16 if DEVICE == "cpu" else torch.bfloat16),
     "qwen3_5-two-states": (
         "qwen3_5",
         {"num_hidden_layers": 3, "layer_types": hybrids.SIZES["layer_types"][1:]},
@@ -82,7 +82,7 @@ def test_the_kernels_equal_the_reference(case, tmp_path, byte_tokenizer):
     expected = logits_of(ReferenceBackend(exact, new_memory(exact)), exact)
     runner = CudaRunner(model, new_memory(model), CAPACITY, graphs=DEVICE != "cpu", kept_logits=16)
     errors = np.std(logits_of(CudaLogits(runner), model) - expected, axis=1) / np.std(expected, axis=1)
-    assert errors.max() < 1e-3 if dtype == torch.float32 else np.median(errors) < 0.02
+    assert errors.max() < 1e-3 if dtype == torch.float32 else np.median(errors) < 16 * torch.finfo(dtype).eps
 
 
 def test_steps_that_continue_on_the_device_give_transformers_text(tmp_path, byte_tokenizer):

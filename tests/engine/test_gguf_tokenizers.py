@@ -81,6 +81,7 @@ def test_gemmas_runs_of_spaces_and_no_implied_one(tmp_path, spaces):
         ("gpt-2", "getURL|(|x|,| 12345|);|\n | it|'|S"),
         ("starcoder", "getURL|(|x|,| |1|2|3|4|5|);|\n | it|'|S"),
         ("qwen2", "getURL|(x|,| |1|2|3|4|5|);\n| | it|'S"),
+        ("qwen35", "getURL|(x|,| |1|2|3|4|5|);\n| | it|'S| \u0939\u093f\u0902\u0926\u0940"),  # marks belong to words
         ("llama-bpe", "getURL|(x|,| |123|45|);\n| | it|'S"),
         ("seed-coder", "getURL|(x|,| |1|2|3|4|5|);|\n| | it|'S"),
         ("tekken", "get|URL|(x|,| |1|2|3|4|5|);\n| | it|'S"),

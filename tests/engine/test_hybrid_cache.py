@@ -93,7 +93,7 @@ def test_every_answer_to_random_edits_equals_a_fresh_servers(seed, options, mode
         request = next(rng.choice([editors[0], *editors]))
         tokens, _ = expected[request.attempt] = fresh(request)
         if not request.ranked and rng.random() < 0.5:  # a draft that is right for a while
-            request = replace(request, draft=tokens[: rng.randrange(30)] + [5, 6, 7])
+            request = replace(request, draft=[*tokens[: rng.randrange(30)], 5, 6, 7])
         add(engine, request)
         for _ in range(rng.choice([0, 2, 10, 40, 40])):
             if engine.batcher.sequences or engine.in_flight:
@@ -141,7 +141,7 @@ def test_edits_at_the_split_and_after_the_context_files_resume_there(model, toke
     above, files = SOURCE[:700] + "\n", SOURCE[2000:2500]
     assert cached(above) == 0
     assert cached(above + "one more line\n") == length(f"{files}<|fim_prefix|>{above}") - 1
-    assert length(files) < cached(above[:550] + "!" + above[550:]) < length(files + above[:550]) + 1
+    assert length(files) - 1 <= cached(above[:550] + "!" + above[550:]) <= length(files + above[:550])
     assert cached("another file") == length(files) - 1
 
 

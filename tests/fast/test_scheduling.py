@@ -365,6 +365,26 @@ def test_what_a_worker_has_in_host_memory_counts_as_cached(host_blocks, goes_dir
     assert (bench.told(Placed)[keystroke].prefill_worker is None) == goes_direct
 
 
+@pytest.mark.parametrize(("state_blocks", "goes_direct"), [(0, True), (100, False)])
+def test_saved_states_leave_less_room_for_cached_prompts(state_blocks, goes_direct):
+    bench = Bench(decode=0)
+    bench.join("decode0", Role.DECODE, kv_blocks=116, kv_blocks_in_states=state_blocks)
+    paused, *others = (prompt(320) for _ in range(4))
+    for tokens in (paused, *others):
+        bench.finish(bench.submit(tokens))
+    keystroke = bench.submit([*paused, 5])
+    assert (bench.told(Placed)[keystroke].prefill_worker is None) == goes_direct
+
+
+@pytest.mark.parametrize(("state_blocks", "placed"), [(0, 6), (40, 2)])
+def test_each_running_request_needs_room_for_its_state(state_blocks, placed):
+    bench = Bench(prefill=0, decode=0)
+    bench.join("decode0", Role.DECODE, kv_blocks=100, working_state_blocks=state_blocks)
+    for _ in range(6):
+        bench.submit(prompt(20))
+    assert len(bench.told(Placed)) == placed
+
+
 def test_a_request_whose_cancellation_overtook_it_still_supersedes_its_session():
     bench = Bench()
     older = bench.submit(session="s")

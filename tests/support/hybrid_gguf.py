@@ -61,7 +61,11 @@ def _delta_net(net, fused):
     def tiled(values, first=0):
         """Qwen3.5's files have the first value head of every key head, and then the second."""
         by_head = values[first:].reshape(net.num_k_heads, net.num_v_heads // net.num_k_heads, -1)
-        return values if is_next else np.concatenate([values[:first], by_head.swapaxes(0, 1).reshape(values[first:].shape)])
+        return (
+            values
+            if is_next
+            else np.concatenate([values[:first], by_head.swapaxes(0, 1).reshape(values[first:].shape)])
+        )
 
     tensors = {
         "ssm_conv1d.weight": tiled(own["conv1d"], 2 * net.key_dim),

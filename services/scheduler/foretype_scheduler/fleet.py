@@ -156,7 +156,7 @@ class Fleet:
     def record_cached(self, attempt: Attempt, worker_id: str) -> None:
         if worker := self.accepting.get(worker_id):
             # KV in host memory comes back so much faster than it is computed that it counts as cached.
-            capacity = worker.status.kv_blocks + worker.status.kv_host_blocks - worker.status.saved_state_blocks
+            capacity = worker.status.kv_blocks + worker.status.kv_host_blocks - worker.status.kv_blocks_in_states
             self.prefix_index.record(worker_id, attempt.prefix_hashes, capacity, attempt.arrived_at)
 
     def record_handed_off(self, attempt: Attempt) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 # Of a fill-in-the-middle prompt: the end of the context files, the prefix, the split and the middle.
 _MARKERS = 4
 _MARKER_REACH = 16  # tokens. A state this close before a marker serves for it too.
-_LEAST_GAP = 128  # tokens between the sparse states
+_LEAST_GAP = 256  # tokens between the sparse states
 
 
 class StatePlaces:
@@ -36,12 +36,12 @@ class StatePlaces:
 
 
 def with_sparse(end: int, edited: set[int], saved: Collection[int], resumed: int) -> list[int]:
-    """An edit costs all the tokens after it in any case. So a gap may be half as long as the text that follows it."""
+    """An edit costs all the tokens after it in any case. So a gap may be as long as the text that follows it."""
     chosen = {at for at in edited if at > resumed or at in saved}
     candidates = sorted({0, *chosen, *saved})
     at = end
     while at > 0:
-        gap = max((end - at) // 2, _LEAST_GAP)
+        gap = max(end - at, _LEAST_GAP)
         index = bisect_left(candidates, at - gap)
         if index < len(candidates) and candidates[index] < at:
             at = candidates[index]

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 class SafetensorsArrays:
-    """Names lack the prefix of the whole model, or of its text model. An array with a layer's experts is one for each."""
+    """Names are as `without_prefix` gives them. An array with all of a layer's experts is one for each."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Gives numpy bfloat16. Loading it takes a second or two, which a worker that finds its weights already packed

@@ -149,7 +149,7 @@ class WorkerStatus(_Status, kw_only=True):
     # For a hybrid model: the blocks of each running request's state, and those of all saved states in both tiers.
     # The latter is rounded, since the scheduler reads a status again whenever it changes.
     working_state_blocks: int = 0
-    saved_state_blocks: int = 0
+    kv_blocks_in_states: int = 0
     kv_idle_s: float = 0.0  # it drops KV that is unused for this long; 0 for never
     usable_transports: tuple[str, ...] = ("tcp",)  # those of its --transport; every back end has this one
     counters: dict[str, int] = field(default_factory=dict)

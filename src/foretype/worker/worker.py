@@ -161,13 +161,13 @@ class Worker:
             kv_host_blocks=engine.pool.host_size,
             kv_host_blocks_cached=engine.pool.host_cached,
             working_state_blocks=engine.capacity.working_state_blocks,
-            saved_state_blocks=self._saved_state_blocks(),
+            kv_blocks_in_states=self._kv_blocks_in_states(),
             kv_idle_s=0 if engine.pool.host_size else self._kv_idle_s,  # the host tier takes what is idle
             counters=dict(engine.counters),
         )
         return self.role.status(common)
 
-    def _saved_state_blocks(self) -> int:
+    def _kv_blocks_in_states(self) -> int:
         pool, recurrence = self._engine.pool, self._engine.recurrence
         unit = max((pool.size + pool.host_size) // _STATE_STEPS, 1)
         return recurrence.saved.cached_blocks() // unit * unit if recurrence else 0
