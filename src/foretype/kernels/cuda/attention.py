@@ -54,6 +54,7 @@ def attend(
         HAS_FP8=has_fp8 and cache.dtype == torch.uint8,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
         **shared,
     )
     _combine[config.heads, tile.tokens, len(plan.first_parts)](

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of Triton's pipeline. Block numbers are loaded ahead of their keys, so 5 keep two tiles in flight.
     programs: int  # that the card runs at once
+    registers: int | None = None  # the most for a thread, where the assembler is not left to choose
 
 
 class Tiles(NamedTuple):
@@ -34,6 +35,7 @@ class _Shape(NamedTuple):
     warps: int
     stages: int
     blocks_on_sm: int
+    registers: int | None = None
 
 
 # The narrow and the wide shape in 16 bits, by the size of a head. They were chosen from the machine code, and not by
@@ -57,7 +59,7 @@ def choose_tiles(model: TorchModel) -> Tiles:
     def tile(shape: _Shape) -> Tile:
         rows = max(shape.rows, _power_of_two(group))
         programs = shape.blocks_on_sm * model.card.multiprocessors
-        return Tile(rows // group, rows, shape.keys, shape.warps, shape.stages, programs)
+        return Tile(rows // group, rows, shape.keys, shape.warps, shape.stages, programs, shape.registers)
 
     return Tiles(*map(tile, _shapes(model)))
 
@@ -69,8 +71,10 @@ def _shapes(model: TorchModel) -> tuple[_Shape, _Shape]:
         return _Shape(16, keys, 4, 1, 2), _Shape(32, keys, 8, 1, 1)
     narrow, wide = _SHAPES[dim]
     if model.card.architecture == 90:
-        wide = _WIDE_ON_HOPPER.get(dim, wide)
-    elif model.fp8_kv and not model.has_fp8:
+        return narrow, _WIDE_ON_HOPPER.get(dim, wide)
+    if dim == 256:  # the assembler would spill to leave room for a second program, which shared memory does not hold
+        narrow = narrow._replace(registers=255)
+    if model.fp8_kv and not model.has_fp8:
         wide = _WIDE_FOR_EMULATED_FP8.get(dim, wide)
     return narrow, wide
 
