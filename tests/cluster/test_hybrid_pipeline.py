@@ -22,12 +22,17 @@ def test_each_family_gives_transformers_greedy_text(family, tmp_path, byte_token
     oracle, tokens = hybrids.build(family, byte_tokenizer), byte_tokenizer.encode(SOURCE).ids
     hybrids.save(tmp_path, family, byte_tokenizer)
     with running_cluster(model=f"m={tmp_path}", type_through_mb=0, **SETTINGS[family]) as cluster:
-        for prompt in (tokens[:300], tokens[:310], tokens[:290], tokens[400:401], tokens[500:700]):
-            answer = cluster.client.complete(prompt, max_tokens=10, ignore_eos=True)
-            checkpoints.assert_greedy(oracle, prompt, answer.token_ids)
+
+        def check(*prompts):
+            for prompt in prompts:
+                answer = cluster.client.complete(prompt, max_tokens=10, ignore_eos=True)
+                checkpoints.assert_greedy(oracle, prompt, answer.token_ids)
+
+        check(tokens[:300], tokens[:310], tokens[400:401], tokens[500:700])
         assert cluster.counter("decode", "handoffs") >= 2 and not cluster.counter("decode", "handoffs_failed")
         if family != "qwen3_5":  # which has no cache, and so sends its short tails to decode whole
-            assert cluster.counter("decode", "prompt_tokens_computed") < 250, "the states came with the KV"
+            assert cluster.counter("decode", "prompt_tokens_computed") < 50, "the states came with the KV"
+        check(tokens[:290])  # its KV is cached, but no state on its way
 
 
 def test_an_editor_resumes_from_the_states_that_were_handed_off(tmp_path, byte_tokenizer):

@@ -1,4 +1,4 @@
-"""A time to aim for, on a real cluster whose steps take 20 ms. A millisecond is never enough; a minute always is."""
+"""A time to aim for, on a real cluster whose steps take 20 ms. A millisecond holds no step; a minute is enough."""
 
 import itertools
 import os
@@ -52,7 +52,11 @@ def test_a_cut_is_reported_and_the_whole_window_follows_with_its_usual_answer(cl
     assert cluster.post(SOURCE[:3000], **fields | {"cache_salt": next(_salts)}).text.startswith(replies[-1].text)
 
     assert cluster.logged(request_id=replies[0].headers["X-Request-Id"], cut_for_time_tokens=cut, answer="late")
-    assert cluster.metric('foretype_timed_requests_total{answer="late",model="tiny",window="cut"') >= len(replies) - 1
+    late, in_time = (
+        cluster.metric(f'foretype_timed_requests_total{{answer="{answer}",model="tiny",window="cut"')
+        for answer in ("late", "in_time")
+    )
+    assert late and late + in_time >= len(replies) - 1  # the gateway repeats an answer in about a millisecond
     assert cluster.metric('foretype_tokens_total{kind="cut_for_time"') >= cut
     assert cut < background_tokens(cluster) - counted <= last["prompt_tokens"]
 

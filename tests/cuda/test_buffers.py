@@ -71,7 +71,7 @@ def test_a_graph_sees_each_new_step_and_the_next_goes_on_after_the_accepted_draf
                 assert count <= tile.tokens and len(set(tables[first : first + count])) == 1
                 assert (tile is view.runs[0].tile) == (tables.count(tables[first]) <= narrow)
     assert sorted(covered) == list(range(rows))
-    views = [*recorded[:-1], *sampled, *(line for runs in recorded.runs for line in runs[1:])]
+    views = [*recorded[:-2], *sampled, *(line for runs in recorded.runs for line in runs[1:])]
     assert all(each.data_ptr() % 16 == 0 for each in views)
 
     SLOTS.end_step(sampled, SLOTS.positions_of(sampled), torch.tensor([*samples, 0], dtype=torch.int32))

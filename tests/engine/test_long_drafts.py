@@ -12,6 +12,7 @@ from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.engine import Engine
 from foretype.engine.ngrams import CopyTracker
 from foretype.kernels.backend import Capacity
+from foretype.kv.state_layout import StateLayout
 from foretype.model.checkpoint import Checkpoint
 from foretype.protocol.request import StopConditions
 from foretype.protocol.step_timer import StepTimer
@@ -32,6 +33,7 @@ DEVICES = {  # the runner, its rows for a step, and the times of a small model
 
 class ScriptedBackend:
     name = layout = memory = None
+    states = StateLayout()
 
     def __init__(self, script, vocabulary):
         self.script, self.vocabulary = script, vocabulary

@@ -11,7 +11,7 @@ from foretype.startup import resources
 from foretype.startup.settings import WorkerSettings
 
 GIB = 1 << 30
-SMOL = SimpleNamespace(context=8192, layers=30, kv_heads=3, head_dim=64)
+SMOL = SimpleNamespace(context=8192, kv_layers=30, kv_heads=3, head_dim=64, delta_net=None)
 V1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n0::/"
 
 
