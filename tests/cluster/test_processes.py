@@ -161,7 +161,7 @@ def test_a_drain_finishes_every_processs_requests_unless_a_second_signal_comes(c
             each.send_signal(signal.SIGINT)
         eventually(lambda: "shutting down" in get(watcher, "/health"))
         if signals == 2:
-            gateway.signal(signal.SIGINT)
+            gateway.signal(signal.SIGTERM)  # a second SIGINT would merge with the first, if that is still pending
             with pytest.raises(ConnectionError):
                 connections[0].getresponse()
         else:
