@@ -93,7 +93,12 @@ class ModelSettings(ServiceSettings):
     model: str = Field(
         DEFAULT_MODEL,
         description="[NAME=]SOURCE[@REVISION]: a hub name, perhaps with :QUANTIZATION; a folder; or a GGUF file. "
-        "A gateway takes several, with commas.",
+        "A gateway takes several, with commas. A PEFT LoRA adapter brings its base.",
+    )
+    adapter: str = Field(
+        "",
+        description="[NAME=]SOURCE[@REVISION]: a PEFT LoRA adapter, as a folder or a hub name, to merge into the model "
+        "of that name. Where there are several models, it takes several, with commas.",
     )
 
 
@@ -119,6 +124,9 @@ class GatewaySettings(ModelSettings):
         "They share its ports, and divide its limits and its memory settings equally.",
     )
     api_keys: Path | None = Field(None, description="TOML file of API keys; changes apply without a restart.")
+    blocked: Path | None = Field(
+        None, description="File of words that no answer may hold, one a line; changes apply without a restart."
+    )
     allow_anonymous: bool = Field(False, description="Listen beyond loopback without API keys.")
     allow_origins: str = Field("", description="Web origins whose pages may call the gateway, with commas, or *.")
     tls_cert: Path | None = Field(None, description="PEM certificate chain; turns TLS on for gRPC and HTTP.")
@@ -247,6 +255,11 @@ class WorkerSettings(ModelSettings, InnerSettings):
         "", description="A small model with the same tokenizer, given as --model is, that drafts tokens where it pays."
     )
     draft_context: int = Field(128, ge=16, le=8192, description="The least of a prompt's end that it reads, in tokens.")
+    phrases: str = Field(
+        "",
+        description="NAME=FILE, with commas: lists of phrases that requests may be kept to. Decode workers read them; "
+        "changes apply without a restart.",
+    )
     stream_interval_ms: float = Field(
         40.0, ge=0, description="Tokens between an answer's first and last are sent this often; 0 sends every step's."
     )
