@@ -38,6 +38,7 @@ class LoadedModel:
     revision: str
     tokenizer: str
     canonical_tokenizer: str
+    checkpoint: Checkpoint
     engine: Engine
     runner: Runner
     followers: Followers
@@ -101,7 +102,17 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     revision = revision_of(fingerprint, settings, runner)
     draft_model = DraftModel(Drafter(engine, draft.engine, settings.draft_context), draft.runner) if draft else None
     return LoadedModel(
-        spec.name, revision, *tokenizers, engine, runner, followers, gpus, block_bytes, is_degraded, draft_model
+        spec.name,
+        revision,
+        *tokenizers,
+        checkpoint,
+        engine,
+        runner,
+        followers,
+        gpus,
+        block_bytes,
+        is_degraded,
+        draft_model,
     )
 
 
