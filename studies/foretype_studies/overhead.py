@@ -40,7 +40,7 @@ def measure(model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloa
                         seconds[way] += (time.perf_counter() - began) * (number > 0)
 
     with serving_stack(model=model, gpu_memory_fraction=0.6) as stack:
-        loaded = load_model(WorkerSettings(model=model, gpu_memory_fraction=0.3), Role.DECODE)
+        loaded = load_model(WorkerSettings(model=model, adapter="", gpu_memory_fraction=0.3), Role.DECODE)
         asyncio.run(alternate(Target("", f"grpc://127.0.0.1:{stack.settings.grpc_port}", key_of(0)), loaded))
         time.sleep(0.5)
         decoders = stack.snapshot().cluster.statuses(DecodeStatus).values()

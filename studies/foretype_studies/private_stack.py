@@ -11,7 +11,7 @@ from foretype.startup.settings import StackSettings
 @contextmanager
 def private_stack(tenants: int = 1, redis_host: str = "127.0.0.1", **given: Any) -> Iterator[Stack]:
     """With Redis running and no service yet. Tenant N, from 0, has the API key `key_of(N)`."""
-    defaults: dict[str, Any] = {"log_level": "error", "host": "127.0.0.1", "partitions": 1}
+    defaults: dict[str, Any] = {"log_level": "error", "host": "127.0.0.1", "partitions": 1, "adapter": ""}
     settings = StackSettings(**defaults | given)
     settings.model_fields_set.discard("redis_url")  # never one from the environment: it may be a real cluster's
     with Stack(settings) as stack:

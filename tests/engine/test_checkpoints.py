@@ -200,14 +200,6 @@ def test_a_home_that_cannot_be_written_is_named(tiny, tmp_path, is_a_folder):
     assert f"StartupError: the cache folder {home}/.cache cannot be written" in last_line
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_is_refused_by_name(save, tmp_path, has_base):
-    folder = save() if has_base else tmp_path
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(StartupError, match=r"PEFT adapter \(adapter_config.json\)"):
-        Checkpoint(str(folder))
-
-
 @pytest.fixture
 def hub(tmp_path):
     """A stand-in that gives each of its replies once, and then the last for good."""

@@ -184,12 +184,6 @@ def test_safetensors_go_first_and_come_without_code_or_pickles(hub, tiny, tmp_pa
     assert f"the hub answers 401 for {REPOSITORY}" in hub.log and "HF_TOKEN" in hub.log
 
 
-def test_an_adapter_is_refused_before_any_weights_download(hub, tiny):
-    shutil.copytree(tiny, hub.folder, dirs_exist_ok=True)
-    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "PEFT adapter" in hub.start(REPOSITORY, is_worker=True) and not hub.sent
-
-
 def test_a_cache_that_cannot_be_written_is_named_and_is_used_once_it_is_full(hub, tiny, tmp_path):
     shutil.copytree(tiny, hub.folder, dirs_exist_ok=True)
     (home := tmp_path / "home").mkdir(0o555)

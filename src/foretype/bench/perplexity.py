@@ -27,7 +27,7 @@ def measure(model: str, tokenizer: Tokenizer, workloads: Callable[[str], Workloa
     backend, _ = choose_backend(WorkerSettings(quantize="none"))
     figures: dict[str, float] = {}
     for name, (precision, quantize) in (_ON_CPUS if backend == "cpu" else _ON_EVERY_BACK_END).items():
-        settings = WorkerSettings(model=model, precision=precision, quantize=quantize, kv_cache_tokens=1024)
+        settings = WorkerSettings(model=model, adapter="", precision=precision, quantize=quantize, kv_cache_tokens=1024)
         runner = load_model(settings, Role.DECODE).runner
         logs: list[float] = []
         with progress_bar() as progress:

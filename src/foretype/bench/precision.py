@@ -68,8 +68,9 @@ def measure(
         raise StartupError(f"--arithmetic {unknown[0]} does not exist; choose from: {', '.join(_ARITHMETICS)}")
     spec = parse_model(model)
     checkpoint = Checkpoint(spec.source, spec.revision)
-    if checkpoint.is_gguf or checkpoint.quantization:
-        raise StartupError(f"{model} is GGUF or quantized, and this compares with transformers; use `bench perplexity`")
+    if checkpoint.is_gguf or checkpoint.quantization or checkpoint.adapter:
+        kind = "an adapter" if checkpoint.adapter else "GGUF or quantized"
+        raise StartupError(f"{model} is {kind}, and this compares with transformers; use `bench perplexity`")
     sizes = {
         context: Size(size.passages, min(size.tokens, checkpoint.config.context))
         for context, size in (("short", short), ("long", long))
@@ -129,6 +130,7 @@ def _transformers_scorer(checkpoint: Checkpoint, dtype: torch.dtype) -> Callable
 def _our_scorer(model: str, arithmetic: Arithmetic, context: int) -> Callable[[_Passage, _Reading], _Reading]:
     settings = WorkerSettings(
         model=model,
+        adapter="",  # FORETYPE_ADAPTER is for another --model
         backend="cpu",
         precision=arithmetic.precision,
         quantize=arithmetic.quantize,

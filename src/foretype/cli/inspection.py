@@ -45,8 +45,15 @@ class UpReport(msgspec.Struct):
     advice: list[Advice] = []
 
 
+class AdapterReport(msgspec.Struct):
+    source: str
+    base: str
+    tensors: int  # of the base, that it changes
+
+
 class Report(msgspec.Struct):
     model: str
+    adapter: AdapterReport | None
     supported: bool
     family: str
     format: str
@@ -87,9 +94,9 @@ def show_inspection(
 
 
 def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, editor_tokens: int) -> Report:
-    spec = parse_model(settings.model)
-    checkpoint = Checkpoint(spec.source, spec.revision)
-    config = checkpoint.config
+    spec = parse_model(settings.model, settings.adapter)
+    checkpoint = Checkpoint(spec.source, spec.revision, spec.adapter)
+    config, adapter = checkpoint.config, checkpoint.adapter
     editor_tokens = min(editor_tokens, config.context)
 
     def fit_with(changed: StackSettings, what_if: WhatIf) -> Fit:
@@ -112,6 +119,7 @@ def _inspect(settings: StackSettings, memory: int, card: GpuMemory | None, edito
     family = detect_family("auto", spec, checkpoint, Vocabulary(checkpoint))
     return Report(
         model=spec.name,
+        adapter=AdapterReport(adapter.source, checkpoint.model, len(checkpoint.changes)) if adapter else None,
         supported=True,
         family=config.family,
         format=_format_of(checkpoint),
@@ -151,7 +159,7 @@ def _format_of(checkpoint: Checkpoint) -> str:
 
 
 def _lines(report: Report, settings: StackSettings) -> list[tuple[str, str]]:
-    fit = report.fit
+    fit, own = report.fit, report.adapter
     device = f"{'a GPU' if report.on == 'gpu' else 'a host'} with {_readable(report.memory_bytes)}"
     each = f" on the fullest of {settings.ranks} ranks, each on {device}" if settings.ranks > 1 else ""
     editors = f"{report.editors:,} contexts of {report.editor_tokens:,} tokens"
@@ -163,6 +171,7 @@ def _lines(report: Report, settings: StackSettings) -> list[tuple[str, str]]:
     step = f"Up to {fit.step_tokens:,} tokens, {fit.sampled_rows:,} of them sampled, for {fit.sequences:,} sequences"
     return [
         ("Model", report.model),
+        *([("Adapter", f"{own.source}, merged into {own.tensors:,} tensors of {own.base}")] if own else []),
         ("Supported", f"Yes: {report.family} in {report.format}, on the {fit.backend} back end"),
         ("Fill in the middle", report.fim or "None, so only the text before the cursor is used"),
         ("Context", f"{report.context:,} tokens"),

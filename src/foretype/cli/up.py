@@ -13,7 +13,7 @@ from rich.text import Text
 
 from foretype.broker.diagnosis import find_problems
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.spec import parse_model, split_models
+from foretype.model.spec import parse_model, parse_models, split_models
 from foretype.protocol.errors import StartupError
 from foretype.runner.advice import count_editors, in_words
 from foretype.runner.draft_settings import check_draft_model, open_draft_model
@@ -76,9 +76,8 @@ def _check(settings: StackSettings) -> None:
 def _open_models(settings: StackSettings) -> dict[str, Checkpoint]:
     """By their entries in --model. What cannot be served is refused before any weights download."""
     checkpoints = {}
-    for model in split_models(settings.model):
-        spec = parse_model(model)
-        checkpoints[model] = Checkpoint(spec.source, spec.revision)
+    for model, spec in zip(split_models(settings.model), parse_models(settings.model, settings.adapter), strict=True):
+        checkpoints[model] = Checkpoint(spec.source, spec.revision, spec.adapter)
         settings_for(settings, checkpoints[model])
         if settings.has_draft_model:
             check_draft_model(open_draft_model(settings.draft_model), checkpoints[model])
@@ -116,7 +115,11 @@ def _fetch_weights(checkpoints: dict[str, Checkpoint]) -> None:
     """Here, and not in each worker, so that there is one download with one progress bar."""
     for model, checkpoint in checkpoints.items():
         size = sum(path.stat().st_size for path in checkpoint.weight_files)
-        console.print(f"Model {parse_model(model).name}: {size / 1e6:.0f} MB of weights.")
+        weights = f"{size / 1e6:.0f} MB of weights"
+        if adapter := checkpoint.adapter:
+            adapter_size = adapter.weight_file.stat().st_size
+            weights += f" from {checkpoint.model}, and {adapter_size / 1e6:.1f} MB from the adapter {adapter.source}"
+        console.print(f"Model {parse_model(model).name}: {weights}.")
 
 
 def _wait_until_ready(stack: Stack) -> None:

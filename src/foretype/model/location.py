@@ -1,4 +1,4 @@
-"""Where the files of a --model are, and whether they are GGUF."""
+"""Where the files of a --model or an --adapter are, and of which kind."""
 
 from collections.abc import Collection
 from functools import cache
@@ -12,9 +12,11 @@ from foretype.protocol.errors import StartupError
 
 INDEX = "model.safetensors.index.json"
 WHOLE = "model.safetensors"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")  # as PEFT names them
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PICKLE = "adapter_model.bin"
 _DESCRIPTION_FILES = [
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -28,7 +30,33 @@ class Location(NamedTuple):
     folder: Path  # for the hub, the one in its cache, which is named after the commit and may not exist yet
     repository: str | None = None
     gguf_files: tuple[str, ...] = ()  # within the folder
-    listing: hub.Listing | None = None  # of a repository with GGUF files
+    listing: hub.Listing | None = None  # of a repository with GGUF files or an adapter
+    names: frozenset[str] = frozenset()  # of the files, unless they are GGUF. Without `listing`, those that are here.
+
+    @property
+    def has_adapter(self) -> bool:
+        return _has_adapter(self.names)
+
+    @property
+    def has_weights(self) -> bool:
+        """Of a whole model, in safetensors."""
+        return _has_safetensors(self.names - {ADAPTER_WEIGHTS})
+
+
+def file_version(path: Path) -> str:
+    stat = path.stat()
+    return f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}"
+
+
+def locate_adapter(source: str, revision: str | None) -> Location:
+    path = Path(source).expanduser()
+    if path.is_file() or (not path.exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1)):
+        fault = "is a file" if path.is_file() else "does not exist"
+        raise StartupError(f"{source} {fault}; give --adapter the folder or the hub name of a PEFT adapter")
+    try:
+        return locate(source, revision)
+    except StartupError as error:  # the hub's refusals say which flag to check
+        raise StartupError(str(error).replace("--model", "--adapter")) from None
 
 
 def locate(model: str, revision: str | None) -> Location:
@@ -57,11 +85,11 @@ def locate(model: str, revision: str | None) -> Location:
 
 def _in_folder(folder: Path) -> Location:
     names = [path.name for path in folder.glob("*") if not path.is_dir()]
-    _refuse_adapter(str(folder), names)
-    models = [] if _has_safetensors(names) else models_among(names)
+    # A GGUF file beside an adapter is usually an export that has it merged already.
+    models = [] if _has_safetensors(names) or _has_adapter(names) else models_among(names)
     if len(models) > 1:
         raise StartupError(f"{folder} has several GGUF models; give --model one of them: {listed(models)}")
-    return _local_gguf(folder / models[0]) if models else Location(folder)
+    return _local_gguf(folder / models[0]) if models else Location(folder, names=frozenset(names))
 
 
 def _has_safetensors(names: Collection[str]) -> bool:
@@ -70,13 +98,8 @@ def _has_safetensors(names: Collection[str]) -> bool:
     return WHOLE in names or (INDEX in names and any(shards))
 
 
-def _refuse_adapter(model: str, names: Collection[str]) -> None:
-    for name in _ADAPTER_FILES:
-        if name in names:
-            raise StartupError(
-                f"{model} has a PEFT adapter ({name}), and adapters are not applied; give --model a folder without "
-                "the adapter's files, into whose weights it has been merged, as by PEFT's merge_and_unload"
-            )
+def _has_adapter(names: Collection[str]) -> bool:
+    return any(name in names for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE))
 
 
 def _local_gguf(file: Path) -> Location:
@@ -91,15 +114,20 @@ def _local_gguf(file: Path) -> Location:
 def _on_hub(repository: str, wanted: str, revision: str | None) -> Location:
     """Remembered, so that the services which `foretype up` forks get its commit without asking the hub again."""
     cached = None if wanted else hub.cached_snapshot(repository, revision)
+    listing = None
     if cached and (cached / "tokenizer.json").exists() and not any(cached.rglob("[!.]*.gguf")):
         folder = hub.refresh(repository, revision, _DESCRIPTION_FILES)
     else:
         listing = hub.list_files(repository, revision)
-        if not wanted:
-            _refuse_adapter(repository, listing.sizes)
-        if wanted or (models_among(listing.sizes) and not _has_safetensors(listing.sizes)):
-            files = parts_of(choose_model(repository, listing.sizes, wanted))
+        names = listing.sizes
+        if wanted or (models_among(names) and not _has_safetensors(names) and not _has_adapter(names)):
+            files = parts_of(choose_model(repository, names, wanted))
             return Location(listing.folder, repository, tuple(files), listing)
         folder = hub.download(repository, revision, _DESCRIPTION_FILES)
-    _refuse_adapter(repository, [path.name for path in folder.glob("*")])
-    return Location(folder, repository)
+    here = frozenset(path.name for path in folder.glob("*"))
+    if not _has_adapter(listing.sizes if listing else here):
+        return Location(folder, repository, names=here)
+    listing = listing or hub.list_files(repository, revision)
+    if listing.commit != folder.name:  # the branch has just moved
+        listing = hub.list_files(repository, folder.name)
+    return Location(folder, repository, listing=listing, names=frozenset(listing.sizes))

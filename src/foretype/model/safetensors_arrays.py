@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.damage import find_damage
+from foretype.model.tensor_names import without_prefix
 from foretype.model.tensors import Tensor
 from foretype.protocol.errors import StartupError
 
@@ -100,10 +101,6 @@ class SafetensorsArrays:
 
     def _damaged(self, path: Path, how: str) -> StartupError:
         return StartupError(f"the weights of {self.model} are damaged ({how}); remove {path}, and download it again")
-
-
-def without_prefix(key: str) -> str:
-    return key.removeprefix("model.").removeprefix("transformer.").removeprefix("language_model.")
 
 
 def _read_header(path: Path) -> list[Entry]:

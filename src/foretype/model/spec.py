@@ -1,7 +1,9 @@
-"""The value of --model."""
+"""The values of --model and --adapter."""
 
 import re
 from typing import NamedTuple
+
+from foretype.protocol.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
@@ -11,6 +13,7 @@ class ModelSpec(NamedTuple):
     name: str  # what clients ask for, and what the queues are called
     source: str  # a hub name, a folder or a GGUF file
     revision: str | None
+    adapter: str = ""  # SOURCE[@REVISION], from --adapter
 
 
 def split_models(text: str) -> list[str]:
@@ -18,15 +21,23 @@ def split_models(text: str) -> list[str]:
     return [each for each in text.split(",") if each.strip()]
 
 
-def parse_model(text: str) -> ModelSpec:
+def parse_models(models: str, adapters: str) -> list[ModelSpec]:
+    """One for each entry of `split_models`."""
+    return _with_adapters([parse_model(text) for text in split_models(models)], adapters)
+
+
+def parse_model(text: str, adapters: str = "") -> ModelSpec:
     """[NAME=]SOURCE[@REVISION]. A path is taken as it is, whatever characters it holds."""
     name, source = "", text.strip()
-    if "=" in source and not source.startswith((".", "/", "~")):
+    if "=" in source and not _is_path(source):
         name, source = source.split("=", 1)
-    revision = None
-    if "@" in source and not source.startswith((".", "/", "~")):
-        source, revision = source.rsplit("@", 1)
-    return ModelSpec(name or _usual_name(source), source, revision)
+    source, revision = split_revision(source)
+    return _with_adapters([ModelSpec(name or _usual_name(source), source, revision)], adapters)[0]
+
+
+def split_revision(text: str) -> tuple[str, str | None]:
+    source, at, revision = text.rpartition("@")
+    return (source, revision) if at and not _is_path(text) else (text, None)
 
 
 def split_hub_name(source: str) -> tuple[str, str]:
@@ -38,9 +49,34 @@ def split_hub_name(source: str) -> tuple[str, str]:
     return repository, "" if wanted.lower() == "latest" else wanted
 
 
+def _with_adapters(specs: list[ModelSpec], adapters: str) -> list[ModelSpec]:
+    names = list(dict.fromkeys(spec.name for spec in specs))
+    chosen: dict[str, str] = {}
+    for entry in map(str.strip, split_models(adapters)):
+        # By the models' names, as one of those may itself be a path.
+        if name := next((name for name in names if entry.startswith(f"{name}=")), None):
+            source = entry.removeprefix(f"{name}=")
+        elif "=" in entry and not _is_path(entry):
+            raise StartupError(f"--adapter {entry} names no model of --model; those are: {', '.join(names)}")
+        elif len(names) == 1:
+            name, source = names[0], entry
+        else:
+            raise StartupError(f"--adapter {entry} must start with NAME= for one of these models: {', '.join(names)}")
+        if not source:
+            raise StartupError(f"--adapter {entry} lacks a folder or a hub name")
+        if name in chosen:
+            raise StartupError(f"--adapter gives {name} two adapters, and a model takes one")
+        chosen[name] = source
+    return [spec._replace(adapter=chosen.get(spec.name, "")) for spec in specs]
+
+
+def _is_path(text: str) -> bool:
+    return text.startswith((".", "/", "~"))
+
+
 def _usual_name(source: str) -> str:
     """A gateway and a worker meet by name, so the ways to write one quantization must give one name."""
-    if source.startswith((".", "/", "~")) or "/" not in source:
+    if _is_path(source) or "/" not in source:
         return source.rstrip("/")
     repository, wanted = split_hub_name(source)
     if wanted.lower().endswith(".gguf"):

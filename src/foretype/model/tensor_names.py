@@ -46,6 +46,10 @@ def stored_names(config: ModelConfig) -> set[str]:
     return names
 
 
+def without_prefix(key: str) -> str:
+    return key.removeprefix("model.").removeprefix("transformer.").removeprefix("language_model.")
+
+
 def weight_key(source: str) -> str:
     return source if source.endswith((".A_log", ".dt_bias")) else f"{source}.weight"
 

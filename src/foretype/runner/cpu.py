@@ -59,8 +59,7 @@ def load_cpu_runner(
 ) -> CpuRunner:
     board = _board_in(private_folder(settings.run_dir), role is Role.DECODE)
     threads = settings.threads or usable_cores()
-    is_quantized = checkpoint.quantization or not set(checkpoint.stored_types().values()) <= {"F32", "F16", "BF16"}
-    if is_quantized and settings.precision == "exact":
+    if checkpoint.is_quantized and settings.precision == "exact":
         log.warning("--precision exact holds quantized weights in float32, which takes several times their memory")
     stage = stage_config(checkpoint.config, team.shard.stage, team.shard.stages)
     backend = CpuBackend(checkpoint, capacity, settings.cache_dir, board, threads, settings.arithmetic, stage)

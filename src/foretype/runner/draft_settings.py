@@ -38,6 +38,7 @@ def draft_settings(settings: WorkerSettings, draft: Checkpoint, on_gpu: bool) ->
     own = settings.model_copy(
         update={
             "model": settings.draft_model,
+            "adapter": "",
             "draft_model": "",
             "tensor_parallel": 1,
             "pipeline_parallel": 1,

@@ -59,8 +59,7 @@ class Loading(NamedTuple):
 
 
 def is_quantized(checkpoint: Checkpoint, loading: Loading) -> bool:
-    types = set(checkpoint.stored_types().values()) - {"F32", "F16", "BF16"}
-    return bool(types or checkpoint.quantization) or loading.arithmetic.quantize != "none"
+    return checkpoint.is_quantized or loading.arithmetic.quantize != "none"
 
 
 def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -> int:
@@ -75,8 +74,9 @@ def weight_bytes(checkpoint: Checkpoint, stage: ModelConfig, loading: Loading) -
         if len(shape) == 1 or stays_in_floats(name):
             total += 4 * math.prod(shape)
             continue
-        stored = _stored_as(checkpoint, types, name, sources)
-        if backend == "cpu" and name.endswith("qkv") and types:  # values may have a format of their own
+        is_merged = any(f"{source}.weight" in checkpoint.changes for source in sources)
+        stored = _Stored(32) if is_merged else _stored_as(checkpoint, types, name, sources)
+        if backend == "cpu" and name.endswith("qkv") and types and not is_merged:  # values may have their own format
             parts = (_stored_as(checkpoint, types, name, each) for each in (sources[:2], sources))
             narrow, wide = (_bits_on_cpus(stage, name, each, arithmetic) for each in parts)
             bits = narrow + (wide - narrow) * stage.kv_heads / (stage.heads + 2 * stage.kv_heads)
@@ -133,6 +133,8 @@ def _widened_bytes(config: ModelConfig, is_quantized: bool) -> int:
 
 def _stored_as(checkpoint: Checkpoint, gguf_types: dict[str, str], name: str, sources: list[str]) -> _Stored:
     if gguf_types:
+        if name == "head" and checkpoint.base_config.tied_head:  # an adapter has untied it
+            sources = sources_of_tensors(checkpoint.config)["embed"]
         parts = [_GGUF_TYPES.get(gguf_types[f"{source}.weight"], _IN_8_BITS) for source in sources]
         groups = [part.group for part in parts]
         return _Stored(max(part.bits for part in parts), min(groups), any(part.has_offsets for part in parts))

@@ -16,7 +16,7 @@ from pydantic import SecretStr
 from foretype.broker.link import BEAT_S
 from foretype.broker.requirements import check_redis
 from foretype.broker.snapshot import Snapshot, take_snapshot
-from foretype.model.spec import split_models
+from foretype.model.spec import parse_models, split_models
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role
 from foretype.stack.forking import import_what_services_share
@@ -79,6 +79,7 @@ class Stack:
         """
         settings = self.settings
         workers = list_workers(settings)
+        specs = dict(zip(split_models(settings.model), parse_models(settings.model, settings.adapter), strict=True))
         places: list[dict[str, Any]] = [{}] * len(workers)
         if settings.backend != "cpu" and (gpus := count_gpus()):
             devices = range(number_of(settings.device), gpus)
@@ -101,7 +102,8 @@ class Stack:
                 "metrics_port": settings.metrics_port and settings.metrics_port + schedulers + number,
                 "handoff_port": settings.handoff_port and settings.handoff_port + number * settings.ranks,
             }
-            self.spawn(service, (), may_fork, model=model, **ports | place)
+            adapter = specs[model].adapter and f"{specs[model].name}={specs[model].adapter}"
+            self.spawn(service, (), may_fork, model=model, adapter=adapter, **ports | place)
 
     def spawn(self, service: str, wrapper: tuple[str, ...] = (), fork: bool = False, **overrides: Any) -> Child:
         """`wrapper` is a command to run it under."""

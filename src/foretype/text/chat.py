@@ -22,7 +22,7 @@ _BREAKER = "\ufdd0"
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.source = _find_template(checkpoint, tokenizer)
+        self.source = _find_template(checkpoint)
         self._template = _compile(self.source, checkpoint) if self.source else None
         markers = tokenizer.vocabulary.control
         self._marker = re.compile(f"({any_of(markers).pattern})")
@@ -54,10 +54,8 @@ class ChatTemplate:
         return self._typed_marker.sub(lambda marker: _BREAKER.join(marker[0]), text)
 
 
-def _find_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str:
-    file = checkpoint.folder / "chat_template.jinja"
-    has_file = not checkpoint.is_gguf and file.exists()  # beside a GGUF file, it may be another model's
-    source = file.read_text(encoding="utf-8") if has_file else tokenizer.settings.get("chat_template")
+def _find_template(checkpoint: Checkpoint) -> str:
+    source = checkpoint.chat_template()
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source or ""

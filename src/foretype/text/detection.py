@@ -14,7 +14,7 @@ def detect_family(setting: str, spec: ModelSpec, checkpoint: Checkpoint, vocabul
     """`setting` is a family's name, "auto" or "none"."""
     # An Ollama blob is named by its hash, so only its header says which model it is.
     in_header = [str(value)[:200] for key, value in checkpoint.gguf_metadata.items() if _NAMING_KEY.fullmatch(key)]
-    names = " ".join([spec.name, spec.source, checkpoint.config.family, *in_header])
+    names = " ".join([spec.name, spec.source, checkpoint.model, checkpoint.config.family, *in_header])
     # A tokenizer may list markers that the model has no embeddings for.
     usable = {name for name, token in vocabulary.control.items() if token < len(vocabulary.pieces)}
     return choose_family(setting, names, usable, vocabulary.named_markers)

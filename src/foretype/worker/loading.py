@@ -59,14 +59,19 @@ def load_model(settings: WorkerSettings, role: Role) -> LoadedModel:
 
 def plan_job(settings: WorkerSettings, role: Role) -> Job:
     """All that comes before the weights are read. What cannot work is refused here, once, and not on every rank."""
-    spec = parse_model(settings.model)
+    spec = parse_model(settings.model, settings.adapter)
     _, on_gpu = choose_backend(settings)
     if on_gpu:
         take_gpu(settings.device, 0)  # before anything can start CUDA
-    checkpoint = Checkpoint(spec.source, spec.revision)
+    checkpoint = Checkpoint(spec.source, spec.revision, spec.adapter)
     if settings.backend == "auto" and not checkpoint.config.is_native:
         log.warning(
             "%s is not a native family, so it runs on the slower transformers back end", checkpoint.config.family
+        )
+    if checkpoint.adapter and checkpoint.is_quantized and settings.quantize == "none":
+        log.warning(
+            "the matrices that the adapter changes do not stay quantized, so they take more memory and time; "
+            "--quantize rounds them again"
         )
     settings = settings_for(settings, checkpoint)
     backend, _ = choose_backend(settings)
@@ -83,7 +88,8 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     followers = Followers()
     # First, so that on a GPU the served model's pool takes only what this leaves.
     draft = _load_draft(settings, checkpoint) if settings.has_draft_model and role is Role.DECODE else None
-    log.info("loading %s for the %s back end", spec.source, backend)
+    merged = f" with the adapter {checkpoint.adapter.source}" if checkpoint.adapter else ""
+    log.info("loading %s%s for the %s back end", checkpoint.model, merged, backend)
     try:
         fingerprint = checkpoint.fingerprint(settings.cache_dir)  # first, so that every rank loads these same files
         runner, gpus, block_bytes = _load_with_followers(job, followers)

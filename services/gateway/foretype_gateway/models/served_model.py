@@ -27,7 +27,7 @@ _MAX_PREDICTION_BYTES = 32_768
 
 class ServedModel:
     def __init__(self, spec: ModelSpec, fim: str) -> None:
-        checkpoint = Checkpoint(spec.source, spec.revision)
+        checkpoint = Checkpoint(spec.source, spec.revision, spec.adapter)
         self.name = spec.name
         self.context = checkpoint.config.context
         self.doubling_position = checkpoint.config.doubling_position

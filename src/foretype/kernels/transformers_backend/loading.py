@@ -10,11 +10,13 @@ from transformers.utils import logging as transformers_logging
 
 from foretype.kernels.backend import Span
 from foretype.kernels.sampler import Logits
+from foretype.kernels.transformers_backend.adapter import merge_adapter
 from foretype.kernels.transformers_backend.backend import PagedModel
 from foretype.kv import blocks_for
 from foretype.kv.device_memory import DeviceMemory
 from foretype.model.checkpoint import Checkpoint
-from foretype.model.safetensors_arrays import SafetensorsArrays, without_prefix
+from foretype.model.safetensors_arrays import SafetensorsArrays
+from foretype.model.tensor_names import without_prefix
 from foretype.model.transformers_support import transformers_config
 from foretype.model.unused_tensors import is_harmless, refuse_unused
 from foretype.protocol.errors import StartupError
@@ -66,6 +68,8 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise StartupError(f"the weights of {checkpoint.model} lack {missing[0]}, which config.json implies")
     try:
         _check_tensors(checkpoint, report["unexpected_keys"])
+        if checkpoint.adapter:
+            merge_adapter(model, checkpoint, checkpoint.adapter)
     except (StartupError, OSError):
         checkpoint.check_unchanged()  # a file that is being replaced looks damaged or missing
         raise

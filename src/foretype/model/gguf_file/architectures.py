@@ -52,7 +52,7 @@ class Described:
         self.name, self.tensors = name, tensors
         if metadata.get("general.type") == "adapter":
             raise StartupError(
-                f"{name} is a LoRA adapter, and adapters are not applied; "
+                f"{name} is a LoRA adapter in GGUF, and only PEFT's are applied; "
                 "merge it into its base model with llama-export-lora, and give --model the result"
             )
         self.architecture = str(metadata.get("general.architecture"))
