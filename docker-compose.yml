@@ -6,6 +6,7 @@ x-environment: &environment
   FORETYPE_REDIS_PASSWORD_FILE: /run/redis/password
   FORETYPE_PARTITIONS: ${FORETYPE_PARTITIONS:-}
   FORETYPE_MODEL: ${FORETYPE_MODEL:-HuggingFaceTB/SmolLM2-135M}
+  FORETYPE_ADAPTER: ${FORETYPE_ADAPTER:-}
   FORETYPE_METRICS_HOST: 0.0.0.0
   FORETYPE_METRICS_PORT: "9100"
   FORETYPE_OTLP_ENDPOINT: ${FORETYPE_OTLP_ENDPOINT:-}
@@ -38,6 +39,7 @@ x-worker: &worker
   environment:
     <<: *environment
     FORETYPE_DRAFT_MODEL: ${FORETYPE_DRAFT_MODEL:-}
+    FORETYPE_PHRASES: ${FORETYPE_PHRASES:-}  # such as shop=/etc/foretype/lists/shop.txt
     FORETYPE_HANDOFF_HOST: auto
     FORETYPE_RUN_DIR: /run/foretype
   # In the run folder, workers find the cluster's secret and each other's memory, and share out the cores.
@@ -63,6 +65,7 @@ services:
       FORETYPE_HTTP_PORT: "8000"
       FORETYPE_PROCESSES: ${FORETYPE_PROCESSES:-}  # one for each core that the gateway may use
       FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
+      FORETYPE_BLOCKED: ${FORETYPE_BLOCKED:-}  # such as /etc/foretype/blocked.txt
       FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
     volumes: [models:/cache, redis-password:/run/redis:ro, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
 
@@ -78,6 +81,11 @@ services:
   decode-worker:
     <<: *worker
     command: [decode-worker]
+    volumes:
+      - models:/cache
+      - run:/run/foretype
+      - redis-password:/run/redis:ro
+      - ${FORETYPE_LISTS:-./deploy/compose}:/etc/foretype/lists:ro
 
   proxy:
     image: ${FORETYPE_IMAGE_PREFIX:-}library/haproxy:3.0-alpine

@@ -286,6 +286,18 @@ def test_the_search_box_ranks_completions(visit, cluster):
     expect(rows).to_have_count(0)
 
 
+def test_the_search_box_keeps_to_the_sample_shop_and_leaves_out_blocked_words(visit):
+    visit["phrases"].select_option("the sample shop")
+    visit["search"].fill("cre")
+    phrases = visit.page.locator("#ranked .phrase")
+    expect(phrases).to_have_count(2)
+    assert set(phrases.all_text_contents()) == {"Crème brûlée torch", "Crêpe pan"}
+    visit["blocked"].fill("oven, TORCH")
+    expect(phrases).to_have_text(["Crêpe pan"])
+    phrases.first.click()
+    expect(visit["search"]).to_have_value("Crêpe pan")
+
+
 def test_the_history_scrolls_and_shows_large_figures_whole(visit):
     visit.page.set_viewport_size(PHONE)
     for number in range(10):

@@ -1,6 +1,7 @@
 """Ranked lists, against an exhaustive search with transformers."""
 
 import math
+import re
 from codecs import utf_8_decode
 
 import numpy as np
@@ -13,6 +14,7 @@ from foretype.protocol.request import RankedList, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
+from foretype.text.words import gist, is_inside_word
 from support import checkpoints, tokenizing
 from support.devices import DEVICE, GPUS, TRITON
 from support.engines import add, generate, make_engine, make_request, run_to_end, step, text_request
@@ -29,7 +31,7 @@ def ask(opinionated):
 
     def request(text, max_tokens, count=5, least=0.0):
         stopping = StopConditions(max_tokens, 400, stops=(b"\n",))
-        return text_request(tokenizer, text, stopping, ranked=RankedList(count, least))
+        return text_request(tokenizer, text, stopping, ranked=RankedList(count, least, text))
 
     return request
 
@@ -66,19 +68,30 @@ def exhaustive(oracle, vocabulary, request, least):
         stems += [((*stem, token), probability * row[token]) for token in vocabulary.starts_of(rest)]
         total = sum(probability for _, probability in spellings)
 
+    def goes_on(path, more):
+        text, is_whole = text_of(vocabulary, request, path)
+        return not is_whole or is_inside_word(request.ranked.before + text, more.decode(errors="surrogateescape"))
+
     found = {}
     paths = [(path, share / total, int(len(vocabulary.spell(path)) > len(tail))) for path, share in spellings]
     for path, probability, count in paths:
         if probability < least:
             continue
-        if count == request.ending.max_tokens or b"\n" in vocabulary.spell(path)[len(tail) :]:
-            text, is_whole = text_of(vocabulary, request, path)
-            if is_whole:
-                found[text] = max(found.get(text, 0), probability)
-        else:
-            row = probability * following(path)
-            paths += [((*path, token), row[token], count + 1) for token in np.flatnonzero(row >= least)]
-    return sorted(((text, share) for text, share in found.items() if text.strip()), key=lambda pair: -pair[1])
+        text, is_whole = text_of(vocabulary, request, path)
+        row = probability * following(path)
+        tokens = np.flatnonzero(row >= least)
+        if b"\n" in vocabulary.spell(path)[len(tail) :]:
+            tokens = None if is_whole else []
+        elif count >= request.ending.max_tokens:
+            likeliest = np.argsort(-row)[:20]
+            tokens = [token for token in likeliest if goes_on(path, vocabulary.pieces[token])]
+            if not goes_on(path, b"0") or row[tokens].sum() < row[likeliest].sum() / 2:
+                tokens = None
+        if tokens is not None:
+            paths += [((*path, token), row[token], count + 1) for token in tokens]
+        elif text.strip():
+            found[gist(text)] = max(found.get(gist(text), (0, "")), (probability, text))
+    return [(text, share) for share, text in sorted(found.values(), reverse=True)]
 
 
 @pytest.mark.parametrize(
@@ -92,12 +105,10 @@ def test_short_lists_are_those_of_an_exhaustive_search(opinionated, ask, kind, m
     for request, ranked in zip(requests, lists_of(engine, *requests), strict=True):
         assert len(ranked) == 5 and all(vocabulary.spell(each.tokens).startswith(request.tail) for each in ranked)
         texts = [text_of(vocabulary, request, each.tokens) for each in ranked]
-        cut = {text for text, is_whole in texts if not is_whole}
-        assert len(dict(texts)) == 5 and all(text.strip() for text, _ in texts)
-        whole = {text: each.probability for (text, _), each in zip(texts, ranked, strict=True) if text not in cut}
-        found = exhaustive(oracle, vocabulary, request, ranked[-1].probability / 2)
-        expected = dict([pair for pair in found if pair[0] not in cut][: len(whole)])
-        assert list(whole) == list(expected) and whole == pytest.approx(expected, rel=0.03)
+        assert all(is_whole for _, is_whole in texts)
+        entries = {text: each.probability for (text, _), each in zip(texts, ranked, strict=True)}
+        expected = dict(exhaustive(oracle, vocabulary, request, ranked[-1].probability / 2)[:5])
+        assert list(entries) == list(expected) and entries == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +165,7 @@ def smol():
 
     def ranked(text, count, max_tokens=4, least=0.0):
         stopping = StopConditions(max_tokens, 450, fit=fit_at(text, "", 0) if least else None)
-        request = text_request(tokenizer, text, stopping, ranked=RankedList(count, least))
+        request = text_request(tokenizer, text, stopping, ranked=RankedList(count, least, text))
         add(engine, request)
         outputs, rows = [], 0
         while engine.batcher.sequences:
@@ -162,7 +173,8 @@ def smol():
             rows += sum(part.count for part in planned.parts) if planned else 0
         entries = []
         for entry in outputs[-1].ranked:
-            transcript = Transcript(engine.vocabulary, stopping, request.tail)
+            longer = StopConditions(max_tokens if least else 99, 450, fit=stopping.fit)  # it may finish a word
+            transcript = Transcript(engine.vocabulary, longer, request.tail)
             for token in entry.tokens:
                 transcript.push(token)
             entries.append((transcript.text[: transcript.settled()].decode(errors="ignore"), entry.probability))
@@ -197,6 +209,26 @@ def test_an_entrys_probability_is_that_of_the_text_shown(smol, chance_of, text, 
 def test_a_phrase_that_is_nearly_certain_is_one_entry(smol):
     entries, _ = smol("import numpy as np\nimport matplotlib.pyp", 3, max_tokens=8, least=0.01)
     assert entries[0][0] == "lot as plt" and all(text.startswith("lot as plt") for text, _ in entries)
+
+
+@pytest.mark.parametrize("text", ["Thank you very", "Yours sincer", "See you tomor"])
+def test_entries_differ_in_more_than_closing_punctuation_and_case(smol, text):
+    entries, _ = smol(text, 5, max_tokens=2)
+    assert len({shown.lower().rstrip(' \n.,!?:;"') for shown, _ in entries}) == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "max_tokens", "least", "pattern"),
+    [
+        ("Man first walked on the moon in 19", 1, 0, r"\d\d\W?"),
+        ("The value of pi is about", 3, 0, r" 3\.14\d*\W?"),
+        ("The value of pi is about", 8, 0.01, r" 3\.14\d*\W?.*"),
+        ("The capital of Burkina Faso is O", 1, 0, r"uagadougou"),
+    ],
+)
+def test_an_entry_finishes_its_word_or_number(smol, text, max_tokens, least, pattern):
+    entries, _ = smol(text, 3, max_tokens, least)
+    assert re.fullmatch(pattern, entries[0][0])
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 4])

@@ -67,12 +67,10 @@ NEVER_SUPPORTED = {
     "json_schema": (None, {}),
     "guided_json": (None, {}),
     "guided_regex": ("", "a+"),
-    "guided_choice": ([], ["a"]),
     "guided_grammar": ("", 'root ::= "a"'),
     "structured_outputs": ({"json": None, "disable_any_whitespace": False}, {"json": {}}),
     "response_format": ({"type": "text"}, {"type": "json_object"}),
     "format": ("", "json"),
-    "bad_words": ([], ["a"]),
     "allowed_token_ids": (None, [1]),
     "logits_processors": ([], ["a.b"]),
     "lora": ([{"id": 0, "scale": 0}], [{"id": 0, "scale": 1}]),
@@ -123,6 +121,7 @@ def test_a_field_of_another_route_is_honoured_or_refused_by_name(ask):
     plain = ask()
     fields = {"logit_bias": {"5": 1}, "logprobs": True, "n_probs": 2, "top_logprobs": 2, "echo": True, "n_cmpl": 2}
     fields |= {"context_files": [{"text": "y"}], "max_completion_tokens": 3, "n_predict": 3, "num_predict": 3}
+    fields |= {"bad_words": ["a"], "guided_choice": ["a"], "phrases": "shop"}
     for name, value in (fields | {"repeat_penalty": 1.5, "n_indent": 2, "t_max_predict_ms": 5}).items():
         try:
             assert ask(**{name: value}) != plain, name

@@ -124,6 +124,8 @@ class DecodeRole:
             **asdict(common),
             transports={name_of(sender): name for sender, name in self._peers.transports().items()},
             handoff_problems={name_of(sender): problem for sender, problem in self._handoff_problems.items()},
+            phrases=self._worker.phrases.sizes(),
+            phrases_problems=self._worker.phrases.problems(),
         )
 
     def _decline(self, offer: Offer) -> None:

@@ -42,6 +42,9 @@ class Gate:
         """All that a call with no body to read needs."""
         return self._authenticator.authenticate(call)
 
+    def viewer(self, call: Call) -> ApiKey:
+        return self._authenticator.viewer(call)
+
     def log_refusal(self, call: Call, method: str, error: RequestError) -> None:
         """Not for what `open_completion` raises, which it has logged."""
         log_refusal(call, self._authenticator.identify(call), method, error)
@@ -66,11 +69,11 @@ class Gate:
             self._slots.release(key)
 
     @asynccontextmanager
-    async def open_counted(self, call: Call) -> AsyncIterator[None]:
+    async def open_counted(self, call: Call) -> AsyncIterator[ApiKey]:
         """As `open`, for work such as tokenizing, which counts against the key's limits as a completion does."""
         with self.open(call) as open_call:
             async with self._quotas.counting(open_call.key):
-                yield
+                yield open_call.key
 
     @contextmanager
     def open_completion(self, call: Call) -> Iterator[OpenCall]:

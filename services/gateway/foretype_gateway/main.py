@@ -16,6 +16,8 @@ from foretype.protocol.status import GatewayStatus
 from foretype.startup.network import is_loopback, join_address
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
+from foretype.startup.watched_file import WatchedFile
+from foretype.text.blocked import read_blocked
 from foretype_gateway import metrics
 from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.admission import Admission
@@ -65,6 +67,7 @@ class Gateway:
         self._recent_status: TTLCache[None, GatewayStatus] = TTLCache(1, BEAT_S / 2)
 
         self._authenticator = authenticator = Authenticator(settings.api_keys, usage)
+        self._blocked = WatchedFile(settings.blocked, read_blocked, "blocked words") if settings.blocked else None
         self._slots = Slots(settings.max_open_requests, authenticator)
         quotas = Quotas(links, settings.recovery_s)
 
@@ -83,7 +86,7 @@ class Gateway:
 
         self.gate = gate = Gate(links.name, authenticator, self._slots, quotas, self._open_calls, usage)
         self.pipeline = pipeline = Pipeline(
-            Admission(catalog, settings),
+            Admission(catalog, settings, self._blocked),
             availability,
             quotas,
             EditorTracker(editors, self.editor_sync, acceptance, usage, settings.anchoring),
@@ -106,6 +109,8 @@ class Gateway:
                 tasks.create_task(self.links.run(lambda link: self._purges[link.partition].run()))
                 tasks.create_task(self._keep_house())
                 tasks.create_task(self._authenticator.keep_reloading())
+                if self._blocked:
+                    tasks.create_task(self._blocked.keep_reloading())
                 tasks.create_task(self._siblings.run(can_serve=lambda: self.availability.problem() is None))
                 while True:
                     await self._grpc.update_health()
@@ -134,6 +139,7 @@ class Gateway:
                 recent=metrics.recent(),
                 acceptance=self._acceptance.status(),
                 keys_problem=self._authenticator.problem,
+                blocked_problem=self._blocked.problem if self._blocked else "",
                 models=tuple(self.availability.revisions),
                 tokenizers=self.availability.tokenizers,
             )

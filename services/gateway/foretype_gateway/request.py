@@ -57,6 +57,14 @@ class StopOptions(Struct, frozen=True, kw_only=True):
     answer_within_ms: float | None = None  # 0 is off
 
 
+class PhraseOptions(Struct, frozen=True, kw_only=True):
+    """The answers must be phrases of a list: the one with this name, or `guided_choice`."""
+
+    name: str = ""
+    guided_choice: Sequence[str] = ()
+    typed: str | None = None  # the end of the prompt that they begin with
+
+
 class PluginTraits(Struct, frozen=True, kw_only=True):
     """What is known of the plug-ins that use a route, and that they cannot say in a request."""
 
@@ -78,6 +86,8 @@ class CompletionRequest(Struct, frozen=True):
     logprobs: int | None = None
     echo: bool = False  # the prompt is shown with its answer, so it is served exactly as it came
     ranked: bool = False
+    phrases: PhraseOptions | None = None
+    bad_words: Sequence[str] = ()
     token_healing: bool = True
     anchoring: bool = True
     prediction: str = ""
@@ -93,11 +103,17 @@ class CompletionRequest(Struct, frozen=True):
     @property
     def size(self) -> int:
         """Its characters and token ids together."""
-        return len(self.prediction) + sum(map(len, self.sampling.text_bias)) + sum(map(_size_of, self.inputs))
+        size = len(self.prediction) + sum(map(len, self.sampling.text_bias)) + sum(map(_size_of, self.inputs))
+        return size + sum(map(len, self.phrases.guided_choice)) if self.phrases else size
 
     @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
+
+
+def phrase_options(name: str, guided_choice: Sequence[str], typed: str | None) -> PhraseOptions | None:
+    is_asked_for = name or guided_choice or typed
+    return PhraseOptions(name=name.strip().lower(), guided_choice=guided_choice, typed=typed) if is_asked_for else None
 
 
 def _size_of(given: Input) -> int:

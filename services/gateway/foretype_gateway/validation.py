@@ -4,14 +4,23 @@ import math
 from collections.abc import Sequence
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, MAX_LOGIT_BIASES, MAX_LOGPROBS
-from foretype_gateway.request import CompletionRequest, MixedPrompt, SamplingOptions, StopOptions
+from foretype.protocol.request import (
+    MAX_ANSWER_WITHIN_MS,
+    MAX_GIVEN_PHRASES,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_PHRASE_BYTES,
+)
+from foretype.text.blocked import MAX_WORD_CHARACTERS
+from foretype_gateway.request import CompletionRequest, MixedPrompt, PhraseOptions, SamplingOptions, StopOptions
 
 MAX_BODY_BYTES = 4 << 20
 MAX_PROMPT_CHARACTERS = 1_000_000  # all of a request's text together
 MAX_CHOICES = 16  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
+MAX_BAD_WORDS = 1024
+MAX_CHOICE_BYTES = 16_384  # all of guided_choice together
 MAX_CONTEXT_FILES = 256
 MAX_MODEL_CHARACTERS = 1024
 MAX_PATH_CHARACTERS = 4096
@@ -57,8 +66,13 @@ def validate(request: CompletionRequest, vocabulary_size: int) -> None:
     for name, limit in _MAX_LENGTHS.items():
         if text := getattr(request, name):
             check_size(f"the length of {name}", len(text), limit)
-    if request.ranked:
+    if request.ranked or request.phrases:
         _check_ranked(request)
+    if request.phrases:
+        _check_phrases(request.phrases)
+    if request.bad_words:
+        check_counts(bad_words=len(request.bad_words))
+        check_size("the length of a word in bad_words", max(map(len, request.bad_words)), MAX_WORD_CHARACTERS)
     if request.workspace and (conflict := workspace_conflict(request)):
         raise invalid(f"workspace cannot be combined with {conflict}")
     if request.sampling.logit_bias or request.sampling.text_bias:
@@ -73,14 +87,17 @@ def validate(request: CompletionRequest, vocabulary_size: int) -> None:
 
 def workspace_conflict(request: CompletionRequest) -> str:
     """What it asks of the model's own probabilities that counts would not honour, if anything."""
-    return "ranked" if request.ranked else _use_of_probabilities(request)
+    return _kind_of_list(request) or _use_of_probabilities(request)
 
 
-def check_counts(prompts: int = 0, stops: int = 0, files: int = 0) -> None:
-    """Front ends call this early, before they do any work for each prompt, stop or file."""
+def check_counts(prompts: int = 0, stops: int = 0, files: int = 0, bad_words: int = 0, choices: int = 0) -> None:
+    """Front ends call this early, before they do any work for each item."""
     check_size("the number of prompts times n", prompts, MAX_CHOICES)
     check_size("the number of stop strings", stops, MAX_STOPS)
     check_size("the number of context files", files, MAX_CONTEXT_FILES)
+    if bad_words or choices:
+        check_size("the number of bad_words", bad_words, MAX_BAD_WORDS)
+        check_size("the number of phrases in guided_choice", choices, MAX_GIVEN_PHRASES)
 
 
 def check_tokens(tokens: Sequence[int], vocabulary_size: int) -> None:
@@ -109,7 +126,28 @@ def _check_ranges(options: CompletionRequest | SamplingOptions | StopOptions, ra
 def _check_ranked(request: CompletionRequest) -> None:
     """The list is in the order of the model's own probabilities, so it cannot honour what would change them."""
     if conflict := "several prompts" if len(request.inputs) > 1 else _use_of_probabilities(request):
-        raise invalid(f"ranked cannot be combined with {conflict}")
+        raise invalid(f"{_kind_of_list(request)} cannot be combined with {conflict}")
+
+
+def _kind_of_list(request: CompletionRequest) -> str:
+    """The field that asks for one, if any."""
+    if request.phrases:
+        return "guided_choice" if request.phrases.guided_choice else "phrases"
+    return "ranked" if request.ranked else ""
+
+
+def _check_phrases(options: PhraseOptions) -> None:
+    if options.name and options.guided_choice:
+        raise invalid("phrases cannot be combined with guided_choice")
+    if not (options.name or options.guided_choice):
+        raise invalid("typed needs phrases or guided_choice")
+    check_size("the length of phrases", len(options.name), 64)
+    check_counts(choices=len(options.guided_choice))
+    if not all(map(str.strip, options.guided_choice)):
+        raise invalid("guided_choice has a blank phrase")
+    sizes = [len(phrase.encode()) for phrase in options.guided_choice]
+    check_size("the size in bytes of a phrase in guided_choice", max(sizes, default=0), MAX_PHRASE_BYTES)
+    check_size("the size in bytes of guided_choice", sum(sizes), MAX_CHOICE_BYTES)
 
 
 def _use_of_probabilities(request: CompletionRequest) -> str:

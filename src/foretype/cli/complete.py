@@ -15,7 +15,8 @@ def print_completion(client: Client, address: str, text: str, options: Options) 
         for response in client.stream(prompt, **options):
             print(response.text, end="", flush=True)
             if response.HasField("probability"):
-                print(f"\t{response.probability:.3g}", end="" if response.HasField("usage") else "\n")
+                replaces = f"\treplaces {response.replaces}" if response.replaces else ""
+                print(f"\t{response.probability:.3g}{replaces}", end="" if response.HasField("usage") else "\n")
     except ForetypeError as error:
         if error.code is grpc.StatusCode.UNAVAILABLE and error.retry_after_s is None:  # not the gateway's own refusal
             raise StartupError(

@@ -20,6 +20,9 @@ def describe(file: KeysFile) -> Report:
             "min_confidence": key.min_confidence,
             "answer_within_ms": key.answer_within_ms,
             "workspace": key.workspace,
+            "models": sorted(key.models),
+            "phrases": sorted(key.phrases),
+            "blocked_words": sum(map(len, key.blocked)),
             **_limits(key.quota),
         }
         for key in file.keys.values()

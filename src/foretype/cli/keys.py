@@ -32,6 +32,9 @@ def create(
     min_confidence: float | None = None,
     answer_within_ms: int | None = None,
     workspace: bool | None = None,
+    models: Annotated[str | None, typer.Option(help="The only models that it may use, with commas.")] = None,
+    phrases: Annotated[str | None, typer.Option(help="The lists of phrases that it may use, with commas.")] = None,
+    blocked: Annotated[str | None, typer.Option(help="Words that its answers never hold, with commas.")] = None,
 ) -> None:
     """Add a key, and print its secret. The file holds only the secret's digest."""
     from foretype.keys.editing import create_key
@@ -45,6 +48,9 @@ def create(
         "min_confidence": min_confidence,
         "answer_within_ms": answer_within_ms,
         "workspace": workspace,
+        "models": _items(models),
+        "phrases": _items(phrases),
+        "blocked": _items(blocked),
     }
     print(create_key(api_keys, tenant, name, {field: value for field, value in options.items() if value is not None}))
     print(f"Added to {api_keys}. The secret cannot be shown again.", file=sys.stderr)
@@ -100,6 +106,10 @@ def check(
     print(f"{api_keys} is valid. Keys: {len(file.keys)}, of which {len(active)} active. Tenants: {len(tenants)}.")
     for warning in file.warnings():
         print(f"Warning: {warning}.")
+
+
+def _items(text: str | None) -> list[str] | None:
+    return None if text is None else [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _future_moment(text: str) -> datetime:

@@ -28,6 +28,7 @@ app = typer.Typer(
 
 _REDIS_SETTINGS = ("redis_url", "redis_password", "redis_password_file", "redis_ca", "partitions")
 _SIZING_SETTINGS = (
+    "adapter",
     "backend",
     "precision",
     "quantize",
@@ -80,6 +81,7 @@ def complete(
     ranked: Annotated[
         int | None, typer.Option(min=1, max=2**31 - 1, help="List this many of the likeliest completions.")
     ] = None,
+    phrases: Annotated[str, typer.Option(help="Give only phrases of this list of the server's.")] = "",
     api_key: Annotated[str | None, typer.Option(envvar="FORETYPE_API_KEY")] = None,
     tls: Annotated[bool, typer.Option(help="Connect with TLS.")] = False,
     tls_ca: Annotated[
@@ -93,7 +95,7 @@ def complete(
     options = Options(
         suffix=suffix, model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, stop=stop or []
     )
-    options |= Options(min_confidence=min_confidence, ranked=ranked is not None, n=ranked)
+    options |= Options(min_confidence=min_confidence, ranked=ranked is not None, n=ranked, phrases=phrases)
     if ranked and not stop:
         options["stop"] = "\n"  # so that each entry is one line
     with Client(address, api_key, read_ca(tls_ca, "--tls-ca") if tls_ca else tls) as client:

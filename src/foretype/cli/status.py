@@ -23,7 +23,7 @@ from foretype.broker.snapshot import Snapshot, take_snapshot
 from foretype.cli.tables import add_row, console, new_table, plain
 from foretype.protocol.errors import StartupError
 from foretype.protocol.names import Role, name_of
-from foretype.protocol.status import GatewayStatus, PrefillStatus, WorkerStatus, total_acceptance
+from foretype.protocol.status import DecodeStatus, GatewayStatus, PrefillStatus, WorkerStatus, total_acceptance
 from foretype.stack.discovery import join_running_stack
 from foretype.startup.settings import ServiceSettings
 
@@ -94,7 +94,9 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "schedulers": [
             each | {"leader": name_of(each["id"]) in leaders} for each in members(Role.SCHEDULER, fields=common)
         ],
-        "gateways": members(Role.GATEWAY, fields=(*common, "running", "recent", "keys_problem", "models")),
+        "gateways": members(
+            Role.GATEWAY, fields=(*common, "running", "recent", "keys_problem", "blocked_problem", "models")
+        ),
         "acceptance": sorted(map(msgspec.structs.asdict, acceptance), key=lambda row: list(row.values())),
         "partitions": [_describe_partition(snapshot, view) for view in snapshot.partitions],
         "redis": snapshot.redis_address,
@@ -122,6 +124,11 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
     for name, status in cluster.statuses(GatewayStatus).items():
         if status.keys_problem:
             yield f"{name} still uses earlier keys, revoked ones too: {status.keys_problem}"
+        if status.blocked_problem:
+            yield f"{name} still uses earlier blocked words: {status.blocked_problem}"
+    for name, worker in cluster.statuses(DecodeStatus).items():
+        for phrases, problem in worker.phrases_problems.items():
+            yield f"{name} still uses an earlier version of the phrases {phrases}: {problem}"
     if isolation := diagnosis.describe_isolation(cluster, snapshot.redis_address):
         yield isolation
     for model in sorted(cluster.models.difference(diagnosis.misnamed_models(cluster))):

@@ -39,6 +39,10 @@ class Options(TypedDict, total=False):
     answer_within_ms: int | None
     workspace: bool | None
     ranked: bool
+    phrases: str
+    guided_choice: Sequence[str]
+    typed: str | None
+    bad_words: Sequence[str]
     cache_salt: str
     logit_bias: Mapping[int, float]
     middle_lines: int
@@ -54,8 +58,9 @@ def complete_request(prompt: str | Sequence[int], options: Options) -> pb.Comple
         fields["token_ids"] = prompt
     else:
         raise ValueError("prompt is an empty list of token ids")
-    stop = fields.get("stop") or []
-    fields["stop"] = [stop] if isinstance(stop, str) else [fix_surrogates(each) for each in stop]
+    for name in ("stop", "guided_choice", "bad_words"):
+        if texts := fields.pop(name, None):
+            fields[name] = [texts] if isinstance(texts, str) else [fix_surrogates(each) for each in texts]
     files = options.get("context_files", ())
     fields["context_files"] = [
         pb.ContextFile(path=fix_surrogates(path), text=fix_surrogates(text)) for path, text in files

@@ -51,6 +51,7 @@ class Choice:
     logprobs: list[pb.TokenLogprob]
     finish_reason: str  # "stop", "length" or "cancelled"
     probability: float | None = field(default=None, kw_only=True)  # with `ranked`
+    replaces: str = field(default="", kw_only=True)  # the end of the prompt that a phrase's text takes the place of
 
 
 @dataclass(frozen=True)
@@ -81,4 +82,5 @@ def _choice(responses: Iterable[pb.CompleteResponse]) -> Choice:
         text += response.text
     reason = pb.FinishReason.Name(whole.finish_reason).removeprefix("FINISH_REASON_").lower()
     probability = whole.probability if whole.HasField("probability") else None
-    return Choice(text, list(whole.token_ids), list(whole.logprobs), reason, probability=probability)
+    tokens, logprobs = list(whole.token_ids), list(whole.logprobs)
+    return Choice(text, tokens, logprobs, reason, probability=probability, replaces=whole.replaces)

@@ -251,10 +251,10 @@ class Batcher:
                 count = sequence.pending if sequence.table else 0
             if count or (sequence.suspect and sequence.table):  # a suspect keeps the others out while it waits
                 ready[sequence] = count
-        # Any sequence may sample one row. Those that score their prompt sample every row, and share what is left.
+        # Any sequence may sample one row. Those that score known tokens sample every row, and share what is left.
         spare_rows = self._sampled_rows - len(ready)
         for sequence, count in ready.items():
-            if sequence.prompt_logprobs is not None and count > 1:
+            if sequence.scores is not None and count > 1:
                 ready[sequence] = min(count, 1 + spare_rows)
                 spare_rows -= ready[sequence] - 1
         return ready
@@ -267,7 +267,7 @@ class Batcher:
             return sequence.unplanned
         if not self._continues or transcript.left <= 1 or transcript.finish:
             return 0
-        if sequence.search or sequence.prompt_logprobs is not None:
+        if sequence.search or sequence.scores is not None:
             return 0
         # The next token is one row, whose position depends on how much of the draft holds. Allow for all of it.
         furthest = len(sequence.tokens) + part.wanted

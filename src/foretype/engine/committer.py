@@ -107,9 +107,9 @@ class Committer:
     ) -> Output | None:
         """For a part that scores the prompt, heals its tail, or belongs to a search."""
         sequence = part.sequence
-        if sequence.prompt_logprobs is not None:
-            scored = min(sequence.computed, sequence.prompt_length - 1) - len(sequence.prompt_logprobs)
-            sequence.prompt_logprobs += [result.logprobs[row[ORDINARY]] for row in rows[:scored]]
+        if sequence.scores is not None:
+            scored = max(min(sequence.computed, sequence.scored.stop) - sequence.reusable, 0)
+            sequence.scores += [result.logprobs[row[ORDINARY]] for row in rows[:scored]]
             rows, first_row = rows[scored:], first_row + scored
         if not part.reaches_end:
             return None
@@ -126,11 +126,11 @@ class Committer:
             sequence.computed -= 1  # the decode worker searches, from the logits of the prompt's last token
             return _new_output(sequence)
         self._batcher.set_aside(sequence)
-        paths = search.advance(sequence.path, samples)
-        if paths is None:
+        branches = search.advance(sequence.path, samples, sequence.scores or ())
+        if branches is None:
             return None
-        root.branches = [root.branch(path, self._vocabulary) for path in paths]
-        if paths:
+        root.branches = [root.branch(each, self._vocabulary) for each in branches]
+        if branches:
             return None
         output = _new_output(root)
         output.ranked = search.results()
@@ -202,7 +202,7 @@ class Committer:
                 self._proposer.remember_answer(sequence)
         if not sequence.has_reported:
             output.cached_tokens, output.handoff_s = sequence.cached_tokens, sequence.handoff_s
-            output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+            output.prompt_logprobs, sequence.scores = sequence.scores, None
             sequence.has_reported, sequence.suspect = True, False
 
 

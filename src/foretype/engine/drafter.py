@@ -158,7 +158,7 @@ class Drafter:
 
 def _can_take_draft(sequence: Sequence) -> bool:
     transcript = sequence.transcript
-    if sequence.healing or sequence.search or sequence.suspect or sequence.prompt_logprobs is not None:
+    if sequence.healing or sequence.search or sequence.suspect or sequence.scores is not None:
         return False
     has_room = min(transcript.left, sequence.longest - len(sequence.tokens)) > 1
     return has_room and not (transcript.finish or transcript.unspelled or sequence.request.ranked)

@@ -7,14 +7,16 @@ import numpy as np
 from foretype.engine.batcher import Batch
 from foretype.engine.draft_budget import DraftBudget
 from foretype.engine.healing import Healing, Masks, find_masks
+from foretype.engine.phrase_search import PhraseSearch
 from foretype.engine.proposals import NOTHING
 from foretype.engine.proposer import DraftProposer
 from foretype.engine.recurrence import Recurrence
-from foretype.engine.search import Search
+from foretype.engine.search import BeamSearch
 from foretype.engine.sequence import Part, Sequence
 from foretype.engine.step import ORDINARY
 from foretype.kv import common_length, text_as_words
 from foretype.kv.pool import BlockPool
+from foretype.phrases.index import Candidates
 from foretype.runner.plan import BlockUpdate, PrefixIndex, SampleRule, SlotSetup, SlotSpan, StepPlan
 from foretype.text.vocabulary import Vocabulary
 
@@ -74,8 +76,13 @@ class Planner:
         if sequence.healing or sequence.search or sequence.transcript.finish:
             return
         masks = partial(self._masks_in, sequence.scope)
-        if sequence.request.ranked:
-            sequence.search = Search(sequence.request, self._vocabulary, masks)
+        ranked = sequence.request.ranked
+        if ranked and (asked := ranked.phrases):
+            index = sequence.phrases  # a prefill worker has none, and leaves the search to the decode worker anyway
+            candidates = index.beginning_with(asked.typed, asked.after_space) if index else Candidates.of(asked.given)
+            sequence.search = PhraseSearch(sequence.request, self._vocabulary, candidates)
+        elif ranked:
+            sequence.search = BeamSearch(sequence.request, self._vocabulary, masks)
         elif tail := sequence.transcript.unspelled:
             sequence.healing = Healing(sequence.request, tail, self._vocabulary.pieces, masks)
 
@@ -110,7 +117,7 @@ class Planner:
                 ahead = common_length(in_flight[-1].draft, proposal.tokens) + 1
             sequences.append(sequence)
             proposals.append((proposal.kinds[: ahead + limits.longest], ahead))
-        sampled_rows = sum([1 if sequence.prompt_logprobs is None else count for sequence, count in batch.items()])
+        sampled_rows = sum([1 if sequence.scores is None else count for sequence, count in batch.items()])
         lengths = self._budget.lengths(proposals, ending, rows, sampled_rows)
         return {
             sequence: sequence.proposal.tokens[ahead : ahead + length]
@@ -161,12 +168,12 @@ class Planner:
 
 
 def _scoring_rules(sequence: Sequence, start: int, end: int) -> list[RowRules]:
-    """For the rows before `end` that precede a token of the prompt. Allowing only that token makes it the sample."""
-    if sequence.prompt_logprobs is None:
+    """For the rows before `end` that score the token after them. Allowing only that token makes it the sample."""
+    if sequence.scores is None:
         return []
-    request = sequence.request
-    following = request.prompt[max(len(sequence.prompt_logprobs), start) + 1 : end + 1]
-    return [{ORDINARY: SampleRule(np.array([token]), request.logprobs or 0, greedy=True)} for token in following]
+    following = sequence.tokens[max(sequence.reusable, start) + 1 : min(end, sequence.scored.stop) + 1]
+    alternatives = sequence.request.logprobs or 0
+    return [{ORDINARY: SampleRule(np.array([token]), alternatives, greedy=True)} for token in following]
 
 
 def _answer_rules(sequence: Sequence, draft: list[int]) -> list[RowRules]:

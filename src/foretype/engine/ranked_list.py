@@ -1,15 +1,13 @@
-"""The entries of a ranked list: what each path of the search would show, and how likely that text is.
-
-A path may show less than its tokens spell, as the rules that fit a suggestion to its place show whole words only, and
-half a character is never shown. An entry then has the probability of just those tokens that spell what it shows.
-"""
+"""The entries of a ranked list, and what the searches for them have in common."""
 
 import math
-from codecs import utf_8_decode
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from foretype.protocol.messages import Request
-from foretype.text.transcript import Transcript
+from foretype.protocol.request import Logprob, Ranked, RankedList
+from foretype.runner.plan import Sample, SampleRule
+from foretype.text import blocked
+from foretype.text.words import gist
 
 Path = tuple[int, ...]
 
@@ -18,15 +16,29 @@ Path = tuple[int, ...]
 _NEARLY_CERTAIN = math.log(0.9)
 
 
-class Node(NamedTuple):
-    """A path of the search."""
+class Branch(NamedTuple):
+    """A path that the model is to be run along."""
 
-    logprob: float
     path: Path
-    transcript: Transcript
-    parent: "Node | None"
-    size: int  # in bytes, of what it spells beyond the tail
-    is_plausible: bool  # its last token is not far less likely than the likeliest in that place
+    scored: int = 0  # so many of its last tokens need their log-probabilities
+
+
+class Search(Protocol):
+    """It goes in rounds, and every branch of a round is a sequence of its own in the batch. The first has no tokens.
+
+    A round begins when the one before is complete, so the list does not depend on the load.
+    """
+
+    def rules(self, path: Path) -> dict[str, SampleRule]:
+        """The samples to take from the row after a path, by name."""
+
+    def spells_tail(self, path: Path) -> bool:
+        """Whether those samples need their probabilities by prefix."""
+
+    def advance(self, path: Path, samples: dict[str, Sample], scored: Sequence[Logprob]) -> list[Branch] | None:
+        """Takes one branch's results. Once the round is complete, it gives the next one's, or none at the end."""
+
+    def results(self) -> list[Ranked]: ...
 
 
 class Entry(NamedTuple):
@@ -37,46 +49,44 @@ class Entry(NamedTuple):
 
 
 class BestEntries:
-    def __init__(self, request: Request) -> None:
-        assert request.ranked
-        self._count = request.ranked.count
-        self._is_trimmed = request.ending.fit is not None
-        self.entries: list[Entry] = []  # the best first, each with another text
+    def __init__(self, asked: RankedList, may_give_way: bool = False) -> None:
+        """They `may_give_way` where every word's end makes an entry."""
+        self._count = asked.count
+        self._may_give_way = may_give_way
+        lists = [blocked.from_text(text) for text in asked.blocked]
+        self._filter = blocked.WordFilter(lists, asked.before) if lists else None
+        self.entries: list[Entry] = []  # the best first
 
     @property
     def floor(self) -> float:
         """The least log-probability of a text that could still enter."""
         if len(self.entries) < self._count:
             return -math.inf
-        return self.entries[-1].logprob + (_NEARLY_CERTAIN if self._is_trimmed else 0)
+        return self.entries[-1].logprob + (_NEARLY_CERTAIN if self._may_give_way else 0)
 
-    def offer(self, node: Node, least_logprob: float) -> None:
-        new = self._entry_of(node)
-        if new is None or new.logprob < least_logprob or any(_replaces(entry, new) for entry in self.entries):
+    def is_blocked(self, text: str, is_whole: bool) -> bool:
+        return self._filter is not None and self._filter.finds_any_in(text, is_whole)
+
+    def offer(self, new: Entry) -> None:
+        if new.logprob < self.floor or not new.text.strip():
             return
-        kept = [entry for entry in self.entries if not _replaces(new, entry)]
+        if any(self._replaces(entry, new) for entry in self.entries) or self.is_blocked(new.text, is_whole=True):
+            return
+        kept = [entry for entry in self.entries if not self._replaces(new, entry)]
         self.entries = sorted([*kept, new], key=lambda entry: (-entry.logprob, entry.path))[: self._count]
 
-    def _entry_of(self, node: Node) -> Entry | None:
-        transcript = node.transcript
-        if not (transcript.finish or self._is_trimmed):
-            return None
-        settled = bytes(transcript.text[: transcript.settled()])
-        text, size = utf_8_decode(settled, "replace", False)  # without a last character that is unfinished
-        if not text.strip():
-            return None
-        last = node
-        if self._is_trimmed or size < len(settled):
-            following = None
-            while last.parent and last.parent.size >= size:
-                last, following = last.parent, last
-            if following and not following.is_plausible:
-                return None  # an unlikely space or stop would make a word of any word's beginning
-        return Entry(last.logprob, last.path, node.path, text.replace("\r\n", "\n"))
+    def _replaces(self, one: Entry, other: Entry) -> bool:
+        if self._may_give_way and (_goes_on_from(one, other) or _goes_on_from(other, one)):
+            return len(one.text) > len(other.text)
+        return one.logprob >= other.logprob and gist(one.text) == gist(other.text)
 
 
-def _replaces(one: Entry, other: Entry) -> bool:
-    if one.text == other.text:
-        return one.logprob >= other.logprob
-    goes_on = one.text.startswith(other.text) and one.spelling[: len(other.spelling)] == other.spelling
-    return goes_on and one.logprob >= other.logprob + _NEARLY_CERTAIN
+def logprob_of(sample: Sample) -> Logprob:
+    assert sample.logprob
+    return sample.logprob
+
+
+def _goes_on_from(longer: Entry, shorter: Entry) -> bool:
+    """And nearly always does."""
+    goes_on = longer.text.startswith(shorter.text) and longer.spelling[: len(shorter.spelling)] == shorter.spelling
+    return goes_on and longer.text != shorter.text and longer.logprob >= shorter.logprob + _NEARLY_CERTAIN

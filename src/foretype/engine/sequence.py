@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from foretype.engine.healing import Healing, Stem
 from foretype.engine.ngrams import CopyTracker
 from foretype.engine.proposals import NOTHING, Proposal
-from foretype.engine.ranked_list import Path
-from foretype.engine.search import Search
+from foretype.engine.ranked_list import Branch, Path, Search
 from foretype.kv.pool import BlockTable
 from foretype.kv.state_layout import JOURNAL_TOKENS
+from foretype.phrases.index import PhraseIndex
 from foretype.protocol.messages import Request
 from foretype.protocol.request import Logprob, Priority
 from foretype.text.transcript import Transcript
@@ -57,7 +57,8 @@ class Sequence:
     longest: int = field(init=False)  # that `tokens` may become
     transcript: Transcript = field(init=False)
     healing: Healing | None = None  # until the tail is spelled; meanwhile `tokens` ends with a trial stem
-    prompt_logprobs: list[Logprob] | None = None  # for a prompt that is scored, until they are reported
+    scored: range = range(0)  # the rows that give the log-probability of a known token: a prompt's, or a branch's last
+    scores: list[Logprob] | None = None  # those so far, until they are reported
     reports_logprobs: bool = field(init=False)
     has_reported: bool = False
     has_sent_text: bool = False
@@ -85,6 +86,7 @@ class Sequence:
 
     # A ranked list.
     search: Search | None = None
+    phrases: PhraseIndex | None = None  # the list that its request names
     branches: list["Sequence"] = field(default_factory=list)  # one for each path of the round that is still to be run
     parent: "Sequence | None" = None  # of a branch
 
@@ -103,7 +105,7 @@ class Sequence:
         for token, logprob in zip_longest(request.generated, request.generated_logprobs):
             self.transcript.push(token, None if logprob is None else Logprob(logprob, []))
         if request.score_prompt:
-            self.prompt_logprobs = []
+            self.scored, self.scores = range(self.prompt_length - 1), []
         self.reports_logprobs = request.alternatives is not None
         self.arrived, self.priority, self.suspect = time.monotonic(), request.priority, request.suspect
         self.background = request.background
@@ -124,8 +126,8 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens may take their KV from the cache. The rest must be computed, for their logits."""
-        if self.prompt_logprobs is not None:
-            return len(self.prompt_logprobs)
+        if self.scores is not None:
+            return self.scored.start + len(self.scores)
         return (self.healing.start if self.healing else len(self.tokens)) - 1
 
     @property
@@ -170,10 +172,13 @@ class Sequence:
         while self.parts_in_flight:
             self.parts_in_flight.pop().is_void = True
 
-    def branch(self, path: Path, vocabulary: Vocabulary) -> "Sequence":
-        """It finds all but its last token in the cache, where the round before has left them."""
+    def branch(self, wanted: Branch, vocabulary: Vocabulary) -> "Sequence":
+        """It finds all but its last tokens in the cache, where an earlier round has left them."""
         branch = Sequence(self.request, vocabulary)
-        branch.tokens += path
+        branch.tokens += wanted.path
+        if wanted.scored:
+            last_row = len(branch.tokens) - 1
+            branch.scored, branch.scores = range(last_row - wanted.scored, last_row), []
         branch.parent, branch.search, branch.priority = self, self.search, self.priority
         branch.has_reported, branch.suspect, branch.cached_tokens = True, False, 0
         return branch

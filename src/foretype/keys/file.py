@@ -17,12 +17,16 @@ from msgspec import Meta
 from foretype.keys.expiry import parse_expiry
 from foretype.protocol.errors import Fault, RequestError, StartupError
 from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, Priority
+from foretype.text.blocked import MAX_FILE_BYTES as MAX_BLOCKED_BYTES
+from foretype.text.blocked import MAX_WORD_CHARACTERS, MAX_WORDS, BlockedWords
 from foretype.text.unicode import read_text_file
 
 MAX_FILE_BYTES = 16 << 20
 MAX_NAME_CHARACTERS = 128
+EVERY_NAME = frozenset("*")  # of a model, or of a list of phrases
 
 _Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+_Word = Annotated[str, Meta(min_length=1, max_length=MAX_WORD_CHARACTERS)]
 
 
 class KeysFileError(StartupError):
@@ -54,6 +58,15 @@ class ApiKey:
     revoked: bool = False
     answer_within_ms: int | None = None  # these two as `min_confidence`
     workspace: bool | None = None
+    models: frozenset[str] = EVERY_NAME  # served names, in lower case
+    phrases: frozenset[str] = frozenset()  # the names of lists, likewise
+    blocked: tuple[BlockedWords, ...] = ()  # its tenant's and its own
+
+    def may_use_model(self, name: str) -> bool:
+        return self.models is EVERY_NAME or name.lower() in self.models
+
+    def may_use_phrases(self, name: str) -> bool:
+        return self.phrases is EVERY_NAME or name.lower() in self.phrases
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:
@@ -79,10 +92,18 @@ class KeysFile:
         return [f"the limits of tenant {name!r} apply to nothing, as no key has that tenant" for name in sorted(unused)]
 
 
-class _Limited(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class _CommonFields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     requests_per_second: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     burst: Annotated[int, Meta(ge=1, le=10**9)] | None = None
     max_concurrent: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    models: list[str] | None = None
+    phrases: list[str] | None = None
+    blocked: Annotated[list[_Word], Meta(max_length=MAX_WORDS)] = []
+
+    def blocked_words(self) -> tuple[BlockedWords, ...]:
+        if sum(len(word.encode()) + 1 for word in self.blocked) > MAX_BLOCKED_BYTES:
+            raise ValueError(f"blocked has more than {MAX_BLOCKED_BYTES:,} bytes")
+        return (words,) if self.blocked and (words := BlockedWords(self.blocked)) else ()
 
     def quota(self) -> Quota:
         if self.burst and not self.requests_per_second:
@@ -91,12 +112,20 @@ class _Limited(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         return Quota(rate, self.burst or math.ceil(rate), self.max_concurrent or 0)
 
 
-class _TenantTable(_Limited):
+class _TenantTable(_CommonFields):
     name: _Name
     share_cache: bool = False
 
 
-class _KeyTable(_Limited):
+class _Inherited(NamedTuple):
+    """What a tenant's keys get from it, beside its limits."""
+
+    models: frozenset[str] | None = None
+    phrases: frozenset[str] | None = None
+    blocked: tuple[BlockedWords, ...] = ()
+
+
+class _KeyTable(_CommonFields):
     tenant: _Name
     secret: str = ""
     sha256: str = ""
@@ -138,17 +167,22 @@ def parse_keys(text: str, path: Path) -> KeysFile:
             f"the keys file {path} must hold [[key]] tables (or `key = []` for none), and may hold [[tenant]] tables"
         )
     file = KeysFile({}, {})
+    inherited: dict[str, _Inherited] = {}
     for number, table in enumerate(tenant_tables, start=1):
         with _located(f"tenant {number} in {path}"):
             tenant = msgspec.convert(_fold_names(table), _TenantTable)
             if tenant.name.strip() in file.tenant_quotas:
                 raise ValueError("its name is an earlier tenant's too")
             file.tenant_quotas[tenant.name.strip()] = tenant.quota()
+            inherited[tenant.name.strip()] = _Inherited(
+                _names(tenant.models), _names(tenant.phrases), tenant.blocked_words()
+            )
             if tenant.share_cache:
                 file.sharing_tenants.add(tenant.name.strip())
     for number, table in enumerate(key_tables, start=1):
         with _located(f"key {number} in {path}"):
-            key = _parse_key(msgspec.convert(_fold_names(table), _KeyTable), number, file)
+            fields = msgspec.convert(_fold_names(table), _KeyTable)
+            key = _parse_key(fields, number, file, inherited.get(fields.tenant.strip(), _Inherited()))
             if key.digest in file.keys:
                 raise ValueError("its secret is an earlier key's too")
             file.keys[key.digest] = key
@@ -176,7 +210,22 @@ def _fold_names(table: object) -> dict[str, object]:
     return folded
 
 
-def _parse_key(table: _KeyTable, number: int, file: KeysFile) -> ApiKey:
+def _names(written: list[str] | None) -> frozenset[str] | None:
+    if written is None:
+        return None
+    names = frozenset(name.strip().lower() for name in written)
+    return EVERY_NAME if names >= EVERY_NAME else names
+
+
+def _allowed(*limits: frozenset[str] | None, default: frozenset[str]) -> frozenset[str]:
+    """A key may narrow what its tenant allows, and never widen it."""
+    if all(each is None for each in limits):
+        return default
+    named = [each for each in limits if each is not None and each is not EVERY_NAME]
+    return frozenset.intersection(*named) if named else EVERY_NAME
+
+
+def _parse_key(table: _KeyTable, number: int, file: KeysFile, inherited: _Inherited) -> ApiKey:
     tenant = table.tenant.strip()
     secret = table.secret.strip()
     sha256 = table.sha256.strip()
@@ -205,4 +254,7 @@ def _parse_key(table: _KeyTable, number: int, file: KeysFile) -> ApiKey:
         workspace=table.workspace,
         expires=None if table.expires is None else parse_expiry(str(table.expires)),
         revoked=table.revoked,
+        models=_allowed(_names(table.models), inherited.models, default=EVERY_NAME),
+        phrases=_allowed(_names(table.phrases), inherited.phrases, default=frozenset()),
+        blocked=inherited.blocked + table.blocked_words(),
     )

@@ -7,6 +7,9 @@ from msgspec import Struct, field
 MAX_LOGPROBS = 20  # alternatives for each token
 MAX_LOGIT_BIASES = 300
 MAX_ANSWER_WITHIN_MS = 3_600_000
+MAX_GIVEN_PHRASES = 256  # in a request
+MAX_PHRASE_BYTES = 512
+WORD_TOKENS = 8  # that an entry of a ranked list may take beyond `max_tokens`, to finish its last word
 
 
 class Priority(IntEnum):
@@ -65,11 +68,23 @@ class StopConditions(Struct, frozen=True, omit_defaults=True):
         return self.fit.min_confidence if self.fit else 0.0
 
 
-class RankedList(Struct, frozen=True):
+class Phrases(Struct, frozen=True, omit_defaults=True):
+    """The only texts that may follow the prompt, which ends where they begin."""
+
+    name: str = ""  # of a list that the decode workers have
+    typed: str = ""  # what each of its phrases must begin with, apart from case and accents
+    after_space: bool = False  # each phrase is spelled with a space before it, which the prompt then lacks
+    given: tuple[tuple[int, ...], ...] = ()  # without a name: those that came with the request and begin so
+
+
+class RankedList(Struct, frozen=True, omit_defaults=True):
     """Asks for the likeliest distinct completions, in place of one answer."""
 
     count: int
     least_probability: float = 0.0
+    before: str = ""  # the end of the text that the entries follow
+    blocked: tuple[str, ...] = ()  # lists of words that no entry may hold, each with one a line
+    phrases: Phrases | None = None
 
 
 class Logprob(Struct, array_like=True, omit_defaults=True):
@@ -86,6 +101,7 @@ class Logprob(Struct, array_like=True, omit_defaults=True):
 class Ranked(Struct, array_like=True):
     tokens: list[int]
     probability: float
+    is_phrase: bool = False  # its tokens spell one of the request's Phrases whole
 
 
 class Outcome(StrEnum):

@@ -98,6 +98,7 @@ class GatewayStatus(OfferingStatus, kw_only=True, tag=Role.GATEWAY.value):
     recent: Recent | None = None
     acceptance: list[Acceptance] = field(default_factory=list)
     keys_problem: str = ""  # why it still uses an earlier version of its keys file
+    blocked_problem: str = ""  # and of its blocked words
 
     @property
     def open_requests(self) -> int:
@@ -178,6 +179,8 @@ class DecodeStatus(WorkerStatus, kw_only=True, tag=Role.DECODE.value):
 
     transports: dict[str, str] = field(default_factory=dict)  # by prefill worker: the transport from it
     handoff_problems: dict[str, str] = field(default_factory=dict)  # by prefill worker: why its latest hand-off failed
+    phrases: dict[str, int] = field(default_factory=dict)  # how many each of its lists has
+    phrases_problems: dict[str, str] = field(default_factory=dict)  # why it still uses an earlier version of a list
 
 
 MemberStatus = GatewayStatus | SchedulerStatus | PrefillStatus | DecodeStatus

@@ -11,14 +11,14 @@ from foretype.text.syntax import Syntax
 _DEEPEST = 48  # scopes. Further openers are ordinary symbols.
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. Combining marks belong to their
 # word, as do the surrogates that stand for the bytes of an unfinished character.
-_LETTER = r"(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0dff\u0e31-\u0e4e\udc80-\udcff])"
+LETTER = r"(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0dff\u0e31-\u0e4e\udc80-\udcff])"
 _STRING_PREFIX = r"(?:[bfruBFRU]{1,2}|L|u8)"
 # The start of a unit is itself a unit when the text ends there, so only the last one can change as text is added.
 # Each has a greatest length, which bounds what is read again.
 split_units = re.compile(
     rf"""
       [^\S\n]{{1,256}} | [\n()\[\]{{}}`]
-    | {_STRING_PREFIX}(?=') | {_LETTER}(?:{_LETTER}|['’](?={_LETTER}|\Z)){{0,255}}
+    | {_STRING_PREFIX}(?=') | {LETTER}(?:{LETTER}|['’](?={LETTER}|\Z)){{0,255}}
     | \\(?:[uN]\{{[\w ]{{0,64}}\}}? | x[0-9a-fA-F]{{0,2}} | u[0-9a-fA-F]{{0,4}} | U[0-9a-fA-F]{{0,8}}
         | [0-7]{{1,3}} | [!-~])?
     | "(?:""|"\Z)? | '(?:''|'\Z)?
@@ -28,7 +28,7 @@ split_units = re.compile(
     """,
     re.VERBOSE,
 ).findall
-is_word = re.compile(_LETTER).match
+is_word = re.compile(LETTER).match
 _is_string_prefix = re.compile(rf"{_STRING_PREFIX}|t|(?:u8|[uUL])R|c").fullmatch
 _is_unfinished = re.compile(r"\\(?:[uN]\{[^}]*|x.?|u[^{]{0,3}|U.{0,7})?|</[^>]*").fullmatch
 _tag_name = re.compile(r"</(\w*)").match

@@ -80,6 +80,12 @@ class Tokenizer:
             encoding = encode([text], add_special_tokens=False)[0]
         return encoding
 
+    def literal_json(self) -> str:
+        """For another process, the tokenizer of `encode` without markers. It must set `encode_special_tokens`."""
+        spec = json.loads(self._literal.to_str())
+        known = [token for token in spec["added_tokens"] if token["id"] < len(self.vocabulary.pieces)]
+        return json.dumps(spec | {"added_tokens": known})  # the model has no embeddings for the others
+
     def named_token(self, name: str) -> str:
         """The text of tokenizer_config.json's bos, eos, unk or pad token, or ""."""
         token = self.settings.get(f"{name}_token") or ""

@@ -9,7 +9,7 @@ import numpy as np
 
 from foretype.kv import as_words
 from foretype.protocol.messages import Request
-from foretype.protocol.request import MAX_LOGIT_BIASES, MAX_LOGPROBS
+from foretype.protocol.request import MAX_GIVEN_PHRASES, MAX_LOGIT_BIASES, MAX_LOGPROBS
 from foretype.text.syntax import SYNTAXES
 
 _LARGE = 1e6  # with a logit, a factor this large or its inverse stays far from the ends of float32
@@ -20,7 +20,11 @@ def problem_with(request: Request, context: int, vocabulary: int) -> str | None:
     if not request.prompt or not request.length <= request.context <= context:
         return f"a prompt of {len(request.prompt)} tokens and its answer do not fit this worker's context of {context}"
     biased = [token for token, _ in request.sampling.logit_bias]
-    if not _are_below(request.prompt + request.stem + request.generated + request.draft + biased, vocabulary):
+    phrases = request.ranked.phrases.given if request.ranked and request.ranked.phrases else ()
+    if len(phrases) > MAX_GIVEN_PHRASES:
+        return f"it has more than {MAX_GIVEN_PHRASES} phrases"
+    others = biased + [token for phrase in phrases for token in phrase]
+    if not _are_below(request.prompt + request.stem + request.generated + request.draft + others, vocabulary):
         return f"a token id is outside the vocabulary of {vocabulary}"
     if len(biased) > MAX_LOGIT_BIASES:
         return f"logit_bias has more than {MAX_LOGIT_BIASES} tokens"

@@ -10,13 +10,14 @@ from foretype.broker.diagnosis import why_no_gateway_can_use
 from foretype.broker.link import BEAT_S
 from foretype.engine.sequence import Sequence, State
 from foretype.handoff.config import make_handoff_config, prepare_handoff
+from foretype.phrases.lists import PhraseLists, parse_phrases
 from foretype.protocol.errors import Fault
 from foretype.protocol.messages import Cancel, Message, Microbatch, Request
 from foretype.protocol.names import Role, partition_of
 from foretype.protocol.status import DecodeStatus, PrefillStatus, SchedulerStatus, WorkerStatus
 from foretype.protocol.tombstones import Tombstones
 from foretype.startup.service import until
-from foretype.startup.settings import WorkerSettings
+from foretype.startup.settings import WorkerSettings, private_folder
 from foretype.telemetry.logs import about
 from foretype.telemetry.metrics import Health, Monitor
 from foretype.telemetry.tracing import report_stage
@@ -41,7 +42,9 @@ class Worker:
         self.settings = settings
         self._kind = kind
         self._monitor = Monitor(settings, self._health)
+        phrase_files = parse_phrases(settings.phrases) if kind is Role.DECODE else {}
         self.model = model = load_model(settings, kind)
+        self.phrases = PhraseLists(phrase_files, model.checkpoint, private_folder(settings.run_dir))
         self._engine = model.engine
         self._sequences = model.engine.batcher.sequences
         self.member = WorkerMember(settings, kind, model.engine.capacity.sequences, handler=self)
@@ -75,6 +78,7 @@ class Worker:
                 async with self._monitor.serving(), asyncio.TaskGroup() as tasks:
                     tasks.create_task(self.member.serve())
                     tasks.create_task(self.loop.run(self.role))
+                    tasks.create_task(self.phrases.keep_reloading())
         finally:
             self.model.followers.close()
 
@@ -106,12 +110,18 @@ class Worker:
         """Returns None if the request is cancelled already, is a repeat, or is invalid."""
         if request.attempt in self._tombstones or request.attempt in self._sequences:
             return None
-        if problem := problem_with(request, self._engine.capacity.context, len(self._engine.vocabulary.pieces)):
+        problem = problem_with(request, self._engine.capacity.context, len(self._engine.vocabulary.pieces))
+        name = request.ranked.phrases.name if request.ranked and request.ranked.phrases else ""
+        phrases = self.phrases.get(name) if name else None
+        if name and not phrases and self._kind is Role.DECODE:
+            problem = f"phrases {name[:64]!r} is not in the --phrases of a decode worker of {request.model}"
+        if problem:
             self.loop.outbox.refuse(request, Fault.INVALID, problem)
             self.loop.outbox.progress_of(request).finished[request.attempt] = 0  # so that the scheduler frees its slot
             self.loop.wake.set()
             return None
         sequence = Sequence(request, self._engine.vocabulary, offered_tokens)
+        sequence.phrases = phrases
         self.loop.add(sequence)
         return sequence
 

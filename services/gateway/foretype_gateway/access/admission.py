@@ -9,8 +9,11 @@ from foretype.keys.scope import Scope
 from foretype.protocol.errors import Fault, RequestError
 from foretype.protocol.request import Priority
 from foretype.startup.settings import GatewaySettings
+from foretype.startup.watched_file import WatchedFile
+from foretype.text.blocked import BlockedWords
 from foretype.text.infill import Infill
 from foretype_gateway.access.call import Call
+from foretype_gateway.access.typed import without_typed
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.offload import offload_if_large
@@ -41,6 +44,7 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
     default_min_confidence: float
     answer_within_ms: float  # its own, or the default; 0 for none
     uses_workspace: bool
+    blocked: tuple[BlockedWords, ...]  # its key's, the server's and its own
     size: int  # in characters and token ids, which decides whether work on it leaves the event loop
     arrived: float  # on the monotonic clock
     deadline: Deadline | None
@@ -48,7 +52,8 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
 
 
 class Admission:
-    def __init__(self, catalog: Catalog, settings: GatewaySettings) -> None:
+    def __init__(self, catalog: Catalog, settings: GatewaySettings, blocked: WatchedFile[BlockedWords] | None) -> None:
+        self._blocked = blocked
         self._catalog = catalog
         self._min_confidence = settings.min_confidence
         self._answer_within_ms = settings.answer_within_ms
@@ -57,9 +62,12 @@ class Admission:
     async def admit(
         self, request: CompletionRequest, call: Call, key: ApiKey, arrived: float, traceparent: str
     ) -> AdmittedRequest:
-        model = self._catalog.models[self._catalog.resolve(request.model, request.plugin.sends_any_model_name)][0]
+        model = self._catalog.models[self._catalog.resolve(request.model, key, request.plugin.sends_any_model_name)][0]
         size = request.size
         await offload_if_large(size, validate, request, len(model.vocabulary.pieces))
+        if request.phrases:
+            _check_may_use(key, request.phrases.name)
+            request = await offload_if_large(size, without_typed, request)
         scope = Scope.of(key, request.cache_salt)
         priority = key.allowed_priority(request.priority)
         answer_within_ms = self._time_to_aim_for(request, key, priority)
@@ -77,11 +85,20 @@ class Admission:
             default_min_confidence=self._default_min_confidence(request, key),
             answer_within_ms=answer_within_ms,
             uses_workspace=self._uses_workspace(request, key),
+            blocked=self._blocked_words(request, key),
             size=size,
             arrived=arrived,
             deadline=_deadline(request, call, arrived),
             traceparent=traceparent,
         )
+
+    def _blocked_words(self, request: CompletionRequest, key: ApiKey) -> tuple[BlockedWords, ...]:
+        lists = key.blocked
+        if self._blocked and self._blocked.value:
+            lists += (self._blocked.value,)
+        if request.bad_words and (own := BlockedWords(request.bad_words)):
+            lists += (own,)
+        return lists
 
     def _default_min_confidence(self, request: CompletionRequest, key: ApiKey) -> float:
         clients_own = request.ending.min_confidence if request.ending.min_confidence_is_default else None
@@ -105,6 +122,13 @@ class Admission:
         if request.ranked and not request.plugin.default_answer_within_ms:  # it is not known to be an editor's menu
             return 0
         return default if len(request.inputs) == 1 and isinstance(request.inputs[0], (str, Infill)) else 0
+
+
+def _check_may_use(key: ApiKey, phrases: str) -> None:
+    """The error is the same whether or not there is such a list."""
+    if phrases and not key.may_use_phrases(phrases):
+        reason = f"this key may not use the phrases {phrases!r}; name them in `phrases` of the key or of its tenant"
+        raise RequestError(Fault.FORBIDDEN, reason)
 
 
 def _deadline(request: CompletionRequest, call: Call, arrived: float) -> Deadline | None:

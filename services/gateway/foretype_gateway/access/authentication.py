@@ -1,30 +1,34 @@
 """Finds the API key that a request carries, and keeps the keys up to date with their file."""
 
-import asyncio
 import hmac
 import logging
 from pathlib import Path
 
-from foretype.keys.file import ApiKey, KeysFile, KeysFileError, digest_of, parse_keys, read_keys, read_text
+from foretype.keys.file import EVERY_NAME, ApiKey, KeysFile, digest_of, read_keys
 from foretype.protocol.errors import Fault, RequestError
+from foretype.startup.watched_file import WatchedFile
 from foretype_gateway import metrics
 from foretype_gateway.access.call import Call
 from foretype_gateway.usage import UsageMetrics
 
 log = logging.getLogger("foretype.gateway")
 
-_RELOAD_S = 0.5
-_ANONYMOUS = ApiKey(tenant="anonymous", name="anonymous")
+_ANONYMOUS = ApiKey(tenant="anonymous", name="anonymous", phrases=EVERY_NAME)
+_STRANGER = ApiKey(tenant="anonymous", name="anonymous", models=frozenset())
 
 
 class Authenticator:
     def __init__(self, keys_file: Path | None, usage: UsageMetrics) -> None:
         self._usage = usage
-        self._file = keys_file
-        self._version = self._file_version()
-        self.problem = ""  # why the keys in force are not those in the file
+        # A revocation must not wait for the file to come to rest.
+        self._file = WatchedFile(keys_file, read_keys, "keys", must_settle=False) if keys_file else None
         metrics.KEYS_STALE.set_function(lambda: bool(self.problem))
-        self._use(read_keys(keys_file) if keys_file else KeysFile({_ANONYMOUS.digest: _ANONYMOUS}, {}))
+        self._use(self._file.value if self._file else KeysFile({_ANONYMOUS.digest: _ANONYMOUS}, {}))
+
+    @property
+    def problem(self) -> str:
+        """Why the keys in force are not those in the file."""
+        return self._file.problem if self._file else ""
 
     def identify(self, call: Call) -> ApiKey | None:
         """The call's key, even one that is no longer valid, so that a refusal can be logged under its name."""
@@ -36,6 +40,13 @@ class Authenticator:
         digest = digest_of(secret)
         key = self._keys.get(digest)
         return key if key and hmac.compare_digest(key.digest, digest) else None
+
+    def viewer(self, call: Call) -> ApiKey:
+        """For a route that needs no key. Once some key is kept to its models, a caller without one is shown none."""
+        key = self.identify(call)
+        if key and key.state == "active":
+            return key
+        return _STRANGER if self._limits_models else _ANONYMOUS
 
     def authenticate(self, call: Call) -> ApiKey:
         key = self.identify(call)
@@ -54,35 +65,15 @@ class Authenticator:
         return None if state == "active" else RequestError(Fault.UNAUTHENTICATED, f"this API key is {state}")
 
     async def keep_reloading(self) -> None:
-        while self._file:
-            await asyncio.sleep(_RELOAD_S)
-            version = await asyncio.to_thread(self._file_version)  # even stat() can hang on a network file system
-            if version == self._version:
-                continue
-            self._version = None  # a read that fails for a moment is tried again, so that no revocation is missed
-            try:
-                text = await asyncio.to_thread(read_text, self._file)
-                self._version = version
-                self._use(await asyncio.to_thread(parse_keys, text, self._file))
-                self.problem = ""
-                log.info("reloaded %d API keys", len(self._keys))
-            except KeysFileError as error:
-                if str(error) != self.problem:
-                    log.error("keeping the previous keys: %s", error)
-                self.problem = str(error)
+        if self._file:
+            await self._file.keep_reloading(self._use)
 
     def _use(self, file: KeysFile) -> None:
         self._keys = file.keys
         active = [key for key in file.keys.values() if key.state == "active"]
         self.has_several_keys = len(active) > 1
         self.has_several_tenants = len({key.tenant for key in active}) > 1
+        self._limits_models = any(key.models is not EVERY_NAME for key in active)
         self._usage.start_at_zero(file.keys.values())
         for warning in file.warnings():
             log.warning("%s", warning)
-
-    def _file_version(self) -> tuple[int, int, int] | None:
-        try:
-            stat = self._file.stat() if self._file else None
-        except OSError:
-            return None
-        return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat else None

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from foretype.broker.link import Link
 from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Output, Request
-from foretype.protocol.request import Logprob, Ranked
+from foretype.protocol.request import Logprob
+from foretype.text.blocked import WordFilter
 from foretype.text.transcript import FinishReason, Transcript
 from foretype_gateway.dispatch.attempt import Attempt
+from foretype_gateway.dispatch.entries import Entry, read_entries
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.dispatch.retries import Retries
 from foretype_gateway.editors.suggestions import Suggestion, SuggestionMatch
@@ -61,6 +63,8 @@ class Choice:
         # When the answer is to end, on the monotonic clock; 0 for never.
         self.ends_at = self._within_s and origin.arrived + (1 - _SENDING_SHARE) * self._within_s
         self.was_ended_for_time = False
+        is_filtered = tokenized.blocked and not request.ranked  # a list leaves out whole entries instead
+        self._filter = WordFilter(tokenized.blocked, tokenized.before) if is_filtered else None
         self._time_limit_s = 0 if request.ranked else time_limit_s
         self._notify = notify
         self.request = request  # what its attempts have in common. Its `attempt` is "<request id>.<choice>".
@@ -79,7 +83,7 @@ class Choice:
         self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
         self.tokens = array("I")
         self.logprobs: list[Logprob] = []  # with `min_confidence`, one for each of `tokens`
-        self.ranked: list[Ranked] = []  # the list that this is an entry of, from this entry on
+        self.ranked: list[Entry] = []  # the list that this is an entry of, from this entry on
         self.unsent: list[Token] = []  # the response takes them from here
         self.suggestion: Suggestion | None = None  # shares `tokens` and `logprobs`
         self.cached_tokens: int | None = None  # set once a worker has computed the prompt
@@ -101,19 +105,32 @@ class Choice:
         return self.ranked[0].probability if self.ranked else None
 
     @property
+    def replaces(self) -> str | None:
+        return self.ranked[0].replaces if self.ranked else None
+
+    @property
+    def was_ended_early(self) -> bool:
+        """So that some of its tokens may lie beyond its text."""
+        return self.was_ended_for_time or (
+            self._filter is not None and (self._filter.has_found or self.finish is FinishReason.CANCELLED)
+        )
+
+    @property
     def has_begun(self) -> bool:
         """Whether a part of the answer exists, which ties the rest to the same revision."""
         return bool(self.tokens) or self.prompt_logprobs is not None or self.continues_an_answer
 
     def settled(self) -> int:
-        """How many bytes of the text may be shown. If it may be ended at any moment, that is only whole words."""
-        return self.transcript.settled_words() if self.ends_at else self.transcript.settled()
+        """How many bytes of the text may be shown."""
+        return self._filter.cleared if self._filter else self._settled_by_transcript()
 
     def end_if_due(self) -> None:
         """An answer that has no word yet is late rather than empty."""
         if self.ends_at and not self.finish and time.monotonic() >= self.ends_at and self.settled():
             self.transcript.end_early()
             self.finish, self.was_ended_for_time = FinishReason.LENGTH, True
+            if self._filter:
+                self._filter_text(self._filter)
             self._notify(True)
 
     def type_through(self, match: SuggestionMatch) -> None:
@@ -127,7 +144,7 @@ class Choice:
     def next_in_list(self) -> "Choice":
         """The following entry of a ranked list, which came along with this one."""
         choice = Choice(self.request, self.origin, self.model, self.input, 0, self._notify)
-        choice.extend(Output(self.request.attempt, 0, self.ranked[1].tokens, ranked=self.ranked[1:]))
+        choice._show(self.ranked[1:])
         return choice
 
     def move_to(self, revision: str) -> None:
@@ -172,19 +189,24 @@ class Choice:
         if self.ends_at and not times.first_token and times.last_token > self.ends_at:
             self.ends_at = times.last_token + self._within_s  # it is late anyway, and one word would be of little use
         times.first_token = times.first_token or times.last_token
+        if output.ranked is not None:
+            try:
+                self._show(read_entries(output.ranked, self.input, self.model.vocabulary))
+            except RequestError as error:
+                self.fail(error)
+            return
 
         for offset, token in enumerate(output.tokens):
             if transcript.finish or (self._time_limit_s and self._is_out_of_time()):
                 break
             self._push(token, output.logprobs[offset] if output.logprobs else None)
         self.finish = transcript.finish
-        if output.ranked is not None:
-            self.ranked = output.ranked
-        if output.done or output.ranked is not None:
-            # Nothing more will come. A list may be empty, and a worker of another build may cut a suggestion sooner.
+        if output.done:  # a worker of another build may cut a suggestion sooner
             self.finish = self.finish or FinishReason.STOP
         if self._time_limit_s and not self.finish and self._is_out_of_time():
             self.finish = FinishReason.LENGTH
+        if self.finish and self._filter:
+            self._filter_text(self._filter)
         self._notify(self.finish is not None)
         self.end_if_due()
 
@@ -195,6 +217,30 @@ class Choice:
     def fail(self, error: RequestError) -> None:
         self.error = error
         self._notify(True)
+
+    def _show(self, entries: list[Entry]) -> None:
+        """Becomes the first of them. If there are none, it ends empty."""
+        self.ranked = entries
+        if entries:
+            self.transcript = Transcript(self.model.vocabulary, entries[0].ending, entries[0].tail)
+            for token in entries[0].tokens:
+                if not self.transcript.finish:
+                    self._push(token, None)
+        self.finish = self.transcript.finish or FinishReason.STOP
+        self._notify(True)
+
+    def _settled_by_transcript(self) -> int:
+        """If it may be ended at any moment, that is only whole words."""
+        return self.transcript.settled_words() if self.ends_at else self.transcript.settled()
+
+    def _filter_text(self, words: WordFilter) -> None:
+        """Run after each token, so that an answer ends in the same place whether tokens come singly or together."""
+        transcript = self.transcript
+        if not words.has_found:
+            words.read(transcript.text[: self._settled_by_transcript()], bool(transcript.finish or self.finish))
+        if words.has_found:
+            del transcript.text[words.cleared :]
+            self.finish = transcript.finish = FinishReason.STOP
 
     def _push(self, token: int, logprob: Logprob | None) -> None:
         transcript = self.transcript
@@ -207,6 +253,8 @@ class Choice:
             text = self.model.vocabulary.pieces[token][tail_bytes:]
             shown_logprob = None if self.request.logprobs is None else logprob
             self.unsent.append(Token(token, text, shown_logprob, start, len(transcript.text)))
+        if self._filter:
+            self._filter_text(self._filter)
 
     def _is_out_of_time(self) -> bool:
         """Checked for each token, so that an answer ends in the same place whether tokens come singly or together."""

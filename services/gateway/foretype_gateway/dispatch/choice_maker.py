@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from foretype.protocol.messages import Request
-from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
+from foretype.protocol.request import Priority, SamplingParams, StopConditions
 from foretype.text.prompt import Prompt
 from foretype_gateway.dispatch.choice import Choice, Notify
 from foretype_gateway.dispatch.mixed_choice import MixedChoice
@@ -63,7 +63,7 @@ class ChoiceMaker:
         )
         message = _message(prepared, tokenized, "0", SuggestionMatch(SamplingParams()))
         message = replace(message, priority=Priority.BATCH, background=True, timed=False, repeat=False)
-        message = replace(message, logprobs=None, ranked=None, traceparent="")
+        message = replace(message, logprobs=None, traceparent="")
         request_id, model, partition = prepared.admitted.call.id, prepared.revision.model, self._partition_of(prepared)
 
         def make(notify: Notify) -> Choice:
@@ -143,7 +143,7 @@ def _message(prepared: PreparedRequest, tokenized: TokenizedInput, name: str, ma
         ending=tokenized.ending,
         logprobs=request.logprobs,
         score_prompt=request.scores_prompt,
-        ranked=RankedList(request.n, request.ending.min_confidence or 0) if request.ranked else None,
+        ranked=tokenized.ranked,
         traceparent=admitted.traceparent,
         timed=prepared.timing.within_s > 0,
     )

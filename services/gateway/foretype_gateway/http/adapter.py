@@ -45,8 +45,11 @@ class ApiAdapter(ABC):
         return b"data: %s\n\n" % msgspec.json.encode(event).replace(b"data:", rb"data\u003a")
 
 
-def probability_json(chunk: Chunk) -> Json:
-    return {} if chunk.probability is None else {"probability": chunk.probability}
+def entry_json(chunk: Chunk) -> Json:
+    """What an entry of a ranked list has beside its text."""
+    if chunk.probability is None:
+        return {}
+    return {"probability": chunk.probability} | ({} if chunk.replaces is None else {"replaces": chunk.replaces})
 
 
 def error_json(error: RequestError) -> Json:

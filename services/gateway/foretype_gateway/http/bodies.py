@@ -12,7 +12,14 @@ from foretype.protocol.request import MAX_ANSWER_WITHIN_MS, Priority
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.parsing import convert_fields, read_fields
 from foretype_gateway.http.unsupported import refuse_unsupported
-from foretype_gateway.request import CompletionRequest, Input, PluginTraits, SamplingOptions, StopOptions
+from foretype_gateway.request import (
+    CompletionRequest,
+    Input,
+    PluginTraits,
+    SamplingOptions,
+    StopOptions,
+    phrase_options,
+)
 from foretype_gateway.validation import check_counts
 
 ANY_PLUGIN = PluginTraits()
@@ -83,6 +90,10 @@ class Body(Struct, kw_only=True):
     answer_within_ms: float | None = None
     workspace: bool | None = None
     ranked: bool = False
+    phrases: str = ""
+    guided_choice: list[str] = msgspec.field(default_factory=list)
+    typed: str | None = None
+    bad_words: list[str] = msgspec.field(default_factory=list)
     cache_salt: str = ""
     language: str = ""
     path: str = ""
@@ -115,6 +126,8 @@ class Body(Struct, kw_only=True):
             logprobs=logprobs,
             echo=echo,
             ranked=self.ranked,
+            phrases=phrase_options(self.phrases, self.guided_choice, self.typed),
+            bad_words=self.bad_words,
             token_healing=self.token_healing,
             anchoring=self.anchoring,
             prediction=self.prediction if isinstance(self.prediction, str) else text_of(self.prediction.content),

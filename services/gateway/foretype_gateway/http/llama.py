@@ -8,7 +8,7 @@ from foretype.protocol.errors import RequestError
 from foretype.protocol.request import SamplingParams
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Choice, Token
-from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
+from foretype_gateway.http.adapter import ApiAdapter, Json, entry_json, error_json
 from foretype_gateway.http.bodies import File, as_infills, parse_body
 from foretype_gateway.http.llama_body import ANY_SEED, InfillBody, LlamaBody
 from foretype_gateway.request import CompletionRequest, Input, PluginTraits
@@ -58,7 +58,7 @@ class LlamaCompletion(ApiAdapter):
         if chunk.finish or body.timings_per_token:
             event["timings"] = _timings(completion, choice)
         if chunk.finish:
-            event |= self._summary(completion, choice, chunk.finish) | probability_json(chunk)
+            event |= self._summary(completion, choice, chunk.finish) | entry_json(chunk)
         return event
 
     def _summary(self, completion: Completion, choice: Choice, finish: FinishReason) -> Json:

@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct, field
 
+from foretype.keys.file import ApiKey
 from foretype.protocol.request import SamplingParams
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.http import ollama, tabby
@@ -55,43 +56,53 @@ class ModelRoutes:
         self._availability = availability
         self._started = int(time.time())
 
-    def models(self, asked: str) -> web.Response:
+    def models(self, asked: str, key: ApiKey) -> web.Response:
         def entry(name: str) -> Json:
             identity = {"id": name, "object": "model", "created": self._started, "owned_by": "foretype"}
             revisions = self._availability.revision_ids(name)
-            return identity | {"max_model_len": self._availability.context(name), "revisions": revisions}
+            facts = {"max_model_len": self._availability.context(name), "revisions": revisions}
+            return identity | facts | {"phrases": self._availability.phrases(name, key)}
 
         if asked:
-            return json_reply(entry(self._catalog.resolve(asked)))
-        return json_reply({"object": "list", "data": [entry(name) for name in self._catalog.models]})
+            return json_reply(entry(self._catalog.resolve(asked, key)))
+        return json_reply({"object": "list", "data": [entry(name) for name in self._catalog.names_for(key)]})
 
-    def ollama_tags(self) -> web.Response:
+    def ollama_tags(self, key: ApiKey) -> web.Response:
         def entry(name: str) -> Json:
-            return ollama.list_entry(self._model(name), self._availability.revision_ids(name), self._started)
+            return ollama.list_entry(self._model(name, key), self._availability.revision_ids(name), self._started)
 
-        return json_reply({"models": [entry(name) for name in self._catalog.models]})
+        return json_reply({"models": [entry(name) for name in self._catalog.names_for(key)]})
 
-    async def ollama_show(self, data: bytes) -> web.Response:
+    async def ollama_show(self, data: bytes, key: ApiKey) -> web.Response:
         body = await offload_if_large(len(data), parse_json, data, ollama.ShowBody)
-        name = self._catalog.resolve(body.model or body.name)
-        return json_reply(ollama.describe_model(self._model(name), self._availability.context(name), self._started))
+        name = self._catalog.resolve(body.model or body.name, key)
+        return json_reply(
+            ollama.describe_model(self._model(name, key), self._availability.context(name), self._started)
+        )
 
-    def health(self, query: Mapping[str, str], for_tabby: bool) -> web.Response:
-        asked = self._catalog.resolve(query["model"]) if query.get("model") else None
-        found = self._availability.warnings(asked) + self._siblings.warnings()
-        warnings = {"warnings": found} if found else {}
-        if problem := self._availability.problem(asked):
-            return json_reply({"status": "unavailable", "reason": problem, **warnings}, 503)
+    def health(self, query: Mapping[str, str], key: ApiKey, for_tabby: bool) -> web.Response:
+        """Reasons and warnings may name any model, so a caller that may not see them all gets fewer."""
+        availability, visible = self._availability, self._catalog.names_for(key)
+        asked = query.get("model") or None
+        if asked and (visible or asked not in self._catalog.models):  # a probe without a key may still name its model
+            asked = self._catalog.resolve(asked, key)
+        sees_all = len(visible) == len(self._catalog.models)
+        found = availability.warnings(asked) if sees_all or asked in visible else []
+        warnings = {"warnings": found} if (found := found + self._siblings.warnings()) else {}
+        if problem := availability.problem(asked):
+            is_shown = sees_all or asked in visible or availability.is_draining
+            reason = problem if is_shown else "`foretype status` says why"
+            return json_reply({"status": "unavailable", "reason": reason, **warnings}, 503)
         reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}
         if not asked:
-            problems = {name: self._availability.problem(name) for name in self._catalog.models}
+            problems = {name: availability.problem(name) for name in visible}
             if unserved := {name: problem for name, problem in problems.items() if problem}:
                 reply["unserved"] = unserved
         return json_reply(reply)
 
-    def props(self, query: Mapping[str, str]) -> web.Response:
+    def props(self, query: Mapping[str, str], key: ApiKey) -> web.Response:
         settings = self._settings
-        name = self._catalog.resolve(query.get("model", ""), is_a_hint=True)
+        name = self._catalog.resolve(query.get("model", ""), key, is_a_hint=True)
         defaults = sampling_settings(SamplingParams(settings.default_temperature), settings.default_max_tokens)
         return json_reply(
             {
@@ -99,18 +110,18 @@ class ModelRoutes:
                 "total_slots": sum(revision.slots for revision in self._availability.revisions[name]),
                 "model_alias": name,
                 "model_path": name,  # the server's own paths are not shown to clients
-                "chat_template": self._model(name).chat.source,
+                "chat_template": self._model(name, key).chat.source,
                 "modalities": {"vision": False, "audio": False},
                 "is_sleeping": False,
             }
         )
 
-    async def tokenize(self, data: bytes) -> web.Response:
+    async def tokenize(self, data: bytes, key: ApiKey) -> web.Response:
         body = await offload_if_large(len(data), parse_json, data, _TokenizeBody)
         text = body.prompt if body.content is None else body.content
         is_vllms = body.content is None and bool(text)
         check_size("the length of content in characters", len(text), MAX_TOKENIZED)
-        model = self._model(body.model)
+        model = self._model(body.model, key)
         context = self._availability.context(model.name)
 
         def described(token: int) -> Json:
@@ -128,10 +139,10 @@ class ModelRoutes:
 
         return await run_tokenizer(len(text), work)
 
-    async def detokenize(self, data: bytes) -> web.Response:
+    async def detokenize(self, data: bytes, key: ApiKey) -> web.Response:
         body = await offload_if_large(len(data), parse_json, data, _DetokenizeBody)
         check_size("the number of tokens", len(body.tokens), MAX_TOKENIZED)
-        model = self._model(body.model)
+        model = self._model(body.model, key)
 
         def work() -> web.Response:
             check_tokens(body.tokens, len(model.vocabulary.pieces))
@@ -139,5 +150,5 @@ class ModelRoutes:
 
         return await run_tokenizer(len(body.tokens), work)
 
-    def _model(self, asked: str) -> ServedModel:
-        return self._availability.model(self._catalog.resolve(asked, is_a_hint=True))
+    def _model(self, asked: str, key: ApiKey) -> ServedModel:
+        return self._availability.model(self._catalog.resolve(asked, key, is_a_hint=True))

@@ -75,8 +75,8 @@ class Generate(ApiAdapter):
         if body.raw and body.system:
             raise invalid("system cannot be combined with raw")
         request = body.request_for([self._input()])
-        if request.n != 1 or request.ranked:
-            raise invalid("this route gives one answer; ask /v1/completions for n or ranked")
+        if request.n != 1 or request.ranked or request.phrases:
+            raise invalid("this route gives one answer; ask /v1/completions for n, ranked, phrases or guided_choice")
         return replace(request, ending=replace(request.ending, max_tokens=0)) if self._only_loads else request
 
     def whole(self, completion: Completion, chunks: list[Chunk]) -> Json:

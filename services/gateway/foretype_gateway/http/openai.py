@@ -13,7 +13,7 @@ from foretype.text.infill import Infill
 from foretype.text.transcript import FinishReason
 from foretype_gateway.dispatch.choice import Token
 from foretype_gateway.http import tabby
-from foretype_gateway.http.adapter import ApiAdapter, Json, error_json, probability_json
+from foretype_gateway.http.adapter import ApiAdapter, Json, entry_json, error_json
 from foretype_gateway.http.bodies import ANY_PLUGIN, Body, File, Part, as_infills, inputs_of, parse_body, text_of
 from foretype_gateway.request import Chat, CompletionRequest, Input, SamplingOptions
 from foretype_gateway.response.chunks import Chunk
@@ -146,7 +146,7 @@ class Completions(_OpenAi):
             chunk = _with_prompt(completion, chunk)
         logprobs = None if self._logprobs is None else self._describe_logprobs(completion, chunk)
         choice = {"index": chunk.index, "text": chunk.text, "logprobs": logprobs}
-        return choice | probability_json(chunk) | _finish(chunk.finish)
+        return choice | entry_json(chunk) | _finish(chunk.finish)
 
     def _describe_logprobs(self, completion: Completion, chunk: Chunk) -> Json:
         offsets = []
@@ -198,7 +198,7 @@ class ChatCompletions(_OpenAi):
             "index": chunk.index,
             "delta" if self.body.stream else "message": message,
             "logprobs": {"content": entries} if self.body.logprobs else None,
-            **probability_json(chunk),
+            **entry_json(chunk),
         } | _finish(chunk.finish)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from foretype.keys.file import ApiKey
 from foretype.protocol.errors import RequestError, StartupError, invalid
 from foretype.protocol.messages import Report
 from foretype.startup.network import listen
@@ -125,11 +126,11 @@ class HttpFrontEnd:
         if path in _REPORT_READERS:
             return await self._report(_REPORT_READERS[path], http, call)
         if path == "/health":
-            return self._model_routes.health(http.query, for_tabby=False)
+            return self._model_routes.health(http.query, self._gate.viewer(call), for_tabby=False)
         if path == "/v1/health":
             if call.secret:  # Tabby's plug-ins learn of a wrong key here
                 self._gate.authenticate(call)
-            return self._model_routes.health(http.query, for_tabby=True)
+            return self._model_routes.health(http.query, self._gate.viewer(call), for_tabby=True)
         if path == "/metrics":
             return web.Response(body=await self._siblings.metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
         if path == "/":
@@ -140,20 +141,20 @@ class HttpFrontEnd:
             return await self._convert(self._model_routes.detokenize, http, call)
         if path == "/api/show":
             return await self._convert(self._model_routes.ollama_show, http, call)
-        self._gate.authenticate(call)
+        key = self._gate.authenticate(call)
         if path == "/api/tags":
-            return self._model_routes.ollama_tags()
+            return self._model_routes.ollama_tags(key)
         if path == "/api/version":
             return json_reply({"version": ollama.API_VERSION})
         if path == "/props":
-            return self._model_routes.props(http.query)
-        return self._model_routes.models(model)
+            return self._model_routes.props(http.query, key)
+        return self._model_routes.models(model, key)
 
     async def _convert(
-        self, convert: Callable[[bytes], Awaitable[web.Response]], http: web.Request, call: Call
+        self, convert: Callable[[bytes, ApiKey], Awaitable[web.Response]], http: web.Request, call: Call
     ) -> web.Response:
-        async with self._gate.open_counted(call):
-            return await convert(await self._bodies.read(http))
+        async with self._gate.open_counted(call) as key:
+            return await convert(await self._bodies.read(http), key)
 
     async def _report(self, read: Callable[[bytes, str], Report], http: web.Request, call: Call) -> web.Response:
         """It does not count against the key's limits, which are meant for keystrokes."""

@@ -41,8 +41,8 @@ _IS_OFF: dict[str, _IsOff] = {
     "response_format": _plain_text,
     "structured_outputs": _nothing_set,
     **dict.fromkeys(("json_schema", "guided_json", "format"), _one_of("")),
-    **dict.fromkeys(("grammar", "guided_grammar", "guided_regex", "guided_choice", "structural_tag"), _empty),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logit_bias", "logits_processors", "vllm_xargs"), _empty),
+    **dict.fromkeys(("grammar", "guided_grammar", "guided_regex", "structural_tag"), _empty),
+    **dict.fromkeys(("allowed_token_ids", "logit_bias", "logits_processors", "vllm_xargs"), _empty),
     # Other ways to choose tokens.
     **dict.fromkeys(("typical_p", "tfs_z"), _number(lambda value: value >= 1)),
     **dict.fromkeys(("dynatemp_range", "top_n_sigma"), _number(lambda value: value <= 0)),

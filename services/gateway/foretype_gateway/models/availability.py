@@ -10,8 +10,9 @@ from foretype.broker import diagnosis
 from foretype.broker.cluster import Cluster, merge
 from foretype.broker.errors import describe_address
 from foretype.broker.links import Links
+from foretype.keys.file import ApiKey
 from foretype.protocol.names import Role
-from foretype.protocol.status import SchedulerStatus, WorkerStatus
+from foretype.protocol.status import DecodeStatus, SchedulerStatus, WorkerStatus
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
@@ -29,6 +30,7 @@ class Revision:
     workers: int
     slots: int  # of its decode workers' batches
     decoders_checksum: int  # it changes when a decode worker comes or goes
+    phrases: frozenset[str] = frozenset()  # the names of its decode workers' lists
 
 
 class Availability:
@@ -126,6 +128,11 @@ class Availability:
     def revision_ids(self, name: str) -> list[str]:
         return [revision.id for revision in self.revisions[name]]
 
+    def phrases(self, name: str, key: ApiKey) -> list[str]:
+        """The lists that this key could use with this model."""
+        lists = {each for revision in self.revisions[name] for each in revision.phrases}
+        return sorted(filter(key.may_use_phrases, lists))
+
     def context(self, name: str) -> int:
         return min((revision.context for revision in self.revisions[name]), default=self.model(name).context)
 
@@ -187,6 +194,7 @@ def _served_revisions(cluster: Cluster, name: str, models: list[ServedModel]) ->
             workers=len(statuses),
             slots=sum(status.max_running for status in statuses if status.role is Role.DECODE),
             decoders_checksum=_decoders_checksum(statuses),
+            phrases=frozenset(name for each in statuses if isinstance(each, DecodeStatus) for name in each.phrases),
         )
         for revision, statuses in sorted(cluster.revisions(name).items())
         if (model := _with_tokenizer_of(statuses[0], models))

@@ -18,7 +18,7 @@ def run_input(model: ServedModel, whole: TokenizedInput, text: bytes, max_tokens
     confidence = max(_RUN_CONFIDENCE_SHARE * whole.ending.min_confidence, LEAST_CONFIDENCE)
     fit = replace(whole.ending.fit, min_confidence=confidence) if whole.ending.fit else Fit(confidence)
     if not text:
-        return replace(whole, ending=replace(whole.ending, fit=fit), workspace=None)
+        return replace(whole, ending=replace(whole.ending, fit=fit), workspace=None, blocked=())
     prompt = _prompt_with(model, whole.prompt.tokens, whole.tail + text)
     room = len(whole.prompt.tokens) + whole.ending.room - len(prompt.tokens) if prompt else 0
     if prompt is None or room <= len(prompt.taken_back):
@@ -33,6 +33,7 @@ def run_input(model: ServedModel, whole: TokenizedInput, text: bytes, max_tokens
         ),
         draft=[],
         workspace=None,
+        blocked=(),  # the mixed choice looks for them in the text that it chooses
     )
 
 

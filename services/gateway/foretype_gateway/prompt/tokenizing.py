@@ -7,7 +7,8 @@ from functools import partial
 from msgspec import Struct
 
 from foretype.protocol.errors import invalid
-from foretype.protocol.request import Fit, StopConditions
+from foretype.protocol.request import WORD_TOKENS, Fit, RankedList, StopConditions
+from foretype.text.blocked import CONTEXT_CHARACTERS, BlockedWords
 from foretype.text.infill import ContextFile, Cut, Infill
 from foretype.text.line_endings import is_inside_crlf, normalize_newlines, split_as_sent, uses_crlf
 from foretype.text.prompt import Prompt, encoded_prompt, usual_stem
@@ -15,6 +16,7 @@ from foretype.text.raw_fim import is_next_edit
 from foretype.text.trimmer import fit_at
 from foretype_gateway.access.admission import AdmittedRequest
 from foretype_gateway.models.served_model import ServedModel
+from foretype_gateway.prompt.lists import ranked_list, with_phrases
 from foretype_gateway.request import Chat, CompletionRequest, Input, MixedPrompt, StopOptions
 from foretype_gateway.workspace.counts import REACH, Workspace
 from foretype_gateway.workspace.files import as_bytes, unindexed
@@ -32,6 +34,9 @@ class TokenizedInput(Struct, frozen=True, kw_only=True):
     after_cr: bool  # the cursor is between a CR and its LF
     echo: list[str]  # the prompt as it was sent; for scoring, cut into its tokens
     workspace: Workspace | None = None  # whose counts are mixed with the model
+    blocked: tuple[BlockedWords, ...] = ()
+    before: str = ""  # with those, or for a ranked list: the end of the text before the cursor
+    ranked: RankedList | None = None
 
 
 def tokenize(
@@ -61,7 +66,7 @@ def tokenize(
     draft = model.guess_tokens(tail + normalize_newlines(request.prediction).encode()) if request.prediction else []
     max_tokens = min(max_tokens, context - length)
     # No more than the answer can use, so that the request may move to weights with a smaller context.
-    room = min(len(tail) + max_tokens, context - len(prompt.tokens))
+    room = min(len(tail) + max_tokens + (WORD_TOKENS if request.ranked else 0), context - len(prompt.tokens))
     fit = None
     if min_confidence := _min_confidence(model, given, admitted, prompt):
         # A ranked list leaves out its unlikely entries, and does not cut them short.
@@ -69,16 +74,24 @@ def tokenize(
         path = (given.path if isinstance(given, Infill) else "") or request.path
         fit = fit_at(before, after, cut_below, request.plugin.replaces_closers, request.language, path)
     is_mixed = admitted.uses_workspace and max_tokens > 0 and is_at_a_cursor(model, given, prompt)
+    ending = _stop_conditions(model, request.ending, max_tokens, room, crlf, fit)
+    text_before = _text_before(model, normal, prompt) if admitted.blocked or request.ranked else ""
+    ranked = ranked_list(admitted, text_before) if request.ranked else None
+    if ranked and request.phrases:
+        prompt, ending, ranked = with_phrases(model, request.phrases, prompt, ranked, context)
     return TokenizedInput(
         prompt=prompt,
         tail=tail,
         stem=usual_stem(model.tokenizer, prompt),
-        ending=_stop_conditions(model, request.ending, max_tokens, room, crlf, fit),
+        ending=ending,
         draft=draft,
         crlf=crlf,
         after_cr=after_cr,
         echo=_echo(model, given, request, prompt, sent, before) if request.echo else [],
         workspace=_workspace(normal, request) if is_mixed else None,
+        blocked=admitted.blocked,
+        before=text_before,
+        ranked=ranked,
     )
 
 
@@ -119,6 +132,13 @@ def _text_around_cursor(given: Input) -> tuple[str, str]:
     if isinstance(given, str):
         return given, ""
     return "", ""
+
+
+def _text_before(model: ServedModel, normal: Input, prompt: Prompt) -> str:
+    if isinstance(normal, (str, Infill)):
+        return _text_around_cursor(normal)[0][-CONTEXT_CHARACTERS:]
+    text = model.spell_with_control_tokens(prompt.tokens[-CONTEXT_CHARACTERS:]).decode(errors="ignore")
+    return text[-CONTEXT_CHARACTERS:]
 
 
 def _workspace(normal: Input, request: CompletionRequest) -> Workspace:

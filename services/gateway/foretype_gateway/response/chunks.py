@@ -16,6 +16,7 @@ class Chunk(Struct, frozen=True):
     tokens: list[Token]
     finish: FinishReason | None = None
     probability: float | None = None  # of a ranked list's entry, with its finish
+    replaces: str | None = None  # likewise, of a phrase
 
 
 class ChunkReader:
@@ -41,9 +42,8 @@ class ChunkReader:
         if not choice.finish:
             return [Chunk(self.index, text, self._take_tokens(settled))] if text else []
         tokens = self._take_tokens(settled)
-        if not text:
-            return [Chunk(self.index, "", tokens, choice.finish, choice.probability)]
-        return [Chunk(self.index, text, tokens), Chunk(self.index, "", [], choice.finish, choice.probability)]
+        last = Chunk(self.index, "", [] if text else tokens, choice.finish, choice.probability, choice.replaces)
+        return [Chunk(self.index, text, tokens), last] if text else [last]
 
     @property
     def taken(self) -> str:
@@ -62,8 +62,8 @@ class ChunkReader:
         choice = self.choice
         tokens = choice.unsent
         choice.unsent = []
-        is_trimmed = choice.request.ending.fit is not None or choice.was_ended_for_time
-        if choice.request.logprobs is None and not (is_trimmed or choice.ends_at):
+        is_trimmed = choice.request.ending.fit is not None or choice.was_ended_early
+        if choice.request.logprobs is None and not (is_trimmed or choice.ends_at or choice.input.blocked):
             return tokens
         # A token that may yet be cut off waits, so that the tokens' texts add up to the client's.
         if not choice.finish:

@@ -131,7 +131,7 @@ class Completion:
                 texts[chunk.index].append(chunk.text)
                 tokens[chunk.index] += chunk.tokens
         return [
-            Chunk(index, "".join(texts[index]), tokens[index], choice.finish, choice.probability)
+            Chunk(index, "".join(texts[index]), tokens[index], choice.finish, choice.probability, choice.replaces)
             for index, choice in enumerate(self.choices)
         ]
 

@@ -117,23 +117,24 @@ class CompletionService:
         return pb.ReportResponse()
 
     async def _list_models(self, _data: bytes, call: Call, _: Replies) -> pb.ListModelsResponse:
-        self._gate.authenticate(call)
+        key = self._gate.authenticate(call)
         availability = self._availability
         response = pb.ListModelsResponse()
-        for name in self._catalog.models:
+        for name in self._catalog.names_for(key):
             response.models.add(
                 name=name,
                 context=availability.context(name),
                 revisions=availability.revision_ids(name),
                 fill_in_the_middle=availability.model(name).has_fim,
                 problem=availability.problem(name),
+                phrases=availability.phrases(name, key),
             )
         return response
 
     async def _count_tokens(self, data: bytes, call: Call, _: Replies) -> pb.CountTokensResponse:
-        async with self._gate.open_counted(call):
+        async with self._gate.open_counted(call) as key:
             asked, texts = await offload_if_large(len(data), parse_count_request, data)
-            model = self._availability.model(self._catalog.resolve(asked))
+            model = self._availability.model(self._catalog.resolve(asked, key))
             counts = await run_tokenizer(len(data), lambda: list(map(model.count_tokens, texts)))
         return pb.CountTokensResponse(counts=counts)
 

@@ -15,7 +15,7 @@ from foretype.text.transcript import FinishReason
 from foretype.text.unicode import decode_leniently
 from foretype.v1 import completion_pb2 as pb
 from foretype_gateway.acceptance import parse_report
-from foretype_gateway.request import CompletionRequest, Input, SamplingOptions, StopOptions
+from foretype_gateway.request import CompletionRequest, Input, SamplingOptions, StopOptions, phrase_options
 from foretype_gateway.response.chunks import Chunk
 from foretype_gateway.response.completion import Completion
 from foretype_gateway.validation import (
@@ -72,7 +72,12 @@ def parse_request(data: bytes) -> CompletionRequest:
 def read_request(raw: Any) -> CompletionRequest:
     """It looks only at the fields that are set, which are usually few. Most have the same name on both sides."""
     given = {field.name: value for field, value in raw.ListFields()}
-    check_counts(stops=len(given.get("stop", ())), files=len(given.get("context_files", ())))
+    check_counts(
+        stops=len(given.get("stop", ())),
+        files=len(given.get("context_files", ())),
+        bad_words=len(given.get("bad_words", ())),
+        choices=len(given.get("guided_choice", ())),
+    )
     request: dict[str, Any] = {}
     sampling: dict[str, Any] = {}
     ending: dict[str, Any] = {}
@@ -80,6 +85,8 @@ def read_request(raw: Any) -> CompletionRequest:
         options = sampling if name in _SAMPLING_FIELDS else ending if name in _STOP_FIELDS else request
         if name not in _INPUT_FIELDS:
             options[name] = _option(name, value)
+    phrases = request.pop("phrases", ""), request.pop("guided_choice", ()), request.pop("typed", None)
+    request["phrases"] = phrase_options(*phrases)
     return CompletionRequest(
         [_input(given)], sampling=SamplingOptions(**sampling), ending=StopOptions(**ending), **request
     )
@@ -106,8 +113,8 @@ def _option(name: str, value: Any) -> Any:
         return _as_written(value)
     if isinstance(value, bytes):
         return decode_leniently(value)
-    if name == "stop":
-        return [decode_leniently(stop) for stop in value]
+    if name in ("stop", "bad_words", "guided_choice"):
+        return [decode_leniently(text) for text in value]
     if name == "logit_bias":
         check_size("the number of logit_bias entries", len(value), MAX_LOGIT_BIASES)
         return {token: _as_written(bias) for token, bias in value.items()}
@@ -149,6 +156,7 @@ def to_response(completion: Completion, chunk: Chunk, is_last: bool) -> pb.Compl
         token_ids=[token.id for token in chunk.tokens],
         finish_reason=chunk.finish and _FINISH_REASONS[chunk.finish],
         probability=chunk.probability,
+        replaces=chunk.replaces,
     )
     for token in chunk.tokens:
         if token.logprob:

@@ -3,6 +3,7 @@
 
 const editor = new Editor();
 const searchBox = new SearchBox();
+let models = [];
 
 function showConfidence() {
   const confidence = $("confidence").valueAsNumber;
@@ -11,14 +12,15 @@ function showConfidence() {
 
 function askAgain() {
   editor.refresh();
+  searchBox.offerLists(models.find(({ id }) => id === $("model").value)?.phrases ?? []);
   searchBox.refresh();
 }
 
 async function connect() {
   try {
     const chosen = keptInBrowser.get("model");
-    const { data } = await call("v1/models");
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
+    models = (await call("v1/models")).data;
+    $("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
     showProblem("");
     askAgain();
   } catch (error) {

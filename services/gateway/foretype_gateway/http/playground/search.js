@@ -1,6 +1,9 @@
 // The search box and its ranked list.
 "use strict";
 
+const SHOP = "the sample shop"; // no list on a server has a name with spaces
+const SHOP_CONTEXT = "Searches in a kitchen shop:\n";
+
 class SearchBox {
   #field = $("search");
   #asker = new Asker($("search-status"));
@@ -14,13 +17,36 @@ class SearchBox {
     field.addEventListener("compositionend", () => this.refresh());
     field.addEventListener("keydown", (event) => this.#onKey(event));
     $("ranked").addEventListener("mousedown", (event) => event.preventDefault()); // keeps a phone's keyboard up
+    $("phrases").addEventListener("change", () => this.refresh());
+    $("blocked").addEventListener("input", () => this.refresh());
+    this.offerLists([]);
+  }
+
+  /** `names` are the server's lists, for the chosen model and key. */
+  offerLists(names) {
+    const chosen = $("phrases").value;
+    const options = ["", SHOP, ...names].map((name) => new Option(name || "any text", name, false, name === chosen));
+    $("phrases").replaceChildren(...options);
+    this.#showExample();
+  }
+
+  #showExample() {
+    this.#field.placeholder = { "": "Try “how to m”", [SHOP]: "Try “cre”" }[$("phrases").value] ?? "";
+  }
+
+  #fields(typed) {
+    const list = $("phrases").value;
+    const common = { prompt: typed, n: 5, ranked: true, bad_words: $("blocked").value.match(/[^,\s][^,]*/g) ?? [] };
+    if (list === SHOP) return { ...common, prompt: SHOP_CONTEXT + typed, guided_choice: SAMPLE_SHOP };
+    return list ? { ...common, phrases: list } : { ...common, stop: ["\n"], max_tokens: 2 };
   }
 
   async refresh() {
     const prompt = this.#field.value;
     this.#close();
+    this.#showExample();
     if (!prompt.trim()) return;
-    const reply = await this.#asker.ask({ prompt, n: 5, ranked: true, stop: ["\n"], max_tokens: 2 }, "No suggestion");
+    const reply = await this.#asker.ask(this.#fields(prompt), "No suggestion");
     const choices = reply?.choices.filter((choice) => choice.text);
     if (!choices?.length) return;
     this.#list = { id: reply.id, choices };
@@ -29,12 +55,12 @@ class SearchBox {
     if (document.activeElement === this.#field) $("ranked").scrollIntoView({ block: "nearest" });
   }
 
-  #row(prompt, { text, probability }, place) {
+  #row(prompt, { text, probability, replaces = "" }, place) {
     const percent = probability < 0.001 ? "< 0.1%" : `${(100 * probability).toFixed(1)}%`;
     return element(
       "li",
       { id: `choice-${place}`, role: "option", onclick: () => this.#accept(place) },
-      element("span", { className: "phrase" }, prompt, element("b", {}, text)),
+      element("span", { className: "phrase" }, prompt.slice(0, prompt.length - replaces.length), element("b", {}, text)),
       element("span", { className: "probability" }, percent),
     );
   }
@@ -58,10 +84,11 @@ class SearchBox {
   }
 
   #accept(place) {
-    const { index, text } = this.#list.choices[place];
+    const { index, text, replaces = "" } = this.#list.choices[place];
     report(this.#list.id, "accepted", { index });
     this.#list = null;
-    this.#field.selectionStart = this.#field.value.length;
+    const end = this.#field.value.length;
+    this.#field.setSelectionRange(end - replaces.length, end);
     typeInto(this.#field, text);
   }
 

@@ -1,0 +1,68 @@
+"""Keeps what was read from a file up to date with it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from foretype.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+_SETTLING_S = 0.2
+
+_Value = TypeVar("_Value")
+_Version = tuple[int, int, int, int] | None
+
+
+class WatchedFile(Generic[_Value]):
+    def __init__(self, path: Path, read: Callable[[Path], _Value], what: str, must_settle: bool = True) -> None:
+        """`read` raises StartupError for a bad file. If it `must_settle`, a file that is being written is not used."""
+        self._path = path
+        self._read = read
+        self._what = what
+        self._must_settle = must_settle
+        self._version = self._current_version()
+        self.value = read(path)
+        self.problem = ""  # why `value` is that of an earlier version
+
+    async def keep_reloading(self, on_reload: Callable[[_Value], None] = lambda _: None) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            version = await asyncio.to_thread(self._current_version)  # even stat() can hang on a network file system
+            if version == self._version:
+                continue
+            if self._must_settle:
+                await asyncio.sleep(_SETTLING_S)
+            try:
+                if not await self._is_still(version):
+                    continue
+                value = await asyncio.to_thread(self._read, self._path)
+                if not await self._is_still(version):
+                    continue
+            except StartupError as error:
+                # A read that fails for a moment is tried again, so that no change is missed. A mistake is not.
+                self._version = None if _was_caused_by_the_system(error) else version
+                if str(error) != self.problem:
+                    log.error("keeping the previous %s: %s", self._what, error)
+                self.problem = str(error)
+            else:
+                self.value, self.problem, self._version = value, "", version
+                on_reload(value)
+                log.info("reloaded the %s", self._what)
+
+    async def _is_still(self, version: _Version) -> bool:
+        return not self._must_settle or await asyncio.to_thread(self._current_version) == version
+
+    def _current_version(self) -> _Version:
+        try:
+            stat = self._path.stat()
+        except OSError as error:
+            return error.errno or 0, 0, 0, 0
+        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
+def _was_caused_by_the_system(error: Exception) -> bool:
+    return isinstance(error.__context__, OSError)
