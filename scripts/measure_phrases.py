@@ -97,7 +97,7 @@ class Oracle:
 
     def __init__(self, model: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
 
     def best(self, context: str, phrases: dict[str, int]) -> str:
         prompt = self._tokenizer(context).input_ids
@@ -125,7 +125,6 @@ class Oracle:
                         heapq.heappush(waiting, (-bound, longer, logprob + value, group))
         return texts[best[1]]
 
-    @torch.inference_mode()
     def _following(self, sequences: list[list[int]]) -> torch.Tensor:
         padded = torch.tensor([each + [0] * (max(map(len, sequences)) - len(each)) for each in sequences])
         hidden = self._model.base_model(padded).last_hidden_state

@@ -77,7 +77,9 @@ def test_another_encoding_is_named(file, encoding):
 
 def test_blocked_words_are_one_a_line_and_limited(file, tmp_path):
     assert read_blocked(file("Darn,\r\n\r\n kill  me \r\ndarn")).as_text == "darn\nkill me"
-    for text, problem in (("darn, heck", "several words"), ("x" * 101, "limit is 100"), ("a\n" * 20_001, "20,000")):
+    assert not read_blocked(file("# none\n"))
+    bad = {"darn, heck": "several words", "x" * 101: "limit is 100", "a\n" * 20_001: "20,000", "\n": "is empty"}
+    for text, problem in bad.items():
         with pytest.raises(ListFileError, match=problem):
             read_blocked(file(text))
     os.truncate(file(""), MAX_FILE_BYTES + 1)

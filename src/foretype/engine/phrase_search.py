@@ -23,9 +23,9 @@ from foretype.runner.plan import MAX_RULES, Sample, SampleRule
 from foretype.text.vocabulary import Vocabulary
 
 _TOKEN_COST = 2.0  # in log-probability: what each further token of a node's best phrase is expected to take away
-_DOUBT = 1.0  # a node of a long list is dropped if what it promises is this far behind the list's last entry
+_DOUBT = 2.5  # a node of a long list is dropped if what it promises is this far behind the list's last entry
 _SPARE_WIDTH = 3  # nodes in a round, beyond the length of the list
-_ROUNDS = 8  # after which a long list's search ends if it has enough entries
+_ROUNDS = 10  # after which a long list's search ends if it has enough entries
 _MOST_ROUNDS = 48
 _LONGEST_RUN = 8  # tokens that all of a node's phrases go on with, and that are scored in one step
 _LEAST_SHARE = 1e-6  # that is left to a phrase by the longer ones, since a difference near 0 is mostly rounding

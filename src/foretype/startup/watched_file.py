@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.5
 _SETTLING_S = 0.2
+_RETRY_FACTOR = 5  # times as long as the failed read took
 
 _Value = TypeVar("_Value")
 _Version = tuple[int, int, int, int] | None
@@ -36,6 +38,7 @@ class WatchedFile(Generic[_Value]):
                 continue
             if self._must_settle:
                 await asyncio.sleep(_SETTLING_S)
+            began = time.monotonic()
             try:
                 if not await self._is_still(version):
                     continue
@@ -43,11 +46,15 @@ class WatchedFile(Generic[_Value]):
                 if not await self._is_still(version):
                     continue
             except StartupError as error:
-                # A read that fails for a moment is tried again, so that no change is missed. A mistake is not.
-                self._version = None if _was_caused_by_the_system(error) else version
                 if str(error) != self.problem:
                     log.error("keeping the previous %s: %s", self._what, error)
                 self.problem = str(error)
+                # A read that the system failed is tried again, so that no change is missed, but at a small cost.
+                if isinstance(error.__context__, OSError):
+                    self._version = None
+                    await asyncio.sleep(_RETRY_FACTOR * (time.monotonic() - began))
+                else:
+                    self._version = version
             else:
                 self.value, self.problem, self._version = value, "", version
                 on_reload(value)
@@ -62,7 +69,3 @@ class WatchedFile(Generic[_Value]):
         except OSError as error:
             return error.errno or 0, 0, 0, 0
         return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
-
-
-def _was_caused_by_the_system(error: Exception) -> bool:
-    return isinstance(error.__context__, OSError)

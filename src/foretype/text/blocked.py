@@ -63,6 +63,8 @@ def read_blocked(path: Path) -> BlockedWords:
         words.append(word.rstrip(",;"))
         if len(words) > MAX_WORDS:
             raise ListFileError(path, f"has more than {MAX_WORDS:,} words")
+    if not words and path.stat().st_size < len("# none"):  # a failed export must not unblock everything
+        raise ListFileError(path, "is empty; to block nothing, give it the line '# none'")
     return BlockedWords(words)
 
 

@@ -22,7 +22,11 @@ _Line = tuple[int, str]  # with its number
 
 class ListFileError(StartupError):
     def __init__(self, path: Path, problem: str, line: int = 0) -> None:
-        super().__init__(f"line {line} of {path} {problem}" if line else f"{path} {problem}")
+        super().__init__(path, problem, line)
+
+    def __str__(self) -> str:
+        path, problem, line = self.args
+        return f"line {line} of {path} {problem}" if line else f"{path} {problem}"
 
 
 def check_size(path: Path, limit_bytes: int) -> None:
@@ -74,7 +78,7 @@ def _lines(path: Path) -> Iterator[_Line]:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), start=1):
                 if len(line) == _LONGEST_LINE:
                     raise ListFileError(path, f"has over {_LONGEST_LINE - 2} characters; give one entry a line", number)
-                if not line.startswith(("# ", "#\n", "```")):
+                if not line.startswith(("# ", "#\n", "```", "sep=")):
                     yield number, line
     except UnicodeDecodeError:
         raise ListFileError(path, "is not in UTF-8; save it in that encoding") from None
@@ -133,5 +137,5 @@ def _count(path: Path, number: int, written: str) -> float:
     except ValueError:
         count = math.nan
     if not (0 <= count < 1e18 and count.is_integer()):
-        raise ListFileError(path, "has a count that is not a whole number from 0 to 1e18", number)
+        raise ListFileError(path, "has a second column that is not a whole number; the count goes there", number)
     return count
