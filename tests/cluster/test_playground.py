@@ -287,7 +287,7 @@ def test_the_search_box_ranks_completions(visit, cluster):
 
 
 def test_the_search_box_keeps_to_the_sample_shop_and_leaves_out_blocked_words(visit):
-    visit["phrases"].select_option("the sample shop")
+    visit["phrases"].select_option("sample shop")
     visit["search"].fill("cre")
     phrases = visit.page.locator("#ranked .phrase")
     expect(phrases).to_have_count(2)

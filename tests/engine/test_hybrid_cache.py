@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from foretype.kv import as_text
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
+from foretype.protocol.request import Phrases, Priority, RankedList, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from support import hybrids, tokenizing
 from support.engines import add, generate, make_engine, outputs_of, run_to_end, step, text_request
@@ -109,6 +109,17 @@ def test_every_answer_to_random_edits_equals_a_fresh_servers(seed, options, mode
     assert counters["cached_tokens"] and counters["preemptions"]
     assert 0 < counters["accepted_tokens"] < counters["drafted_tokens"]
     assert bool(counters["blocks_restored"]) == ("host_blocks" in options)
+
+
+def test_phrases_are_those_of_a_fresh_server(model, tokenizer, fresh):
+    lines = [line.strip() for line in SOURCE.splitlines() if line.strip()][:20]
+    given = tuple(dict.fromkeys(tuple(tokenizer.encode(line, markers=False).ids[:24]) for line in lines))
+    engine, ranked = make_engine(model, blocks=64, context=CONTEXT), RankedList(16, phrases=Phrases(given=given))
+    for end in (300, 310, 300):
+        request = make_request(tokenizer.encode(SOURCE[:end], False).ids, ending=StopConditions(8, 24), ranked=ranked)
+        outputs = []
+        run_to_end(engine, request, outputs=outputs)
+        assert summary(outputs) == fresh(request) and len(outputs[-1].ranked) > 10
 
 
 @pytest.mark.parametrize("lines_after_split", ["", "    first = 1\n    second = 2\n"])

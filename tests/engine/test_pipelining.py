@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from foretype.engine.sequence import Sequence
 from foretype.model.checkpoint import Checkpoint
-from foretype.protocol.request import Priority, RankedList, SamplingParams, StopConditions
+from foretype.protocol.request import Phrases, Priority, RankedList, SamplingParams, StopConditions
 from foretype.text.tokenizer import Tokenizer
 from foretype.worker.loop import StepLoop
 from support import checkpoints, tokenizing
@@ -147,6 +147,8 @@ def test_healing_ranked_lists_and_log_probabilities_are_those_of_one_stage(deep)
         text_request(tokenizer, text[start : start + 150], stopping, logprobs=2) for start in range(0, 900, 150)
     ]
     requests += [text_request(tokenizer, each, stopping, ranked=RankedList(3)) for each in ("alpha be", text[:120])]
+    phrases = Phrases(given=((5, 6, 7, 8, 9), (5, 6, 10), (11,), (11, 12, 13, 14)))
+    requests.append(make_request(range(50, 90), ranked=RankedList(4, phrases=phrases)))
     requests.append(make_request(range(100, 230), 2, logprobs=1, score_prompt=True))
     assert sum(bool(request.tail) for request in requests) > 4
 

@@ -27,7 +27,7 @@ from foretype.protocol.messages import (
 )
 from foretype.protocol.names import Role
 from foretype.protocol.prompts import SentPrompts, for_scheduler, without_prompt
-from foretype.protocol.request import Fit, RankedList, SamplingParams, StopConditions
+from foretype.protocol.request import Fit, Phrases, RankedList, SamplingParams, StopConditions
 from foretype.startup.settings import WorkerSettings
 from foretype.worker.worker import Worker
 from foretype_decode.role import DecodeRole
@@ -75,6 +75,9 @@ ODD_TOGETHER = [
     [("tail", b"ab"), ("stem", [0, 1, 2]), ("room", 0)],
     [("ranked", RankedList(2)), ("generated", [5])],
     [("ranked", RankedList(2)), ("fit", Fit(0.3))],
+    [("ranked", RankedList(2, blocked=("", "\n")))],
+    [("ranked", RankedList(2, phrases=Phrases(given=((), (5,), (5,), (5, 6) * 300)))), ("tail", b"ab")],
+    [("ranked", RankedList(2, phrases=Phrases(given=((5, -1), (2**40,)))))],
 ]
 
 

@@ -253,6 +253,21 @@ async def test_a_revocation_is_not_missed_when_the_file_cannot_be_read_for_a_mom
     assert "revoked" in str(authenticator.why_invalid(key))
 
 
+def test_a_key_is_made_with_its_models_phrases_and_blocked_words(tmp_path):
+    file = tmp_path / "keys.toml"
+    file.write_text('key = []\n[[tenant]]\nname = "t"\nmodels = ["A", "b"]\nphrases = ["*"]\nblocked = ["heck"]\n')
+    own = ("--models", "a, c", "--phrases", "shop", "--blocked", "darn,kill me")
+    foretype("keys", "create", "own", "--tenant", "t", "--api-keys", str(file), *own)
+    create_key(file, "t", "plain", {})
+    create_key(file, "other", "stranger", {})
+    listed = json.loads(foretype("keys", "list", "--json", "--api-keys", str(file)).stdout)["keys"]
+    assert [(key["models"], key["phrases"], key["blocked_words"]) for key in listed] == [
+        (["a"], ["shop"], 3),
+        (["a", "b"], ["*"], 1),
+        (["*"], [], 0),
+    ]
+
+
 def test_keys_that_are_made_at_the_same_time_are_all_kept(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         secrets = pool.map(lambda number: create_key(tmp_path / "keys.toml", "t", f"k{number}", {}), range(16))

@@ -25,7 +25,7 @@ def read_entries(ranked: list[Ranked], asked: TokenizedInput, vocabulary: Vocabu
     """The worker has seen to the phrases and the blocked words. They are checked here, so that no build can skip it."""
     assert asked.ranked
     if asked.ranked.phrases and not all(each.is_phrase for each in ranked):
-        raise RequestError(Fault.UNAVAILABLE, "a decode worker is too old to keep to phrases; upgrade it", 1)
+        raise RequestError(Fault.UNAVAILABLE, "the scheduler or a worker is too old for phrases; upgrade it", 1)
     entries = [_read(each, asked, vocabulary) for each in ranked]
     return [entry for entry in entries if not (asked.blocked and _is_blocked(entry, asked, vocabulary))]
 

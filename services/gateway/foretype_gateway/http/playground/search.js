@@ -1,7 +1,7 @@
 // The search box and its ranked list.
 "use strict";
 
-const SHOP = "the sample shop"; // no list on a server has a name with spaces
+const SHOP = "sample shop"; // no list on a server has a name with spaces
 const SHOP_CONTEXT = "Searches in a kitchen shop:\n";
 
 class SearchBox {
