@@ -79,7 +79,8 @@ class DocumentState:
         self.set_options(options)
         if path not in ("", self._options.get("path")):
             self._keep_file(path, self.document.text)
-            if self._unsent != []:  # or else the server keeps its own copy, which is the same
+            # Otherwise the server keeps its own copy, which is the same.
+            if self._unsent != [] or path in self._removed_files:
                 self._unsent_files.add(path)
         self.document = Document(text, self.document.unit)
         self._unsent = None
