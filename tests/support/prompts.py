@@ -28,6 +28,7 @@ def admitted(model, request, scope=None, default_min_confidence=0):
         default_min_confidence=default_min_confidence,
         answer_within_ms=0,
         uses_workspace=False,
+        blocked=(),
         size=request.size,
         arrived=0,
         deadline=None,
