@@ -139,7 +139,7 @@ class BeamSearch:
     def _note_end(self, node: Node) -> None:
         if node.path[-1] in self._stop_tokens or not self._is_inside_word(node, len(node.transcript.text), b"0"):
             self._offer(node)
-        elif not self._is_inside_word(node, len(node.transcript.text), b" ") or not node.transcript.finish:
+        elif not node.transcript.finish or not self._is_inside_word(node, len(node.transcript.text), b" "):
             self._ended.append(node)  # and not one that a stop string has cut inside a word
 
     def _end_or_finish_word(self, node: Node, following: dict[int, float]) -> dict[int, float]:
@@ -200,8 +200,7 @@ class BeamSearch:
 
     def _last_paths(self) -> list[Node]:
         """All that were passed over and could still enter, if those are few. Or some, to fill a short list."""
-        nodes = iter(self._worth_following(self._passed_over))
-        paths = list(islice(self._unblocked(nodes), self._spare_paths + 1))
+        paths = list(islice(self._unblocked(self._worth_following(self._passed_over)), self._spare_paths + 1))
         self._passed_over = []
         if len(paths) > self._spare_paths:
             if self._floor() > -math.inf:

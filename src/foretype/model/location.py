@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from foretype.model import hub
 from foretype.model.gguf_file.names import choose_model, listed, models_among, parts_of
-from foretype.model.spec import split_hub_name
+from foretype.model.spec import is_path, split_hub_name
 from foretype.protocol.errors import StartupError
 
 INDEX = "model.safetensors.index.json"
@@ -50,7 +50,7 @@ def file_version(path: Path) -> str:
 
 def locate_adapter(source: str, revision: str | None) -> Location:
     path = Path(source).expanduser()
-    if path.is_file() or (not path.exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1)):
+    if path.is_file() or (not path.exists() and (is_path(source) or source.count("/") > 1)):
         fault = "is a file" if path.is_file() else "does not exist"
         raise StartupError(f"{source} {fault}; give --adapter the folder or the hub name of a PEFT adapter")
     try:
@@ -70,7 +70,7 @@ def locate(model: str, revision: str | None) -> Location:
     is_gguf = model.lower().endswith(".gguf")
     # a/b/c.gguf may also be a file in the repository a/b.
     is_path_of_file = is_gguf and ":" not in model and (not wanted or Path(path.parts[0]).is_dir())
-    if model.startswith((".", "/", "~")) or repository.count("/") > 1 or is_path_of_file:
+    if is_path(model) or repository.count("/") > 1 or is_path_of_file:
         raise StartupError(
             f"the model {'file' if is_gguf else 'folder'} {model} does not exist; "
             "give --model a folder, a GGUF file or a hub name"

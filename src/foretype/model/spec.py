@@ -29,7 +29,7 @@ def parse_models(models: str, adapters: str) -> list[ModelSpec]:
 def parse_model(text: str, adapters: str = "") -> ModelSpec:
     """[NAME=]SOURCE[@REVISION]. A path is taken as it is, whatever characters it holds."""
     name, source = "", text.strip()
-    if "=" in source and not _is_path(source):
+    if "=" in source and not is_path(source):
         name, source = source.split("=", 1)
     source, revision = split_revision(source)
     return _with_adapters([ModelSpec(name or _usual_name(source), source, revision)], adapters)[0]
@@ -37,7 +37,7 @@ def parse_model(text: str, adapters: str = "") -> ModelSpec:
 
 def split_revision(text: str) -> tuple[str, str | None]:
     source, at, revision = text.rpartition("@")
-    return (source, revision) if at and not _is_path(text) else (text, None)
+    return (source, revision) if at and not is_path(text) else (text, None)
 
 
 def split_hub_name(source: str) -> tuple[str, str]:
@@ -56,7 +56,7 @@ def _with_adapters(specs: list[ModelSpec], adapters: str) -> list[ModelSpec]:
         # By the models' names, as one of those may itself be a path.
         if name := next((name for name in names if entry.startswith(f"{name}=")), None):
             source = entry.removeprefix(f"{name}=")
-        elif "=" in entry and not _is_path(entry):
+        elif "=" in entry and not is_path(entry):
             raise StartupError(f"--adapter {entry} names no model of --model; those are: {', '.join(names)}")
         elif len(names) == 1:
             name, source = names[0], entry
@@ -70,13 +70,13 @@ def _with_adapters(specs: list[ModelSpec], adapters: str) -> list[ModelSpec]:
     return [spec._replace(adapter=chosen.get(spec.name, "")) for spec in specs]
 
 
-def _is_path(text: str) -> bool:
+def is_path(text: str) -> bool:
     return text.startswith((".", "/", "~"))
 
 
 def _usual_name(source: str) -> str:
     """A gateway and a worker meet by name, so the ways to write one quantization must give one name."""
-    if _is_path(source) or "/" not in source:
+    if is_path(source) or "/" not in source:
         return source.rstrip("/")
     repository, wanted = split_hub_name(source)
     if wanted.lower().endswith(".gguf"):

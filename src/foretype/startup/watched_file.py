@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from foretype.model.location import file_version
 from foretype.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ _SETTLING_S = 0.2
 _RETRY_FACTOR = 5  # times as long as the failed read took
 
 _Value = TypeVar("_Value")
-_Version = tuple[int, int, int, int] | None
 
 
 class WatchedFile(Generic[_Value]):
@@ -26,7 +26,7 @@ class WatchedFile(Generic[_Value]):
         self._read = read
         self._what = what
         self._must_settle = must_settle
-        self._version = self._current_version()
+        self._version: str | None = self._current_version()
         self.value = read(path)
         self.problem = ""  # why `value` is that of an earlier version
 
@@ -60,12 +60,11 @@ class WatchedFile(Generic[_Value]):
                 on_reload(value)
                 log.info("reloaded the %s", self._what)
 
-    async def _is_still(self, version: _Version) -> bool:
+    async def _is_still(self, version: str) -> bool:
         return not self._must_settle or await asyncio.to_thread(self._current_version) == version
 
-    def _current_version(self) -> _Version:
+    def _current_version(self) -> str:
         try:
-            stat = self._path.stat()
+            return file_version(self._path)
         except OSError as error:
-            return error.errno or 0, 0, 0, 0
-        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
+            return f"error {error.errno}"

@@ -27,12 +27,9 @@ _is_several = re.compile(r"\w\s*[,;|]\s*\w").search
 
 
 class BlockedWords:
-    def __init__(self, words: Iterable[str] = ()) -> None:
+    def __init__(self, words: Iterable[str]) -> None:
         self._words = sorted({without_case(word).strip() for word in words} - {""})
         self.longest = max(map(len, self._words), default=0)
-
-    def __bool__(self) -> bool:
-        return bool(self._words)
 
     def __len__(self) -> int:
         return len(self._words)

@@ -86,12 +86,11 @@ class ModelRoutes:
         asked = query.get("model") or None
         if asked and (visible or asked not in self._catalog.models):  # a probe without a key may still name its model
             asked = self._catalog.resolve(asked, key)
-        sees_all = len(visible) == len(self._catalog.models)
-        found = availability.warnings(asked) if sees_all or asked in visible else []
-        warnings = {"warnings": found} if (found := found + self._siblings.warnings()) else {}
+        may_know = asked in visible or len(visible) == len(self._catalog.models)
+        found = (availability.warnings(asked) if may_know else []) + self._siblings.warnings()
+        warnings = {"warnings": found} if found else {}
         if problem := availability.problem(asked):
-            is_shown = sees_all or asked in visible or availability.is_draining
-            reason = problem if is_shown else "`foretype status` says why"
+            reason = problem if may_know or availability.is_draining else "`foretype status` says why"
             return json_reply({"status": "unavailable", "reason": reason, **warnings}, 503)
         reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}
         if not asked:
