@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 from foretype.cli import inspection, up
 from foretype.cli.main import app
-from foretype.cli.options import load
 from foretype.kernels.backend import Capacity
 from foretype.kernels.card import INTERPRETER
 from foretype.kv import BLOCK_TOKENS, blocks_for
@@ -30,6 +29,7 @@ from foretype.runner.sizing import plan_capacity
 from foretype.runner.team import Team
 from foretype.stack.stack import Stack
 from foretype.startup.gpus import GpuMemory
+from foretype.startup.loading import load
 from foretype.startup.settings import StackSettings, WorkerSettings
 from support import weightless_models
 from support.real_shapes import CONFIGS, model_without_weights
@@ -187,7 +187,9 @@ def start(models, monkeypatch, capsys):
         spawned = []
         monkeypatch.setattr(Stack, "spawn", lambda _, service, *__, **own: spawned.append(own | {"service": service}))
         model = ",".join(str(models / each) for each in model.split(","))
-        up.run_stack(load(StackSettings, **{"model": model, "workers_only": True, "redis_url": "unused"} | given))
+        up.run_stack(
+            load(StackSettings, {"model": model, "workers_only": True, "redis_url": "unused"} | given).settings
+        )
         return spawned, capsys.readouterr().out
 
     monkeypatch.setattr(signal, "signal", lambda *_: None)
@@ -276,7 +278,7 @@ def worker(models, monkeypatch):
     whole = model_without_weights(CONFIGS[MEDIUM], INTERPRETER)
 
     def run(taken=(0, 0), ending="", extra=0, **given):
-        settings, checkpoint = load(WorkerSettings, **given), Checkpoint(str(models / (MEDIUM + ending)))
+        settings, checkpoint = load(WorkerSettings, given).settings, Checkpoint(str(models / (MEDIUM + ending)))
         planned = plan_capacity(settings, Role.DECODE, checkpoint.config, "cuda", True)
         estimates = estimate_ranks(settings, checkpoint, [GpuMemory(L4, L4)] * settings.ranks)
 

@@ -5,7 +5,6 @@ import os
 import pytest
 import torch
 
-from foretype.cli.options import load
 from foretype.handoff.config import HandoffConfig, usable_transports
 from foretype.handoff.receiver import Receiver
 from foretype.handoff.sender import Sender
@@ -15,6 +14,7 @@ from foretype.runner.sizing import choose_backend
 from foretype.runner.torch_loading import _gpu_uuids
 from foretype.stack.stack import Stack
 from foretype.startup import gpus
+from foretype.startup.loading import load
 from foretype.startup.settings import StackSettings, WorkerSettings
 from foretype.startup.slices import visible_gpus
 from foretype.worker.gpu_readings import GpuReadings
@@ -86,7 +86,7 @@ def test_a_container_with_one_slice_needs_no_setting_and_reports_that_slices_mem
 )
 def test_a_wrong_device_is_named(nvml, given, message):
     with pytest.raises(StartupError, match=message):
-        choose_backend(load(WorkerSettings, **given))
+        choose_backend(load(WorkerSettings, given).settings)
 
 
 def test_the_flag_takes_a_slices_name_and_says_when_there_is_no_gpu(tiny):

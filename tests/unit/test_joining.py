@@ -9,7 +9,6 @@ from queue import SimpleQueue
 import pytest
 import torch
 
-from foretype.cli.options import load
 from foretype.handoff import wire
 from foretype.handoff.config import cluster_secret
 from foretype.kv import BLOCK_TOKENS
@@ -19,6 +18,7 @@ from foretype.protocol.names import Role
 from foretype.runner import sizing
 from foretype.runner.team import Team
 from foretype.runner.torch_team import HostNeighbors
+from foretype.startup.loading import load
 from foretype.startup.settings import WorkerSettings
 from foretype.worker import joining
 from foretype.worker.joining import admit_stages, join_worker, terms_of
@@ -140,7 +140,7 @@ def test_fp8_kv_is_planned_at_its_real_size(tiny):
 )
 def test_bad_values_are_named(tiny, given, message):
     with pytest.raises(StartupError, match=message):
-        load_model(load(WorkerSettings, model=str(tiny), backend="cpu", **given), Role.DECODE)
+        load_model(load(WorkerSettings, {"model": str(tiny), "backend": "cpu"} | given).settings, Role.DECODE)
 
 
 def test_a_pipeline_beyond_loopback_needs_a_secret():

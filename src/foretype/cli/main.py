@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +11,9 @@ import typer
 
 from foretype.cli import bench, keys
 from foretype.cli.bench_settings import StudySettings
-from foretype.cli.options import AsJson, PriorityName, with_settings
+from foretype.cli.options import AsJson, Given, PriorityName, with_flags, with_settings
 from foretype.cli.studies import require_studies
+from foretype.cli.variables import warn_of_unknown_variables
 from foretype.lsp.settings import LspSettings
 from foretype.protocol.errors import StartupError
 from foretype.startup.extras import require_extra
@@ -20,11 +21,18 @@ from foretype.startup.network import read_ca
 from foretype.startup.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
 
 app = typer.Typer(
-    help="An inference server for autocomplete. Every flag of a service is also a FORETYPE_* variable.",
+    help="An inference server for autocomplete. Start with `foretype up`.\n\n"
+    "A service's flag --some-name is also the variable FORETYPE_SOME_NAME, and some_name in the file of --config.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, which may hold prompts
 )
+
+# The panels of --help.
+_START = "Start here"
+_OPERATE = "Watch and manage a server"
+_SERVICES = "Run one service"
+_MEASURE = "Measure"
 
 _REDIS_SETTINGS = ("redis_url", "redis_password", "redis_password_file", "redis_ca", "partitions")
 _SIZING_SETTINGS = (
@@ -52,7 +60,22 @@ Tenant = Annotated[str | None, typer.Option(help="Only those of this tenant.")]
 OnlyPriority = Annotated[PriorityName | None, typer.Option(case_sensitive=False, help="Only those of this priority.")]
 
 
-@app.command()
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"foretype {version('foretype')}")
+        raise typer.Exit
+
+
+@app.callback()
+def before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    warn_of_unknown_variables()
+
+
+@app.command(rich_help_panel=_START)
 @with_settings(StackSettings)
 def up(settings: StackSettings) -> None:
     """Run a private Redis and every service on this machine."""
@@ -65,7 +88,7 @@ def up(settings: StackSettings) -> None:
     run_stack(settings)
 
 
-@app.command()
+@app.command(rich_help_panel=_START)
 def complete(
     text: Annotated[str, typer.Argument(help="The text before the cursor, or - to read it from standard input.")],
     address: Annotated[
@@ -102,7 +125,7 @@ def complete(
         print_completion(client, address, text, options)
 
 
-@app.command()
+@app.command(rich_help_panel=_START)
 @with_settings(LspSettings)
 def lsp(settings: LspSettings) -> None:
     """Serve an editor as a language server, on standard input and output."""
@@ -111,7 +134,7 @@ def lsp(settings: LspSettings) -> None:
     serve(settings)
 
 
-@app.command()
+@app.command(rich_help_panel=_START)
 @with_settings(StackSettings, only=_SIZING_SETTINGS)
 def inspect(
     settings: StackSettings,
@@ -130,7 +153,20 @@ def inspect(
     raise typer.Exit(0 if fits else 1)
 
 
-@app.command()
+@app.command(rich_help_panel=_OPERATE)
+@with_flags(StackSettings)
+def config(
+    given: Given,
+    service: Annotated[str, typer.Argument(help="up, gateway, scheduler, prefill-worker or decode-worker.")] = "up",
+    as_json: AsJson = False,
+) -> None:
+    """Print the settings that a command would start with, and where each comes from. Secrets are hidden."""
+    from foretype.cli.config import show_config
+
+    show_config(service, given, as_json)
+
+
+@app.command(rich_help_panel=_OPERATE)
 @with_settings(ServiceSettings, only=_REDIS_SETTINGS)
 def status(
     settings: ServiceSettings,
@@ -143,7 +179,7 @@ def status(
     show_status(settings, as_json, watch)
 
 
-@app.command()
+@app.command(rich_help_panel=_OPERATE)
 @with_settings(ServiceSettings, only=_REDIS_SETTINGS)
 def requests(
     settings: ServiceSettings,
@@ -160,7 +196,7 @@ def requests(
     show_requests(settings, select(ids, key, tenant, priority), limit, as_json)
 
 
-@app.command()
+@app.command(rich_help_panel=_OPERATE)
 @with_settings(ServiceSettings, only=_REDIS_SETTINGS)
 def cancel(
     settings: ServiceSettings,
@@ -176,7 +212,7 @@ def cancel(
     cancel_requests(settings, select(ids, key, tenant, priority), as_json)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(rich_help_panel=_OPERATE, context_settings={"ignore_unknown_options": True})
 @with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_password_file"))
 def redis_cli(
     settings: ServiceSettings, arguments: Annotated[list[str] | None, typer.Argument(help="For redis-cli.")] = None
@@ -187,11 +223,41 @@ def redis_cli(
     run_redis_cli(settings, arguments or [])
 
 
-app.add_typer(keys.app, name="keys")
-app.add_typer(bench.app, name="bench")
+app.add_typer(keys.app, name="keys", rich_help_panel=_OPERATE)
+app.add_typer(bench.app, name="bench", rich_help_panel=_MEASURE)
 
 
-@app.command()
+@app.command(rich_help_panel=_SERVICES)
+@with_settings(GatewaySettings)
+def gateway(settings: GatewaySettings) -> None:
+    """Serve gRPC and HTTP."""
+    _serve("gateway", settings)
+
+
+@app.command(rich_help_panel=_SERVICES)
+@with_settings(SchedulerSettings)
+def scheduler(settings: SchedulerSettings) -> None:
+    """Order requests and place them on workers, or stand by."""
+    _serve("scheduler", settings)
+
+
+@app.command(rich_help_panel=_SERVICES)
+@with_settings(WorkerSettings)
+def prefill_worker(settings: WorkerSettings) -> None:
+    """Compute prompts and hand their KV off."""
+    require_extra("worker")
+    _serve("prefill-worker", settings)
+
+
+@app.command(rich_help_panel=_SERVICES)
+@with_settings(WorkerSettings)
+def decode_worker(settings: WorkerSettings) -> None:
+    """Generate tokens in a continuous batch."""
+    require_extra("worker")
+    _serve("decode-worker", settings)
+
+
+@app.command(rich_help_panel=_MEASURE)
 @with_settings(StudySettings, only=("model", "corpus", "glob", "seed"))
 def chaos(
     settings: StudySettings,
@@ -212,36 +278,6 @@ def chaos(
     )
     print(json.dumps(report, indent=2))
     raise typer.Exit(0 if report["passed"] else 1)
-
-
-@app.command(rich_help_panel="Services")
-@with_settings(GatewaySettings)
-def gateway(settings: GatewaySettings) -> None:
-    """Serve gRPC and HTTP."""
-    _serve("gateway", settings)
-
-
-@app.command(rich_help_panel="Services")
-@with_settings(SchedulerSettings)
-def scheduler(settings: SchedulerSettings) -> None:
-    """Order requests and place them on workers, or stand by."""
-    _serve("scheduler", settings)
-
-
-@app.command(rich_help_panel="Services")
-@with_settings(WorkerSettings)
-def prefill_worker(settings: WorkerSettings) -> None:
-    """Compute prompts and hand their KV off."""
-    require_extra("worker")
-    _serve("prefill-worker", settings)
-
-
-@app.command(rich_help_panel="Services")
-@with_settings(WorkerSettings)
-def decode_worker(settings: WorkerSettings) -> None:
-    """Generate tokens in a continuous batch."""
-    require_extra("worker")
-    _serve("decode-worker", settings)
 
 
 def _serve(name: str, settings: ServiceSettings) -> None:

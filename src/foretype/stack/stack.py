@@ -26,6 +26,7 @@ from foretype.startup.gpus import Placement, count_gpus, spread
 from foretype.startup.network import listen
 from foretype.startup.settings import StackSettings
 from foretype.startup.slices import number_of, visible_gpus
+from foretype.startup.variables import CONFIG_VARIABLE, PREFIX
 
 _Result = TypeVar("_Result")
 
@@ -109,10 +110,12 @@ class Stack:
         """`wrapper` is a command to run it under."""
         given = {name: getattr(self.settings, name) for name in self.settings.model_fields_set} | overrides
         variables = {
-            f"FORETYPE_{name.upper()}": value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+            PREFIX + name.upper(): value.get_secret_value() if isinstance(value, SecretStr) else str(value)
             for name, value in given.items()
             if value is not None
         }
+        # The config file's values are among those. A child that read it would get back what was left out for it.
+        variables[CONFIG_VARIABLE] = ""
         # -P keeps the working directory out of the import path.
         command = [*wrapper, sys.executable, "-P", "-m", "foretype", service]
         return self.group.spawn(service, command, variables, fork)

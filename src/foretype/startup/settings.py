@@ -10,19 +10,20 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeInt,
     SecretStr,
     StringConstraints,
-    field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from foretype.model.arithmetic import Arithmetic, Precision, Quantize
 from foretype.model.spec import DEFAULT_MODEL
 from foretype.protocol.errors import StartupError
 from foretype.protocol.request import MAX_ANSWER_WITHIN_MS
+from foretype.startup.variables import PREFIX, is_from_kubernetes
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MAX_PARTITIONS = 64
@@ -32,6 +33,12 @@ MAX_GATEWAY_PROCESSES = 16
 Host = Annotated[str, AfterValidator(lambda host: host.strip().removeprefix("[").removesuffix("]"))]
 RedisUrl = Annotated[str, AfterValidator(lambda url: url.strip() if "://" in url else f"redis://{url.strip()}")]
 GpuName = Annotated[str, StringConstraints(pattern="^(GPU|MIG)-")]
+
+
+def _check_device(device: object) -> object:
+    if not re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", str(device)):
+        raise ValueError("give a number from 0, or a GPU-... or MIG-... as nvidia-smi -L lists them")
+    return device
 
 
 def default_run_dir() -> Path:
@@ -52,7 +59,21 @@ def private_folder(path: Path) -> Path:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FORETYPE_", env_ignore_empty=True, allow_inf_nan=False)
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, allow_inf_nan=False)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        assert isinstance(env_settings, EnvSettingsSource)
+        variables = env_settings.env_vars.items()
+        env_settings.env_vars = {name: value for name, value in variables if not is_from_kubernetes(name, value or "")}
+        return init_settings, env_settings
 
 
 class ServiceSettings(Settings):
@@ -189,7 +210,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
         "fast", description="For the cpu back end. fast multiplies 16-bit integers; exact computes in float32."
     )
     quantize: Quantize = Field("none", description="Round the weights to 8 bits, or on CPUs to 4, when loading them.")
-    device: NonNegativeInt | GpuName = Field(
+    device: Annotated[NonNegativeInt | GpuName, BeforeValidator(_check_device)] = Field(
         0, description="The worker's GPU or MIG slice, or the first of them: a number, or a UUID from nvidia-smi -L."
     )
     tensor_parallel: int = Field(
@@ -280,13 +301,6 @@ class WorkerSettings(ModelSettings, InnerSettings):
         default_factory=lambda: Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foretype",
         description="Where packed weights and compiled kernels are kept.",
     )
-
-    @field_validator("device", mode="before")
-    @classmethod
-    def _check_device(cls, device: object) -> object:
-        if not re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", str(device)):
-            raise ValueError("give a number from 0, or a GPU-... or MIG-... as nvidia-smi -L lists them")
-        return device
 
     @model_validator(mode="after")
     def _check_pipeline(self) -> Self:
