@@ -11,6 +11,7 @@ from foretype.runner.torch_loading import load_rank
 from foretype.startup.settings import WorkerSettings
 from foretype.worker.loading import load_model
 from foretype.worker.revision import revision_of
+from support import checkpoints, gguf_files, quantized_checkpoints
 from support.devices import TRITON
 
 
@@ -40,6 +41,48 @@ def test_settings_that_change_no_arithmetic_change_no_revision(revision):
     assert revision(backend="reference") == revision(backend="reference", precision="exact")
 
 
+def name_after_fingerprint(revision, model, **given):
+    return revision(model=str(model), **given).partition("-")[2]
+
+
+def test_quantized_weights_on_cpus_do_not_have_the_revision_of_0_2(revision, tiny, tmp_path, byte_tokenizer):
+    model = checkpoints.build_model("llama", byte_tokenizer, **gguf_files.BLOCK_SIZES)
+    file = gguf_files.save(tmp_path / "m.gguf", model, byte_tokenizer, "Q4_0")
+    assert name_after_fingerprint(revision, file) == "v2-fast-strips-int16"
+    assert name_after_fingerprint(revision, file, backend="reference") == "rows-float32"
+    assert name_after_fingerprint(revision, tiny) == "fast-strips-int16"
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 10_000.0}
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "has_changed"),
+    [
+        ("mistral", WINDOWS, True),
+        ("qwen2", WINDOWS | {"use_sliding_window": True}, False),
+        ("llama", {"rope_parameters": YARN | {"attn_factor": 0.9}}, True),
+        ("llama", {"rope_parameters": YARN, "original_max_position_embeddings": 64}, True),
+        ("llama", {"rope_parameters": YARN}, False),
+    ],
+)
+def test_only_a_config_that_0_2_read_otherwise_has_a_new_revision(
+    revision, tmp_path, byte_tokenizer, family, config, has_changed
+):
+    model = checkpoints.build_model(family, byte_tokenizer, num_hidden_layers=2)
+    folder = checkpoints.save(tmp_path / "model", model, byte_tokenizer)
+    checkpoints.edit(folder, **config)
+    assert name_after_fingerprint(revision, folder, backend="reference") == "v2-" * has_changed + "rows-float32"
+
+
+@pytest.mark.parametrize(("family", "name"), [("starcoder2", "v2-rows-float32"), ("qwen2", "rows-float32")])
+def test_awq_has_a_new_revision_where_it_scales_activations(revision, tmp_path, byte_tokenizer, family, name):
+    floats = quantized_checkpoints.save_floats(tmp_path / "floats", byte_tokenizer, family)
+    folder, _ = quantized_checkpoints.save_quantized(floats, tmp_path, quantized_checkpoints.awq())
+    assert name_after_fingerprint(revision, folder, backend="reference") == name
+
+
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=TRITON)])
 def test_a_cuda_worker_keeps_its_revision_when_it_falls_back(settings_with, tiny, monkeypatch, dtype):
     sizes = {"backend": "cuda", "dtype": dtype, "cuda_graphs": False, "step_tokens": 8, "max_running": 2}
@@ -49,7 +92,7 @@ def test_a_cuda_worker_keeps_its_revision_when_it_falls_back(settings_with, tiny
         degraded = load_model(settings, Role.DECODE)
     healthy = load_rank(settings, checkpoint, degraded.runner.capacity).runner
     assert (degraded.runner.name, healthy.name) == ("reference", "cuda-without-graphs")
-    assert degraded.revision == revision_of(checkpoint.fingerprint(settings.cache_dir), settings, healthy)
+    assert degraded.revision == revision_of(checkpoint, settings, healthy)
 
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])

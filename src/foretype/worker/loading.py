@@ -91,7 +91,7 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     merged = f" with the adapter {checkpoint.adapter.source}" if checkpoint.adapter else ""
     log.info("loading %s%s for the %s back end", checkpoint.model, merged, backend)
     try:
-        fingerprint = checkpoint.fingerprint(settings.cache_dir)  # first, so that every rank loads these same files
+        checkpoint.fingerprint(settings.cache_dir)  # first, so that every rank loads these same files
         runner, gpus, block_bytes = _load_with_followers(job, followers)
     except OSError as error:
         raise StartupError(f"cannot load {spec.source}: {error}; check --cache-dir, the disk and the memory") from None
@@ -105,7 +105,7 @@ def _load(settings: WorkerSettings, role: Role) -> LoadedModel:
     )
     engine = Engine(vocabulary, runner.capacity, features, step_timer, runner.padded_sizes, runner.stages)
     is_degraded = backend == "cuda" and runner.name != ("cuda" if settings.cuda_graphs else "cuda-without-graphs")
-    revision = revision_of(fingerprint, settings, runner)
+    revision = revision_of(checkpoint, settings, runner)
     draft_model = DraftModel(Drafter(engine, draft.engine, settings.draft_context), draft.runner) if draft else None
     return LoadedModel(
         spec.name,

@@ -85,7 +85,7 @@ def run_rank(job: Job, number: int, connection: socket.socket | None = None, hos
     link.start(on_message, on_loss)
     try:
         runner = load_part(settings, role, checkpoint, capacity, team).runner
-        revision = revision_of(checkpoint.fingerprint(settings.cache_dir), settings, runner)
+        revision = revision_of(checkpoint, settings, runner)
         config = make_handoff_config(settings, revision, runner.layout, runner.memory, number)
         service = KvService(settings, config, number, link.send)
         threading.Thread(target=service.serve, args=(calls,), name="kv-calls", daemon=True).start()
