@@ -19,7 +19,7 @@ from foretype.protocol.errors import StartupError
 from foretype.runner.draft_settings import draft_settings
 from foretype.startup.settings import StackSettings, WorkerSettings
 from foretype_gateway.models.served_model import ServedModel
-from support import adapters, checkpoints
+from support import adapters, checkpoints, quantized_checkpoints
 from support.gguf_hub import REPOSITORY, running_hub
 
 QUERIES = "model.layers.0.self_attn.q_proj"
@@ -59,6 +59,19 @@ def test_its_weights_and_its_config_are_part_of_the_revision(adapter, fingerprin
     second = fingerprint(adapters.edit(adapter, lora_alpha=13))
     third = fingerprint(adapters.edit(adapter, {f"{QUERIES}.lora_B.weight": torch.ones(120, 4)}))
     assert len({first, second, third}) == 3
+
+
+def test_an_awq_base_takes_only_an_adapter_that_was_trained_on_it(tmp_path, byte_tokenizer):
+    floats = quantized_checkpoints.save_floats(tmp_path / "floats", byte_tokenizer)
+    base, _ = quantized_checkpoints.save_quantized(floats, tmp_path, quantized_checkpoints.awq())
+    adapter = adapters.train(floats, tmp_path / "adapter")
+    for named in (str(floats), ""):
+        adapters.edit(adapter, base_model_name_or_path=named)
+        with pytest.raises(StartupError, match=f"quantized with AWQ.* names {named or 'no base'};"):
+            Checkpoint(str(base), adapter=str(adapter))
+    for named in (str(base), base.name, "owner/Coder-AWQ"):
+        adapters.edit(adapter, base_model_name_or_path=named)
+        assert Checkpoint(str(base), adapter=str(adapter)).changes
 
 
 def test_a_change_while_it_loads_is_noticed(adapter):

@@ -55,6 +55,8 @@ class Checkpoint:
         self.config = self.base_config
         self.changes: dict[str, Change] = {}  # the adapter's, by the names in StoredTensors
         if self.adapter:
+            if self.quantization and self.quantization.name == "AWQ":
+                self.adapter.check_awq_base(self.model)
             self.changes, self.config = fit(self.adapter.source, self.adapter.changes, self.model, self.base_config)
             self._take_documents_of(self.adapter)
 

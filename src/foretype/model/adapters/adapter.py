@@ -54,6 +54,16 @@ class Adapter:
                     return str(path.resolve())
         return name
 
+    def check_awq_base(self, base: str) -> None:
+        """AWQ rescales each matrix's inputs, so changes that were learned on the floats would give wrong text."""
+        named = self.options.base_model_name_or_path and self.named_base()
+        if not (named and ("awq" in Path(named).name.lower() or Path(named).resolve() == Path(base).resolve())):
+            raise StartupError(
+                f"{base} is quantized with AWQ, which suits only an adapter that was trained on it, and {self.source} "
+                f"names {named or 'no base'}; serve it on the base that it was trained on, or if that is this one, "
+                f"say so in base_model_name_or_path of its {ADAPTER_CONFIG}"
+            )
+
     def _read_header(self) -> list[Array]:
         location, path = self.location, self.location.folder / ADAPTER_WEIGHTS
         if ADAPTER_WEIGHTS not in location.names:
