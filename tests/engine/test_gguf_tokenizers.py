@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretype.model.checkpoint import Checkpoint
+from foretype.model.gguf_file.pre_tokenizers import PRE_TOKENIZERS, find_pre_tokenizer
+from foretype.protocol.errors import StartupError
 from foretype.text.chat import ChatTemplate
 from foretype.text.tokenizer import Tokenizer
 from support import checkpoints, gguf_files, tokenizing
@@ -111,3 +113,12 @@ def test_an_old_file_is_known_by_its_markers(tmp_path, caplog):
     old, new = (open_gguf(tmp_path, tokenizer, pre=pre) for pre in (None, "deepseek-coder"))
     assert old.tokenizer_fingerprint == new.tokenizer_fingerprint
     assert caplog.text.count("deepseek-coder is assumed") == 1
+
+
+def test_an_old_file_is_taken_for_gpt2_only_if_its_vocabulary_agrees():
+    vocabulary = set(checkpoints.load_oracle_tokenizer("distilbert/distilgpt2").get_vocab())
+    assert find_pre_tokenizer("old.gguf", "", vocabulary) == PRE_TOKENIZERS["gpt-2"]
+    vocabulary.add(".get")
+    assert find_pre_tokenizer("new.gguf", "dbrx", vocabulary) == PRE_TOKENIZERS["dbrx"]
+    with pytest.raises(StartupError, match="names no pre-tokenizer, and its vocabulary"):
+        find_pre_tokenizer("old.gguf", "", vocabulary)

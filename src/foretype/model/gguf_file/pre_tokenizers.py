@@ -57,11 +57,18 @@ _TELLTALES = {
     "<repo_name>": "smollm",
     "<|im_start|>": "qwen2",
 }
+# GPT-2's pattern parts a sign from the letters or the line end (Ċ) after it, so it could never give these tokens.
+_NOT_FROM_GPT2 = (".get", "_id", "(self", ".com", ";Ċ", ":Ċ", ".Ċ")
 
 
 def find_pre_tokenizer(model: str, name: str, vocabulary: Container[str]) -> PreTokenizer:
     if name in ("", "default"):
         name = next((name for token, name in _TELLTALES.items() if token in vocabulary), "gpt-2")
+        if name == "gpt-2" and any(token in vocabulary for token in _NOT_FROM_GPT2):
+            raise StartupError(
+                f"{model} names no pre-tokenizer, and its vocabulary shows none that is known, so text would be cut "
+                "into the wrong tokens; convert it again with a current llama.cpp, or use the model's safetensors"
+            )
         log.warning("%s names no pre-tokenizer, so %s is assumed; a newer conversion would name it", model, name)
     if name not in PRE_TOKENIZERS:
         raise StartupError(
