@@ -1,4 +1,9 @@
-"""A programmer's edits through every service, with the plans and the measures of `foretype bench`."""
+"""A programmer's edits through every service, with the plans and the measures of `foretype bench`.
+
+Without `--model` the weights are random. Prompts, cache hits, hand-offs and the cost of each step are then those of
+real use, and the answers are not: nearly all run to their limit, and neither drafts nor type-through save anything.
+Token counts are those of a tokenizer learned from Python, which cuts other languages finer than a real one.
+"""
 
 import asyncio
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Times one worker's steps, from `submit` to the end of `collect`, against what the card can read and multiply."""
+"""Times one worker's steps, from `submit` to the end of `collect`, against what the card can read and multiply.
+
+That includes the host's part, which a busy worker overlaps with the step before. The card's limit allows nothing for
+sampling, so compare the cases that sample with the greedy one.
+"""
 
 import logging
 import random

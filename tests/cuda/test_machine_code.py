@@ -1,4 +1,8 @@
-"""The kernels as the runner launches them at real models' shapes, compiled for four architectures without a card."""
+"""The kernels as the runner launches them at real models' shapes, compiled for four architectures without a card.
+
+support/compile_kernels.py prints each kernel's registers and shared memory. Only 16-bit types are held to these limits:
+`--dtype float32` is for checks, and some of its kernels may spill.
+"""
 
 import json
 import os

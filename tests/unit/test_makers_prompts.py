@@ -1,4 +1,4 @@
-"""Each family's prompt and stops, token for token, against the formats that docs/models.md gives the sources of."""
+"""Each family's prompt and stops, token for token, against the formats that text/families.py gives the sources of."""
 
 import re
 from typing import NamedTuple

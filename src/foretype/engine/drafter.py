@@ -2,6 +2,9 @@
 
 The draft model has an engine of its own. Each round asks it for a short greedy answer to the end of each sequence, so
 its cache takes the place of rolling back, and it drafts for itself from the same n-grams.
+
+A round goes on while the next token is likely to save more than a step of the draft model costs. None starts unless the
+rest of the answer can repay the reading of its window. While it drafts on a GPU, the host does not plan ahead.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,15 @@
-"""Turns a batch into a plan: adds drafts, says how each row is sampled, and notes what has changed in each slot."""
+"""Turns a batch into a plan: adds drafts, says how each row is sampled, and notes what has changed in each slot.
+
+On a GPU, a step is planned while the one before still runs. The device checks that step's draft against its own
+samples, and starts the next span from the first sample that was not drafted. The host cannot know three things yet:
+
+- How much of the draft holds. Blocks are reserved for all of it. The next draft continues the same proposal, and is
+  simply rejected if that was wrong.
+- Whether healing has ended. It assumes so. If not, that sequence's part of the next step is ignored, and the KV that
+  this overwrote is computed again.
+- Whether the answer has ended, or been cancelled. That part is ignored too. A hand-off waits for the step in flight
+  before it writes to blocks that were freed.
+"""
 
 from functools import lru_cache, partial
 

@@ -16,7 +16,8 @@ _HOST_REGISTER_PORTABLE = 1
 class PinnedTier:
     """Copies are queued on the steps' own stream, which orders them with the steps. The host never waits for one.
 
-    Only the device reads or writes the tier's memory.
+    Only the device reads or writes the tier's memory. A step's other sequences wait for the copies too, and a hand-off
+    that evicts blocks starts only after the step that saves them.
     """
 
     def __init__(self, pool: DeviceMemory, blocks: int, staging_bytes: int = STAGING_BYTES) -> None:

@@ -8,6 +8,10 @@ An update cannot be undone, and drafts and healing's trials are often taken back
 *settled* as far as its tokens are final. The inputs of later tokens wait in a journal, in further blocks, and the next
 step goes through those that have held again. A head's journal has a query, key and value for each position modulo
 JOURNAL_TOKENS, and then one line with the two rates of each. A saved state is a settled one without its journal.
+That costs far less than a copy of the state for each drafted token.
+
+The kernels take a prompt one token at a time, as they do an answer. The usual form in chunks would round differently
+for each chunking, so an answer would depend on the load and on the state that it resumed from.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,22 @@
-"""The fill-in-the-middle formats, by model family. docs/models.md names the source of each."""
+"""The fill-in-the-middle formats, by model family, and the source that each layout follows.
+
+- Qwen2.5-Coder and Qwen3-Coder: the examples in Qwen's repository, also for the stops. A file starts with
+  `<|file_sep|>path`, after one `<|repo_name|>`.
+- Granite 4: Continue's template. We found no format of IBM's for files, so a comment names each.
+- StarCoder2: its paper. A file starts with `<file_sep>path`, after one `<repo_name>`, and the edited file's path
+  follows the prefix marker.
+- StarCoder, Granite Code and Granite 3: StarCoder's training format for one file, with `<filename>path` inside the
+  prefix. We found none for several files, and none of IBM's.
+- Mellum: its model card, which has `<filename>path` and the suffix first. JetBrains' SDK has the prefix first.
+- DeepSeek-Coder: its README, with paths in comments, and also for token 32014, which ends an instruct model's infill.
+- CodeLlama: Meta's `generation.py`. Meta gives no format for files, so a comment names each.
+- Codestral: mistral-common. It has no format for files, so the header `+++++ path` is Continue's.
+- CodeGemma: its report. A file starts with its path, and ends with `<|file_separator|>`.
+- Seed-Coder: its report, which gives no format for files, so a comment names each.
+
+A comment has the syntax of its file's language. Files with a comment or Codestral's header go at the top of the prefix,
+with a blank line after each. Every marker of a family ends an answer.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace

@@ -3,6 +3,10 @@
 The kernel widens packed weights in registers, so they take less memory and less reading. When the output has too few
 tiles to fill the card, the inner dimension is split too. A second kernel adds the partial sums in a fixed order, as
 atomic additions would round differently from one run to the next.
+
+Experts, and small steps with packed weights, cannot use torch's kernels. Its `grouped_mm` takes only floats, and on
+some cards copies offsets to the host, which a graph cannot hold. Its 8-bit product does not use the matrix units, and
+its 4-bit one needs a layout of its own.
 """
 
 import math
