@@ -15,12 +15,13 @@ from foretype.keys.file import ApiKey
 class Scope:
     """Both names are digests, which may pass through Redis: they reveal neither a key nor a salt."""
 
-    owner: str = ""  # the key and the salt. Editors and sessions are its own, even if its tenant shares a cache.
+    owner: str = ""  # the key or caller, and the salt. It keeps its editors and sessions, even in a shared cache.
     cache: str = ""  # for KV, tokenized text, suggestions and drafts: the owner, or with `share_cache` its tenant
 
     @classmethod
-    def of(cls, key: ApiKey, cache_salt: str) -> "Scope":
-        return _scope(key.digest, key.tenant, key.shares_cache, cache_salt)
+    def of(cls, key: ApiKey, cache_salt: str, caller: str = "") -> "Scope":
+        """`caller` takes the place of a key on a gateway that has none."""
+        return _scope(key.digest.hex() + caller, key.tenant, key.shares_cache, cache_salt)
 
     def session(self, name: str) -> str:
         """The name by which the cluster knows this owner's session. No session stays none."""
@@ -28,8 +29,8 @@ class Scope:
 
 
 @lru_cache(maxsize=4096)
-def _scope(key_digest: bytes, tenant: str, shares_cache: bool, cache_salt: str) -> Scope:
-    owner = _digest("key", tenant, key_digest.hex(), cache_salt)
+def _scope(identity: str, tenant: str, shares_cache: bool, cache_salt: str) -> Scope:
+    owner = _digest("key", tenant, identity, cache_salt)
     return Scope(owner, _digest("tenant", tenant, cache_salt) if shares_cache else owner)
 
 

@@ -13,6 +13,7 @@ from foretype.startup.watched_file import WatchedFile
 from foretype.text.blocked import BlockedWords
 from foretype.text.infill import Infill
 from foretype_gateway.access.call import Call
+from foretype_gateway.access.callers import Callers
 from foretype_gateway.access.typed import without_typed
 from foretype_gateway.models.catalog import Catalog
 from foretype_gateway.models.served_model import ServedModel
@@ -54,6 +55,7 @@ class AdmittedRequest(Struct, frozen=True, kw_only=True):
 class Admission:
     def __init__(self, catalog: Catalog, settings: GatewaySettings, blocked: WatchedFile[BlockedWords] | None) -> None:
         self._blocked = blocked
+        self._callers = Callers(settings)
         self._catalog = catalog
         self._min_confidence = settings.min_confidence
         self._answer_within_ms = settings.answer_within_ms
@@ -68,7 +70,7 @@ class Admission:
         if request.phrases:
             _check_may_use(key, request.phrases.name)
             request = await offload_if_large(size, without_typed, request)
-        scope = Scope.of(key, request.cache_salt)
+        scope = Scope.of(key, request.cache_salt, self._callers.name(call))
         priority = key.allowed_priority(request.priority)
         answer_within_ms = self._time_to_aim_for(request, key, priority)
         if answer_within_ms and request.ending.max_tokens == 0 and not request.echo:
