@@ -257,6 +257,17 @@ def test_where_a_body_follows_an_overwriting_suggestion_finishes_the_line():
     assert cut_short(place, " > 1") == " > 1"
 
 
+@pytest.mark.parametrize(
+    ("language", "place", "separator"),
+    [("rust", "let x = a▮", ";"), ("", "$y = 1;\n$x = a▮", ";"), ("python", "x = [\n    a▮\n]", ",")],
+)
+def test_an_overwriting_suggestion_does_not_lose_a_hidden_separator(language, place, separator):
+    options = {"replaces_closers": True, "language": language}
+    assert cut_short(place, " + 1", **options) == ""
+    assert cut_short(place, f" + 1{separator}", "\n", **options) == f" + 1{separator}"
+    assert cut_short("y = 1\nx = a▮", " + 1", replaces_closers=True, language="python") == " + 1"
+
+
 def test_a_suggestion_in_mid_line_has_a_greatest_length():
     said = "".join(f" w{number:03}" for number in range(1000))
     assert suggest("f(▮)", in_bytes(said)) == said[:2050]

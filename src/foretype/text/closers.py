@@ -53,9 +53,8 @@ def overwritten(fit: Fit, at_cursor: Lexer, closers: Closers) -> tuple[int | Non
     """
     above, _, typed = fit.before.rpartition("\n")
     below = indentation(fit.line_below) - indentation(typed) if fit.line_below and typed.strip() else 0
-    # A body follows, or a list ends here. What was hidden may then be any symbols, such as `) {` or `:`.
-    ends_list = below < 0 and above.rstrip().endswith((",", "(", "[")) and not starts_with_closer(fit.line_below)
-    must_finish = below > 0 or ends_list
+    # Where a body follows, what was hidden may be any symbols, such as `) {` or `:`.
+    must_finish = below > 0 or _may_end_in_separator(above, fit.line_below, at_cursor)
     inherited = int(bool(fit.opened_above) and at_cursor.scopes[:1] == Lexer(at_cursor.syntax, fit.opened_above).scopes)
     for depth, scope in enumerate(at_cursor.scopes):
         if depth < max(closers.depth, inherited) or scope.closer.startswith("</") or scope.closer == END_OF_LINE:
@@ -65,6 +64,14 @@ def overwritten(fit: Fit, at_cursor: Lexer, closers: Closers) -> tuple[int | Non
         if scope.closer != fit.closed_below and (below <= 0 or scope.literal):
             return depth, must_finish
     return None, must_finish
+
+
+def _may_end_in_separator(above: str, below: str, at_cursor: Lexer) -> bool:
+    """Whether the cursor's line may have a hidden `;` or `,`, by its language or by its neighbours."""
+    if at_cursor.literal == END_OF_LINE:
+        return False
+    is_among_such = above.rstrip().endswith((";", ",", "(", "[", "{")) or below.endswith((";", ","))
+    return at_cursor.syntax.semicolons or is_among_such
 
 
 def _closers_in(text: str, at_cursor: Lexer) -> tuple[str, list[str]]:

@@ -15,6 +15,7 @@ class Syntax:
     entities: bool = False  # such as `&amp;`
     regexes: bool = False  # written between slashes
     lifetimes: bool = False  # an apostrophe may begin a name, as in Rust's `&'a str`
+    semicolons: bool = False  # end its statements
 
 
 TRIPLE_QUOTES = ('"""', "'''")
@@ -31,8 +32,9 @@ SYNTAXES = {
         _SLASHES,
         (*TRIPLE_QUOTES, "/*"),
         generics=True,
+        semicolons=True,
     ),
-    "css": Syntax("css scss less", (), _BLOCK),
+    "css": Syntax("css scss less", (), _BLOCK, semicolons=True),
     "go": Syntax("go", _SLASHES, ("/*", "`"), raw=("`",)),
     "javascript": Syntax(
         "javascript js mjs cjs javascriptreact jsx typescript ts mts cts typescriptreact tsx",
@@ -41,6 +43,7 @@ SYNTAXES = {
         generics=True,
         tags=True,
         regexes=True,
+        semicolons=True,
     ),
     "lisp": Syntax("lisp clojure clj scheme scm racket rkt elisp el", (";",), quotes=('"',)),
     "lua": Syntax("lua", ("--",)),
@@ -51,11 +54,11 @@ SYNTAXES = {
     "prose": Syntax("markdown md plaintext text txt restructuredtext rst", (), ("<!--",), ('"', "`"), tags=True),
     "python": Syntax("python py pyi starlark bzl toml elixir ex exs julia jl", ("#",), TRIPLE_QUOTES),
     "ruby": Syntax("ruby rb perl pl r", ("#",), quotes=('"', "'", "`"), regexes=True),
-    "rust": Syntax("rust rs", _SLASHES, ("/*", '"'), generics=True, lifetimes=True),
+    "rust": Syntax("rust rs", _SLASHES, ("/*", '"'), generics=True, lifetimes=True, semicolons=True),
     "shell": Syntax(
         "shellscript shell sh bash zsh yaml yml dockerfile makefile", ("#",), quotes=('"', "'", "`"), raw=("'",)
     ),
-    "sql": Syntax("sql", ("--",), _BLOCK, ('"', "'", "`"), raw=('"', "'")),
+    "sql": Syntax("sql", ("--",), _BLOCK, ('"', "'", "`"), raw=('"', "'"), semicolons=True),
 }
 _BY_NAME = {name: key for key, syntax in SYNTAXES.items() for name in syntax.names.split()}
 _LONGEST_NAME = max(map(len, _BY_NAME))
