@@ -2,7 +2,9 @@
 
 import pytest
 
+from foretype.text.infill import Infill
 from foretype.text.redaction import without_secrets
+from foretype_gateway.prompt.context_files import Redactor
 
 # Put together here, so that no scanner takes this file for a leak.
 RANDOM = "q8Zk3Vn7Rb2Xw9Lm" + "4Tc6Yh1Jd5Fs0GpA" + "eU7i"
@@ -42,3 +44,17 @@ def test_nothing_is_left_of_a_file_of_secrets(path):
 
 def test_nothing_is_left_of_a_file_with_a_private_key():
     assert without_secrets("deploy.py", f"x = 1\n-----BEGIN RSA PRIVATE KEY-----\n{RANDOM}{RANDOM}\nab==\n") == ""
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+async def test_secrets_are_blanked_in_snippets_that_are_pasted_into_the_prefix(ending):
+    snippets = ["# Path: a.py", "# size = 3", '# password = "hunter2"', "# Path: .env", "# COLOUR=blue"]
+    own = ["import os", 'password = "its own"', ""]
+    [cleaned] = await Redactor().clean([Infill(ending.join(snippets + own))], "scope")
+    blanked = [*snippets[:2], *("#".ljust(len(line)) for line in snippets[2:])]
+    assert cleaned.prefix == ending.join(blanked + own)
+
+
+async def test_the_edited_files_own_comments_stay():
+    given = Infill('# password = "hunter2"\nx = ')
+    assert await Redactor().clean([given], "scope") == [given]

@@ -1,5 +1,7 @@
 """How a line is commented out, by a file's extension or an editor's name for its language."""
 
+import re
+
 _LANGUAGES = {
     "# {}": "py pyi python sh bash zsh shellscript rb ruby pl pm perl r jl julia ex exs elixir nim nix tf terraform "
     "ps1 powershell yaml yml toml cmake make makefile dockerfile",
@@ -17,11 +19,19 @@ _LANGUAGES = {
 }
 _FORMS = {name: form for form, names in _LANGUAGES.items() for name in names.split()}
 _MOST_LINES = 512
+SNIPPET_HEADER = re.compile(r"^(?:#|//|--) Path: (.*)", re.MULTILINE)
+_LEADING_COMMENTS = re.compile(r"\n?(#|//|--).*+\n(?:\1.*+\n)*+")
 
 
 def comment_form(path_or_language: str) -> str | None:
     """A format string for the comment's text, or None for a language that is not listed."""
     return _FORMS.get(path_or_language.rpartition("/")[2].rpartition(".")[2].lower())
+
+
+def pasted_snippets(prefix: str) -> str:
+    """The start of the prefix, if that is parts of other files which Continue has put there as comments."""
+    comments = _LEADING_COMMENTS.match(prefix)
+    return comments[0] if comments and " Path: " in comments[0] else ""
 
 
 def path_in_comments(prefix: str) -> str:

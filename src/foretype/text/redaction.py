@@ -4,6 +4,7 @@ Only the library's patterns are run. Its own scan would also ask each provider w
 """
 
 import re
+from itertools import pairwise
 
 from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 from detect_secrets.plugins import keyword
@@ -12,6 +13,7 @@ from detect_secrets.plugins.high_entropy_strings import Base64HighEntropyString,
 from detect_secrets.plugins.ip_public import IPPublicDetector
 from detect_secrets.util.filetype import determine_file_type
 
+from foretype.text.comments import SNIPPET_HEADER
 from foretype.text.secret_files import holds_private_key, secret_name_of
 
 REDACTION_COST = 16  # a character takes at least this many times as long as it does to parse or hash
@@ -31,6 +33,7 @@ _RANDOM_STRINGS = [
     (re.compile(r"[A-Za-z0-9+/_-]{20,}"), Base64HighEntropyString()),
     (re.compile(r"[0-9A-Fa-f]{20,}"), HexHighEntropyString()),
 ]
+_COMMENT_SIGN = re.compile("^(?:#|//|--) ?")
 _SHELL_VARIABLE = re.compile(r"\W*(?:export )?[A-Z][A-Z0-9_]*=\S")
 
 # The patterns take some 50 µs a line together, so they are tried only where one of these is found.
@@ -45,6 +48,23 @@ def without_secrets(path: str, text: str) -> str:
     by_keyword = keyword.REGEX_BY_FILETYPE.get(determine_file_type(path), {})
     patterns = [*_PROVIDERS_PATTERNS, *keyword.QUOTES_REQUIRED_DENYLIST_REGEX_TO_GROUP, *by_keyword]
     return "\n".join([line for line in text.split("\n") if not (_is_suspect(line) and _holds_secret(line, patterns))])
+
+
+def with_secrets_blanked(snippets: str) -> str:
+    """For `pasted_snippets`. Every line keeps its length, so that offsets into the prefix still hold."""
+    starts = [0, *(header.start() for header in SNIPPET_HEADER.finditer(snippets)), len(snippets)]
+    return "".join(_blanked(snippets[start:end]) for start, end in pairwise(starts))
+
+
+def _blanked(snippet: str) -> str:
+    header = SNIPPET_HEADER.match(snippet)
+    lines = snippet.split("\n")
+    texts = [_COMMENT_SIGN.sub("", line) for line in lines]
+    kept = set(without_secrets(header[1].strip() if header else "", "\n".join(texts)).split("\n"))
+    return "\n".join(
+        line if text in kept else line.removesuffix(text) + re.sub("[^\r]", " ", text)
+        for line, text in zip(lines, texts, strict=True)
+    )
 
 
 def _is_suspect(line: str) -> bool:

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from cachetools import LRUCache
 
+from foretype.text.comments import pasted_snippets
 from foretype.text.infill import ContextFile, Infill
 from foretype.text.preamble import Block, Section
-from foretype.text.redaction import REDACTION_COST, without_secrets
+from foretype.text.redaction import REDACTION_COST, with_secrets_blanked, without_secrets
 from foretype_gateway.offload import offload_if_large
 from foretype_gateway.request import Input
 
 _KEPT_CHARACTERS = 8 << 20
 _ENTRY_CHARACTERS = 256  # for the objects that hold an entry
 
-_Key = tuple[str, str, str]  # the `cache` of a Scope, a path and a text
+_Key = tuple[str, str | None, str]  # the `cache` of a Scope, a path and a text. Pasted snippets have no path.
 
 
 class Redactor:
@@ -26,6 +28,8 @@ class Redactor:
         return [await self._clean(given, scope) if isinstance(given, Infill) else given for given in inputs]
 
     async def _clean(self, infill: Infill, scope: str) -> Infill:
+        if snippets := pasted_snippets(infill.prefix):
+            infill = replace(infill, prefix=await self._text(scope, None, snippets) + infill.prefix[len(snippets) :])
         if infill.preamble and infill.preamble.files:
             blocks = [await self._clean_block(block, scope) for block in infill.preamble.files]
             return replace(infill, preamble=replace(infill.preamble, files=blocks))
@@ -43,9 +47,10 @@ class Redactor:
             sections.append(Section(marker, left if left or not text else "\n"))
         return tuple(sections)
 
-    async def _text(self, scope: str, path: str, text: str) -> str:
+    async def _text(self, scope: str, path: str | None, text: str) -> str:
         if known := self._known.get((scope, path, text)):
             return known[0]
-        left = await offload_if_large(REDACTION_COST * len(text), without_secrets, path, text)
-        self._known[scope, path, text] = left, len(path) + len(text) + len(left) + _ENTRY_CHARACTERS
+        clean = with_secrets_blanked if path is None else partial(without_secrets, path)
+        left = await offload_if_large(REDACTION_COST * len(text), clean, text)
+        self._known[scope, path, text] = left, len(path or "") + len(text) + len(left) + _ENTRY_CHARACTERS
         return left
