@@ -2,6 +2,9 @@
 
 import os
 import re
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path, PurePath
@@ -35,8 +38,32 @@ def why_excluded(path: Path, language: str = "") -> str:
 
 
 def is_ignored_by_git(path: Path, is_folder: bool) -> bool:
-    """By any .gitignore above it. Raises UnusableList."""
-    return _list_that_has(path, ".gitignore", is_folder) is not None
+    """By any .gitignore above it, its repository's info/exclude, or the user's own list. Raises UnusableList."""
+    return _folder_that_lists(path, _gits_lists, is_folder) is not None
+
+
+def _gits_lists(folder: Path) -> list[str]:
+    """A later one overrules an earlier one."""
+    is_repository = os.path.lexists(os.path.join(folder, ".git"))
+    return [*(_private_lists(folder) if is_repository else ()), os.path.join(folder, ".gitignore")]
+
+
+@lru_cache(64)
+def _private_lists(repository: Path) -> tuple[str, str]:
+    """Git is asked, since a configuration can include others, and a worktree has its folder elsewhere."""
+    usual = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git", "ignore")
+    users = _ask_git(repository, "config", "--path", "core.excludesFile") or usual
+    own = _ask_git(repository, "rev-parse", "--git-path", "info/exclude") or ".git/info/exclude"
+    return os.path.join(repository, users), os.path.join(repository, own)
+
+
+def _ask_git(repository: Path, *arguments: str) -> str:
+    """Empty if git is missing or fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "-C", str(repository), *arguments]
+        output = subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=5)
+        return os.fsdecode(output).rstrip("\r\n")
+    return ""
 
 
 def _why_name_is_excluded(path: Path) -> str:
@@ -45,20 +72,21 @@ def _why_name_is_excluded(path: Path) -> str:
         return f"it matches {pattern}, which usually holds secrets"
     if not path.root:  # it has never been saved, so it is in no project
         return ""
-    found = _list_that_has(path, LIST_NAME)
-    return f"{found} lists it" if found else ""
+    found = _folder_that_lists(path, lambda folder: [os.path.join(folder, LIST_NAME)])
+    return f"{found / LIST_NAME} lists it" if found else ""
 
 
-def _list_that_has(path: Path, list_name: str, is_folder: bool = False) -> Path | None:
+def _folder_that_lists(path: Path, lists_of: Callable[[Path], list[str]], is_folder: bool = False) -> Path | None:
     # As in git, the nearest list that has a rule decides, and nothing in an excluded folder can be included again.
     lists: list[tuple[Path, GitIgnoreSpec]] = []
     for folder, entry in pairwise([*reversed(path.parents), path]):
-        if spec := _list_in(folder, list_name):
-            lists.insert(0, (folder, spec))
+        for name in lists_of(folder):
+            if spec := _list_at(name):
+                lists.insert(0, (folder, spec))
         for base, spec in lists:
             is_excluded = _last_rule(spec, _relative(entry, base, is_folder or entry != path))
             if is_excluded:
-                return base / list_name
+                return base
             if is_excluded is not None:
                 break
     return None
@@ -73,9 +101,8 @@ def _relative(entry: PurePath, base: PurePath, is_folder: bool) -> str:
     return folded("/".join(entry.parts[len(base.parts) :]) + "/" * is_folder)
 
 
-def _list_in(folder: Path, name: str) -> GitIgnoreSpec | None:
-    path = os.path.join(folder, name)
-    if not os.path.lexists(path):
+def _list_at(path: str) -> GitIgnoreSpec | None:
+    if not os.path.lexists(path) or path == os.devnull:  # the usual way to turn git's global list off
         return None
     try:
         status = os.stat(path)

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def read_nearby_files(edited: Path, roots: Sequence[Path]) -> dict[Path, str]:
             with suppress(OSError, ValueError):
                 text = read_text_file(path, min(_LARGEST_FILE, room))
                 if "\0" not in text and not holds_private_key(text):
-                    texts[path] = text
+                    texts[path] = _without_secrets(path.name, text)
                     room -= len(text)
             if len(texts) == MOST_FILES:
                 break
@@ -43,6 +44,14 @@ def may_be_sent_unopened(path: Path, is_folder: bool = False) -> bool:
         return not (path.name.startswith(".") or path.is_symlink() or is_excluded or is_ignored_by_git(path, is_folder))
     except (Excluded, OSError):
         return False
+
+
+@lru_cache(MOST_FILES)
+def _without_secrets(name: str, text: str) -> str:
+    """The gateway would drop these lines too, but the user has not opened this file, so they stay on the machine."""
+    from foretype.text.redaction import without_secrets  # here, on a thread, as it would slow the server's start
+
+    return without_secrets(name, text)
 
 
 def _nearest_first(start: Path, root: Path) -> Iterator[Path]:
