@@ -19,10 +19,11 @@ import redis
 
 from foretype.client import Client
 from foretype.protocol.errors import StartupError
+from foretype.protocol.status import THIS_VERSION
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_program
 from support import checkpoints
-from support.cluster import eventually, running_cluster
+from support.cluster import HEALTHY, eventually, fetch, running_cluster
 from support.programs import foretype
 
 
@@ -92,6 +93,42 @@ def test_up_serves_restarts_a_child_and_leaves_nothing(tiny, folder, reserve_por
         assert process.wait(60) == 0 and "Traceback" not in said()
         assert "killed by SIGKILL" in said() and said().count('"message": "request"') == 3
     assert_all_gone(children, folder, shared_memory)
+
+
+def test_up_hands_on_a_config_file_and_everything_names_the_version(tiny, folder, reserve_port, monkeypatch):
+    (folder / "weights").symlink_to(tiny)
+    config = folder / "foretype.toml"
+    config.write_text('model = "unused"\nmax_context = 96\nprocesses = 2\nalias = ["short"]\ngrpc_port = 1\n')
+    monkeypatch.setenv("FORETYPE_CONFIG", str(config))
+    monkeypatch.setenv("FORETYPE_MAX_CONTXT", "64")
+    monkeypatch.setenv("FORETYPE_REDIS_PORT", "tcp://127.0.0.1:6379")  # as for a Kubernetes Service
+    monkeypatch.chdir(folder)
+    version = THIS_VERSION.release
+    with up("./weights", folder, reserve_port) as (_, address, said, variables):
+        assert f"Foretype {version} is ready" in said() and said().count("FORETYPE_MAX_CONTXT") == 1
+        assert foretype("complete", "def f", "--address", address, "--model", "short").returncode == 0
+        report = json.loads(foretype("status", "--json", env=variables).stdout)
+        assert [worker["context"] for worker in report["workers"]] == [96, 96] and len(report["gateways"]) == 2
+
+        [revision] = report["revisions"]
+        assert revision["sources"] == [{"source": str(folder / "weights"), "adapter": ""}]
+        shown = foretype("status", env=variables).stdout
+        assert f"From {folder / 'weights'}\n" in shown and shown.count(version) == 5
+
+        for member in report["gateways"] + report["schedulers"] + report["workers"]:
+            assert json.loads(fetch(f"http://{member['metrics']}/health")) == HEALTHY
+            metric = f'foretype_build_info{{protocol="{THIS_VERSION.protocol}",version="{version}"}} 1.0'
+            assert metric in fetch(f"http://{member['metrics']}/metrics")
+        ollama = json.loads(fetch(f"http://{report['gateways'][0]['metrics']}/api/version"))
+        assert ollama == {"version": "0.5.0", "foretype": version}
+        lines = [json.loads(line) for line in said().splitlines() if line.startswith('{"time"')]
+        firsts = {line["service"]: line.get("version") for line in reversed(lines)}
+        assert firsts == dict.fromkeys(("gateway", "scheduler", "prefill", "decode"), version)
+
+        config.write_text("half an edit")  # a service that is started again keeps the settings of its stack
+        [decode] = [worker["pid"] for worker in report["workers"] if worker["role"] == "decode"]
+        os.kill(decode, signal.SIGKILL)
+        assert foretype("complete", "def g", "--address", address).returncode == 0
 
 
 def test_the_children_exit_when_up_is_killed(tiny, folder, reserve_port):

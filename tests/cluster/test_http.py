@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from foretype.client import Client
 from support import checkpoints, tokenizing
-from support.cluster import Reply, eventually, running_cluster
+from support.cluster import HEALTHY, Reply, eventually, running_cluster
 from support.engines import make_engine, make_request, outputs_of
 from support.programs import needs
 
@@ -289,7 +289,7 @@ def test_a_superseded_answer_has_one_of_openais_finish_reasons(cluster):
 
 
 def test_health_names_the_models_that_have_no_worker(cluster):
-    assert cluster.request("/health").json == {"status": "ok", "unserved": {"idle": "no decode worker serves idle"}}
+    assert cluster.request("/health").json == HEALTHY | {"unserved": {"idle": "no decode worker serves idle"}}
     assert [cluster.request(f"/health?model={name}").status for name in ("tiny", "idle", "other")] == [200, 503, 404]
     with grpc.insecure_channel(cluster.address) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from foretype.client import Client
-from support.cluster import eventually, running_cluster
+from support.cluster import HEALTHY, eventually, running_cluster
 from support.programs import self_signed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -125,8 +125,8 @@ def test_a_hung_process_holds_up_no_scrape_and_is_replaced(spawn):
     with connection_to(other, port) as connection:
         hung.suspend()
         assert "foretype_open_requests 0.0" in get(connection, "/metrics")
-        eventually(lambda: json.loads(get(connection, "/health")) == {"status": "ok", "warnings": ONE_MISSING})
-        eventually(lambda: json.loads(get(connection, "/health")) == {"status": "ok"})
+        eventually(lambda: json.loads(get(connection, "/health")) == HEALTHY | {"warnings": ONE_MISSING})
+        eventually(lambda: json.loads(get(connection, "/health")) == HEALTHY)
     assert not hung.is_running() and len(processes_of(gateway)) == 2
 
 

@@ -8,7 +8,7 @@ from urllib.error import HTTPError
 import pytest
 
 from foretype.client import ForetypeError
-from support.cluster import eventually, fetch, running_cluster
+from support.cluster import HEALTHY, eventually, fetch, running_cluster
 from support.programs import foretype
 
 LONG = list(range(3, 400))
@@ -71,7 +71,7 @@ def test_a_model_that_is_served_under_another_name(tiny):
 
         mistyped.signal(signal.SIGTERM)
         right = cluster.stack.spawn("decode-worker", lease_s=2)
-        eventually(lambda: "codr" not in fetch(page) and cluster.request("/health").json == {"status": "ok"}, 300)
+        eventually(lambda: "codr" not in fetch(page) and cluster.request("/health").json == HEALTHY, 300)
         assert not warnings(cluster)
         cluster.stop(right)
         eventually(lambda: cluster.logged(message="a worker left without draining", model="coder", level="warning"))
@@ -91,7 +91,7 @@ def test_a_prefill_worker_that_cannot_hand_off_and_hand_offs_that_fail(tiny):
         quantized.signal(signal.SIGTERM)
         wait_for_members(cluster, 3)
         stranger = cluster.stack.spawn("prefill-worker", cluster_secret="another")
-        eventually(lambda: cluster.request("/health").json == {"status": "ok"}, 300)
+        eventually(lambda: cluster.request("/health").json == HEALTHY, 300)
         assert cluster.client.complete(LONG, max_tokens=4, ignore_eos=True).usage.completion_tokens == 4
         late = {"prompt": LONG[::-1], "max_tokens": 2000, "ignore_eos": True, "deadline_ms": 1}
         assert_named_everywhere(cluster, "hand-offs from prefill-", "secret", **late)

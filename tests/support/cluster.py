@@ -13,11 +13,13 @@ import redis
 from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
 from foretype.keys.editing import create_key
-from foretype.protocol.status import WorkerStatus
+from foretype.protocol.status import THIS_VERSION, WorkerStatus
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
 from support.containers import redis_container, redis_image
 from support.programs import foretype
+
+HEALTHY = {"status": "ok", "version": THIS_VERSION.release}  # what /health gives
 
 
 def eventually(condition, seconds=60):

@@ -91,6 +91,7 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
     return {
         "queues": [queue._asdict() | {"priority": queue.priority.label} for queue in snapshot.queue_lengths],
         "workers": [each | {"unused": unused.get(each["id"], "")} for each in prefillers + members(Role.DECODE)],
+        "revisions": _describe_revisions(cluster),
         "schedulers": [
             each | {"leader": name_of(each["id"]) in leaders} for each in members(Role.SCHEDULER, fields=common)
         ],
@@ -102,6 +103,23 @@ def describe(snapshot: Snapshot) -> dict[str, Any]:
         "redis": snapshot.redis_address,
         "warnings": list(_warnings(snapshot)),
     }
+
+
+def _describe_revisions(cluster: Cluster) -> list[dict[str, Any]]:
+    """A revision is named by its files' content, so its workers may have read them from several places."""
+    sources: dict[tuple[str, str], set[tuple[str, str]]] = {}
+    for worker in cluster.statuses(WorkerStatus).values():
+        its_sources = sources.setdefault((worker.model, worker.revision), set())
+        if worker.source:  # those of 0.2.0 state none
+            its_sources.add((worker.source, worker.adapter))
+    return [
+        {
+            "model": model,
+            "revision": revision,
+            "sources": [{"source": source, "adapter": adapter} for source, adapter in sorted(its_sources)],
+        }
+        for (model, revision), its_sources in sorted(sources.items())
+    ]
 
 
 def _describe_partition(snapshot: Snapshot, view: Cluster) -> dict[str, Any]:
@@ -139,16 +157,18 @@ def _warnings(snapshot: Snapshot) -> Iterator[str]:
 
 def _render(report: dict[str, Any]) -> Group:
     leaders = sum(scheduler["leader"] for scheduler in report["schedulers"])
-    schedulers = Text(f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by.")
+    schedulers = f"Schedulers: {leaders} leading, {len(report['schedulers']) - leaders} standing by."
+    if versions := sorted({scheduler["version"]["release"] for scheduler in report["schedulers"]}):
+        schedulers += f" Version {' and '.join(versions)}."
     return Group(
         _queue_table(report["queues"]),
         "",
-        *_worker_tables(report["workers"]),
+        *_worker_tables(report["revisions"], report["workers"]),
         _gateway_table(report["gateways"]),
         "",
         *_acceptance_tables(report["acceptance"]),
         *_partition_table(report["partitions"]),
-        schedulers,
+        plain(schedulers),
         plain(f"Redis: {report['redis']}."),
         *(plain(f"Warning: {warning}.", "bold yellow") for warning in report["warnings"]),
     )
@@ -185,21 +205,24 @@ def _partition_table(partitions: list[dict[str, Any]]) -> Iterator[Table | str]:
         yield from (table, "")
 
 
-def _worker_tables(workers: list[dict[str, Any]]) -> Iterator[Table | Text | str]:
+def _worker_tables(revisions: list[dict[str, Any]], workers: list[dict[str, Any]]) -> Iterator[Table | Text | str]:
     """One for each revision of each model."""
-
-    def served(worker: dict[str, Any]) -> tuple[str, str]:
-        return worker["model"], worker["revision"]
-
-    for (model, revision), its_workers in groupby(sorted(workers, key=served), served):
+    for each in revisions:
+        model, revision = each["model"], each["revision"]
+        its_workers = [worker for worker in workers if (worker["model"], worker["revision"]) == (model, revision)]
         yield plain(f"Workers of {model} at {revision}", "bold")
+        for origin in each["sources"]:
+            adapter = origin["adapter"] and f", with the adapter {origin['adapter']}"
+            yield plain(f"From {origin['source']}{adapter}")
         headings = ("Pid", "Running", "Waiting", "KV in use", "Cached", "Hits", "Hand-offs")
-        table = new_table("Worker", "Host", numbers=headings)
+        table = new_table("Worker", "Host", "Version", numbers=headings)
         for worker in its_workers:
             add_row(
                 table,
                 _label(worker),
-                *(worker[field] for field in ("host", "pid", "running", "waiting")),
+                worker["host"],
+                worker["version"]["release"],
+                *(worker[field] for field in ("pid", "running", "waiting")),
                 *_cache_cells(worker),
             )
         yield from (table, "")
@@ -223,7 +246,7 @@ def _cache_cells(worker: dict[str, Any]) -> list[str]:
 
 def _gateway_table(gateways: list[dict[str, Any]]) -> Table:
     headings = ("Pid", "Open", "Answers/s", "First p50", "Total p50", "Total p95")
-    table = new_table("Gateway", "Host", numbers=headings, title="Gateways, over the last 10 s")
+    table = new_table("Gateway", "Host", "Version", numbers=headings, title="Gateways, over the last 10 s")
     for gateway in gateways:
         if recent := gateway["recent"]:
             rate = recent["requests_per_s"]
@@ -231,7 +254,8 @@ def _gateway_table(gateways: list[dict[str, Any]]) -> Table:
         else:
             rate = 0
             times = ["-", "-", "-"]
-        add_row(table, _label(gateway), gateway["host"], gateway["pid"], gateway["running"], rate, *times)
+        version = gateway["version"]["release"]
+        add_row(table, _label(gateway), gateway["host"], version, gateway["pid"], gateway["running"], rate, *times)
     return table
 
 

@@ -15,6 +15,7 @@ from foretype.broker.diagnosis import find_problems
 from foretype.model.checkpoint import Checkpoint
 from foretype.model.spec import parse_model, parse_models, split_models
 from foretype.protocol.errors import StartupError
+from foretype.protocol.status import THIS_VERSION
 from foretype.runner.advice import count_editors, in_words
 from foretype.runner.draft_settings import check_draft_model, open_draft_model
 from foretype.runner.sizing import settings_for
@@ -150,7 +151,7 @@ def _say_problems(stack: Stack) -> None:
 
 def _say_ready(settings: StackSettings, private_redis: bool) -> None:
     if settings.workers_only:
-        console.print("The workers have joined the cluster. Ctrl-C stops them.")
+        console.print(f"The workers have joined the cluster, with Foretype {THIS_VERSION.release}. Ctrl-C stops them.")
         return
     host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
     grpc_address = join_address(host, settings.grpc_port)
@@ -161,7 +162,7 @@ def _say_ready(settings: StackSettings, private_redis: bool) -> None:
         flags.append("--tls")
     if settings.api_keys:
         flags += ["--api-key", "KEY"]
-    console.print("\nForetype is ready.", style="bold green")
+    console.print(f"\nForetype {THIS_VERSION.release} is ready.", style="bold green")
     console.print(f"  gRPC        {grpc_address}")
     console.print(f"  HTTP        {http_address}/v1/completions")
     console.print(f"  Playground  {http_address}/")

@@ -84,6 +84,10 @@ class Checkpoint:
         return self.read_json("tokenizer_config.json", required=False).get("chat_template")
 
     @property
+    def source(self) -> str:
+        return self._location.source
+
+    @property
     def weight_files(self) -> list[Path]:
         return list(self._weight_versions)
 

@@ -34,6 +34,13 @@ class Location(NamedTuple):
     names: frozenset[str] = frozenset()  # of the files, unless they are GGUF. Without `listing`, those that are here.
 
     @property
+    def source(self) -> str:
+        """As --model would name exactly these files: a full path, or a hub name with its commit."""
+        if not self.repository:
+            return str(self.folder.joinpath(*self.gguf_files[:1]).absolute())
+        return f"{':'.join((self.repository, *self.gguf_files[:1]))}@{self.folder.name}"
+
+    @property
     def has_adapter(self) -> bool:
         return _has_adapter(self.names)
 

@@ -131,6 +131,8 @@ class WorkerStatus(_Status, kw_only=True):
 
     model: str
     revision: str
+    source: str = ""  # of its weights: a hub name with its commit, a folder or a file. Only for operators to see.
+    adapter: str = ""  # the same, of an adapter that is merged into them
     tokenizer: str = ""  # its file's fingerprint
     canonical_tokenizer: str = ""  # the same for all files that give the same tokens
     backend: str = ""

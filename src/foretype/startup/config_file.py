@@ -20,11 +20,12 @@ LISTS = ("model", "adapter", "alias", "allow_origins", "phrases", "transport")  
 
 _FIELDS = StackSettings.model_fields  # `up` has every service's settings
 _WITH_SOURCES = ("model", "adapter", "draft_model", "phrases")  # their entries are [NAME=]SOURCE
-_WORKERS = ["prefill-worker", "decode-worker"]
+_WORKERS = ("prefill-worker", "decode-worker")
 # Table headers are only headings. Each may stand above the settings that no other service than these takes.
-_HEADINGS = {fold_name(service): [service] for service in SERVICES} | {
+_HEADINGS: dict[str, tuple[str, ...]] = {
+    **{fold_name(service): (service,) for service in SERVICES},
     **dict.fromkeys(("worker", "workers"), _WORKERS),
-    **dict.fromkeys(("foretype", "up"), list(SERVICES)),
+    **dict.fromkeys(("foretype", "up"), tuple(SERVICES)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Log lines, as JSON or as text. `extra=fields(...)` adds named values to one."""
+"""Log lines, as JSON or as text. `extra=fields(...)` adds named values to one, and the first has the version."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from foretype.protocol.status import THIS_VERSION
 from foretype.startup.settings import ServiceSettings
 
 
@@ -34,10 +35,14 @@ class _Formatter(logging.Formatter):
         super().__init__()
         self._service = service
         self._as_text = as_text
+        self._is_first = True
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         values: dict[str, Any] = getattr(record, "fields", {})
+        if self._is_first:  # not a line of its own, so that a refused start is still one line
+            self._is_first = False
+            values = {"version": THIS_VERSION.release} | values
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         if self._as_text:
             named = "".join(f" {name}={json.dumps(value)}" for name, value in values.items())

@@ -10,6 +10,7 @@ import prometheus_client
 from aiohttp import web
 
 from foretype.broker.links import Links
+from foretype.protocol.status import THIS_VERSION
 from foretype.startup.network import join_address, listen
 from foretype.startup.settings import InnerSettings
 
@@ -18,6 +19,8 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.375,
 COUNTS = tuple(2**power for power in range(14))
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+_BUILD_INFO = prometheus_client.Gauge("foretype_build_info", "Always 1. It names the version.", ["version", "protocol"])
+_BUILD_INFO.labels(THIS_VERSION.release, THIS_VERSION.protocol).set(1)
 
 
 async def serve_metrics(_: web.Request) -> web.Response:
@@ -63,6 +66,7 @@ class Monitor:
     async def _health(self, _: web.Request) -> web.Response:
         problem, warnings = self._current_health()
         reply: dict[str, object] = {"status": "unavailable", "reason": problem} if problem else {"status": "ok"}
+        reply["version"] = THIS_VERSION.release
         if warnings:
             reply["warnings"] = warnings
         return web.json_response(reply, status=503 if problem else 200)

@@ -44,6 +44,8 @@ class Worker:
         self._monitor = Monitor(settings, self._health)
         phrase_files = parse_phrases(settings.phrases) if kind is Role.DECODE else {}
         self.model = model = load_model(settings, kind)
+        self._source = model.checkpoint.source
+        self._adapter = model.checkpoint.adapter.location.source if model.checkpoint.adapter else ""
         self.phrases = PhraseLists(phrase_files, model.checkpoint, private_folder(settings.run_dir))
         self._engine = model.engine
         self._sequences = model.engine.batcher.sequences
@@ -153,6 +155,8 @@ class Worker:
             metrics=self._monitor.address,
             model=model.name,
             revision=model.revision,
+            source=self._source,
+            adapter=self._adapter,
             tokenizer=model.tokenizer,
             canonical_tokenizer=model.canonical_tokenizer,
             backend=model.runner.name,

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from foretype.keys.file import ApiKey
 from foretype.protocol.request import SamplingParams
+from foretype.protocol.status import THIS_VERSION
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.http import ollama, tabby
 from foretype_gateway.http.adapter import Json
@@ -88,11 +89,11 @@ class ModelRoutes:
             asked = self._catalog.resolve(asked, key)
         may_know = asked in visible or len(visible) == len(self._catalog.models)
         found = (availability.warnings(asked) if may_know else []) + self._siblings.warnings()
-        warnings = {"warnings": found} if found else {}
+        about = {"version": THIS_VERSION.release, **({"warnings": found} if found else {})}
         if problem := availability.problem(asked):
             reason = problem if may_know or availability.is_draining else "`foretype status` says why"
-            return json_reply({"status": "unavailable", "reason": reason, **warnings}, 503)
-        reply: Json = {"status": "ok", **warnings, **(tabby.health_fields() if for_tabby else {})}
+            return json_reply({"status": "unavailable", "reason": reason, **about}, 503)
+        reply: Json = {"status": "ok", **about, **(tabby.health_fields() if for_tabby else {})}
         if not asked:
             problems = {name: availability.problem(name) for name in visible}
             if unserved := {name: problem for name, problem in problems.items() if problem}:

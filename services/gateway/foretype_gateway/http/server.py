@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import RequestError, StartupError, invalid
 from foretype.protocol.messages import Report
+from foretype.protocol.status import THIS_VERSION
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
 from foretype_gateway.acceptance import AcceptanceLedger
@@ -145,7 +146,7 @@ class HttpFrontEnd:
         if path == "/api/tags":
             return self._model_routes.ollama_tags(key)
         if path == "/api/version":
-            return json_reply({"version": ollama.API_VERSION})
+            return json_reply({"version": ollama.API_VERSION, "foretype": THIS_VERSION.release})
         if path == "/props":
             return self._model_routes.props(http.query, key)
         return self._model_routes.models(model, key)

@@ -2,12 +2,12 @@
 
 import os
 import platform
-from importlib.metadata import version
 from typing import Literal
 
 from msgspec import Struct
 
 from foretype.protocol.request import Outcome
+from foretype.protocol.status import THIS_VERSION
 from foretype.text.infill import ContextFile, Infill
 from foretype_gateway.http.adapter import Json
 from foretype_gateway.request import LIVE_EDITOR_MS, PluginTraits
@@ -15,7 +15,6 @@ from foretype_gateway.validation import check_counts
 
 # They can send neither of the two.
 PLUGIN = PluginTraits(default_min_confidence=0.3, default_answer_within_ms=LIVE_EDITOR_MS, replaces_closers=True)
-_VERSION = version("foretype")
 
 
 class _Snippet(Struct):
@@ -54,6 +53,6 @@ class Event(Struct):
 
 def health_fields() -> Json:
     """The plug-ins need these to be there. The route takes no key, so they name neither a model nor a card."""
-    build = {"build_date": "", "build_timestamp": "", "git_sha": "", "git_describe": f"foretype-{_VERSION}"}
+    build = {"build_date": "", "build_timestamp": "", "git_sha": "", "git_describe": f"foretype-{THIS_VERSION.release}"}
     machine: Json = {"arch": platform.machine(), "cpu_info": "", "cpu_count": os.cpu_count(), "cuda_devices": []}
     return {"model": "foretype", "device": "remote", "version": build} | machine

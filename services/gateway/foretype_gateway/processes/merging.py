@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 _CUMULATIVE = ("counter", "histogram", "summary")
 # Every other metric is summed. The limit of open files is for each process, so the fullest one is shown.
 _COMBINE: dict[str, Callable[[float, float], float]] = {
+    "foretype_build_info": max,
     "foretype_keys_stale": max,
     "process_open_fds": max,
     "process_max_fds": min,
