@@ -158,7 +158,7 @@ class DecodeRole:
                 self._handoff_problems[sender] = str(reason)[:_LONGEST_PROBLEM]
         if self._engine.recurrence:
             self._engine.recurrence.land(sequence, landing.states, has_arrived)
-        sequence.handoff_s = time.perf_counter() - began
+        sequence.handoff_s, sequence.handoff_failed = time.perf_counter() - began, not has_arrived
         sequence.state, sequence.offered_tokens = State.RUNNING, 0
         if sequence.transcript.finish:
             self._only_cached.append(sequence)

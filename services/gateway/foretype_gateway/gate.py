@@ -78,7 +78,7 @@ class Gate:
     @contextmanager
     def open_completion(self, call: Call) -> Iterator[OpenCall]:
         """As `open`, and its outcome is counted, logged and traced."""
-        record = RequestRecord(call, self._usage)
+        record = RequestRecord(call, self._usage, self._open_calls.ended)
         open_call = None
         try:
             with self.open(call) as open_call:

@@ -10,7 +10,16 @@ from foretype.broker.cluster import Cluster
 from foretype.broker.link import BEAT_S
 from foretype.broker.links import Links
 from foretype.protocol.errors import StartupError
-from foretype.protocol.messages import EditorFound, Estimate, FindEditor, FindRequests, Message, Purged, Report
+from foretype.protocol.messages import (
+    EditorFound,
+    Estimate,
+    FindEditor,
+    FindEnded,
+    FindRequests,
+    Message,
+    Purged,
+    Report,
+)
 from foretype.protocol.names import Role
 from foretype.protocol.status import GatewayStatus
 from foretype.startup.network import is_loopback, join_address
@@ -152,7 +161,7 @@ class Gateway:
             self._estimates.on_message(message)
         elif isinstance(message, Report):
             self._acceptance.on_message(message)
-        elif isinstance(message, FindRequests):
+        elif isinstance(message, (FindRequests, FindEnded)):
             self._open_calls.on_message(message)
         elif isinstance(message, Purged):
             self._purges[partition].on_message(message)

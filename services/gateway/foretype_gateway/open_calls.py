@@ -6,14 +6,15 @@ from collections.abc import Callable
 from foretype.broker.links import Links
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import Fault, RequestError
-from foretype.protocol.messages import FindRequests, RequestsFound
-from foretype.protocol.open_requests import RequestSummary, Selection, Stage
+from foretype.protocol.messages import FindEnded, FindRequests, RequestsFound
+from foretype.protocol.open_requests import RequestSummary, Stage
 from foretype_gateway.access.admission import AdmittedRequest
 from foretype_gateway.access.authentication import Authenticator
 from foretype_gateway.access.call import Call
 from foretype_gateway.dispatch.attempt import AttemptState
 from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.dispatcher import Dispatcher
+from foretype_gateway.recent_requests import RecentRequests
 from foretype_gateway.response.completion import Completion
 
 _STAGES = list(Stage)  # in the order in which a request reaches them
@@ -24,6 +25,7 @@ class OpenCall:
 
     __slots__ = (
         "admitted",
+        "arrived",
         "call",
         "completion",
         "ended_by",
@@ -32,6 +34,7 @@ class OpenCall:
         "key",
         "opened",
         "traceparent",
+        "unserved_s",
     )
 
     def __init__(
@@ -42,6 +45,8 @@ class OpenCall:
         self.first_stage = first_stage  # until it has a completion
         self.interrupt = interrupt  # ends it in that stage
         self.opened = time.monotonic()
+        self.arrived = 0.0  # when its body had been read; 0 until that has been parsed
+        self.unserved_s = 0.0  # how long it has waited for its model to be served, before it had a completion
         self.traceparent = ""  # empty unless it is traced
         self.admitted: AdmittedRequest | None = None
         self.completion: Completion | None = None
@@ -71,6 +76,7 @@ class OpenCalls:
         self._links = links
         self._dispatcher = dispatcher
         self._by_key: dict[bytes, dict[str, OpenCall]] = {}  # by the key's digest, and then by id
+        self.ended = RecentRequests()
 
     def add(self, open_call: OpenCall) -> None:
         self._by_key.setdefault(open_call.key.digest, {})[open_call.call.id] = open_call
@@ -81,12 +87,18 @@ class OpenCalls:
         if not of_key:
             del self._by_key[open_call.key.digest]
 
-    def on_message(self, question: FindRequests) -> None:
+    def on_message(self, question: FindRequests | FindEnded) -> None:
         own_id = self._links.id_beside(question.reply_to)
+        if isinstance(question, FindEnded):
+            self._links.send(question.reply_to, self.ended.answer(question, own_id))
+            return
         found = []
         for open_call in [open_call for of_key in self._by_key.values() for open_call in of_key.values()]:
             summary = open_call.summary(own_id)
-            if _matches(summary, question.selection) and not (question.cancel and summary.stage is Stage.SENDING):
+            is_selected = question.selection.matches(
+                summary.id, summary.client_request_id, summary.tenant, summary.key, summary.priority
+            )
+            if is_selected and not (question.cancel and summary.stage is Stage.SENDING):
                 found.append(summary)
                 if question.cancel:
                     self._end(
@@ -124,12 +136,3 @@ def _stage_and_worker(choice: Choice) -> tuple[Stage, str]:
     if attempt.state is AttemptState.PLACED:
         return Stage.PREFILL, attempt.workers[0]
     return Stage.DECODE, attempt.workers[-1]
-
-
-def _matches(summary: RequestSummary, selection: Selection) -> bool:
-    return (
-        (not selection.ids or summary.id in selection.ids or (summary.client_request_id or None) in selection.ids)
-        and selection.key in (None, summary.key)
-        and selection.tenant in (None, summary.tenant)
-        and selection.priority in (None, summary.priority)
-    )

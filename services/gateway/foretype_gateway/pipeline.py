@@ -58,12 +58,14 @@ class Pipeline:
         respond: Callable[[Completion], Awaitable[_Response]],
     ) -> _Response:
         """`arrived` is when its body had been read. However `respond` ends, what is still running is stopped."""
+        open_call.arrived = arrived
         admitted = await self.admit(request, open_call, arrived)
         try:
-            await self._wait_until_served(admitted)
+            await self._wait_until_served(admitted, open_call)
             async with self._quotas.counting(admitted.key, admitted.session, admitted.deadline):
                 recognized = await self._editors.recognize(admitted)
-                await self._wait_until_served(admitted)  # again, as a failover may have begun while Redis was asked
+                # Again, as a failover may have begun while Redis was asked.
+                await self._wait_until_served(admitted, open_call)
                 prepared = await self._preparation.prepare(recognized)
                 is_prefetch = self._editors.note_prompt(recognized)
                 completion = open_call.completion = self._completion_of(prepared)
@@ -104,17 +106,20 @@ class Pipeline:
         self._acceptance.remember(completion.id, served)
         return completion
 
-    async def _wait_until_served(self, admitted: AdmittedRequest) -> None:
+    async def _wait_until_served(self, admitted: AdmittedRequest, open_call: OpenCall) -> None:
         """Waits during a failover or this gateway's own start. A model that has long been gone is refused at once."""
         availability, name, deadline = self._availability, admitted.model.name, admitted.deadline
         if availability.revisions[name]:
             return
+        began = time.monotonic()
         try:
             async with asyncio.timeout(deadline.seconds_left if deadline else None):
                 await until(lambda: not availability.is_awaited(name))
         except TimeoutError:
             assert deadline
             raise deadline.error() from None
+        finally:
+            open_call.unserved_s += time.monotonic() - began
         if not availability.revisions[name]:
             raise RequestError(Fault.UNAVAILABLE, availability.why_unserved(name), 1)
 

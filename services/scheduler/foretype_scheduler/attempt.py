@@ -7,6 +7,7 @@ from typing import NamedTuple
 from foretype.broker.queues import QueueEntry
 from foretype.kv import blocks_for
 from foretype.protocol.messages import QueuedRequest
+from foretype.protocol.names import Role
 from foretype_scheduler.sessions import Session
 
 # KV is reserved for at most this many tokens of an answer. Most answers stop long before max_tokens, and a worker can
@@ -64,6 +65,7 @@ class Attempt:
     state: State = State.ARRIVED  # change it only with `move_to`
     uncached_tokens: int = 0  # of the prompt: those that a worker is expected to compute
     needs_prefill: bool = False  # as predicted when it began to wait
+    waited_for: Role | None = None  # the role that blocked it the longest, once it has left the backlog
     # The rest is set when it becomes BATCHING or RUNNING.
     placed_at: float = 0.0
     decode_worker: str = ""

@@ -73,7 +73,8 @@ class Placer:
         for attempt in batch:
             attempt.move_to(State.RUNNING)
             request = attempt.request
-            self._outbox.send(request.gateway, Placed(attempt.id, attempt.decode_worker, attempt.prefill_worker))
+            placed = Placed(attempt.id, attempt.decode_worker, attempt.prefill_worker, attempt.waited_for)
+            self._outbox.send(request.gateway, placed)
             assert attempt.queue_entry  # only an adopted attempt has none
             self._outbox.remove_entry(attempt.queue_entry)
             edit = self._sent_prompts.edit_for(worker_id, request)

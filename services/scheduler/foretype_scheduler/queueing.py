@@ -41,6 +41,7 @@ class WaitingRoom:
             deployment.backlog.remove(attempt, served_at=now if route else None)
             self._by_expiry.remove(attempt)
             waited = deployment.waits.end(attempt, now)
+            attempt.waited_for = waited.main_cause
         elif route:
             deployment.backlog.charge(attempt.request, route.uncached_tokens + attempt.expected_steps, now)
         self._observer.on_wait_ended(attempt, waited)

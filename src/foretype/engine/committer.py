@@ -202,6 +202,7 @@ class Committer:
                 self._proposer.remember_answer(sequence)
         if not sequence.has_reported:
             output.cached_tokens, output.handoff_s = sequence.cached_tokens, sequence.handoff_s
+            output.handoff_failed = sequence.handoff_failed
             output.prompt_logprobs, sequence.scores = sequence.scores, None
             sequence.has_reported, sequence.suspect = True, False
 

@@ -95,6 +95,7 @@ class Sequence:
     expendable_from: int | None = None  # and the first block that it need not keep afterwards
     cached_tokens: int | None = None  # found in this worker's cache when it first ran
     handoff_s: float | None = None
+    handoff_failed: bool = False
 
     def __post_init__(self, vocabulary: Vocabulary) -> None:
         request = self.request

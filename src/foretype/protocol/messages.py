@@ -3,7 +3,9 @@
 import msgspec
 from msgspec import Raw, Struct, field
 
+from foretype.protocol.ended_requests import LogLine
 from foretype.protocol.errors import Fault
+from foretype.protocol.names import Role
 from foretype.protocol.open_requests import RequestSummary, Selection
 from foretype.protocol.request import Logprob, Outcome, Priority, Ranked, RankedList, SamplingParams, StopConditions
 
@@ -197,6 +199,24 @@ class RequestsFound(Message):
     requests: list[RequestSummary]
 
 
+class FindEnded(Message):
+    """`foretype why` to each gateway: the log lines of your slowest recent requests."""
+
+    reply_to: str
+    selection: Selection
+    since: float  # on the wall clock
+    limit: int
+    latest: bool = False  # those, instead of the slowest
+
+
+class EndedFound(Message):
+    """The answer."""
+
+    gateway: str
+    lines: list[LogLine]
+    matched: int  # before the limit
+
+
 class PromptEdit(Struct, array_like=True):
     """A prompt, as a change to the one that a worker has in a slot. It counts in bytes of the tokens' encoding."""
 
@@ -287,6 +307,7 @@ class Placed(Message):
     attempt: str
     decode_worker: str
     prefill_worker: str | None = None
+    waited_for: Role | None = None  # the role whose lack of room kept it queued the longest, if any did
 
 
 class Refused(Message):
@@ -320,9 +341,10 @@ class Output(Struct, omit_defaults=True):
     # With `score_prompt`, the output of index 0 has one for each token of the prompt but the first.
     prompt_logprobs: list[Logprob] | None = None
     ranked: list[Ranked] | None = None  # the whole list, of which `tokens` is the first entry
-    # These two come with a worker's first output for the attempt.
+    # These three come with a worker's first output for the attempt.
     cached_tokens: int | None = None
     handoff_s: float | None = None
+    handoff_failed: bool = False  # so the decode worker has computed the prompt again
 
 
 class Tokens(Message):
@@ -333,8 +355,9 @@ class Tokens(Message):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report | Purged | RequestsFound
+_FromGateways = Request | Cancel | Adopt | Supersede | FindEditor | EditorFound | Report | Purged
 _FromOthers = Microbatch | Offer | Release | Progress | Placed | Refused | Superseded | Isolated | Tokens
 _OfShares = Share | Demand
 _OfEstimates = AskEstimate | Estimate
-decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | _OfShares | _OfEstimates | FindRequests).decode
+_OfCommands = FindRequests | RequestsFound | FindEnded | EndedFound
+decode = msgspec.msgpack.Decoder(_FromGateways | _FromOthers | _OfShares | _OfEstimates | _OfCommands).decode

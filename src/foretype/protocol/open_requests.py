@@ -6,12 +6,20 @@ from msgspec import Struct
 
 
 class Selection(Struct, frozen=True, omit_defaults=True):
-    """The open requests that match all that is set."""
+    """The requests that match all that is set."""
 
     ids: frozenset[str] = frozenset()  # ours, or clients' own
     key: str | None = None
     tenant: str | None = None
     priority: str | None = None
+
+    def matches(self, request_id: str, client_request_id: str, tenant: str, key: str, priority: str) -> bool:
+        return (
+            (not self.ids or request_id in self.ids or (client_request_id or None) in self.ids)
+            and self.key in (None, key)
+            and self.tenant in (None, tenant)
+            and self.priority in (None, priority)
+        )
 
 
 class Stage(StrEnum):

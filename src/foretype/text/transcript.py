@@ -22,6 +22,19 @@ class FinishReason(StrEnum):
     CANCELLED = "cancelled"  # by a newer request in the same session
 
 
+class EndCause(StrEnum):
+    """For the log, in more detail than the FinishReason that clients get."""
+
+    END_OF_TEXT = "end_of_text"  # a stop token
+    STOP = "stop"  # a stop string, or a line that is indented too little
+    MAX_TOKENS = "max_tokens"
+    CONTEXT_FULL = "context_full"
+    MIN_CONFIDENCE = "min_confidence"
+    DID_NOT_FIT = "did_not_fit"  # by one of the trimmer's rules
+    BLOCKED_WORD = "blocked_word"
+    TIME_UP = "time_up"
+
+
 class Transcript:
     def __init__(self, vocabulary: Vocabulary, stopping: StopConditions, tail: bytes = b"") -> None:
         self._pieces = vocabulary.pieces
@@ -34,6 +47,7 @@ class Transcript:
         self.left = stopping.max_tokens  # how many more tokens may go beyond the tail
         self.stop = b""  # the stop string that ended it, if one did
         self.finish = None if stopping.max_tokens else FinishReason.LENGTH
+        self.cause: EndCause | None = None  # set with `finish`
 
         self._trimmer = Trimmer(stopping.fit) if stopping.fit else None
         self._trimmed = 0  # bytes that the trimmer has been fed
@@ -64,7 +78,7 @@ class Transcript:
         else:
             self.left -= 1
             if token in stopping.stop_tokens:
-                self.finish = FinishReason.STOP
+                self.finish, self.cause = FinishReason.STOP, EndCause.END_OF_TEXT
             else:
                 self.text += piece[len(unspelled) :] if unspelled else piece
                 if stopping.stops or self._outdent:
@@ -72,6 +86,7 @@ class Transcript:
             self.unspelled = b""
         if (self.left <= 0 or self.total >= stopping.room) and not self.finish:
             self.finish = FinishReason.LENGTH
+            self.cause = EndCause.MAX_TOKENS if self.left <= 0 else EndCause.CONTEXT_FULL
         if self._trimmer:
             self._trim(self._trimmer, None if is_confident else before)
 
@@ -109,7 +124,7 @@ class Transcript:
     def end_early(self) -> None:
         """What is left is the start of the text that the whole answer would have had."""
         del self.text[self.settled_words() :]
-        self.finish = FinishReason.LENGTH
+        self.finish, self.cause = FinishReason.LENGTH, EndCause.TIME_UP
 
     def _weigh(self, piece: bytes, logprob: Logprob | None) -> bool:
         """Whether the answer is still likely enough with this token."""
@@ -135,6 +150,9 @@ class Transcript:
             trimmer.feed(text[: end - self._trimmed])
             self._trimmed = end
         if trimmer.is_over:
+            # An answer that had ended anyway keeps its cause, unless it loses more than spaces or an unfinished word.
+            if not self.cause or (self.finish is FinishReason.STOP and self.text[trimmer.settled :].strip()):
+                self.cause = EndCause.DID_NOT_FIT if unlikely_from is None else EndCause.MIN_CONFIDENCE
             del self.text[trimmer.settled :]
             self.finish = self.finish or FinishReason.STOP
 
@@ -164,4 +182,4 @@ class Transcript:
             self.stop = bytes(self.text[start:end]) if self.text[start:end] in self._stopping.stops else b""
             self._after_stop = b"\n" if self.text.startswith(b"\n", start) else b"\0"
             del self.text[start:]
-            self.finish = FinishReason.STOP
+            self.finish, self.cause = FinishReason.STOP, EndCause.STOP

@@ -12,11 +12,12 @@ from foretype.protocol.errors import RequestError
 from foretype.protocol.messages import Output, Request
 from foretype.protocol.request import Logprob
 from foretype.text.blocked import WordFilter
-from foretype.text.transcript import FinishReason, Transcript
+from foretype.text.transcript import EndCause, FinishReason, Transcript
 from foretype_gateway.dispatch.attempt import Attempt
 from foretype_gateway.dispatch.entries import Entry, read_entries
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.dispatch.retries import Retries
+from foretype_gateway.dispatch.stage_clock import StageClock
 from foretype_gateway.editors.suggestions import Suggestion, SuggestionMatch
 from foretype_gateway.models.served_model import ServedModel
 from foretype_gateway.prompt.tokenizing import TokenizedInput
@@ -78,7 +79,8 @@ class Choice:
         self.retries = Retries()
         self.continues_an_answer = False  # that earlier runs have begun; see MixedChoice
         self.submit_run: Callable[[Choice], None] | None = None  # set once it has been started
-        self.times = StageTimes()
+        self.times = StageTimes()  # for the client's timings and the metrics
+        self.clock = StageClock(origin.arrived)  # for the log; the dispatcher drives it
 
         self.transcript = Transcript(model.vocabulary, request.ending, request.tail)
         self.tokens = array("I")
@@ -204,7 +206,7 @@ class Choice:
         if output.done:  # a worker of another build may cut a suggestion sooner
             self.finish = self.finish or FinishReason.STOP
         if self._time_limit_s and not self.finish and self._is_out_of_time():
-            self.finish = FinishReason.LENGTH
+            self.finish, transcript.cause = FinishReason.LENGTH, EndCause.TIME_UP
         if self.finish and self._filter:
             self._filter_text(self._filter)
         self._notify(self.finish is not None)
@@ -241,6 +243,7 @@ class Choice:
         if words.has_found:
             del transcript.text[words.cleared :]
             self.finish = transcript.finish = FinishReason.STOP
+            transcript.cause = EndCause.BLOCKED_WORD
 
     def _push(self, token: int, logprob: Logprob | None) -> None:
         transcript = self.transcript

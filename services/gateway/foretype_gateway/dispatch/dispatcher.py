@@ -136,11 +136,13 @@ class Dispatcher:
         destination = self._destination(choice)
         if destination is None:
             self._parked.setdefault(choice, time.monotonic())
+            choice.clock.on_parked()
             return
         link, leader, revision = destination
         self._parked.pop(choice, None)
         if revision != choice.request.revision:
             choice.move_to(revision)
+        choice.clock.on_submitted()
         attempt = choice.start_attempt(link, leader)
         self._in_flight[attempt.id] = attempt, choice
         self._partitions[attempt.partition].in_flight[attempt.id] = None
@@ -185,6 +187,7 @@ class Dispatcher:
             return  # the same message again
         attempt.place(placed)
         choice.times.placed = choice.times.placed or attempt.placed_at
+        choice.clock.on_placed(placed, attempt.placed_at)
         partition = self._partitions[attempt.partition]
         partition.queued.pop(attempt.id, None)
         if partition.unlisted(attempt.workers):
@@ -197,6 +200,7 @@ class Dispatcher:
         if not attempt.is_on_workers or output.index != len(choice.tokens):  # its Placed was lost, or some tokens
             self._lose(attempt, choice, LossCause.GAP)
             return
+        choice.clock.on_output(output)
         choice.extend(output)
         attempt.note_output(worker, bool(output.tokens))
         if output.tokens:
@@ -233,6 +237,7 @@ class Dispatcher:
             return
         log.info("an attempt was lost", extra=about(attempt.id, cause=cause))
         metrics.ATTEMPTS_LOST.labels(cause).inc()
+        choice.clock.on_lost(cause, dead_workers, choice.times.last_token)
         self.withdraw(choice)
         error = choice.retries.note_loss(cause, dead_workers, attempt.is_isolated)
         if error is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from foretype.protocol.messages import Output, Request
 from foretype.protocol.request import Logprob
-from foretype.text.transcript import FinishReason, Transcript
+from foretype.text.transcript import EndCause, FinishReason, Transcript
 from foretype_gateway.dispatch.choice import Choice, Notify
 from foretype_gateway.dispatch.origin import Origin
 from foretype_gateway.models.served_model import ServedModel
@@ -112,6 +112,7 @@ class MixedChoice(Choice):
         run = self._make_run(bytes(self.transcript.text), self.transcript.left, self.request.revision, self._advance)
         if run:
             run.continues_an_answer = bool(self.tokens)
+            run.clock = self.clock
             self._run, self._reader = run, ModelPieces(self.model.vocabulary, run.input.tail)
         return run is not None
 
@@ -137,7 +138,9 @@ class MixedChoice(Choice):
         if isinstance(self.transcript, CutTranscript):
             self.transcript.end_at_best()
         else:
-            self.transcript.finish = FinishReason.LENGTH
+            self.transcript.finish, self.transcript.cause = FinishReason.LENGTH, EndCause.CONTEXT_FULL
+        if self._is_model_silent:
+            self.transcript.cause = self.run.transcript.cause
         self.extend(Output(self.request.attempt, len(self.tokens), []))
 
     def _take_over_from(self, run: Choice) -> None:

@@ -40,6 +40,8 @@ def log_fields(completion: Completion) -> Attributes:
         "typed_through_tokens": typed_through,
         "cancelled_tokens": cancelled,
     }
+    if completion.request.ranked:
+        fields["ranked"] = True
     if within_s := completion.prepared.timing.within_s:
         fields |= {"answer_within_ms": round(1000 * within_s), "answer": _punctuality(completion)}
     return fields

@@ -95,6 +95,11 @@ class Completion:
         return self._first_reader.taken
 
     @property
+    def has_given_text(self) -> bool:
+        """A reply that is not streamed has none of what has been taken until it is over."""
+        return (self.is_over or self._wakeup.wants_every_token) and any(self.lengths)
+
+    @property
     def was_superseded(self) -> bool:
         """By a newer request of its session."""
         return FinishReason.CANCELLED in [choice.finish for choice in self.choices]

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from msgspec.structs import replace
 
 from foretype.protocol.request import Logprob, StopConditions
-from foretype.text.transcript import FinishReason, Transcript
+from foretype.text.transcript import EndCause, FinishReason, Transcript
 from foretype.text.vocabulary import Vocabulary
 
 # docs/workspace.md has the formulas. These are set so that at a `min_confidence` of 0.5, half of those shown are right.
@@ -55,7 +55,7 @@ class CutTranscript(Transcript):
 
     def end_at_best(self) -> None:
         del self.text[self._best_length :]
-        self.finish = FinishReason.STOP
+        self.finish, self.cause = FinishReason.STOP, EndCause.MIN_CONFIDENCE
 
     def _consider(self, text: bytearray) -> None:
         length = len(text.rstrip())
