@@ -9,7 +9,9 @@ from foretype.protocol.request import Priority
 from foretype.text.infill import Infill
 from foretype_gateway.workspace.counts import Workspace
 
-LIVE_EDITOR_MS = 250  # the answer_within_ms of a client that is plainly an editor; docs/in-time.md has the reason
+# The answer_within_ms of a client that is plainly an editor. It is the longest time that keeps 95% of answers within
+# 300 ms under load. A shorter one leaves a large model little time for an excerpt or for words.
+LIVE_EDITOR_MS = 250
 
 
 @dataclass(frozen=True)
