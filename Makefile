@@ -1,4 +1,4 @@
-.PHONY: run test test-fast test-containers lint protos vsix gpu-check gpu-bundle
+.PHONY: run test test-fast test-containers lint protos vsix figures gpu-check gpu-bundle
 
 run:  ## Start the whole stack. Flags go in ARGS, as in: make run ARGS="--decode 2"
 	@scripts/setup run
@@ -30,6 +30,10 @@ protos:
 
 vsix:  ## The extension for VS Code.
 	python3 scripts/build_vsix.py dist/foretype.vsix
+
+figures:  ## Measure every published figure, and write the tables. docs/performance.md has the arguments.
+	@scripts/setup test
+	PYTHONPATH=scripts .venv/bin/python -m figures $(ARGS)
 
 gpu-check:  ## Needs no network once `make test` or `scripts/setup test` has run.
 	@scripts/setup test

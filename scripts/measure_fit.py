@@ -1,6 +1,10 @@
-"""Measures how often a suggestion damages its line, on real source files. docs/suggestions.md gives the method.
+"""Measures how often a suggestion damages its line, on real source files.
 
     .venv/bin/python scripts/measure_fit.py ~/src/one ~/src/another
+
+Text is cut out of the files at random characters, and a scripted model says exactly what was cut. So this measures the
+rules that end a suggestion, and not a model. A suggestion does damage if it doubles text that is already there, drops
+part of the line by stopping early, or breaks it by joining two words, splitting an escape or losing a closer.
 
 The judge is the file itself. Pygments, which the rules do not use, says where its brackets, strings and escapes are.
 """
@@ -181,6 +185,20 @@ def cases(paths: list[Path], count: int, seed: str) -> Iterator[tuple[str, Case]
             yield situation, case
 
 
+def files_by_language(folders: list[Path]) -> dict[str, list[Path]]:
+    files = defaultdict(list)
+    for path in sorted(path for folder in folders for path in folder.rglob("*")):
+        if path.suffix in LANGUAGES and path.is_file():
+            files[LANGUAGES[path.suffix]].append(path)
+    return dict(sorted(files.items()))
+
+
+def shares(verdicts: Counter[str]) -> tuple[float, float]:
+    """Those that did damage, of the suggestions shown; and those withheld, of all cases."""
+    damaged = sum(verdicts[name] for name in DAMAGE)
+    return damaged / max(damaged + verdicts["right"] + verdicts["shorter"], 1), verdicts["withheld"] / verdicts.total()
+
+
 def show(case: Case, shown: str) -> str:
     text = case.source.text
     place = text[max(case.cursor - 70, 0) : case.cursor] + "▮" + case.suffix[:50]
@@ -191,10 +209,8 @@ def print_table(counts: dict[tuple[str, str], Counter[str]]) -> None:
     columns = ("right", "shorter", *DAMAGE, "withheld")
     print(f"{'':26}{'cases':>9}", *(f"{name:>9}" for name in columns), " damage of shown, withheld of all")
     for (naming, row), count in sorted(counts.items()):
-        damaged = sum(count[name] for name in DAMAGE)
-        shown = damaged + count["right"] + count["shorter"]
-        shares = f"{damaged / max(shown, 1):8.2%} {count['withheld'] / count.total():8.2%}"
-        print(f"{naming:9}{row:17}{count.total():9}", *(f"{count[name]:9}" for name in columns), shares)
+        numbers = [f"{count[name]:9}" for name in columns] + [f"{share:8.2%}" for share in shares(count)]
+        print(f"{naming:9}{row:17}{count.total():9}", *numbers)
 
 
 def main() -> None:
@@ -206,12 +222,8 @@ def main() -> None:
     parser.add_argument("--show", nargs="*", default=[], help="verdicts whose cases are printed")
     args = parser.parse_args()
 
-    files = defaultdict(list)
-    for path in sorted(path for folder in args.folders for path in folder.rglob("*")):
-        if path.suffix in LANGUAGES and path.is_file():
-            files[LANGUAGES[path.suffix]].append(path)
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for language, paths in sorted(files.items()):
+    for language, paths in files_by_language(args.folders).items():
         for number, (situation, case) in enumerate(cases(paths, args.cases, args.seed + language)):
             for naming, named in (("named", language), ("unnamed", "")):
                 shown = suggest(case, args.model, named, random.Random(number))

@@ -76,9 +76,9 @@ def measure(
 
 def measure_gateway(
     model: str, workloads: Callable[[str], Workloads], seconds: float, processes: int | None
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """Over gRPC, HTTP and the editing stream, each on a new stack."""
-    figures: dict[str, object] = {}
+    figures: dict[str, Any] = {}
     carried = {}
     windows, changes = (edits_plan(workloads("capacity"), seconds, on_stream) for on_stream in (False, True))
     if processes:  # a connection stays with one process

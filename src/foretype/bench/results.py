@@ -69,7 +69,7 @@ class Series(Struct):
     against_first: dict[str, Estimate] = field(default_factory=dict)  # as ratios to the first series
 
 
-def _machine() -> str:
+def describe_machine() -> str:
     cpus = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
@@ -82,7 +82,7 @@ class Results(Struct, kw_only=True):
     series: list[Series] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)  # a study's own
     foretype: str = field(default_factory=lambda: version("foretype"))
-    client_machine: str = field(default_factory=_machine)
+    client_machine: str = field(default_factory=describe_machine)
     measured_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 

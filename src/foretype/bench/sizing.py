@@ -18,21 +18,25 @@ _PRECISION = 4  # a search ends within a quarter of its answer
 _MOST_STEPS = 24
 
 
-async def measure_editors(target: Target, plan: Plan, seconds: float) -> Point:
-    """`plan` is a paced one. Its edits then run again with no deadline, to see what there was to be saved."""
+async def measure_in_time(target: Target, plan: Plan, seconds: float) -> Point:
+    """`plan` is a paced one."""
     slo_s = plan.patience_s
     aiming = dataclasses.replace(target, extra={"answer_within_ms": round(1000 * AIM_SHARE * slo_s)} | target.extra)
     outcomes = await run_plan(aiming, plan)
     saved = saved_share(tally_blocks(plan, outcomes, slo_s))
-    point = replace(summarize(outcomes, slo_s, len(outcomes) / seconds), saved_in_time=round(saved, 3))
+    return replace(summarize(outcomes, slo_s, len(outcomes) / seconds), saved_in_time=round(saved, 3))
+
+
+async def measure_editors(target: Target, plan: Plan, seconds: float) -> Point:
+    """The edits run in time, and then again with no deadline, to see what there was to be saved."""
+    point = await measure_in_time(target, plan, seconds)
     if point.in_time_share < _HOPELESS_SHARE:
         return point
     waiting = Plan([[dataclasses.replace(ask, at=None) for ask in asks] for asks in plan.clients])
     unhurried = dataclasses.replace(target, extra=target.extra | {"answer_within_ms": 0})
     possible = saved_share(tally_blocks(waiting, await run_plan(unhurried, waiting)))
-    return replace(
-        point, saved_without_deadline=round(possible, 3), saved_kept=round(saved / possible, 3) if possible else 1
-    )
+    kept = round((point.saved_in_time or 0) / possible, 3) if possible else 1
+    return replace(point, saved_without_deadline=round(possible, 3), saved_kept=kept)
 
 
 async def most_editors(
@@ -43,7 +47,10 @@ async def most_editors(
     kept_share: float,
     most: int | None = None,
 ) -> Series:
-    """`share` is of the answers, that must be in time, and `kept_share` of the keystrokes saved with no deadline."""
+    """`share` of the answers must be in time, and `kept_share` of the keystrokes saved with no deadline must be kept.
+
+    With a `kept_share` of 0, only the first is searched for.
+    """
     points: dict[int, Point] = {}
 
     async def search(holds: Callable[[Point], bool]) -> int:
@@ -58,5 +65,5 @@ async def most_editors(
             points[editors] = replace(await measure(editors), editors=editors)
 
     held = await search(lambda point: point.in_time_share >= share)
-    saving = await search(lambda point: (point.saved_kept or 0) >= kept_share)
+    saving = await search(lambda point: (point.saved_kept or 0) >= kept_share) if kept_share else None
     return Series(name, [points[editors] for editors in sorted(points)], editors_held=held, editors_saving=saving)

@@ -1,32 +1,21 @@
-"""Measures the search in a list of a million phrases: how often its first entry is the best, and its time.
-
-python scripts/measure_phrases.py write shop shop.tsv
-foretype up --phrases list=shop.tsv
-python scripts/measure_phrases.py ask shop.tsv
-"""
+"""The search in a list of a million phrases: how often its first entry is the best, and its time."""
 
 import heapq
 import math
 import random
 import re
 import statistics
-import sysconfig
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated, Literal
 
 import torch
-import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foretype.client import Client
-from foretype.model.spec import DEFAULT_MODEL
+from figures.servers import Setup
+from figures.tables import Figures
+from foretype.client import Client, Options
 
-app = typer.Typer(add_completion=False)
-
-_SIZE = 1_000_000
 _CONTEXT = "Recent searches:\n{}\n{}\n"
 _KINDS = """backpack, bath towel, bed frame, belt, bike lock, blanket, bookshelf, boots, bread knife, candle, cardigan,
 ceiling lamp, chess set, coffee grinder, curtains, cutting board, desk, dining table, dog bed, doormat, dress, earrings,
@@ -55,33 +44,13 @@ def _shop(chance: random.Random) -> Iterator[str]:
             yield " ".join(part for part, share in shares if chance.random() < share)
 
 
-def _prose(chance: random.Random) -> Iterator[str]:
-    """Runs of two to ten words from the comments and strings of Python's library."""
-    library = Path(sysconfig.get_path("stdlib"))
-    files = sorted(path for path in library.rglob("*.py") if "site-packages" not in path.parts)
-    text = "\n".join(path.read_text(errors="replace") for path in files)
-    lines = [line.split() for line in re.findall(r"[A-Za-z]+(?:\s+[A-Za-z]+){3,}", text)]
-    while True:
-        words, length = chance.choice(lines), chance.randint(2, 10)
-        start = chance.randrange(len(words) - 1)
-        yield " ".join(words[start : start + length])
-
-
-@app.command()
-def write(kind: Literal["shop", "prose"], file: Path, counts: bool = True, size: int = _SIZE) -> None:
-    """Draws phrases until so many differ, and writes them with how often each came."""
+def draw_phrases(size: int) -> Counter[str]:
+    """Draws until so many differ, and counts how often each came."""
     drawn: Counter[str] = Counter()
-    for draws, phrase in enumerate((_shop if kind == "shop" else _prose)(random.Random(0))):
-        drawn[phrase] += 1
-        if len(drawn) == size or draws > 50 * size:
-            break
-    file.write_text("".join(f"{phrase}\t{count}\n" if counts else f"{phrase}\n" for phrase, count in drawn.items()))
-    print(f"{len(drawn):,} phrases")
-
-
-def read_list(file: Path) -> dict[str, int]:
-    rows = (line.partition("\t") for line in file.read_text().splitlines())
-    return {phrase: int(count or 1) for phrase, _, count in rows}
+    source = _shop(random.Random(0))
+    while len(drawn) < size:
+        drawn[next(source)] += 1
+    return drawn
 
 
 def questions(phrases: dict[str, int], count: int, seed: int) -> list[tuple[str, str]]:
@@ -132,39 +101,33 @@ class Oracle:
         return self._model.get_output_embeddings()(last).log_softmax(-1)
 
 
-@app.command()
-def ask(
-    file: Path,
-    name: Annotated[str, typer.Option(help="The list's, on the server.")] = "list",
-    address: str = "127.0.0.1:50051",
-    model: str = DEFAULT_MODEL,
-    prefixes: int = 200,
-    seed: int = 0,
-) -> None:
-    """Asks for five phrases and for five of any text, in turn, with the context cached."""
-    phrases = read_list(file)
-    asked = questions(phrases, prefixes, seed)
-    firsts, kept_ms, free_ms = [], [], []
-    with Client(address) as client:
+def lists(setup: Setup) -> Figures:
+    """Each prefix gets one completion, five entries of any text and five phrases in turn, with the context cached."""
+    phrases = draw_phrases(setup.scaled(1_000_000))
+    file = setup.folder / "shop.tsv"
+    file.write_text("".join(f"{phrase}\t{count}\n" for phrase, count in phrases.items()))
+    asked = questions(phrases, setup.scaled(200), seed=0)
+    kinds: dict[str, Options] = {
+        "One completion": {"stop": "\n"},
+        "A ranked list of five": {"n": 5, "ranked": True, "stop": "\n"},
+        f"Five from a list of {len(phrases):,} phrases": {"n": 5, "phrases": "shop"},
+    }
+    times_ms: dict[str, list[float]] = {kind: [] for kind in kinds}
+    firsts = []
+    with setup.foretype("--phrases", f"shop={file}") as server, Client(server.grpc_address) as client:
         for context, typed in asked:
             client.complete(context + typed, max_tokens=1)
-            began = time.perf_counter()
-            answer = client.complete(context + typed, n=5, phrases=name)
-            kept_ms.append(1000 * (time.perf_counter() - began))
+            for kind, options in kinds.items():
+                began = time.perf_counter()
+                answer = client.complete(context + typed, **options)
+                times_ms[kind].append(1000 * (time.perf_counter() - began))
             firsts.append(typed.removesuffix(answer.replaces) + answer.text)
-            began = time.perf_counter()
-            client.complete(context + typed, n=5, ranked=True, stop="\n")
-            free_ms.append(1000 * (time.perf_counter() - began))
-    for label, times in (("Five phrases", kept_ms), ("Five of any text", free_ms)):
-        median, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
-        print(f"{label}: mean {statistics.mean(times):.0f} ms, median {median:.0f}, p95 {p95:.0f}", flush=True)
+    file.unlink()
 
-    oracle, same = Oracle(model), 0
+    oracle, best = Oracle(setup.model), 0
     for (context, typed), first in zip(asked, firsts, strict=True):
         matching = {phrase: count for phrase, count in phrases.items() if phrase.lower().startswith(typed)}
-        same += oracle.best(context, matching) == first
-    print(f"The first entry is the best for {same} of {len(asked)} prefixes")
-
-
-if __name__ == "__main__":
-    app()
+        best += oracle.best(context, matching) == first
+    rows = [[kind, f"{statistics.mean(times):.0f} ms", ""] for kind, times in times_ms.items()]
+    rows[-1][-1] = f"{best} of {len(asked)}"
+    return Figures({"lists": [["Request", "Mean time", "The first entry is the best phrase"], *rows]})
