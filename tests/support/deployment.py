@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tomllib
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import yaml
 from foretype.startup.settings import StackSettings
 
 ROOT = Path(__file__).parents[2]
-SETTINGS = {f"FORETYPE_{name.upper()}" for name in StackSettings.model_fields}
+SETTINGS = {f"FORETYPE_{name.upper()}" for name in StackSettings.model_fields} | {"FORETYPE_CONFIG"}
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
 def copy_for_containers(model, destination):
