@@ -2,15 +2,23 @@
 name: foretype
 
 x-environment: &environment
+  FORETYPE_CONFIG: /etc/foretype.toml  # a variable overrides this file, unless the variable is empty
   FORETYPE_REDIS_URL: redis://redis:6379
   FORETYPE_REDIS_PASSWORD_FILE: /run/redis/password
   FORETYPE_PARTITIONS: ${FORETYPE_PARTITIONS:-}
-  FORETYPE_MODEL: ${FORETYPE_MODEL:-HuggingFaceTB/SmolLM2-135M}
+  FORETYPE_MODEL: ${FORETYPE_MODEL:-}
   FORETYPE_ADAPTER: ${FORETYPE_ADAPTER:-}
   FORETYPE_METRICS_HOST: 0.0.0.0
   FORETYPE_METRICS_PORT: "9100"
   FORETYPE_OTLP_ENDPOINT: ${FORETYPE_OTLP_ENDPOINT:-}
   HF_TOKEN: ${HF_TOKEN:-}
+
+x-config: &config
+  type: bind
+  source: ${FORETYPE_CONFIG:-./deploy/compose/foretype.toml}
+  target: /etc/foretype.toml
+  read_only: true
+  bind: {create_host_path: false}  # or a mistyped name would become an empty folder
 
 x-health: &health
   # In bash, as starting Python for each check takes a noticeable share of a small machine. A gateway has its own port.
@@ -43,7 +51,7 @@ x-worker: &worker
     FORETYPE_HANDOFF_HOST: auto
     FORETYPE_RUN_DIR: /run/foretype
   # In the run folder, workers find the cluster's secret and each other's memory, and share out the cores.
-  volumes: [models:/cache, run:/run/foretype, redis-password:/run/redis:ro]
+  volumes: [*config, models:/cache, run:/run/foretype, redis-password:/run/redis:ro]
 
 services:
   redis:
@@ -58,6 +66,12 @@ services:
   gateway:
     <<: *service
     command: [gateway]
+    depends_on:
+      redis: {condition: service_healthy}
+      # So that the gateway stops first, as its queued requests still need these.
+      scheduler: {condition: service_started}
+      prefill-worker: {condition: service_started}
+      decode-worker: {condition: service_started}
     environment:
       <<: *environment
       FORETYPE_HOST: 0.0.0.0
@@ -67,12 +81,16 @@ services:
       FORETYPE_API_KEYS: ${FORETYPE_API_KEYS:-}  # such as /etc/foretype/keys.toml
       FORETYPE_BLOCKED: ${FORETYPE_BLOCKED:-}  # such as /etc/foretype/blocked.txt
       FORETYPE_ALLOW_ANONYMOUS: "true"  # the proxy's ports are on loopback; give keys before you change that
-    volumes: [models:/cache, redis-password:/run/redis:ro, "${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro"]
+    volumes:
+      - *config
+      - models:/cache
+      - redis-password:/run/redis:ro
+      - ${FORETYPE_CONFIG_DIR:-./deploy/compose}:/etc/foretype:ro
 
   scheduler:
     <<: *service
     command: [scheduler]
-    volumes: [redis-password:/run/redis:ro]
+    volumes: [*config, redis-password:/run/redis:ro]
 
   prefill-worker:
     <<: *worker
@@ -82,6 +100,7 @@ services:
     <<: *worker
     command: [decode-worker]
     volumes:
+      - *config
       - models:/cache
       - run:/run/foretype
       - redis-password:/run/redis:ro
@@ -105,7 +124,14 @@ services:
   grafana:
     profiles: [monitoring]
     image: ${FORETYPE_IMAGE_PREFIX:-}grafana/grafana:12.1.0
-    environment: {GF_AUTH_ANONYMOUS_ENABLED: "true", GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"}
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # It needs nothing from the internet, and should report nothing to it.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
     volumes:
       - ./deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/foretype.yml:ro
       - ./deploy/monitoring/grafana/provider.yml:/etc/grafana/provisioning/dashboards/foretype.yml:ro

@@ -18,6 +18,9 @@ def test_compose(files):
         assert not {"ports", "container_name"} & service.keys()  # either would stop --scale
         assert service["build"]["target"] in stages and service["healthcheck"]["test"]
         assert {variable for variable in service["environment"] if variable.startswith("FORETYPE_")} <= SETTINGS
+        assert service["environment"]["FORETYPE_CONFIG"] in {each["target"] for each in service["volumes"]}
+        assert not service["environment"]["FORETYPE_MODEL"]  # it would override the config file's
+    assert services["gateway"]["depends_on"].keys() == {"redis", "scheduler", "prefill-worker", "decode-worker"}
     for service in services.values():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         assert all(Path(each["source"]).exists() for each in service.get("volumes", []) if each["type"] == "bind")

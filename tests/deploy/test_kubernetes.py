@@ -1,6 +1,7 @@
 """The Kubernetes files, applied to a real control plane. No container runs here."""
 
 import base64
+import tomllib
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from foretype.startup.settings import StackSettings
 from foretype_gateway.http.paths import find_route
 from foretype_gateway.http.server import _ADAPTERS, _METHODS
-from support.deployment import SETTINGS, kustomize
+from support.deployment import SETTINGS, VERSION, kustomize
 from support.kubernetes import API_KEY, MANIFESTS, PROGRAMS, app, condition, control_plane, overlay, patch
 from support.kubernetes_crds import install_crds
 from support.kubernetes_pool import SimulatedPool
@@ -85,13 +86,17 @@ def test_kustomize(variant):
     ours = {"gateway", "scheduler", "decode-worker"} | ({"prefill-worker"} if variant != "one-pod" else set())
     assert deployments.keys() == ours | {"redis"}
     assert {each["spec"]["selector"]["matchLabels"]["app"] for each in objects["PodDisruptionBudget"]} == ours
-    [config] = objects["ConfigMap"]
+    config, files = sorted(objects["ConfigMap"], key=lambda each: "foretype.toml" in each["data"])
+    assert tomllib.loads(files["data"]["foretype.toml"]).keys() <= StackSettings.model_fields.keys()
     for name in ours:
         pod, container = deployments[name]["spec"], main(deployments[name])
         assert container["envFrom"] == [{"configMapRef": {"name": config["metadata"]["name"]}}]
         assert {each["name"] for each in container["env"]} | config["data"].keys() <= SETTINGS
         assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in pod["volumes"]}
-        assert container["image"].endswith(":0.2.0") and container["readinessProbe"] and container["livenessProbe"]
+        [volume] = [each for each in pod["volumes"] if each.get("configMap") == {"name": files["metadata"]["name"]}]
+        [folder] = [each["mountPath"] for each in container["volumeMounts"] if each["name"] == volume["name"]]
+        assert config["data"]["FORETYPE_CONFIG"] == f"{folder}/foretype.toml"
+        assert container["image"].endswith(f":{VERSION}") and container["readinessProbe"] and container["livenessProbe"]
         assert pod["terminationGracePeriodSeconds"] > StackSettings().drain_s and pod["securityContext"]["runAsNonRoot"]
         assert gpus_of(deployments[name]) == (name.endswith("worker") and variant != "cpu")
     scaled = {each["spec"]["scaleTargetRef"]["name"] for each in objects["ScaledObject"]}

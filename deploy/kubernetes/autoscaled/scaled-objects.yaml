@@ -1,9 +1,20 @@
-# docs/autoscaling.md has the reason for each number. Lost metrics are an error, never idleness.
+# docs/autoscaling.md describes the triggers. Lost metrics are an error, never idleness.
+#
+# The thresholds aim at 95% of interactive answers within 200 ms. The HPA ignores a change of up to 10%.
+#   busy: a prefill worker takes two steps' tokens ahead, over 200 ms of work, so answers are late before the scheduler
+#     sees a wait. In an M/M/c queue of 16 ms prompts, 95% wait under 25 ms at 0.4 with two workers, 0.6 with four and
+#     0.7 with eight. Real waits are longer, as prompts vary more and keep to the worker that has their cache.
+#   batch-fill, kv-pressure: the load can double while a worker starts. With 32 slots at 55%, one request in 700 finds
+#     none (Erlang C). The other half of the blocks is the editors' cache.
+#   windows-cut: excerpts hide a shortage from the other triggers. About a quarter of edits follow a jump anyway.
+#   queue-wait: an eighth of the 200 ms, so that both roles' waits leave 150 ms to compute.
+#   queue-blocked: it sees a queue that stands still, in which no wait ends.
+#   refusals: requests that are refused at once never wait. They may take a fifth of the 5% that can be late.
 #
 # Each query gives a total for all workers, and its threshold is what one worker may have of that. Three triggers
 # measure the queue, and one the windows that are cut. Each of those is capped at twice its threshold, and multiplied by the
 # workers that have served for a minute, so it asks for at most twice as many. A role's waits and refusals count only if it
-# causes a third of them.
+# causes a third of them, since in a long queue even the lesser part of a wait is long.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {name: prefill-worker}

@@ -5,7 +5,7 @@ spec:
   template:
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false  # a Service's variables could pass for settings
+      enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: main

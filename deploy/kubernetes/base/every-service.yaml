@@ -12,10 +12,12 @@ spec:
         - name: main
           envFrom: [{configMapRef: {name: foretype}}]
           volumeMounts:
+            - {name: config, mountPath: /etc/foretype-config, readOnly: true}
             - {name: cache, mountPath: /cache}
             - {name: run, mountPath: /run/foretype}
             - {name: tmp, mountPath: /tmp}
       volumes:
+        - {name: config, configMap: {name: foretype-config}}
         - {name: cache, emptyDir: {}}  # a shared volume here saves each pod its download
         - {name: run, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

@@ -12,13 +12,14 @@ resources:
   - network-policy.yaml
 
 images:  # build both targets of the Dockerfile, push them, and name them here
-  - {name: foretype-slim, newName: foretype-slim, newTag: 0.2.0}
-  - {name: foretype-worker, newName: foretype-worker, newTag: 0.2.0}
+  - {name: foretype-slim, newName: foretype-slim, newTag: 0.3.0}
+  - {name: foretype-worker, newName: foretype-worker, newTag: 0.3.0}
 
 configMapGenerator:  # a change here rolls the pods
+  - {name: foretype-config, files: [foretype.toml]}
   - name: foretype
     literals:
-      - FORETYPE_MODEL=HuggingFaceTB/SmolLM2-135M
+      - FORETYPE_CONFIG=/etc/foretype-config/foretype.toml
       - FORETYPE_REDIS_URL=redis://redis:6379
       - FORETYPE_METRICS_HOST=0.0.0.0
       - FORETYPE_METRICS_PORT=9100

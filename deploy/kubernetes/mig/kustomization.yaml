@@ -10,6 +10,6 @@ replicas:
 configMapGenerator:
   - name: foretype
     behavior: merge
-    literals: [FORETYPE_MODEL=Qwen/Qwen2.5-Coder-1.5B]
+    literals: [FORETYPE_MODEL=Qwen/Qwen2.5-Coder-1.5B]  # overrides the model in the base's foretype.toml
 patches:
   - {path: every-worker.yaml, target: {kind: Deployment, name: ".*-worker"}}
