@@ -15,6 +15,7 @@ from support.programs import needs
 from support.prometheus import MONITORING, running_prometheus, targets_of, triggers_by_role
 
 INTERACTIVE = {"model": "m", "priority": "interactive"}
+DASHBOARDS = [json.loads((MONITORING / f"grafana/{name}.json").read_text()) for name in ("dashboard", "usage")]
 both_ways = pytest.mark.parametrize(("short", "other"), list(itertools.permutations(["prefill", "decode"])))
 with_and_without_a_namespace = pytest.mark.parametrize("home", [{"namespace": "a"}, {}], ids=["kubernetes", "compose"])
 
@@ -31,10 +32,9 @@ def declared_metrics(cluster):
 
 
 def panel_queries(namespace):
-    pages = [json.loads((MONITORING / f"grafana/{name}.json").read_text()) for name in ("dashboard", "usage")]
     variables = {"__rate_interval": "1m", "__range": "1h", "namespace": namespace}
     variables |= dict.fromkeys(("model", "tenant", "key"), ".*")
-    targets = [target for page in pages for panel in page["panels"] for target in panel["targets"]]
+    targets = [target for page in DASHBOARDS for panel in page["panels"] for target in panel["targets"]]
     return [re.sub(r"\$(\w+)", lambda found: variables[found[1]], target["expr"]) for target in targets]
 
 
@@ -74,6 +74,19 @@ def test_prometheus_scrapes_every_service_and_every_query_finds_its_metrics(clus
             assert all(prometheus.value(text) >= 0 for text in scalers)
         else:  # KEDA must get an error, and not a zero that it would take for idleness
             assert not any(prometheus.query(text) for text in scalers)
+
+
+@pytest.mark.parametrize("page", DASHBOARDS, ids=lambda page: page["uid"])
+def test_panels_do_not_overlap_and_their_legends_tell_all_series_apart(page):
+    cells = []
+    for panel in page["panels"]:
+        x, y, width, height = (panel["gridPos"][each] for each in "xywh")
+        cells += itertools.product(range(x, x + width), range(y, y + height))
+        for target in panel["targets"] if panel["type"] == "timeseries" else []:
+            grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", target["expr"])))) - {"le"}
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) == grouped, panel["title"]
+    assert len(cells) == len(set(cells)) and max(cells)[0] < 24
+    assert len({panel["id"] for panel in page["panels"]}) == len(page["panels"])
 
 
 @needs("prometheus")
