@@ -72,7 +72,7 @@ def refuse_other_version(cluster: Cluster, is_starting: bool = False) -> None:
         if member == cluster.leader or is_in_charge:
             raise OtherVersion(
                 f"{member} runs Foretype {status.version}, which does not mix with this service's {THIS_VERSION}; "
-                'see "Upgrading" in docs/deployment.md'
+                "see docs/upgrading.md"
             )
 
 
