@@ -27,6 +27,7 @@ def test_it_serves_the_default_model_and_the_docs_commands_work(project):
         assert client.complete("Five, Four, Thre", max_tokens=3).text == "e, Two"
     reply = json.loads(fetch(f"{project.url}/v1/completions", {"prompt": "import numpy as n", "stop": "\n"}))
     assert reply["choices"][0]["text"] == "p"
+    assert not re.search(r"FORETYPE_\w+", project.run("logs"))  # as a warning of an unknown variable would have
 
     manual = (ROOT / "docs/queues.md").read_text()
     [queue] = re.findall(r"^QUEUE=(\S+)", manual, re.MULTILINE)
