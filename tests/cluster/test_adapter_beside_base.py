@@ -17,4 +17,6 @@ def test_each_has_its_own_revision_and_its_own_text(tiny, tmp_path, byte_tokeniz
             checkpoints.assert_greedy(oracle, prompt, answers[name].token_ids)
         assert answers["base"].token_ids != answers["tuned"].token_ids
         assert len({status.revision for status in cluster.statuses("decode")}) == 2
+        shown = cluster.command("status").stdout
+        assert f"From {tiny}\n" in shown and f"From {tiny}, with the adapter {adapter}\n" in shown
         cluster.assert_clean()

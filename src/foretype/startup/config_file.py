@@ -92,11 +92,9 @@ def _checked(name: str, value: Any, folder: Path) -> Any:
     field = _FIELDS[name]
     if isinstance(value, str) and "\0" in value:  # neither a path nor a variable can hold one
         raise ValueError(f"{name} has a NUL character")
-    adapter: TypeAdapter[Any] = TypeAdapter(
-        Annotated[field.annotation, None, *field.metadata], config=ConfigDict(allow_inf_nan=False)
-    )
+    kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
     try:
-        checked = adapter.validate_python(value)
+        checked = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
         needs_text = problem["type"] in ("string_type", "path_type", "is_instance_of")

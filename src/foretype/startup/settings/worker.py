@@ -36,7 +36,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
     quantize: Quantize = Field(
         "none",
         description="Round the weights to fewer bits as they load, which saves memory and costs some accuracy. int4 "
-        "is for CPUs only.",
+        "is only for CPUs with --precision fast.",
     )
     device: Annotated[NonNegativeInt | GpuName, BeforeValidator(_check_device)] = Field(
         0,
@@ -83,7 +83,7 @@ class WorkerSettings(ModelSettings, InnerSettings):
         description="The fraction of its GPU's or MIG slice's memory that a worker may use. `up` divides it among "
         "the workers on one GPU.",
     )
-    cuda_graphs: bool = Field(True, description="Run small steps as CUDA graphs, which launch faster.")
+    cuda_graphs: bool = Field(True, description="Run steps as CUDA graphs, which launch faster.")
     threads: int | None = Field(
         None,
         ge=1,
@@ -110,7 +110,8 @@ class WorkerSettings(ModelSettings, InnerSettings):
         None,
         ge=0,
         description="MiB of host memory in which a decode worker keeps what no longer fits in its KV cache. 0 turns "
-        "that off. Default: on a GPU, a sixteenth of the host's memory, up to 4 GiB; and otherwise 0.",
+        "that off. Default: 0 on a CPU. On a GPU, a sixteenth of the host's memory, but at most 4 GiB and half of "
+        "what is free.",
     )
     max_running: int | None = Field(
         None,
