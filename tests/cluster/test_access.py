@@ -202,6 +202,14 @@ def test_a_reader_that_stalls_holds_up_nobody(cluster):
         assert cluster.post("y", max_tokens=2).status == 200
 
 
+def test_only_the_metrics_port_names_tenants_and_keys(cluster):
+    assert cluster.post("x", "blue-key").status == 200
+    eventually(lambda: 'tenant="blue"' in cluster.all_metrics())
+    for headers in ({"A": "b"}, {"Authorization": "Bearer red-key"}):
+        page = cluster.request("/metrics", headers=headers).raw.decode()
+        assert "blue" not in page and "key=" not in page and 'foretype_requests_total{outcome="ok"' in page
+
+
 def test_no_prompt_or_secret_reaches_a_log_a_metric_or_stays_in_redis(cluster):
     cluster.post("confidential " * 40, stop=["confidential stop"], session="confidential")
     cluster.post("confidential", temperature=-1)
@@ -209,7 +217,7 @@ def test_no_prompt_or_secret_reaches_a_log_a_metric_or_stays_in_redis(cluster):
     with cluster.redis() as client:
         client.config_set("rdbcompression", "no")
         stored = b"".join(key + (client.dump(key) or b"") for key in client.scan_iter())
-    for place in (stored, cluster.log().encode(), cluster.request("/metrics").raw):
+    for place in (stored, cluster.log().encode(), cluster.all_metrics().encode()):
         assert b"confidential" not in place and b"red-key" not in place
 
 

@@ -22,6 +22,8 @@ from foretype.protocol.errors import StartupError
 from foretype.protocol.status import THIS_VERSION
 from foretype.stack.processes import ProcessGroup
 from foretype.stack.redis_server import find_program
+from foretype.stack.stack import Stack
+from foretype.startup.settings import StackSettings
 from support import checkpoints
 from support.cluster import HEALTHY, eventually, fetch, running_cluster
 from support.programs import foretype
@@ -119,7 +121,7 @@ def test_up_hands_on_a_config_file_and_everything_names_the_version(tiny, folder
             assert json.loads(fetch(f"http://{member['metrics']}/health")) == HEALTHY
             metric = f'foretype_build_info{{protocol="{THIS_VERSION.protocol}",version="{version}"}} 1.0'
             assert metric in fetch(f"http://{member['metrics']}/metrics")
-        ollama = json.loads(fetch(f"http://{report['gateways'][0]['metrics']}/api/version"))
+        ollama = json.loads(fetch(f"http://127.0.0.1:{variables['FORETYPE_HTTP_PORT']}/api/version"))
         assert ollama == {"version": "0.5.0", "foretype": version}
         lines = [json.loads(line) for line in said().splitlines() if line.startswith('{"time"')]
         firsts = {line["service"]: line.get("version") for line in reversed(lines)}
@@ -129,6 +131,19 @@ def test_up_hands_on_a_config_file_and_everything_names_the_version(tiny, folder
         [decode] = [worker["pid"] for worker in report["workers"] if worker["role"] == "decode"]
         os.kill(decode, signal.SIGKILL)
         assert foretype("complete", "def g", "--address", address).returncode == 0
+
+
+def test_up_numbers_the_metrics_ports_with_the_gateways_last(monkeypatch):
+    with Stack(StackSettings(metrics_port=9100, backend="cpu")) as stack:
+        ports = {}
+        monkeypatch.setattr(stack.group, "spawn", lambda name, _, given, fork: ports.update({name: given}))
+        stack.start_services()
+    assert {name: int(given["FORETYPE_METRICS_PORT"]) for name, given in ports.items()} == {
+        "scheduler": 9100,
+        "decode-worker": 9101,
+        "prefill-worker": 9102,
+        "gateway": 9103,
+    }
 
 
 def test_the_children_exit_when_up_is_killed(tiny, folder, reserve_port):

@@ -118,7 +118,7 @@ def parrot(visit):
 
 
 def counts(cluster):
-    lines = [line for line in cluster.request("/metrics").raw.decode().splitlines() if 'source="reported"' in line]
+    lines = [line for line in cluster.all_metrics().splitlines() if 'source="reported"' in line]
     marks = ('outcome="accepted"', "foretype_accepted_characters_total", 'outcome="dismissed"')
     ours = [line for line in lines if "_total{" in line]
     return [sum(float(line.split()[-1]) for line in ours if mark in line) for mark in marks]

@@ -119,6 +119,20 @@ def test_a_process_that_dies_is_replaced_and_no_count_goes_back(cluster, spawn):
     assert f"process {doomed.pid} was killed by SIGKILL" in cluster.log()
 
 
+def test_the_processes_share_a_metrics_port_that_no_other_gateway_can_take(cluster, spawn, tiny):
+    metrics_port = cluster.reserve_port()
+    gateway, port, _ = spawn(metrics_port=metrics_port)
+    for process in processes_of(gateway):
+        with connection_to(process, port) as connection:
+            complete(connection, "y =")
+    for process in processes_of(gateway):
+        with connection_to(process, metrics_port) as connection:
+            eventually(lambda: metric(connection, ANSWERED) == 2)
+    free = "--http-port", cluster.reserve_port(), "--grpc-port", cluster.reserve_port()
+    result = cluster.command("gateway", "--model", tiny, "--processes", 2, *free, "--metrics-port", metrics_port)
+    assert result.returncode == 1 and "choose another with --metrics-port" in result.stderr
+
+
 def test_a_hung_process_holds_up_no_scrape_and_is_replaced(spawn):
     gateway, port, _ = spawn(lease_s=1)
     hung, other = processes_of(gateway)

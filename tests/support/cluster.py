@@ -14,12 +14,14 @@ from foretype.broker.link import BEAT_S
 from foretype.client import AsyncClient, Client
 from foretype.keys.editing import create_key
 from foretype.protocol.status import THIS_VERSION, WorkerStatus
+from foretype.stack.processes import parent_of
 from foretype.stack.stack import Stack
 from foretype.startup.settings import StackSettings
 from support.containers import redis_container, redis_image
 from support.programs import foretype
 
 HEALTHY = {"status": "ok", "version": THIS_VERSION.release}  # what /health gives
+TENANTS_METRICS = ("foretype_usage_", "foretype_active_editors", "foretype_suggestions", "foretype_accepted_")
 
 
 def eventually(condition, seconds=60):
@@ -128,8 +130,18 @@ class Cluster:
         connection.sendall(head.encode() + b"\r\n\r\n" + body)
         return connection
 
+    def all_metrics(self):
+        """The page on --metrics-port of the gateway at `self.url`. It takes Redis to find that port."""
+        port = str(self.settings.http_port)
+        pids = {
+            each.process.pid for each in self.stack.children("gateway") if each.variables["FORETYPE_HTTP_PORT"] == port
+        }
+        ours = (each for each in self.statuses("gateway") if pids & {each.pid, parent_of(each.pid)})
+        return fetch(f"http://{next(ours).metrics}/metrics")
+
     def metric(self, name):
-        lines = self.request("/metrics").raw.decode().splitlines()
+        is_private = self.settings.api_keys and name.startswith(TENANTS_METRICS)
+        lines = (self.all_metrics() if is_private else self.request("/metrics").raw.decode()).splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
 
     def statuses(self, *roles):

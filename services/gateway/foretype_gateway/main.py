@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import AsyncExitStack
 from functools import partial
 
 from cachetools import TTLCache
@@ -22,10 +23,11 @@ from foretype.protocol.messages import (
 )
 from foretype.protocol.names import Role
 from foretype.protocol.status import GatewayStatus
-from foretype.startup.network import is_loopback, join_address
+from foretype.startup.network import is_loopback
 from foretype.startup.service import until
 from foretype.startup.settings import GatewaySettings
 from foretype.startup.watched_file import WatchedFile
+from foretype.telemetry.metrics import Health, Monitor
 from foretype.text.blocked import read_blocked
 from foretype_gateway import metrics
 from foretype_gateway.acceptance import AcceptanceLedger
@@ -108,6 +110,8 @@ class Gateway:
         model_routes = ModelRoutes(settings, catalog, availability, siblings)
         self._http = HttpFrontEnd(settings, gate, pipeline, acceptance, model_routes, siblings)
         self._service = CompletionService(settings, gate, pipeline, acceptance, catalog, availability)
+        self._monitoring = AsyncExitStack()
+        self._metrics_address = ""  # once it listens
 
     async def run(self) -> None:
         # gRPC's server belongs to the event loop on which it is made.
@@ -126,12 +130,13 @@ class Gateway:
                     await self._has_news.wait()
                     self._has_news.clear()
         finally:
-            await asyncio.gather(self._http.stop(), self._grpc.stop(None))
+            await asyncio.gather(self._http.stop(), self._grpc.stop(None), self._monitoring.aclose())
 
     async def drain(self) -> None:
         self.availability.is_draining = True
         await self._grpc.update_health()
-        await asyncio.gather(self._http.stop_listening(), self._grpc.stop_listening())
+        # A successor can take all three ports during the drain.
+        await asyncio.gather(self._http.stop_listening(), self._grpc.stop_listening(), self._monitoring.aclose())
         stopping = asyncio.create_task(self._grpc.stop(self._settings.drain_s))
         await asyncio.sleep(_LAST_ARRIVALS_S)
         await until(lambda: not self._slots.in_use)
@@ -143,7 +148,7 @@ class Gateway:
         if status is None:
             status = self._recent_status[None] = GatewayStatus(
                 draining=self.availability.is_draining,
-                metrics=join_address(self._settings.host, self._settings.http_port),
+                metrics=self._metrics_address,
                 running=self.dispatcher.running,
                 recent=metrics.recent(),
                 acceptance=self._acceptance.status(),
@@ -186,6 +191,13 @@ class Gateway:
     async def _listen(self) -> None:
         await self._http.start()
         await self._grpc.start()
+        siblings = self._siblings
+        monitor = await asyncio.to_thread(Monitor, self._settings, self._health, siblings.metrics, siblings.share_ports)
+        await self._monitoring.enter_async_context(monitor.serving())
+        self._metrics_address = monitor.address
+
+    def _health(self) -> Health:
+        return Health(self.availability.problem() or "", self.availability.warnings() + self._siblings.warnings())
 
     async def _keep_house(self) -> None:
         """On a timer of its own, as there are no heartbeats while Redis is away."""

@@ -95,7 +95,8 @@ class Stack:
         if may_fork:
             import_what_services_share()
         if not settings.workers_only:
-            self.spawn("gateway", fork=may_fork)
+            after_the_workers = settings.metrics_port and settings.metrics_port + 1 + len(workers)
+            self.spawn("gateway", fork=may_fork, metrics_port=after_the_workers)
             self.spawn("scheduler", fork=may_fork)
         schedulers = 0 if settings.workers_only else 1  # it has the first metrics port
         for number, ((service, model), place) in enumerate(zip(workers, places, strict=True)):

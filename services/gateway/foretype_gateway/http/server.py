@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from foretype.keys.file import ApiKey
 from foretype.protocol.errors import RequestError, StartupError, invalid
@@ -14,6 +13,7 @@ from foretype.protocol.messages import Report
 from foretype.protocol.status import THIS_VERSION
 from foretype.startup.network import listen
 from foretype.startup.settings import GatewaySettings
+from foretype.telemetry.metrics import metrics_reply
 from foretype_gateway.acceptance import AcceptanceLedger
 from foretype_gateway.access.call import Call
 from foretype_gateway.gate import Gate
@@ -133,7 +133,8 @@ class HttpFrontEnd:
                 self._gate.authenticate(call)
             return self._model_routes.health(http.query, self._gate.viewer(call), for_tabby=True)
         if path == "/metrics":
-            return web.Response(body=await self._siblings.metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            page = await self._siblings.metrics()
+            return metrics_reply(await asyncio.to_thread(_without_tenants, page) if self._settings.api_keys else page)
         if path == "/":
             return self._playground.reply()
         if path == "/tokenize":
@@ -163,6 +164,11 @@ class HttpFrontEnd:
             data = await self._bodies.read(http)
             self._acceptance.report(await offload_if_large(len(data), read, data, open_call.key.tenant))
         return json_reply({})
+
+
+def _without_tenants(metrics: bytes) -> bytes:
+    """Anybody may read this port's /metrics. The series that name a tenant or its keys are on --metrics-port."""
+    return b"\n".join(line for line in metrics.split(b"\n") if b'tenant="' not in line)
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:

@@ -1,10 +1,12 @@
 """Starts the gateway as one process, or as several under a supervisor."""
 
 import resource
+import socket
 import sys
 from collections.abc import Callable
 
 from foretype.protocol.errors import StartupError
+from foretype.startup.network import reserved_port
 from foretype.startup.service import exit_on_sigterm_as_init, freeze_heap, run_service
 from foretype.startup.settings import GatewaySettings
 from foretype.telemetry.logs import start_logging
@@ -32,10 +34,18 @@ def launch(settings: GatewaySettings, load: Callable[[GatewaySettings], Build]) 
     with (  # in the order in which one process binds them, so that two gateways cannot get one port each
         hold_port(settings.host, settings.http_port, "--http-port") as http,
         hold_port(settings.host, settings.grpc_port, "--grpc-port") as grpc,
+        _hold_metrics_port(settings) as metrics,
     ):
+        share.metrics_port = metrics.getsockname()[1]
         build = load(share)
         freeze_heap()  # a collection writes to every object that it visits, which would copy its page
-        Supervisor(share, build, (http, grpc)).run()
+        Supervisor(share, build, (http, grpc, metrics)).run()
+
+
+def _hold_metrics_port(settings: GatewaySettings) -> socket.socket:
+    """A free port is chosen first, as one that was bound as 0 is given up when its socket stops listening."""
+    with reserved_port() as free:
+        return hold_port(settings.metrics_host, settings.metrics_port or free, "--metrics-port")
 
 
 def share_of_one_process(settings: GatewaySettings) -> GatewaySettings:

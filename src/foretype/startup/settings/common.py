@@ -73,6 +73,18 @@ class ServiceSettings(Settings):
     log_format: Literal["auto", "json", "text"] = Field(
         "auto", description="The format of log lines. auto is text on a terminal, and JSON elsewhere."
     )
+    metrics_host: Host = Field(
+        "127.0.0.1",
+        description="The address on which a service serves /metrics and /health to operators. They need no key there, "
+        "and a gateway's metrics name tenants and keys, so keep it private.",
+    )
+    metrics_port: int = Field(
+        0,
+        ge=0,
+        le=65535,
+        description="The port for /metrics and /health on --metrics-host. 0 picks a free one. `up` gives this port to "
+        "the scheduler, and the following ones to the workers and then to the gateway.",
+    )
     otlp_endpoint: str = Field(
         "", description="The URL of an OTLP/HTTP collector to send traces to. Default: no tracing."
     )
@@ -110,16 +122,6 @@ class ModelSettings(ServiceSettings):
 class InnerSettings(ServiceSettings):
     """For the services behind the gateway."""
 
-    metrics_host: Host = Field(
-        "127.0.0.1", description="The address on which a scheduler or a worker serves /metrics and /health."
-    )
-    metrics_port: int = Field(
-        0,
-        ge=0,
-        le=65535,
-        description="The port on which a scheduler or a worker serves /metrics and /health. 0 picks a free one. `up` "
-        "gives this port to the scheduler, and the following ones to the workers.",
-    )
     aging_s: float = Field(
         5.0,
         gt=0,

@@ -19,9 +19,7 @@ class GatewaySettings(ModelSettings):
     grpc_port: int = Field(
         50051, ge=1, le=65535, description="The port for gRPC, which the language server and the Python client use."
     )
-    http_port: int = Field(
-        8000, ge=1, le=65535, description="The port for the HTTP APIs, the playground, /metrics and /health."
-    )
+    http_port: int = Field(8000, ge=1, le=65535, description="The port for the HTTP APIs, the playground and /health.")
     processes: int = Field(
         1,
         ge=1,
