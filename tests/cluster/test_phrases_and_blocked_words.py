@@ -166,9 +166,12 @@ def test_an_answer_ends_before_a_blocked_word(cluster, options):
         for _ in range(2):  # the second is typed through
             cut = other.complete(CAPITALS, max_tokens=12, bad_words=["CAPITAL"], **options)
             assert (cut.text, cut.finish_reason, cut.token_ids) == (" Paris. The", "stop", free.token_ids[:3])
+            eventually(lambda cut=cut: cluster.logged(request_id=cut.request_id, cut="blocked_word"))
         assert other.complete(CAPITALS, max_tokens=12, bad_words=["cap", "aris"], **options).text == free.text
     for prompt in (CAPITALS, CAPITALS + " Pa"):
-        assert cluster.client.complete(prompt, max_tokens=12, **options).text == ""
+        empty = cluster.client.complete(prompt, max_tokens=12, **options)
+        assert empty.text == ""
+        eventually(lambda empty=empty: cluster.logged(request_id=empty.request_id, empty="blocked_word"))
         assert cluster.post(prompt, max_tokens=12, stream=True, **options).text == ""
 
 

@@ -17,7 +17,7 @@ from foretype.text.transcript import Transcript
 from foretype.text.trimmer import fit_at
 from foretype_gateway.dispatch import stage_clock
 from foretype_gateway.dispatch.retries import LossCause
-from foretype_gateway.recent_requests import RecentRequests
+from foretype_gateway.response.recent import RecentRequests
 from support.programs import foretype
 
 
@@ -119,6 +119,6 @@ def test_a_log_is_read_in_either_format_behind_any_prefix(tmp_path):
     report = json.loads(foretype("why", "--log", tmp_path / "log", "--json", "--limit", 99).stdout)
     assert report["matched"] == len(lines) and all(values.items() <= each.items() for each in report["requests"])
     shown = foretype("why", "--log", tmp_path / "log").stdout
-    assert "The slowest 5 of 12" in shown and "\x1b" not in shown and shown.count("To do") == 1
+    assert "The slowest 5 of 12" in shown and "\x1b" not in shown
     assert "No request in that log" in foretype("why", "--log", tmp_path / "log", "--since", "2999-01-01").stdout
     assert "--since: 'noon' is neither" in foretype("why", "--since", "noon").stderr

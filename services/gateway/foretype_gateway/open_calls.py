@@ -14,8 +14,8 @@ from foretype_gateway.access.call import Call
 from foretype_gateway.dispatch.attempt import AttemptState
 from foretype_gateway.dispatch.choice import Choice
 from foretype_gateway.dispatch.dispatcher import Dispatcher
-from foretype_gateway.recent_requests import RecentRequests
 from foretype_gateway.response.completion import Completion
+from foretype_gateway.response.recent import RecentRequests
 
 _STAGES = list(Stage)  # in the order in which a request reaches them
 

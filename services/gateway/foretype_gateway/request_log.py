@@ -14,8 +14,8 @@ from foretype_gateway import metrics
 from foretype_gateway.access.call import Call
 from foretype_gateway.dispatch.retries import LossCause
 from foretype_gateway.open_calls import OpenCall
-from foretype_gateway.recent_requests import RecentRequests
 from foretype_gateway.response import accounting, explanation
+from foretype_gateway.response.recent import RecentRequests
 from foretype_gateway.usage import UsageMetrics
 
 log = logging.getLogger("foretype.gateway")

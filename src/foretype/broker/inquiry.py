@@ -19,7 +19,7 @@ from foretype.startup.settings import ServiceSettings
 ANSWER_WITHIN_S = 5
 _READ_BLOCK_MS = 200
 
-_Answer = TypeVar("_Answer", RequestsFound, EndedFound)
+_Answer = TypeVar("_Answer", bound=RequestsFound | EndedFound)
 
 # The first key is the inbox for the answers, which expires if the command is killed. The others are the gateways'.
 # allow-oom: a flood may be what has filled Redis.

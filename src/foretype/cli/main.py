@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +15,10 @@ from foretype.cli.options import AsJson, Given, PriorityName, with_flags, with_s
 from foretype.cli.studies import require_studies
 from foretype.cli.variables import warn_of_unknown_variables
 from foretype.lsp.settings import LspSettings
+from foretype.model.spec import parse_model, split_models
+from foretype.protocol.ended_requests import MAX_LISTED
 from foretype.protocol.errors import StartupError
+from foretype.protocol.status import THIS_VERSION
 from foretype.startup.extras import require_extra
 from foretype.startup.network import read_ca
 from foretype.startup.settings import GatewaySettings, SchedulerSettings, ServiceSettings, StackSettings, WorkerSettings
@@ -62,7 +65,7 @@ OnlyPriority = Annotated[PriorityName | None, typer.Option(case_sensitive=False,
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"foretype {version('foretype')}")
+        print(f"foretype {THIS_VERSION.release}")
         raise typer.Exit
 
 
@@ -212,6 +215,32 @@ def cancel(
     cancel_requests(settings, select(ids, key, tenant, priority), as_json)
 
 
+@app.command(rich_help_panel=_OPERATE)
+@with_settings(ServiceSettings, only=_REDIS_SETTINGS)
+def why(
+    settings: ServiceSettings,
+    key: KeyName = None,
+    tenant: Tenant = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", metavar="ID", help="Only this request id, or x-request-id.")
+    ] = None,
+    priority: OnlyPriority = None,
+    since: Annotated[str | None, typer.Option(help="Only those since an age such as 10m, or an ISO 8601 time.")] = None,
+    latest: Annotated[bool, typer.Option("--latest", help="List the latest instead of the slowest.")] = False,
+    limit: Annotated[int, typer.Option(min=1, max=MAX_LISTED, help="List this many.")] = 5,
+    log: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(metavar="FILE", help="Read this log, or - for standard input, instead of asking the gateways."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the slowest recent requests, and say why each was slow, empty or cut. It shows no text."""
+    from foretype.cli.requests import select
+    from foretype.cli.why import Query, parse_since, show_why
+
+    show_why(settings, Query(select(ids, key, tenant, priority), parse_since(since), limit, latest), log, as_json)
+
+
 @app.command(rich_help_panel=_OPERATE, context_settings={"ignore_unknown_options": True})
 @with_settings(ServiceSettings, only=("redis_url", "redis_password", "redis_password_file"))
 def redis_cli(
@@ -245,16 +274,14 @@ def scheduler(settings: SchedulerSettings) -> None:
 @with_settings(WorkerSettings)
 def prefill_worker(settings: WorkerSettings) -> None:
     """Compute prompts and hand their KV off."""
-    require_extra("worker")
-    _serve("prefill-worker", settings)
+    _serve_worker("prefill-worker", settings)
 
 
 @app.command(rich_help_panel=_SERVICES)
 @with_settings(WorkerSettings)
 def decode_worker(settings: WorkerSettings) -> None:
     """Generate tokens in a continuous batch."""
-    require_extra("worker")
-    _serve("decode-worker", settings)
+    _serve_worker("decode-worker", settings)
 
 
 @app.command(rich_help_panel=_MEASURE)
@@ -278,6 +305,14 @@ def chaos(
     )
     print(json.dumps(report, indent=2))
     raise typer.Exit(0 if report["passed"] else 1)
+
+
+def _serve_worker(name: str, settings: WorkerSettings) -> None:
+    # A config file that it shares with the gateway may list several. A path may have a comma.
+    if len(models := split_models(settings.model)) > 1 and not os.path.exists(parse_model(settings.model).source):
+        raise StartupError(f"a worker serves one model; give it --model with one of these: {', '.join(models)}")
+    require_extra("worker")
+    _serve(name, settings)
 
 
 def _serve(name: str, settings: ServiceSettings) -> None:

@@ -96,9 +96,10 @@ def _in_prefill(request: EndedRequest) -> Verdict:
     worker = request.prefill_worker or request.decode_worker
     role = "prefill" if request.prefill_worker else "decode"
     computed, prompt = request.computed_tokens, request.computed_tokens + request.cached_tokens
+    remedy = "Add cores or GPUs" if request.answer_within_ms else "Set answer_within_ms, or send less context"
     cold = (
-        "The cache is cold after a file is opened or the cursor jumps. Set or lower answer_within_ms, send less "
-        "context, or use faster workers. If every keystroke is cold, raise --kv-cache-tokens."
+        f"The cache is cold after a file is opened or the cursor jumps. {remedy}. "
+        "If every keystroke is cold, raise --kv-cache-tokens."
     )
     if request.cancelled_tokens:
         what = f"on {worker}, which had not finished its prompt of {request.cancelled_tokens:,} tokens"
@@ -126,7 +127,10 @@ def _in_decode(request: EndedRequest) -> Verdict:
         what = f"searching for a ranked list on {request.decode_worker}"
         return Verdict(what, "Ask for fewer or shorter entries, or add decode workers.")
     what = f"generating its answer on {request.decode_worker}"
-    return Verdict(what, "Lower max_tokens or set answer_within_ms. If it is slow only under load, add decode workers.")
+    remedy = "use faster hardware or a smaller model" if request.answer_within_ms else "set answer_within_ms"
+    return Verdict(
+        what, f"If this happens only under load, add decode workers. Otherwise, lower max_tokens or {remedy}."
+    )
 
 
 def _lost(request: EndedRequest) -> Verdict:

@@ -111,17 +111,13 @@ def _read(line: LogLine) -> _Found | None:
 def _print_requests(listed: list[_Found], matched: int, latest: bool) -> None:
     out = console()
     out.print(plain(f"The {'latest' if latest else 'slowest'} {len(listed)} of {matched:,} matching requests:"))
-    advised = set()
     for request, ended_at, _ in listed:
         key = f"{request.tenant}/{request.key}" if request.key and request.key != request.tenant else request.tenant
         when = f"{ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
         out.print()
         out.print(plain(f"{request.ms:,.0f} ms  {request.outcome}  {when}  {key or '-'}  {request.request_id}", "bold"))
         why, advice = judge(request)
-        rows = {"Stages": _stages(request), "Tokens": _tokens(request), "Why": why}
-        if advice not in advised:
-            rows["To do"] = advice
-            advised.add(advice)
+        rows = {"Stages": _stages(request), "Tokens": _tokens(request), "Why": why, "To do": advice}
         for label, text in rows.items():
             for number, part in enumerate(textwrap.wrap(text, _WIDTH - 10, break_on_hyphens=False)):
                 out.print(plain(f"  {'' if number else label:8}{part}"))
