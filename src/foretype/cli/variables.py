@@ -10,7 +10,7 @@ from foretype.startup.variables import PREFIX, given_variables
 
 _SETTINGS = (*StackSettings.model_fields, *LspSettings.model_fields, "config")  # the clients' are the language server's
 # Those of the Compose files, and one that a worker sets for its own processes.
-_OTHERS = ("ca_bundle", "config_dir", "image_prefix", "lists", "gpus_at_start")
+_OTHERS = ("ca_bundle", "config_file", "image_prefix", "lists", "gpus_at_start")
 
 
 def warn_of_unknown_variables() -> None:
