@@ -15,7 +15,7 @@ x-environment: &environment
 
 x-config: &config
   type: bind
-  source: ${FORETYPE_CONFIG:-./deploy/compose/foretype.toml}
+  source: ${FORETYPE_CONFIG_FILE:-./deploy/compose/foretype.toml}
   target: /etc/foretype.toml
   read_only: true
   bind: {create_host_path: false}  # or a mistyped name would become an empty folder
@@ -85,7 +85,7 @@ services:
       - *config
       - models:/cache
       - redis-password:/run/redis:ro
-      - ${FORETYPE_CONFIG_DIR:-./deploy/compose}:/etc/foretype:ro
+      - ${FORETYPE_CONFIG:-./deploy/compose}:/etc/foretype:ro
 
   scheduler:
     <<: *service
