@@ -4,5 +4,4 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: foretype
     dns_sd_configs:
-      - {names: [gateway], type: A, port: 8000, refresh_interval: 5s}
-      - {names: [scheduler, prefill-worker, decode-worker], type: A, port: 9100, refresh_interval: 5s}
+      - {names: [gateway, scheduler, prefill-worker, decode-worker], type: A, port: 9100, refresh_interval: 5s}

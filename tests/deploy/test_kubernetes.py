@@ -111,6 +111,14 @@ def test_a_gateway_has_a_process_for_each_core_that_it_requests():
     assert StackSettings(processes=container["resources"]["requests"]["cpu"]).processes > 1
 
 
+def test_prometheus_is_led_to_each_services_metrics_port_and_not_to_the_api():
+    """With keys, the API's port leaves out the series that name tenants."""
+    objects = kustomize("base")
+    [port] = filter(None, (each["data"].get("FORETYPE_METRICS_PORT") for each in objects["ConfigMap"]))
+    pods = [each["spec"]["template"] for each in objects["Deployment"] if each["metadata"]["name"] != "redis"]
+    assert {pod["metadata"]["annotations"]["prometheus.io/port"] for pod in pods} == {port}
+
+
 def test_every_route_is_let_in_but_no_spelling_of_the_metrics():
     [route] = kustomize("base")["HTTPRoute"]
     assert {path for path in _METHODS if not rule_for(route, path)} == {"/metrics"}

@@ -107,8 +107,7 @@ class Compose:
         return json.loads(self.run("exec", "gateway", "foretype", "status", "--json"))
 
     def metric(self, container, name, **labels):
-        port = 8000 if container.labels["com.docker.compose.service"] == "gateway" else 9100
-        families = text_string_to_metric_families(fetch(f"http://{address_of(container)}:{port}/metrics"))
+        families = text_string_to_metric_families(fetch(f"http://{address_of(container)}:9100/metrics"))
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

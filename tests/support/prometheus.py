@@ -18,8 +18,7 @@ HPA_TOLERANCE = 0.1
 
 def targets_of(cluster):
     """The address of each service's /metrics."""
-    inner = cluster.statuses(Role.SCHEDULER, Role.PREFILL, Role.DECODE)
-    return [cluster.url.removeprefix("http://"), *(status.metrics for status in inner)]
+    return sorted({status.metrics for status in cluster.statuses(*Role)})  # a gateway's processes share one
 
 
 class Prometheus:

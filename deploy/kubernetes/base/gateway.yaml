@@ -7,7 +7,7 @@ spec:
   template:
     metadata:
       labels: {app: gateway}
-      annotations: {prometheus.io/port: "8000"}
+      annotations: {prometheus.io/port: "9100"}
     spec:
       containers:
         - name: main
@@ -18,7 +18,10 @@ spec:
             - {name: FORETYPE_API_KEYS, value: /etc/foretype/keys.toml}
             # One for each core that it requests, up to 16.
             - {name: FORETYPE_PROCESSES, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
-          ports: [{name: grpc, containerPort: 50051}, {name: http, containerPort: 8000}]
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9100}
           resources: {requests: {cpu: "2", memory: 1280Mi}}
           # Ready means that a request would be served. Alive only means that a process answers.
           startupProbe: {grpc: {port: 50051, service: liveness}, periodSeconds: 2, failureThreshold: 150}

@@ -6,7 +6,7 @@ spec:
   podSelector: {}
   ingress:
     - from: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
-      ports: [{port: 8000}, {port: 9100, endPort: 9102}]
+      ports: [{port: 9100, endPort: 9102}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
