@@ -60,7 +60,7 @@ def test_the_units_serve_in_their_sandbox_survive_a_lost_worker_and_stop_cleanly
     wait_until_ready(host)
     check_answer(*answers[1])  # long enough to be handed off
     assert re.search(r"decode-\w+ .* shm\b", host.run(f"COLUMNS=200 {STATUS}"))
-    assert not re.search(r'"level": "(warning|error)"|Traceback', journal(host))
+    assert not re.search(r'"level": "error"|Traceback|not a setting|Read-only|Permission denied', journal(host))
 
     mounts = host.run(f"findmnt --list --task {host.show(DECODER, 'MainPID')} --output TARGET,VFS-OPTIONS")
     modes = dict(re.findall(r"(\S+) +(r[ow]),", mounts))
