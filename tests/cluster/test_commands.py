@@ -107,7 +107,7 @@ def test_up_hands_on_a_config_file_and_everything_names_the_version(tiny, folder
     monkeypatch.chdir(folder)
     version = THIS_VERSION.release
     with up("./weights", folder, reserve_port) as (_, address, said, variables):
-        assert f"Foretype {version} is ready" in said() and said().count("FORETYPE_MAX_CONTXT") == 1
+        assert f"Version     {version}" in said() and said().count("FORETYPE_MAX_CONTXT") == 1
         assert foretype("complete", "def f", "--address", address, "--model", "short").returncode == 0
         report = json.loads(foretype("status", "--json", env=variables).stdout)
         assert [worker["context"] for worker in report["workers"]] == [96, 96] and len(report["gateways"]) == 2

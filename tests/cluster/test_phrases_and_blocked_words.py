@@ -149,6 +149,10 @@ def test_other_models_are_neither_listed_nor_served(cluster):
     assert cluster.request("/props?model=smol", key="tiny-key").json["model_alias"] == "tiny"
     for path in ("/health", "/health?model=x"):
         assert b"tiny" not in cluster.request(path).raw + cluster.request(path, headers={"A": "b"}).raw
+    assert cluster.post("a", "other-key", model="smol").status == 200
+    eventually(lambda: 'foretype_tokens_total{kind="prompt",model="smol"}' in cluster.all_metrics())
+    public = cluster.request("/metrics", headers={"A": "b"}).raw
+    assert b"smol" not in public and b"foretype_build_info{" in public
     with Client(cluster.address, "tiny-key") as client:
         assert [each.name for each in client.models()] == ["tiny"]
         with pytest.raises(ForetypeError, match="not served here"):

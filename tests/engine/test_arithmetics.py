@@ -53,6 +53,12 @@ def test_quantized_weights_on_cpus_do_not_have_the_revision_of_0_2(revision, tin
     assert name_after_fingerprint(revision, tiny) == "fast-strips-int16"
 
 
+def test_a_gguf_file_with_a_window_does_not_have_the_revision_of_0_2(revision, tmp_path, byte_tokenizer):
+    model = checkpoints.build_model("qwen2", byte_tokenizer)
+    file = gguf_files.save(tmp_path / "m.gguf", model, byte_tokenizer, metadata={"qwen2.attention.sliding_window": 8})
+    assert name_after_fingerprint(revision, file, backend="reference") == "v2-rows-float32"
+
+
 YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 10_000.0}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 

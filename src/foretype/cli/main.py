@@ -109,9 +109,10 @@ def complete(
     ] = None,
     phrases: Annotated[str, typer.Option(help="Give only phrases of this list of the server's.")] = "",
     api_key: Annotated[str | None, typer.Option(envvar="FORETYPE_API_KEY")] = None,
-    tls: Annotated[bool, typer.Option(help="Connect with TLS.")] = False,
+    tls: Annotated[bool, typer.Option(envvar="FORETYPE_TLS", help="Connect with TLS.")] = False,
     tls_ca: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="Connect with TLS, trusting this CA.")
+        Path | None,
+        typer.Option(envvar="FORETYPE_TLS_CA", exists=True, dir_okay=False, help="Connect with TLS, trusting this CA."),
     ] = None,
 ) -> None:
     """Stream one suggestion to standard output."""

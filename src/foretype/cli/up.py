@@ -162,7 +162,8 @@ def _say_ready(settings: StackSettings, private_redis: bool) -> None:
         flags.append("--tls")
     if settings.api_keys:
         flags += ["--api-key", "KEY"]
-    console.print(f"\nForetype {THIS_VERSION.release} is ready.", style="bold green")
+    console.print("\nForetype is ready.", style="bold green")
+    console.print(f"  Version     {THIS_VERSION.release}")
     console.print(f"  gRPC        {grpc_address}")
     console.print(f"  HTTP        {http_address}/v1/completions")
     console.print(f"  Playground  {http_address}/")

@@ -39,6 +39,7 @@ def _edition(checkpoint: Checkpoint, settings: WorkerSettings, runner: Runner) -
         quantization and quantization.name == "AWQ" and not config.gated,  # the activations' scales are applied
         raw.get("layer_types") and not always_read_layer_types,
         raw.get("use_sliding_window") and "sliding_window" not in raw,  # the window has transformers' default
+        raw.get("use_sliding_window") and checkpoint.is_gguf,  # the file's window is applied
         is_scaled and ("attn_factor" in config.rope or "original_max_position_embeddings" in raw),
     )
     return 2 if config.is_native and any(changed_in_0_3) else 1

@@ -1,13 +1,14 @@
 """The HTTP server and its routes."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
 
-from foretype.keys.file import ApiKey
+from foretype.keys.file import EVERY_NAME, ApiKey
 from foretype.protocol.errors import RequestError, StartupError, invalid
 from foretype.protocol.messages import Report
 from foretype.protocol.status import THIS_VERSION
@@ -133,8 +134,7 @@ class HttpFrontEnd:
                 self._gate.authenticate(call)
             return self._model_routes.health(http.query, self._gate.viewer(call), for_tabby=True)
         if path == "/metrics":
-            page = await self._siblings.metrics()
-            return metrics_reply(await asyncio.to_thread(_without_tenants, page) if self._settings.api_keys else page)
+            return await self._public_metrics(call)
         if path == "/":
             return self._playground.reply()
         if path == "/tokenize":
@@ -152,6 +152,14 @@ class HttpFrontEnd:
             return self._model_routes.props(http.query, key)
         return self._model_routes.models(model, key)
 
+    async def _public_metrics(self, call: Call) -> web.Response:
+        """Anybody may read these, so they leave out the names that keys protect. --metrics-port has every series."""
+        page = await self._siblings.metrics()
+        if self._settings.api_keys:
+            labels = b"tenant" if self._gate.viewer(call).models is EVERY_NAME else b"tenant|model"
+            page = await asyncio.to_thread(re.sub, rb'(?m)^.*[{,](?:%b)=".*\n' % labels, b"", page)
+        return metrics_reply(page)
+
     async def _convert(
         self, convert: Callable[[bytes, ApiKey], Awaitable[web.Response]], http: web.Request, call: Call
     ) -> web.Response:
@@ -164,11 +172,6 @@ class HttpFrontEnd:
             data = await self._bodies.read(http)
             self._acceptance.report(await offload_if_large(len(data), read, data, open_call.key.tenant))
         return json_reply({})
-
-
-def _without_tenants(metrics: bytes) -> bytes:
-    """Anybody may read this port's /metrics. The series that name a tenant or its keys are on --metrics-port."""
-    return b"\n".join(line for line in metrics.split(b"\n") if b'tenant="' not in line)
 
 
 def _tls_context(settings: GatewaySettings) -> ssl.SSLContext | None:
