@@ -189,6 +189,18 @@ def test_the_documented_acl_is_enough_and_a_missing_command_is_named(tiny, tmp_p
             assert result.returncode == 1 and result.stderr.count("\n") == 1 and named in result.stderr
 
 
+@pytest.mark.parametrize("persistence", [("--save", "3600 1"), ("--appendonly", "yes")])
+def test_a_redis_that_writes_prompts_to_disk_is_refused_unless_allowed(persistence):
+    with running_cluster(own_redis=True, start=False) as cluster:
+        url = cluster.settings.redis_url = f"redis://127.0.0.1:{start_redis(cluster.stack.group, *persistence)}"
+        result = foretype("scheduler", "--redis-url", url, timeout=120)
+        [line] = result.stderr.splitlines()
+        assert result.returncode == 1 and "writes to disk" in line
+        cluster.stack.spawn("scheduler", allow_redis_persistence=True)
+        cluster.stack.wait_until_joined()
+        assert cluster.statuses("scheduler")
+
+
 @needs("redis-server-6")
 def test_an_old_redis_is_refused_at_the_start_in_one_line():
     with running_cluster(own_redis=True, start=False) as cluster:

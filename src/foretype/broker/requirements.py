@@ -1,6 +1,8 @@
 """What Foretype needs of a Redis, checked before anything depends on it."""
 
-from redis.exceptions import NoPermissionError
+from contextlib import suppress
+
+from redis.exceptions import NoPermissionError, ResponseError
 
 from foretype.broker.channel import Channel
 from foretype.broker.errors import BrokerError, explain
@@ -38,6 +40,8 @@ async def check_redis(settings: ServiceSettings, may_be_away: bool = False) -> N
             if len(locator.given_nodes) > 1 and not location.is_cluster:
                 raise StartupError("--redis-url has several addresses, which is only for a Redis Cluster or Sentinel")
             problem = _unfit_server(location.version) or await _unfit_user(channel, location)
+            if not (problem or settings.allow_redis_persistence):
+                problem = await _persistence(channel, location)
     except BrokerError as error:
         if may_be_away and not isinstance(error, NoPermissionError):
             return
@@ -69,3 +73,18 @@ async def _unfit_user(channel: Channel, location: Location) -> str | None:
     else:
         lacks = ", ".join(f"the keys {call.removeprefix('DEL ')}*" for call in denied)
     return f"the Redis user may not use {lacks}; docs/queues.md gives the ACL"
+
+
+async def _persistence(channel: Channel, location: Location) -> str | None:
+    """Redis saves snapshots unless it is told not to. Hosted servers and the documented ACL do not let us ask."""
+    with suppress(ResponseError):
+        if await channel.run(_DENIED, [location.keys.members], ["CONFIG GET save"]):
+            return None  # asking anyway would leave an entry in Redis's log of refusals
+        reply = await channel.call("CONFIG", "GET", "save", "appendonly")
+        options = dict(zip(reply[::2], reply[1::2], strict=True))
+        if options.get(b"save") or options.get(b"appendonly") == b"yes":
+            return (
+                "--redis-url leads to a Redis that writes to disk, and prompts are users' source code; "
+                'set save "" and appendonly no in its configuration, or give --allow-redis-persistence'
+            )
+    return None

@@ -61,6 +61,9 @@ class ServiceSettings(Settings):
     redis_ca: Path | None = Field(
         None, description="A PEM file with the certificate authority to trust for a rediss:// address."
     )
+    allow_redis_persistence: bool = Field(
+        False, description="Start even if Redis saves snapshots or a log, which puts users' prompts on its disk."
+    )
     lease_s: float = Field(
         2.0, ge=0.5, description="Seconds without a heartbeat after which the other services treat this one as dead."
     )
