@@ -269,6 +269,9 @@ def test_tls_everywhere_and_a_redis_password(tiny, tmp_path, reserve_port):
         with urllib.request.urlopen(request, context=ssl.create_default_context(cafile=cert)) as response:
             assert json.load(response)["choices"][0]["text"] == text
         assert refusal(cluster.address, None).code.name == "UNAVAILABLE"
+        other_name = cluster.address.replace("127.0.0.1", "localhost")
+        assert "is not trusted" in foretype("complete", "x", "--address", cluster.address, "--tls").stderr
+        assert "for another name" in foretype("complete", "x", "--address", other_name, "--tls-ca", cert).stderr
         eventually(lambda: "refused the password" in cluster.log())
         assert "hunter2" not in cluster.log()
 

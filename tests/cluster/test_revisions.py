@@ -53,7 +53,7 @@ def test_each_precision_hands_off_to_its_own_kind(tiny):
         assert counts == [24, 0] and all(status.counters.get("handoffs") for status in cluster.statuses("decode"))
         shown = shown_status(cluster)
         assert shown.count("gets no work") == 1
-        assert all(f"tiny at {status.revision} Worker" in shown for status in cluster.statuses("decode"))
+        assert all(f"tiny at {status.revision} From" in shown for status in cluster.statuses("decode"))
 
 
 def test_an_answer_that_has_begun_does_not_go_on_in_another_precision(tiny):

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from foretype.client import Client
+from foretype.client import Client, ForetypeError
 from foretype.keys.editing import create_key
 from foretype.protocol.ended_requests import TimedStage
 from support.cluster import eventually
@@ -136,6 +136,15 @@ def test_why_covers_every_gateway_even_one_that_logs_no_requests(cluster):
         assert why(cluster, "--key", "roamer")["matched"] == 2 and not cluster.logged(request_id=quiet_id)
         gateway.signal(signal.SIGTERM)
         gateway.wait(60)
+
+
+def test_why_lists_an_editor_that_was_refused_when_it_connected(cluster, tmp_path):
+    with Client(cluster.address, "a wrong key") as client, pytest.raises(ForetypeError):
+        client.open_document("x").complete(1)
+    (tmp_path / "log").write_text(cluster.log())
+    for source in ((), ("--log", tmp_path / "log")):
+        [latest] = why(cluster, "--latest", "--limit", 1, *source)["requests"]
+        assert (latest["method"], latest["why"]) == ("Edit", "It failed: this API key is not valid.")
 
 
 def test_why_names_a_lost_worker_and_a_failed_hand_off(tiny):

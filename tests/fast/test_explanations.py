@@ -112,7 +112,11 @@ def test_a_log_is_read_in_either_format_behind_any_prefix(tmp_path):
     ]
     values = line(ms=900.5, slowest_stage="queue", cause='a "quoted" \\ ms=1 \x1b[2J', handoff_failed=True)
     lines = [prefix + formatted("request", values, as_text) for prefix in prefixes for as_text in (False, True)]
-    others = [formatted("refused", line(client_request_id=each), text) for each in lines[:2] for text in (False, True)]
+    others = [
+        formatted("opened a document", line(client_request_id=each), text)
+        for each in lines[:2]
+        for text in (False, True)
+    ]
     others += [lines[0][:-20], lines[1][:90], "request_id " * 20_000, formatted("request", line(ms="slow"), False)]
     (tmp_path / "log").write_bytes("\n".join(others + lines).encode() + b"\n\xff request_id\n")
 

@@ -1,6 +1,7 @@
 """Where every call enters, on either protocol. It gets an id, is authenticated, takes a slot, and is listed."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -46,8 +47,9 @@ class Gate:
         return self._authenticator.viewer(call)
 
     def log_refusal(self, call: Call, method: str, error: RequestError) -> None:
-        """Not for what `open_completion` raises, which it has logged."""
-        log_refusal(call, self._authenticator.identify(call), method, error)
+        """Not for what `open_completion` raises, which it has logged. `foretype why` lists both kinds."""
+        line = log_refusal(call, self._authenticator.identify(call), method, error)
+        self._open_calls.ended.add(line, time.time())
 
     @contextmanager
     def open(self, call: Call) -> Iterator[OpenCall]:

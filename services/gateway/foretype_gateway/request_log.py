@@ -123,10 +123,12 @@ def for_client(call: Call, error: BaseException) -> BaseException:
     return RequestError(Fault.INTERNAL, f"internal error; the gateway's log has it under {call.id}")
 
 
-def log_refusal(call: Call, key: ApiKey | None, method: str, error: RequestError) -> None:
+def log_refusal(call: Call, key: ApiKey | None, method: str, error: RequestError) -> LogLine:
     """For a call that is not a completion, or that is refused before it is known to be one."""
-    values = _call_fields(call, key)
-    log.info("refused", extra=fields(**values, method=method, outcome=error.fault.value, cause=str(error)))
+    cause = fix_surrogates(str(error)[:_LONGEST_CAUSE])
+    values = _call_fields(call, key) | {"method": method, "outcome": error.fault.value, "cause": cause}
+    log.info("refused", extra=fields(**values))
+    return values
 
 
 def log_opened_document(call: Call, key: ApiKey) -> None:

@@ -33,7 +33,7 @@ class EndedRequest(Struct, frozen=True, kw_only=True):
     priority: str = ""
     outcome: str
     cause: str = ""
-    ms: float
+    ms: float = 0  # a call that was refused before it became a request has no time
     slowest_stage: TimedStage | None = None
     gateway_ms: float = 0
     queue_ms: float = 0

@@ -59,7 +59,7 @@ class RecentRequests:
         self._troubled = _FairHistory(capacity)
 
     def add(self, line: LogLine, ended_at: float) -> None:
-        ms, priority = float(line["ms"]), str(line.get("priority", ""))
+        ms, priority = float(line.get("ms", 0)), str(line.get("priority", ""))
         is_ordinary = ms <= SLOW_MS and "late" not in line and "cause" not in line
         entry = _Entry(
             ended_at, ms, str(line["request_id"]), str(line.get("client_request_id", "")), priority, _encode(line)
