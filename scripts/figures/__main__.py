@@ -21,6 +21,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 PARTS: dict[str, Callable[[Setup], Figures]] = {
     "editors": speed.editors,
     "edits": speed.edits,
+    "anchored": speed.anchored,
     "synthetic": speed.synthetic,
     "larger": speed.larger,
     "memory": speed.memory,

@@ -21,6 +21,8 @@ _PACED_S = 40
 _IN_TIME_SHARE = 0.95
 _FIRST_EDITORS = 32
 _RUNS = 3
+_PACED_COLUMNS = ["Answers in time", "Keystrokes saved", "Answers from the whole window"]
+_REPLAY_COLUMNS = ["Requests a second", "Median", "95th percentile", "Prompt tokens computed for a request"]
 _SINGLE, _COLD, _TYPING = "One client, new prompts", "16 clients, new prompts", "8 editors that only append"
 
 
@@ -50,13 +52,21 @@ def editors(setup: Setup) -> Figures:
 
 def edits(setup: Setup) -> Figures:
     points = _replay(setup, "edits", setup.model, editor_count=8, edit_count=60)
-    header = ["Server", "Requests a second", "Median", "95th percentile", "Prompt tokens computed for a request"]
-    rows = [
-        [name, rate(p.requests_per_s), duration(p.total_p50_ms), duration(p.total_p95_ms), _tokens(p.computed_tokens)]
-        for name, p in points.items()
-    ]
+    rows = [[name, *_replay_row(point)] for name, point in points.items()]
     rates = _with_ratios({name: point.requests_per_s for name, point in points.items()})
-    return Figures({"real-edits": [header, *rows]}, {"Recorded edits answered a second": rates})
+    return Figures({"real-edits": [["Server", *_REPLAY_COLUMNS], *rows]}, {"Recorded edits answered a second": rates})
+
+
+def anchored(setup: Setup) -> Figures:
+    """The same edits, sent in the ways that tell Foretype that they come from an editor."""
+    rows = []
+    for label, is_stream in (("With `suffix`", False), ("On the editing stream", True)):
+        settings = EditSettings(model=setup.model, recording=setup.recording, plugin="stream" if is_stream else "lines")
+        plan = settings.editing().waiting(setup.scaled(8), setup.scaled(60))
+        with setup.foretype() as server:
+            url = f"grpc://{server.grpc_address}" if is_stream else server.http_url
+            rows.append([label, *_replay_row(_run(Target(FORETYPE, url), plan))])
+    return Figures({"anchored": [["Foretype", *_REPLAY_COLUMNS], *rows]})
 
 
 def synthetic(setup: Setup) -> Figures:
@@ -84,9 +94,6 @@ def memory(setup: Setup) -> Figures:
             _run(Target(FORETYPE, server.http_url), plan)
             rows.append([label, *(f"{round(mb, -1):,.0f} MB" for mb in (ready_mb, server.memory_mb()))])
     return Figures({"memory": [["Model", "When ready", "After 32 new prompts from 16 clients"], *rows]})
-
-
-_PACED_COLUMNS = ["Answers in time", "Keystrokes saved", "Answers from the whole window"]
 
 
 async def _paced(setup: Setup, peer: Peer | None, count: int, model: str = "") -> Point:
@@ -125,6 +132,11 @@ def _replay(setup: Setup, part: str, model: str, editor_count: int, edit_count: 
         with setup.fresh(peer, model) as target:
             points[target.name].append(_run(target, plan))
     return {name: max(each, key=lambda point: point.requests_per_s) for name, each in points.items()}
+
+
+def _replay_row(point: Point) -> list[str]:
+    computed = "not reported" if point.computed_tokens is None else f"{point.computed_tokens:.0f}"
+    return [rate(point.requests_per_s), duration(point.total_p50_ms), duration(point.total_p95_ms), computed]
 
 
 def _synthetic(setup: Setup, part: str, model: str, workloads: list[str], runs: int) -> dict[str, dict[str, str]]:
@@ -172,7 +184,3 @@ def _with_ratios(rates: Mapping[str, float]) -> dict[str, str]:
         name: rate(value) + ("" if name == FORETYPE else f" ({rates[FORETYPE] / value:.1f}×)")
         for name, value in rates.items()
     }
-
-
-def _tokens(count: float | None) -> str:
-    return "not reported" if count is None else f"{count:.0f}"
