@@ -196,7 +196,7 @@ def test_a_redis_that_writes_prompts_to_disk_is_refused_unless_allowed(persisten
         result = foretype("scheduler", "--redis-url", url, timeout=120)
         [line] = result.stderr.splitlines()
         assert result.returncode == 1 and "writes to disk" in line
-        cluster.stack.spawn("scheduler", allow_redis_persistence=True)
+        cluster.stack.spawn("scheduler", allow_redis_disk=True)
         cluster.stack.wait_until_joined()
         assert cluster.statuses("scheduler")
 

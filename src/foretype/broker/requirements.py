@@ -40,7 +40,7 @@ async def check_redis(settings: ServiceSettings, may_be_away: bool = False) -> N
             if len(locator.given_nodes) > 1 and not location.is_cluster:
                 raise StartupError("--redis-url has several addresses, which is only for a Redis Cluster or Sentinel")
             problem = _unfit_server(location.version) or await _unfit_user(channel, location)
-            if not (problem or settings.allow_redis_persistence):
+            if not (problem or settings.allow_redis_disk):
                 problem = await _persistence(channel, location)
     except BrokerError as error:
         if may_be_away and not isinstance(error, NoPermissionError):
@@ -85,6 +85,6 @@ async def _persistence(channel: Channel, location: Location) -> str | None:
         if options.get(b"save") or options.get(b"appendonly") == b"yes":
             return (
                 "--redis-url leads to a Redis that writes to disk, and prompts are users' source code; "
-                'set save "" and appendonly no in its configuration, or give --allow-redis-persistence'
+                'set save "" and appendonly no in its configuration, or give --allow-redis-disk'
             )
     return None

@@ -25,11 +25,12 @@ COMMON: dict[type[ServiceSettings], list[str]] = {
 
 _GROUPS = {
     "Models": "model adapter alias fim max_context",
-    "Network and access": "host http_port grpc_port api_keys allow_anonymous allow_origins tls_cert tls_key",
+    "Network and access": "host http_port grpc_port api_keys allow_anonymous allow_origins tls_cert tls_key "
+    "allow_redis_disk",
     "Processes": "prefill decode workers_only processes threads",
     "Suggestions": "default_max_tokens default_temperature max_output_tokens min_confidence answer_within_ms "
     "workspace anchoring blocked phrases",
-    "Redis": "redis_url redis_port redis_password redis_password_file redis_ca allow_redis_persistence partitions",
+    "Redis": "redis_url redis_port redis_password redis_password_file redis_ca partitions",
     "Logs, metrics and traces": "log_level log_format metrics_host metrics_port usage_keys otlp_endpoint trace_share",
     "Back end and precision": "backend quantize precision dtype kv_dtype",
     "GPUs": "device gpu_memory_fraction tensor_parallel pipeline_parallel pipeline_leader node_rank cuda_graphs",

@@ -61,7 +61,7 @@ class ServiceSettings(Settings):
     redis_ca: Path | None = Field(
         None, description="A PEM file with the certificate authority to trust for a rediss:// address."
     )
-    allow_redis_persistence: bool = Field(
+    allow_redis_disk: bool = Field(
         False, description="Start even if Redis saves snapshots or a log, which puts users' prompts on its disk."
     )
     lease_s: float = Field(
